@@ -1,0 +1,226 @@
+"""The only module that touches PyTorch's private names."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_unflatten",
+]
+
+_C: Any = torch._C
+_local = threading.local()
+
+# Operators
+
+
+def schema(overload: OpOverload) -> Any:
+    return overload._schema
+
+
+def fast_kernel(overload: OpOverload) -> Callable[..., Any]:
+    """The overload without its Python wrapper."""
+    return overload._op
+
+
+def _has_kernel(overload: OpOverload, key: DispatchKey) -> bool:
+    name = overload.name()
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def composite_kernel(overload: OpOverload) -> Callable[..., Any] | None:
+    """The overload written in terms of other ops, if PyTorch has it so."""
+    key = DispatchKey.CompositeImplicitAutograd
+    if not _has_kernel(overload, key):
+        return None
+    return lambda *args, **kwargs: overload._op_dk(key, *args, **kwargs)
+
+
+def has_own_kernel(overload: OpOverload) -> bool:
+    keys = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+    return any(_has_kernel(overload, key) for key in keys)
+
+
+# Dispatch
+
+no_torch_function = _C.DisableTorchFunction
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+no_autocast = _C._DisableAutocast
+disabled_torch_function = _C._disabled_torch_function_impl
+
+with torch.inference_mode(False), no_autocast():
+    _USUAL_KEYS = (
+        _C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView),
+        _C._dispatch_tls_local_exclude_set(),
+    )
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Run ops as a fresh thread would: no modes, no autocast, no keys switched off."""
+    with _disable_current_modes(), no_torch_function(), _C._ForceDispatchKeyGuard(*_USUAL_KEYS):
+        yield
+
+
+def fake_mode() -> Any:
+    """This thread's mode in which tensors have types and no data."""
+    if not hasattr(_local, "fake_mode"):
+        _local.fake_mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+        _local.fake_mode.cache_enabled = False  # It never evicts, and we memoise already.
+    return _local.fake_mode
+
+
+NEEDS_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Its guard costs time on every op, and Dynamo is off while we record.
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+# Tensors
+
+TensorBase = _C.TensorBase
+
+
+def make_wrapper(kind: type[Tensor], shape: Any, **options: Any) -> Any:
+    """A tensor of class `kind` that has a type and no storage."""
+    return Tensor._make_wrapper_subclass(kind, shape, **options)
+
+
+def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+
+
+def set_wrapper_geometry(wrapper: Tensor, shape: Any, strides: Any, offset: int) -> None:
+    """Change a wrapper's sizes in place; the meta kernel does so without touching storage."""
+    included = _C._meta_in_tls_dispatch_include()
+    with _C._DisableTorchDispatch(), below_autograd():
+        _C._set_meta_in_tls_dispatch_include(True)
+        try:
+            room = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides) if n)
+            torch.ops.aten.resize_.default(wrapper, [room])
+            torch.ops.aten.as_strided_.default(wrapper, shape, strides, offset)
+        finally:
+            _C._set_meta_in_tls_dispatch_include(included)
+
+
+def swap_contents(a: Tensor, b: Tensor) -> None:
+    """Exchange all but the identity, attributes and class of two tensors."""
+    a._backward_hooks = b._backward_hooks = None
+    _C._swap_tensor_impl(a, b)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher hands out a new Python object for a generator each time."""
+    return generator._cdata
+
+
+# Autograd
+
+PythonNode = torch.autograd.function.BackwardCFunction
+
+
+def next_sequence_number() -> int:
+    return _C._autograd._get_sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def node_result_types(node: Any) -> list[tuple[tuple[int, ...], torch.dtype, torch.device]]:
+    """Shape, dtype and device of each forward result of an autograd node."""
+    return [(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    hooks = tensor._backward_hooks
+    return {} if hooks is None else hooks
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def node_hooks(register: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """The hooks that a node's `register_hook` or `register_prehook` was given."""
+    handle = register(lambda *_: None)
+    hooks = handle.hooks_dict_ref()
+    handle.remove()
+    return list(hooks.values())
+
+
+def accumulator(leaf: Tensor) -> Any:
+    """The node that would receive the gradient of `leaf`, if any."""
+    with plain_dispatch(), torch.enable_grad():
+        node = leaf.view_as(leaf).grad_fn
+    return node and node.next_functions[0][0]
+
+
+# Modules
+
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+# Profiling
+
+
+def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
+    """The signed sizes of what `run` allocates and frees. The thread must have no profiler."""
+    profiler = _C._profiler
+    flags = (False, True, False, False, False)  # The second is `profile_memory`.
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        run()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    if device.type == "cpu":
+        return [event.cpu_memory_usage() for event in events]
+    return [event.cuda_memory_usage() for event in events]

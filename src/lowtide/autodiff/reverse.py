@@ -1,0 +1,177 @@
+"""The reverse pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lowtide.autodiff.rules import pull_back
+from lowtide.errors import ArgumentError, CaptureError
+from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
+from lowtide.ir.program import map_values
+
+
+def grad(
+    program: Program,
+    outputs: Any = None,
+    wrt: Any = None,
+    grad_outputs: Any = None,
+    no_grad: Iterable[Value] = (),
+) -> Program:
+    """A program that gives the gradients of `outputs` with respect to `wrt`.
+
+    `outputs` and `wrt` are any values of `program`, or lists of them; by default its outputs and
+    its inputs. The result has one output for each entry of `wrt`: None if no gradient reaches it.
+    `grad_outputs` has one entry for each of `outputs`: None for ones, a value of `program`, or a
+    new `Value`, which becomes a further input. No gradient enters a value in `no_grad`.
+    """
+    outputs = _entries(program.outputs if outputs is None else outputs)
+    wrt = _entries(program.inputs if wrt is None else wrt)
+    no_grad, known, targets = set(no_grad), set(program.values()), values_in(outputs)
+    for role, values in (("outputs", targets), ("wrt", values_in(wrt)), ("no_grad", no_grad)):
+        if strangers := [value for value in values if value not in known]:
+            raise ArgumentError(f"{role} has {strangers[0]!r}, which is no value of this program")
+    seeds = [None] * len(targets) if grad_outputs is None else _members(_entries(grad_outputs))
+    if len(seeds) != len(targets):
+        raise ArgumentError(f"there are {len(targets)} outputs but {len(seeds)} grad_outputs")
+    for target, seed in zip(targets, seeds):
+        if seed and seed.type.packed() != target.type.packed():
+            raise ArgumentError(f"an output of type {target.type} has a grad_output of {seed.type}")
+
+    _refresh(program)
+    builder = Builder(program.ops)
+    pairs = [(value, seed or builder.full(value.type, 1)) for value, seed in zip(targets, seeds)]
+    gradients = backpropagate(builder, pairs, values_in(wrt), no_grad)
+    new_inputs = tuple(dict.fromkeys(seed for seed in seeds if seed and seed not in known))
+    results = map_values(gradients.get, wrt)
+    result = replace(program, inputs=program.inputs + new_inputs, ops=builder.ops, outputs=results)
+    return result.pruned()
+
+
+def _entries(items: Any) -> tuple[Any, ...]:
+    def entry(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return tuple(map(entry, item))
+        if item is None or isinstance(item, Value):
+            return item
+        raise ArgumentError(f"grad takes a program's values, not {type(item).__name__}")
+
+    return entry(items if isinstance(items, list | tuple) else [items])
+
+
+def _members(entries: tuple[Any, ...]) -> list[Value | None]:
+    return [each for entry in entries for each in (entry if type(entry) is tuple else (entry,))]
+
+
+def _refresh(program: Program) -> None:
+    active = reached_from(program.ops, values_in(program.inputs))
+    for value in program.values():
+        value.differentiable = value in active
+
+
+def reached_from(
+    ops: Sequence[Op], sources: Iterable[Value], blocked: Collection[Value] = ()
+) -> set[Value]:
+    """The values whose gradient could flow to one of `sources`."""
+
+    def is_open(value: Value) -> bool:
+        return value.type.is_inexact and not value.stop_gradient and value not in blocked
+
+    active = set(filter(is_open, sources))
+    for op in ops:
+        slots = op.operator.gradient_slots
+        operands = op.operands if slots is None else values_in(op.args[slot] for slot in slots)
+        if not active.isdisjoint(operands):
+            active.update(filter(is_open, op.defined))
+    return active
+
+
+def backpropagate(
+    builder: Builder,
+    seeds: Iterable[tuple[Value, Value]],
+    wrt: Sequence[Value],
+    no_grad: Collection[Value] = (),
+) -> dict[Value, Value]:
+    """Append the backward of the builder's ops. Gives all gradients on the way to `wrt`."""
+    return _ReversePass(builder, wrt, no_grad).run(seeds)
+
+
+class _ReversePass:
+    """Zeros are symbolic: a value without an entry in `_gradients` has no gradient."""
+
+    def __init__(self, builder: Builder, wrt: Sequence[Value], no_grad: Collection[Value]) -> None:
+        self._builder = builder
+        self._forward = list(builder.ops)
+        self._gradients: dict[Value, Value] = {}
+        self._hooks: dict[Value, list[Op]] = defaultdict(list)
+        self._latest: dict[Value, Value] = {}
+        for op in self._forward:
+            if op.operator is primitives.hook:
+                self._hooks[op.args["value"]].append(op)
+            elif op.operator is primitives.overwritten and op.args["old"] is not op.args["new"]:
+                self._latest[op.args["old"]] = op.args["new"]
+        for op in self._forward if self._latest else ():
+            if op.operator is primitives.graft and op.args["data"] in self._latest:
+                self._latest[op.results[0]] = op.args["data"]
+        self._active = reached_from(self._forward, [*wrt, *self._hooks], no_grad)
+
+    def run(self, seeds: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
+        for value, seed in seeds:
+            if value in self._active:
+                self._accumulate(value, seed)
+        for op in reversed(self._forward):
+            if any(value in self._gradients for value in op.defined):
+                self._pull_back(op)
+        for value in list(self._hooks):
+            self._finished(value)
+        return self._gradients
+
+    def _pull_back(self, op: Op) -> None:
+        self._builder.origin = op.origin
+        tangents = [self._finished(value) for value in op.defined]
+        wanted = [value in self._active for value in op.operands]
+        if not any(wanted):
+            return
+        if any(tangent and tangent.type.is_sparse for tangent in tangents):
+            raise CaptureError(
+                f"lowtide cannot pass a sparse gradient through {op.operator.name}, at {op.origin}. "
+                "Only a parameter that is looked up directly can have one."
+            )
+        gradients = pull_back(self._builder, self._as_saved(op), tangents, wanted)
+        for value, gradient, want in zip(op.operands, gradients, wanted):
+            if want and gradient:
+                self._accumulate(value, gradient)
+
+    def _as_saved(self, op: Op) -> Op:
+        if not self._latest:
+            return op
+
+        def latest(value: Value) -> Value:
+            seen = {value}
+            while value in self._latest and self._latest[value] not in seen:
+                seen.add(value := self._latest[value])
+            return value
+
+        args = {slot: map_values(latest, arg) for slot, arg in op.args.items()}
+        return Op(op.operator, args, map_values(latest, op.results), op.origin)
+
+    def _finished(self, value: Value) -> Value | None:
+        """The whole gradient of `value`, once its hooks have seen it."""
+        for hook in self._hooks.pop(value, ()):
+            if gradient := self._gradients.get(value):
+                request, types = hook.args["request"], (gradient.type.packed(),)
+                (self._gradients[value],) = self._builder.call(
+                    primitives.host, request, (gradient,), types
+                )
+        return self._gradients.get(value)
+
+    def _accumulate(self, value: Value, gradient: Value) -> None:
+        earlier = self._gradients.get(value)
+        if earlier and (earlier.type.is_sparse or gradient.type.is_sparse):
+            pair = sorted((earlier, gradient), key=lambda each: each.type.is_sparse)
+            gradient = self._builder.call(primitives.add_sparse, *pair)
+        elif earlier:
+            gradient = self._builder.call("aten.add.Tensor", earlier, gradient)
+        self._gradients[value] = gradient

@@ -1,0 +1,89 @@
+"""The rules that work on the IR directly. All others come from `templates`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lowtide.autodiff.templates import instantiate
+from lowtide.errors import CaptureError
+from lowtide.ir import Builder, Op, Operator, Value, operator, primitives, values_in
+
+Gradients = Sequence[Value | None]
+Rule = Callable[[Builder, Op, Gradients, Sequence[bool]], Gradients]
+"""From the gradients of `op.defined` to those of `op.operands`, of which some are wanted."""
+
+_RULES: dict[Operator, Rule] = {}
+
+
+def pull_back(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    return _RULES.get(op.operator, instantiate)(builder, op, tangents, wanted)
+
+
+def _rule(*targets: object) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(map(operator, targets), rule))
+        return rule
+
+    return register
+
+
+@_rule(primitives.restride, "aten.alias")
+def _identity(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    return tangents
+
+
+@_rule(primitives.graft)
+def _graft(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    return [None, tangents[0]]
+
+
+@_rule(primitives.undifferentiable)
+def _refuse(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    raise CaptureError(f"lowtide cannot differentiate {op.args['reason']}, at {op.origin}.")
+
+
+@_rule(primitives.custom)
+def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    inputs, (before, after) = op.args["inputs"], op.args["hooks"]
+    given = [
+        builder.with_strides(tangent, result.type.strides)
+        if tangent
+        else builder.full(result.type, 0)
+        for tangent, result in zip(tangents, op.defined)
+    ]
+    if before is not None:
+        given = builder.call(primitives.host, before, given, [value.type for value in given])
+    gradients = builder.inline(op.args["backward"], [*given, *op.args["saved"]])
+    if after is not None:
+        types = [gradient and gradient.type.packed() for gradient in gradients]
+        gradients = builder.call(primitives.host, after, [*gradients, *given], types)
+
+    # The backward was recorded without its own derivative, which must not pass for zero.
+    sources, reason = values_in([*given, inputs]), "the backward of an autograd.Function again"
+
+    def guarded(gradient: Value) -> Value:
+        carrier = builder.call(primitives.undifferentiable, gradient, sources, reason)
+        return builder.call(primitives.graft, gradient, carrier)
+
+    return [gradient and guarded(gradient) for value, gradient in zip(inputs, gradients) if value]
+
+
+@_rule("aten.embedding")
+def _embedding(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    if not op.arg("sparse"):
+        return instantiate(builder, op, tangents, wanted)
+    rows, padding = op.arg("weight").type.shape[0], op.arg("padding_idx")
+    return [builder.call(primitives.sparse_rows, tangents[0], op.arg("indices"), rows, padding)]
+
+
+@_rule("aten._embedding_bag")
+def _bags(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    if not (op.arg("sparse") and wanted[0]):
+        return instantiate(builder, op, tangents, wanted)
+    others = instantiate(builder, op, tangents, [False, *wanted[1:]]) if any(wanted[1:]) else [None]
+    rows, bags = op.arg("weight").type.shape[0], (op.arg("offsets"), *op.results[1:])
+    options = (op.arg("mode"), op.arg("per_sample_weights"), op.arg("padding_idx"))
+    table = builder.call(
+        primitives.sparse_bags, tangents[0], op.arg("indices"), rows, bags, *options
+    )
+    return [table, *others[1:]]

@@ -1,0 +1,147 @@
+"""Gradient rules as small programs, traced once for each distinct op.
+
+Unless someone registered a rule, the template is PyTorch's own formula: autograd runs over that
+one op, on placeholders.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.record import Tracer
+from lowtide.record.placeholder import non_leaf
+from lowtide.errors import CaptureError
+from lowtide.ir import Builder, Op, Operator, Program, Value, kernels, operator, values_in
+from lowtide.ir.operators import RNG
+from lowtide.ir.program import map_values
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+registered_rules: dict[Operator, Callable[..., Any]] = {}
+_templates: BoundedCache[Program] = BoundedCache(2048)
+
+
+def register_rule(target: Any) -> Callable[[F], F]:
+    """Set the derivative of an operator, given as an overload or by name.
+
+    The rule is called as `rule(grad, result, *args, **kwargs)` and is written in PyTorch ops. It
+    returns the gradient of the first argument, or a tuple with one entry for each leading
+    argument. For several results, `grad` and `result` are tuples, and a gradient may be None.
+    """
+    found = operator(target)
+
+    def register(rule: F) -> F:
+        registered_rules[found] = rule
+        return rule
+
+    return register
+
+
+def instantiate(
+    builder: Builder, op: Op, tangents: Sequence[Value | None], wanted: Sequence[bool]
+) -> tuple[Value | None, ...]:
+    rule = registered_rules.get(op.operator)
+    key = (op.signature, rule, *wanted, *[tangent and tangent.type for tangent in tangents])
+    template = _templates.get(key)
+    if template is None:
+        try:
+            template = _templates.put(key, _RuleTracer(op).template(rule, tangents, wanted))
+        except (RuntimeError, CaptureError) as error:
+            message = f"lowtide cannot differentiate {op.operator.name}, at {op.origin}: {error}"
+            raise CaptureError(message) from error
+    return builder.inline(template, [*op.operands, *op.defined, *tangents])
+
+
+class _RuleTracer(Tracer):
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        # A value that fills two slots gets a gradient from each.
+        args = {slot: map_values(lambda v: Value(v.type), arg) for slot, arg in op.args.items()}
+        self._op = Op(op.operator, args, map_values(lambda v: Value(v.type), op.results))
+        self._forward_is_next = False
+        self._in_formula = False
+
+    def template(
+        self,
+        rule: Callable[..., Any] | None,
+        tangents: Sequence[Value | None],
+        wanted: Sequence[bool],
+    ) -> Program:
+        op = self._op
+        seeds = {result: Value(t.type) for result, t in zip(op.defined, tangents) if t}
+        inputs = (*op.operands, *op.defined, *seeds.values())
+        if rule:
+            return self.trace(lambda: self._by_rule(rule, seeds), inputs).pruned()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+            return self.trace(lambda: self._by_autograd(seeds, wanted), inputs).pruned()
+
+    def _by_rule(self, rule: Callable[..., Any], seeds: dict[Value, Value]) -> list[Any]:
+        op = self._op
+        args = {slot: map_values(self.placeholder, a) for slot, a in op.args.items() if slot != RNG}
+        ordered, named = op.operator.split(args)
+        own = op.results[: len(op.results) - (RNG in op.args)]
+        result = map_values(self.placeholder, own)
+        grad = map_values(lambda v: self.placeholder(seeds[v]) if v in seeds else None, own)
+        returned = rule(
+            *((grad[0], result[0]) if len(own) == 1 else (grad, result)), *ordered, **named
+        )
+        gradients: dict[Value, Tensor] = {}
+        for slot, entry in zip(
+            op.operator.slots, returned if type(returned) is tuple else [returned]
+        ):
+            entries = entry if isinstance(entry, list | tuple) else [entry]
+            for value, gradient in zip(values_in([op.args.get(slot)]), entries):
+                if gradient is not None:
+                    gradients[value] = gradient.sum_to_size(value.type.shape).to(value.type.dtype)
+        return [gradients.get(value) for value in op.operands]
+
+    def _by_autograd(self, seeds: dict[Value, Value], wanted: Sequence[bool]) -> list[Any]:
+        op, target = self._op, self._op.operator
+        anchor = self.placeholder(op.operands[list(wanted).index(True)]).requires_grad_()
+        tensors = {
+            value: non_leaf(anchor, partial(self.placeholder, value))
+            if want
+            else self.placeholder(value)
+            for value, want in zip(op.operands, wanted)
+        }
+        edges = {
+            value: torch.autograd.graph.get_gradient_edge(tensors[value])
+            for value, want in zip(op.operands, wanted)
+            if want
+        }
+        args = {slot: map_values(tensors.get, arg) for slot, arg in op.args.items() if slot != RNG}
+        ordered, named = target.split(args)
+        # Autograd has no formula for some backward kernels that can be spelled in other ops.
+        composite = target.overload and _torch.composite_kernel(target.overload)
+        self._forward_is_next = not composite
+        results = kernels.arrange(target, args, (composite or target.kernel)(*ordered, **named))
+        produced = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
+        pairs = [
+            (t, seeds[v]) for v, t in zip(op.defined, produced) if v in seeds and t.requires_grad
+        ]
+        if not pairs:
+            return [None] * len(op.operands)
+        self._in_formula = True
+        gradients = torch.autograd.grad(
+            [tensor for tensor, _ in pairs],
+            list(edges.values()),
+            [self.placeholder(seed) for _, seed in pairs],
+            allow_unused=True,
+        )
+        return list(map(dict(zip(edges, gradients)).get, op.operands))
+
+    def emit(self, target: Operator, given: dict[str, Any]) -> Any:
+        if self._forward_is_next and target is self._op.operator and not target.view_of:
+            self._forward_is_next = False
+            return self.deliver(target, given, self._op.results)
+        if self._in_formula and target.name == "aten.detach":
+            # This is autograd unpacking a saved tensor: no stop to a second derivative.
+            target = operator("aten.alias")
+        return super().emit(target, given)

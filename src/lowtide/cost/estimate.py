@@ -1,0 +1,75 @@
+"""Costs that follow from types alone. Workspaces are estimated from above."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from lowtide.ir import Op
+from lowtide.ir.operators import Work
+from lowtide.ir.placement import device_of
+
+CALL_SECONDS = 3e-6
+_SMALL_BUFFERS = 16 << 10
+# Seconds for a byte moved and for a multiplication, on a CPU and on an accelerator.
+_CPU_RATES = (1e-10, 2e-11)
+_ACCELERATOR_RATES = (1e-12, 2e-14)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    seconds_in_place: float
+    workspace: int
+    """Bytes beyond the operands and results."""
+    result_bytes: tuple[int, ...]
+    """The size of each result's storage, which can be more than its type needs."""
+
+
+def allocated(nbytes: int, device: torch.device) -> int:
+    """What the device's allocator counts for a request."""
+    return nbytes if device.type == "cpu" else -(-nbytes // 512) * 512
+
+
+def typed_result_bytes(op: Op) -> tuple[int, ...]:
+    return tuple(allocated(value.type.nbytes, value.type.device) for value in op.defined)
+
+
+def _patch(op: Op) -> tuple[int, int]:
+    """For a convolution: the size of one filter, and of the tensor with a filter per element."""
+    if op.args["transposed"]:
+        swept = op.args["input"]
+    else:
+        swept = op.args.get("grad_output") or op.defined[0]
+    return math.prod(op.args["weight"].type.shape[1:]), swept.type.numel
+
+
+def _multiplications(op: Op) -> int:
+    if op.operator.work is Work.MATMUL:
+        return op.defined[0].type.numel * op.operands[-2].type.shape[-1]
+    if op.operator.work is Work.CONVOLUTION:
+        return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
+    return 0
+
+
+def work_seconds(op: Op) -> float:
+    per_byte, per_multiplication = _CPU_RATES if device_of(op).type == "cpu" else _ACCELERATOR_RATES
+    moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
+    return moved * per_byte + _multiplications(op) * per_multiplication
+
+
+def _workspace(op: Op) -> int:
+    # A kernel may copy each operand into another layout and a wider dtype, and each result back.
+    widest = max([4, *(value.type.dtype.itemsize for value in (*op.operands, *op.defined))])
+    copies = sum(max(v.type.numel * widest, v.type.nbytes) for v in (*op.operands, *op.defined))
+    if op.operator.work is Work.CONVOLUTION:
+        taps, elements = _patch(op)
+        columns = taps * elements * op.args["groups"] // max(op.args["weight"].type.shape[0], 1)
+        return 2 * copies + columns * widest
+    return copies if op.operator.work is not Work.UNKNOWN else 2 * copies
+
+
+def estimate(op: Op) -> Cost:
+    seconds = CALL_SECONDS + work_seconds(op)
+    return Cost(seconds, seconds, _workspace(op) + _SMALL_BUFFERS, typed_result_bytes(op))

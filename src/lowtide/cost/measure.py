@@ -1,0 +1,102 @@
+"""Runs one kernel on blank operands, and notes its time and its allocations."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.cost.estimate import Cost, allocated
+from lowtide.ir import Op, TensorType, Value, kernels, substitute
+from lowtide.ir.in_place import overwritable_slots, overwriting
+from lowtide.ir.operators import RNG
+from lowtide.ir.placement import device_of
+from lowtide.ir.program import map_values
+
+_TIMING_SECONDS = 0.02
+"""A kernel is timed again until this is spent, unless its first run took ten times as long."""
+_MOST_TIMINGS = 4
+
+
+def measure(op: Op, resident: Mapping[Value, Tensor], only_in_place: bool = False) -> Cost:
+    """Needs a thread without a profiler. Operands in `resident` are read where they are."""
+    device, slots = device_of(op), overwritable_slots(op)
+    with _torch.plain_dispatch():
+        tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
+        if RNG in op.args:
+            tensors[op.args[RNG]] = torch.Generator(device).get_state()
+        costs = [] if only_in_place else [_observe(op, tensors, None)]
+        if slots:
+            reused = op.args[slots[0]]
+            if reused in resident:
+                tensors[reused] = _blank(reused.type)
+            costs.append(_observe(overwriting(op, slots[0]), tensors, reused))
+    workspace = max(cost.workspace for cost in costs)
+    return costs[0]._replace(seconds_in_place=costs[-1].seconds, workspace=workspace)
+
+
+def _blank(type: TensorType) -> Tensor:
+    """Zero is a valid index. As a float it has slow and failing paths, which one half has not."""
+    tensor = type.zeros()
+    if type.dtype.is_floating_point and not type.overlaps:
+        tensor.fill_(0.5)
+    return tensor
+
+
+def _run(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> list[Any]:
+    """Just what generated code does for this op."""
+    unread, written = op.operator.shape_slots(op.args), op.operator.written_slots(op.args)
+    args = {}
+    for slot, arg in op.args.items():
+        if slot in unread:
+            args[slot] = arg.type.empty() if slot in written else kernels.stand_in(arg.type)
+        elif slot in written and arg is not reused:
+            args[slot] = map_values(lambda value: kernels.copy_as(tensors[value], value.type), arg)
+        else:
+            args[slot] = substitute(arg, tensors)
+    results = _torch.tree_leaves(kernels.apply(op.operator, args, device_of(op)))
+    del args
+    values = _torch.tree_leaves(op.results)
+    return [_laid_out(t, value.type) for t, value in zip(results, values) if type(value) is Value]
+
+
+def _laid_out(tensor: Tensor | None, type: TensorType) -> Tensor | None:
+    is_comparable = tensor is not None and tensor.shape == type.shape and tensor.dtype == type.dtype
+    return kernels.laid_out(tensor, type) if tensor is not None and is_comparable else tensor
+
+
+def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> Cost:
+    device = device_of(op)
+    sizes: list[int] = []
+    timings: list[float] = []
+
+    def timed() -> None:
+        _synchronize(device)
+        start = time.perf_counter()
+        with _torch.below_autograd():
+            sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
+        _synchronize(device)
+        timings.append(time.perf_counter() - start)
+
+    peak = max(accumulate(_torch.allocations(timed, device), initial=0))
+    while len(timings) < _MOST_TIMINGS and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:
+        timed()
+    results = sum(size for size, value in zip(sizes, op.defined) if value.type.device == device)
+    new_bytes = results - (allocated(reused.type.nbytes, device) if reused else 0)
+    return Cost(min(timings), min(timings), max(peak - new_bytes, 0), tuple(sizes))
+
+
+def _storage_bytes(tensor: Tensor | None) -> int:
+    if tensor is None or tensor.layout != torch.strided:
+        return 0
+    return allocated(tensor.untyped_storage().nbytes(), tensor.device)
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,153 @@
+"""Decides for each distinct op whether its cost is looked up, measured or estimated."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.caching import BoundedCache
+from lowtide.cost import store
+from lowtide.cost.estimate import CALL_SECONDS, Cost, estimate, typed_result_bytes, work_seconds
+from lowtide.cost.measure import measure
+from lowtide.ir import Op, TensorType, Value
+from lowtide.ir.in_place import overwritable_slots
+from lowtide.ir.operators import Work
+
+_log = logging.getLogger("lowtide")
+_lock = threading.Lock()
+
+_ALWAYS_MEASURED_BYTES = 16 << 20
+"""An op that takes more than the budget fails the step anyway. If it is this small, it is
+measured all the same, so that the error can name the true minimum."""
+_SCALAR_BYTES = 64
+"""A workspace of this size holds wrapped scalars, and does not grow."""
+_FARTHEST_SCALING = 16
+
+
+class _Table:
+    def __init__(self, path: Path) -> None:
+        self.measured: BoundedCache[Cost] = BoundedCache(store.MOST_ENTRIES)
+        for key, cost in store.load(path).items():
+            self.measured.put(key, cost)
+        self.by_pattern: BoundedCache[tuple[float, Cost]] = BoundedCache(store.MOST_ENTRIES)
+        """For ops that differ in sizes alone, the one with the most work, and its cost."""
+
+    def learn(self, op: Op, cost: Cost) -> None:
+        pattern, work = _describe(op, _layout), work_seconds(op)
+        largest = self.by_pattern.get(pattern)
+        if not largest or largest[0] < work:
+            self.by_pattern.put(pattern, (work, cost))
+
+    def scaled(self, op: Op) -> Cost | None:
+        """The cost of `op` from the same op at another size, where that is safe."""
+        kind = op.operator.work
+        is_blas = kind is Work.MATMUL and op.defined[0].type.dtype.itemsize >= 4
+        sibling = self.by_pattern.get(_describe(op, _layout))
+        if not sibling or not (kind is Work.STREAM or is_blas):
+            return None
+        work, cost = sibling
+        ratio = work_seconds(op) / max(work, 1e-12)
+        if cost.workspace > _SCALAR_BYTES or ratio > _FARTHEST_SCALING:
+            return None
+        seconds, in_place = (max(ratio * each, CALL_SECONDS) for each in cost[:2])
+        return Cost(seconds, in_place, cost.workspace, typed_result_bytes(op))
+
+
+_table_at = lru_cache(maxsize=8)(_Table)
+
+
+def op_costs(
+    ops: Sequence[Op],
+    device: torch.device,
+    room: float,
+    resident: Callable[[Op], Mapping[Value, Tensor]],
+    hurry: bool = False,
+) -> list[Cost]:
+    """The cost of each op. No measurement takes more than `room` bytes for operands and results.
+
+    `resident` gives those operands of an op that exist already. In a `hurry`, costs are scaled
+    from other sizes where that is safe.
+    """
+    distinct = {op.signature: op for op in ops}
+    costs: dict[Hashable, Cost] = {}
+    unmeasured: dict[str, list[Op]] = {}
+    path = store.path_for(device)
+    with _lock:
+        table = _table_at(path)
+        for signature, op in distinct.items():
+            if op.operator.effect:
+                costs[signature] = Cost(CALL_SECONDS, CALL_SECONDS, 0, typed_result_bytes(op))
+            elif cost := table.measured.get(key := _describe(op, str)):
+                costs[signature] = cost
+                table.learn(op, cost)
+            elif hurry and (cost := table.scaled(op)):
+                costs[signature] = cost
+            else:
+                unmeasured.setdefault(key, []).append(op)
+        if unmeasured:
+            new = _measure_all({key: alike[0] for key, alike in unmeasured.items()}, room, resident)
+            for key, alike in unmeasured.items():
+                if key in new:
+                    table.learn(alike[0], table.measured.put(key, new[key]))
+                costs |= {op.signature: new.get(key) or estimate(op) for op in alike}
+            if new and not hurry:
+                store.add(path, new)
+    return [costs[op.signature] for op in ops]
+
+
+def _measure_all(
+    ops: dict[str, Op], room: float, resident: Callable[[Op], Mapping[Value, Tensor]]
+) -> dict[str, Cost]:
+    def attempt(op: Op) -> Cost | None:
+        if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
+            return None
+        at_hand = resident(op)
+        blanks = {value for value in op.data_operands if value not in at_hand}
+        needed = sum(value.type.nbytes for value in (*blanks, *op.defined))
+        excess = needed - max(room, _ALWAYS_MEASURED_BYTES)
+        if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
+            return None
+        try:
+            cost = measure(op, at_hand, only_in_place=excess > 0)
+        except Exception as error:  # Blank operands are not valid for every kernel.
+            _log.debug("estimating the cost of %s: %s", op.operator.name, error)
+            return None
+        return cost._replace(
+            result_bytes=tuple(map(max, cost.result_bytes, typed_result_bytes(op)))
+        )
+
+    # A profiler started on the caller's thread would end the caller's own.
+    with ThreadPoolExecutor(1, thread_name_prefix="lowtide-measure") as helper:
+        costs = {key: helper.submit(attempt, op).result() for key, op in ops.items()}
+    return {key: cost for key, cost in costs.items() if cost}
+
+
+def _layout(type: TensorType) -> str:
+    """All that a kernel could branch on, other than sizes."""
+    order = sorted(range(len(type.shape)), key=type.strides.__getitem__)
+    axes = [(i, min(type.shape[i], 2), min(type.strides[i], 2)) for i in order]
+    return f"{type[2:]} {axes} {type.is_dense}"
+
+
+def _describe(op: Op, spell: Callable[[TensorType], str]) -> str:
+    """Scalars that are data are left out, so that one that changes costs no new measurement."""
+    is_power = op.operator.name.startswith("aten.pow")
+    keeps_integers = spell is str and not op.operator.pointwise
+
+    def term(arg: Any) -> str:
+        if type(arg) is Value:
+            return spell(arg.type)
+        if type(arg) is tuple:
+            return f"[{','.join(map(term, arg))}]"
+        is_data = type(arg) is float or (type(arg) is int and not keeps_integers)
+        return type(arg).__name__ if is_data and not is_power else repr(arg)
+
+    return f"{op.operator.name}({', '.join(f'{k}={term(v)}' for k, v in op.args.items())})"

@@ -1,0 +1,1 @@
+"""Takes a step through all the stages, and hands the results to Python and to autograd."""

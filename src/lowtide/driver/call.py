@@ -1,0 +1,119 @@
+"""One call of a model, from its recording to real tensors in the caller's hands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver.compiler import Compiled, Compiler
+from lowtide.driver.execution import Execution, write_back
+from lowtide.driver.joint import Job, Receiver
+from lowtide.driver.outputs import Outputs
+from lowtide.ir import Program, Value, kernels
+from lowtide.record import Recording, record
+from lowtide.record.placeholder import make_real
+
+
+class Call:
+    """Until `publish`, `recording.undo` leaves no trace of it."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        model: object,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.compiler = compiler
+        self._read_peak = 0
+        self.recording: Recording = record(function, args, kwargs, self._evaluate, model)
+        self.outputs = Outputs(self.recording.program)
+        self.tensors = list(self.recording.receivers.values())
+        """The tensors that want a gradient."""
+
+    def _evaluate(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
+        answer = self.compiler.read(program, held, optional)
+        if answer is None:
+            return None
+        self._read_peak = max(self._read_peak, answer[1])
+        return answer[0]
+
+    def job(self, targets: Sequence[Value], is_seeded: bool) -> Job:
+        """Only a seeded backward follows at once, and so can count on `.grad` being there."""
+
+        def receiver(value: Value, tensor: Tensor) -> Receiver:
+            is_added = is_seeded and tensor.is_leaf and tensor.grad is not None
+            is_prompt = is_added and not (
+                tensor.grad.is_sparse or _torch.has_accumulation_hooks(tensor)
+            )
+            return Receiver(value, not is_prompt, bool(_torch.tensor_hooks(tensor)))
+
+        recording = self.recording
+        return Job(
+            forward=replace(recording.program, outputs=self.outputs.bases),
+            transient=tuple(recording.generator_ends.values()),
+            targets=tuple(targets),
+            is_seeded=is_seeded,
+            receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
+            watched=self.outputs.bases,
+        )
+
+    def held(self, job: Job) -> int:
+        """The bytes that the host allocates for the whole step."""
+        copies = [*job.forward.writes, *(job.targets if job.is_seeded else ())]
+        return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
+
+    def compile(self, job: Job) -> Compiled:
+        return self.compiler.step(job, self.held(job), self._read_peak)
+
+    def inputs(self) -> list[Tensor]:
+        """An input that will be overwritten is copied, for the backward to recompute from."""
+        program = self.recording.program
+        return [
+            kernels.copy_as(tensor.detach(), value.type) if value in program.writes else tensor
+            for value, tensor in program.state.items()
+        ]
+
+    def publish(
+        self,
+        execution: Execution,
+        attach: Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]],
+    ) -> None:
+        """Run the forward, carry out its writes, and make every escaped placeholder real.
+
+        `attach` gives the bases of the outputs their places in autograd's graph.
+        """
+        recording, program = self.recording, self.recording.program
+        handed = iter(execution.forward())
+        bases = {value: next(handed).detach() for value in self.outputs.bases}
+        for target in program.writes:
+            write_back(program.state[target], next(handed))
+        with kernels.generator_lock:
+            for generator in recording.generator_ends:
+                generator.set_state(next(handed))
+
+        leaves = {id(tensor) for tensor in self.tensors}
+        leaf_values = [
+            v for v, tensor in zip(program.outputs, recording.escaped) if id(tensor) in leaves
+        ]
+        if leaf_values:  # They must be real before gradients are led to them.
+            with torch.no_grad():
+                plain = self.outputs.rebuild(program.state | bases)
+            for placeholder, tensor in zip(recording.escaped, plain):
+                if id(placeholder) in leaves:
+                    make_real(placeholder, tensor.detach().requires_grad_())
+        tensors = self.outputs.rebuild(
+            {**program.state, **bases, **attach(bases)}, program.state.values()
+        )
+        for placeholder, tensor in zip(recording.escaped, tensors):
+            if id(placeholder) not in leaves:
+                make_real(placeholder, tensor)
+        for target, tensor in zip(recording.rewritten, tensors[len(recording.escaped) :]):
+            if tensor.requires_grad:
+                target.copy_(tensor)

@@ -1,0 +1,87 @@
+"""Hands gradients to autograd through a chain of functions, one for each stretch of the backward.
+
+Between two links autograd adds what it was given into `.grad` and frees it, so no second copy of
+all gradients exists. Parameter hooks, `torch.autograd.grad` and DDP work as they always do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver.joint import Receiver
+
+_LINK_BYTES = 8 << 20
+"""Gradients that stay anyway share a link up to this size."""
+
+
+class Backward(Protocol):
+    def start(self, tangents: Sequence[Tensor | None]) -> None: ...
+
+    def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]: ...
+
+
+def attach(
+    backward: Backward,
+    outputs: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    receivers: Sequence[Receiver],
+    order: Sequence[int],
+) -> tuple[Tensor, ...]:
+    """`outputs`, with gradients that lead to `tensors` and are expected in `order`."""
+    token = torch.empty(0, device=outputs[0].device)
+    with torch.enable_grad():
+        if not tensors:
+            token.requires_grad_()  # There may still be hooks to call.
+        for number, group in enumerate(reversed(_groups(tensors, receivers, order))):
+            token = _Link.apply((backward, group, number == 0), token, *(tensors[i] for i in group))
+        return _Head.apply((backward, outputs), token)
+
+
+def _groups(
+    tensors: Sequence[Tensor], receivers: Sequence[Receiver], order: Sequence[int]
+) -> list[list[int]]:
+    # A hook after accumulation may step an optimizer, while a recomputation still needs the weight.
+    prompt = [i for i in order if not _torch.has_accumulation_hooks(tensors[i])]
+    groups: list[list[int]] = [[]]
+    size = 0
+    for index in prompt:
+        value, keeps, has_hooks = receivers[index]
+        groups[-1].append(index)
+        size += value.type.nbytes
+        if size > _LINK_BYTES or has_hooks or not keeps:
+            groups.append([])
+            size = 0
+    groups[-1] += sorted(set(range(len(tensors))).difference(prompt))
+    return groups
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, payload: tuple[Backward, Sequence[Tensor]], token: Tensor) -> Any:
+        ctx.step, outputs = payload
+        ctx.device = token.device
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        ctx.step.start(tangents)
+        return None, torch.empty(0, device=ctx.device)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, payload: tuple[Backward, list[int], bool], token: Tensor, *_: Tensor
+    ) -> Tensor:
+        ctx.step, ctx.receivers, ctx.is_last = payload
+        return torch.empty_like(token)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> Any:
+        return None, token, *ctx.step.gradients(ctx.receivers, ctx.is_last)

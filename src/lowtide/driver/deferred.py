@@ -1,0 +1,159 @@
+"""The backward of a call whose outputs are in the caller's hands."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.autodiff.reverse import reached_from
+from lowtide.driver import chain
+from lowtide.driver.call import Call
+from lowtide.driver.compiler import Compiled
+from lowtide.driver.execution import Execution, stamp
+from lowtide.errors import LowtideError
+from lowtide.ir import Value, primitives
+from lowtide.record.origins import current_origin
+
+Choice = tuple[int, ...]
+"""Which of the differentiable outputs get a gradient."""
+
+
+class DeferredBackward:
+    """The forward must be planned before it is known which outputs will get gradients.
+
+    So it is planned for those that got them last time. If others do, or the caller has changed an
+    output that the backward reads, the program runs again from its inputs. It is pure, so this
+    repeats no write and draws the same numbers.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        choices: dict[tuple[bool, ...], Choice],
+        report: Callable[[Compiled], None],
+    ) -> None:
+        program = call.recording.program
+        hooked = [op.args["value"] for op in program.ops if op.operator is primitives.hook]
+        active = reached_from(program.ops, [*call.recording.receivers, *hooked])
+        self._candidates = [value for value in call.outputs.bases if value in active]
+        self._choices = choices
+        self._scalars = tuple(value.type.numel == 1 for value in self._candidates)
+        guess = [
+            i for i, is_scalar in enumerate(self._scalars) if is_scalar or not any(self._scalars)
+        ]
+        self._choice = choices.get(self._scalars, tuple(guess))
+        self._job = call.job([self._candidates[i] for i in self._choice], is_seeded=False)
+        self._compiled = call.compile(self._job)
+        self._compiler, self._held = call.compiler, call.held(self._job)
+        self._callbacks = call.recording.callbacks
+        self._report = report
+        self._origin = current_origin({})
+        self._execution: Execution | None = None
+        self._has_started = False
+        report(self._compiled)
+
+    def run_forward(self, call: Call) -> None:
+        self._inputs = call.inputs()
+        self._job.forward.state = dict(zip(self._job.forward.inputs, self._inputs))
+        execution = self._execution = Execution(self._compiled, self._inputs, self._callbacks)
+        self._watched: list[tuple[int, weakref.ref[Tensor], Mapping[int, object]]] = []
+        self._outputs: list[Tensor] = []
+
+        def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
+            self._outputs = [
+                bases[self._job.forward.outputs[i]] for i in self._compiled.late_outputs
+            ]
+            if not self._candidates:
+                return {}
+            outputs = [bases[value] for value in self._candidates]
+            attached = chain.attach(
+                self, outputs, call.tensors, self._job.receivers, self._compiled.deliveries
+            )
+            return dict(zip(self._candidates, attached))
+
+        call.publish(execution, attach)
+        self._input_stamps = [stamp(tensor) for tensor in self._inputs]
+        self._output_stamps = [stamp(tensor) for tensor in self._outputs]
+        if len(self._candidates) > 1:
+            self._watch(call)
+
+    def _watch(self, call: Call) -> None:
+        """A hook that the caller adds would miss what flows inside the step."""
+        position = {value: i for i, value in enumerate(call.outputs.bases)}
+        for value, tensor in zip(call.recording.program.outputs, call.recording.escaped):
+            if tensor.grad_fn is not None and value in position:
+                tensor.register_hook(lambda _: None).remove()
+                self._watched.append(
+                    (position[value], weakref.ref(tensor), _torch.tensor_hooks(tensor))
+                )
+
+    def start(self, tangents: Sequence[Tensor | None]) -> None:
+        if self._has_started:
+            raise self._refusal("a second backward", "Add the losses up and call backward once.")
+        if torch.is_grad_enabled():
+            raise self._refusal(
+                "a backward with create_graph=True", "Take that gradient inside the model."
+            )
+        self._has_started = True
+        choice = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+        if choice:
+            self._choices[self._scalars] = choice
+        is_intact = self._output_stamps == [stamp(tensor) for tensor in self._outputs]
+        assert self._execution
+        try:
+            if choice == self._choice and is_intact:
+                self._check(self._compiled, self._compiled.late_inputs)
+            else:
+                self._execution.close()
+                self._execution = self._run_again(choice)
+            self._execution.start_backward([tangent for tangent in tangents if tangent is not None])
+        finally:
+            del self._inputs, self._outputs, self._job, self._callbacks
+
+    def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
+        assert self._execution
+        gradients = self._execution.gradients(receivers, finish)
+        if finish:
+            self._execution = None
+        return gradients
+
+    def _run_again(self, choice: Choice) -> Execution:
+        forward = self._job.forward
+        targets = tuple(self._candidates[i] for i in choice)
+        roots = forward.storage_roots()
+        held = self._held + sum(
+            root.type.nbytes for root in {roots[value] for value in forward.outputs}
+        )
+        silent = replace(forward, outputs=(), writes={})
+        job = replace(self._job, forward=silent, transient=(), targets=targets)
+        compiled = self._compiler.step(job, held, 0)
+        self._report(compiled)
+        self._check(compiled, range(len(self._inputs)))
+        execution = Execution(compiled, self._inputs, self._callbacks)
+        execution.forward()
+        return execution
+
+    def _check(self, compiled: Compiled, needed_inputs: Sequence[int] | frozenset[int]) -> None:
+        for i in needed_inputs:
+            if stamp(self._inputs[i]) != self._input_stamps[i]:
+                raise self._refusal(
+                    f"a backward after an input of type {self._job.forward.inputs[i].type} was modified in place",
+                    "Call backward before changing it, or pass a clone.",
+                )
+        for index, reference, hooks in self._watched:
+            retains = (tensor := reference()) is not None and tensor.retains_grad
+            if (hooks or retains) and index in compiled.inner_targets:
+                raise self._refusal(
+                    "a hook or retain_grad() added after the call to a tensor that the model also used",
+                    "Add it during the forward, in a forward hook for instance.",
+                )
+
+    def _refusal(self, what: str, advice: str) -> LowtideError:
+        return LowtideError(
+            f"lowtide.compile does not support {what}, for the call at {self._origin}. {advice}"
+        )

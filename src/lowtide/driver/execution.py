@@ -1,0 +1,103 @@
+"""One run of a compiled step: the host's side of its requests."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.driver.compiler import Compiled
+from lowtide.driver.joint import PUBLISH
+from lowtide.errors import LowtideError
+from lowtide.ir import TensorType, kernels
+from lowtide.lower import Run
+
+Callback = Callable[..., Sequence[Tensor | None]]
+
+_write_backs: BoundedCache[int] = BoundedCache(1 << 14)
+_write_back_numbers = itertools.count(1)
+
+
+def write_back(target: Tensor, contents: Tensor) -> None:
+    """The recording has already told autograd of this write, if eager would have."""
+    with _torch.below_autograd():
+        target.copy_(contents)
+    _write_backs.put(_torch.storage_id(target), next(_write_back_numbers))
+
+
+def stamp(tensor: Tensor) -> tuple[int, int, int | None]:
+    """Differs once the tensor's contents may have changed."""
+    storage = _torch.storage_id(tensor)
+    return _torch.version(tensor), storage, _write_backs.get(storage)
+
+
+class Execution:
+    def __init__(
+        self, compiled: Compiled, inputs: Sequence[Tensor], callbacks: Sequence[Callback]
+    ) -> None:
+        self.compiled = compiled
+        self._run = Run(compiled.code, inputs)
+        self._callbacks = callbacks
+        self._answer: Sequence[Tensor | None] | None = None
+        self._gradients: dict[int, Tensor] = {}
+        self._outstanding = set(compiled.deliveries)
+        self._is_done = False
+
+    def forward(self) -> tuple[Tensor, ...]:
+        """The outputs, the write-backs and the transient values."""
+        request, handed = self._run.resume()
+        assert request == PUBLISH
+        return handed
+
+    def start_backward(self, tangents: Sequence[Tensor]) -> None:
+        self._answer = [_packed(tangent.detach()) for tangent in tangents]
+
+    def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
+        """Run until these receivers' gradients exist, or to the end, and give them away."""
+        while not self._is_done and (finish or not self._outstanding.isdisjoint(receivers)):
+            self._advance()
+        return [self._gradients.pop(receiver, None) for receiver in receivers]
+
+    def close(self) -> None:
+        self._run.close()
+        self._is_done = True
+
+    def _advance(self) -> None:
+        answer, self._answer = self._answer, None
+        request, operands = self._run.resume(answer)
+        if request is None:
+            self.close()
+        elif isinstance(request, tuple):
+            # Autograd takes a gradient as it is only if no one else refers to that tensor.
+            self._gradients[request[1]] = operands[0].detach()
+            self._outstanding.discard(request[1])
+        else:
+            self._answer = self._call(self._callbacks[request], operands)
+
+    @staticmethod
+    def _call(callback: Callback, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A hook may keep or change what it is given, so it is given copies."""
+        copies = kernels.map_tensors(
+            lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands
+        )
+        answer: list[Any] = list(callback(*copies))
+        for i, (old, new) in enumerate(zip(operands, answer)):
+            if old is not None and (new is None or _packed_type(old) != _packed_type(new)):
+                found = None if new is None else _packed_type(new)
+                raise LowtideError(
+                    f"a hook changed a gradient of type {_packed_type(old)} into {found}"
+                )
+            answer[i] = None if old is None else _packed(new.detach())
+        return answer
+
+
+def _packed_type(tensor: Tensor) -> TensorType:
+    return TensorType.contiguous(tensor.shape, tensor.dtype, tensor.device)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return kernels.laid_out(tensor.to_dense().resolve_neg(), _packed_type(tensor))

@@ -1,0 +1,29 @@
+"""The arguments that `train_step` and `compile` share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowtide.driver.budget import Budget
+from lowtide.driver.compiler import Compiler
+from lowtide.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int | str
+    fuse: bool | str
+    exact: bool
+
+    def compiler(self, model: object) -> Compiler:
+        if not callable(model):
+            raise ArgumentError(
+                f"the model must be a module or a function, not {type(model).__name__}"
+            )
+        if not isinstance(self.exact, bool):
+            raise ArgumentError(f"exact={self.exact!r} must be True or False")
+        if self.fuse is True:
+            raise ArgumentError('this lowtide has no fusion; pass fuse="auto" or fuse=False')
+        if self.fuse is not False and self.fuse != "auto":
+            raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
+        return Compiler(Budget(self.memory))

@@ -1,0 +1,60 @@
+"""Lets outputs that alias each other, or an input, do so in autograd's eyes too."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Op, Program, Value, kernels, primitives, substitute
+
+
+class Outputs:
+    """Views of shared memory are not computed by the step. They are made from its `bases` under
+    autograd, so that a later write to one reaches the gradient of the others."""
+
+    def __init__(self, program: Program) -> None:
+        self._values: tuple[Value, ...] = program.outputs
+        views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
+        hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+        self._paths: dict[Value, list[Op]] = {}
+        ends: dict[Value, Value] = {}
+        for output in self._values:
+            value, path = output, []
+            while value in views and not views[value].operator.mark and value not in hooked:
+                path.append(op := views[value])
+                value = op.args[op.operator.view_of or ""]
+            self._paths[output], ends[output] = path[::-1], value
+        sharers = Counter(ends[output] for output in self._values)
+        self._base = {
+            output: end if sharers[end] > 1 or _is_unchanged_input(program, end) else output
+            for output, end in ends.items()
+        }
+        bases = dict.fromkeys(self._base.values())
+        self.bases = tuple(base for base in bases if not _is_unchanged_input(program, base))
+
+    def rebuild(self, bases: Mapping[Value, Tensor], stay: Iterable[Tensor] = ()) -> list[Tensor]:
+        """A tensor object of its own for each output, none of them among `stay`."""
+        made, taken = dict(bases), {id(tensor) for tensor in stay}
+        tensors = []
+        for output in self._values:
+            for op in self._paths[output] if self._base[output] is not output else ():
+                if op.defined[0] not in made:
+                    args = {slot: substitute(arg, made) for slot, arg in op.args.items()}
+                    with torch.set_grad_enabled(not op.defined[0].stop_gradient):
+                        results = _torch.tree_leaves(kernels.apply(op.operator, args))
+                    made.update(
+                        (v, t.detach() if v.stop_gradient else t)
+                        for v, t in zip(op.defined, results)
+                    )
+            tensor = made[output]
+            tensors.append(tensor.view_as(tensor) if id(tensor) in taken else tensor)
+            taken.add(id(tensor))
+        return tensors
+
+
+def _is_unchanged_input(program: Program, value: Value) -> bool:
+    return value in program.state and value not in program.writes

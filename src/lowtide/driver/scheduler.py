@@ -1,0 +1,64 @@
+"""Picks the schedule for a graph, and searches only if no known one will do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lowtide.caching import BoundedCache
+from lowtide.planner import Graph, Schedule
+from lowtide.planner.schedule import pareto
+from lowtide.planner.search import frontier
+
+LOWEST_SLOWDOWN = 3.0
+"""The most time that "min" may take, as a multiple of the time with nothing recomputed."""
+_MOVES_PER_NODE = 1500
+_MOST_MOVES = 1_500_000
+_MOST_ORDERS = 256
+
+_frontiers: BoundedCache[list[Schedule]] = BoundedCache(16)
+
+
+def searched_frontier(graph: Graph) -> list[Schedule]:
+    moves = min(_MOVES_PER_NODE * len(graph), _MOST_MOVES)
+    known = _frontiers.get(graph.identity)
+    return known or _frontiers.put(graph.identity, frontier(graph, moves, LOWEST_SLOWDOWN))
+
+
+class Scheduler:
+    """Remembers orders by a graph's structure, which new sizes and scalars leave alone."""
+
+    def __init__(self) -> None:
+        self._orders: BoundedCache[list[np.ndarray]] = BoundedCache(16)
+
+    def within(self, graph: Graph, room: float, plain: Schedule) -> Schedule:
+        """The fastest schedule that fits `room`; if none does, the one with the lowest peak."""
+        if plain.peak <= room:
+            if self._orders.get(graph.structure) is None:
+                self._orders.put(graph.structure, [])
+            return plain
+        for front in self._frontiers(graph, plain):
+            if fitting := [schedule for schedule in front if schedule.peak <= room]:
+                return fitting[-1]
+        return front[0]
+
+    def lowest(self, graph: Graph, plain: Schedule) -> Schedule:
+        front = next(self._frontiers(graph, plain))
+        return next(each for each in front if each.cost <= LOWEST_SLOWDOWN * plain.cost)
+
+    def _frontiers(self, graph: Graph, plain: Schedule) -> Iterator[list[Schedule]]:
+        """Ever better frontiers, at an ever higher price."""
+        orders = self._orders.get(graph.structure)
+        front = [plain]
+        if orders:
+            yield (front := pareto([plain, *(Schedule.of(graph, order) for order in orders)]))
+        if orders is not None:
+            yield (front := self._remember(graph, front + frontier(graph, moves=0)))
+        yield self._remember(graph, front + searched_frontier(graph))
+
+    def _remember(self, graph: Graph, schedules: list[Schedule]) -> list[Schedule]:
+        front = pareto(schedules)
+        stride = -(-len(front) // _MOST_ORDERS)
+        self._orders.put(graph.structure, [schedule.order for schedule in front[::stride]])
+        return front

@@ -1,0 +1,153 @@
+"""`train_step`: forward, loss and backward as one program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver import chain
+from lowtide.driver.call import Call
+from lowtide.driver.compiler import Compiled
+from lowtide.driver.execution import Execution
+from lowtide.driver.joint import Job
+from lowtide.driver.options import Options
+from lowtide.driver.plan import Plan
+from lowtide.errors import ArgumentError
+from lowtide.ir import Value
+
+
+def train_step(
+    model: Callable[..., Any],
+    memory: int | str = "auto",
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    fuse: bool | str = "auto",
+    exact: bool = False,
+) -> TrainStep:
+    """A function that runs `model` forward and backward within `memory`, and returns the loss.
+
+    `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
+    output itself if that is a scalar, else its `loss` entry.
+    """
+    return TrainStep(model, loss or default_loss, Options(memory, fuse, exact))
+
+
+def default_loss(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise ArgumentError(
+            f"the model returned a {type(output).__name__} with no `loss` entry. Give it labels, "
+            "or pass loss=, a function from its output to a scalar."
+        )
+    return loss
+
+
+class TrainStep:
+    def __init__(
+        self, model: Callable[..., Any], loss: Callable[[Any], Any], options: Options
+    ) -> None:
+        if not callable(loss):
+            raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
+        self._compiler = options.compiler(model)
+        self._model = model
+        self._loss = loss
+        self.loss_scale: float | Tensor = 1.0
+        """Multiplies the gradients, not the returned loss."""
+        self.plan: Plan | None = None
+        """The plan last used."""
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Plan a step for these arguments, and leave the model as it was."""
+        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        try:
+            return self._compile(call)[1].plan
+        finally:
+            call.recording.undo()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Add the gradients into `.grad`. Returns what the loss function did, detached."""
+        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        execution = None
+        try:
+            with _torch.plain_dispatch():
+                try:
+                    job, compiled = self._compile(call)
+                    seed = self._seed(job.targets[0])
+                    execution = Execution(
+                        compiled, [*call.inputs(), seed], call.recording.callbacks
+                    )
+                    with torch.no_grad():
+                        call.publish(execution, attach=lambda bases: {})
+                except BaseException:
+                    call.recording.undo()
+                    raise
+                backward = _SeededBackward(execution)
+                (end,) = chain.attach(
+                    backward, [seed], call.tensors, job.receivers, compiled.deliveries
+                )
+            with _torch.no_autocast():
+                end.backward(seed)
+        finally:
+            if execution:
+                execution.close()
+        return call.recording.result
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            raise ArgumentError("a training step was called under no_grad or inference_mode")
+        result = self._loss(self._model(*args, **kwargs))
+        loss = _scalar_in(result)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            found = (
+                f"{loss.dtype} {list(loss.shape)}"
+                if isinstance(loss, Tensor)
+                else type(loss).__name__
+            )
+            raise ArgumentError(
+                f"the loss must be a real scalar tensor, not {found}. Pass loss=, a function from "
+                "the model's output to a scalar."
+            )
+        if not loss.requires_grad:
+            raise ArgumentError(
+                "nothing is trainable: the loss depends on no tensor that requires a gradient"
+            )
+        own = loss.view_as(loss)  # Even if the model returned a real tensor, this is a placeholder.
+        return (own, *result[1:]) if type(result) is tuple else own
+
+    def _compile(self, call: Call) -> tuple[Job, Compiled]:
+        recording = call.recording
+        loss = _scalar_in(recording.result)
+        index = next(i for i, tensor in enumerate(recording.escaped) if tensor is loss)
+        job = call.job([recording.program.outputs[index]], is_seeded=True)
+        compiled = call.compile(job)
+        self.plan = compiled.plan
+        return job, compiled
+
+    def _seed(self, loss: Value) -> Tensor:
+        scale = self.loss_scale
+        if not isinstance(scale, int | float) and not (
+            torch.is_tensor(scale) and scale.numel() == 1
+        ):
+            raise ArgumentError(f"loss_scale must be a number, not {scale!r}")
+        seed = loss.type.packed().empty()
+        return (
+            seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
+        )
+
+
+def _scalar_in(result: Any) -> Any:
+    return result[0] if type(result) is tuple and result else result
+
+
+class _SeededBackward:
+    def __init__(self, execution: Execution) -> None:
+        self.gradients = execution.gradients
+
+    def start(self, tangents: Sequence[Tensor | None]) -> None:
+        """The seed was an input."""

@@ -1,0 +1,34 @@
+"""Every error that lowtide raises on purpose."""
+
+from __future__ import annotations
+
+
+class LowtideError(Exception):
+    """The base of all lowtide's errors."""
+
+
+class ArgumentError(LowtideError, ValueError):
+    """An argument, or a file that it names, makes no sense."""
+
+
+class CaptureError(LowtideError):
+    """The model does something that lowtide cannot reproduce exactly."""
+
+
+class IRError(LowtideError):
+    """A program, or its text, is malformed."""
+
+
+class KernelError(LowtideError, RuntimeError):
+    """A kernel failed while a compiled step ran. The kernel's own error is the cause."""
+
+
+class BudgetError(LowtideError):
+    """No plan was found within the budget. `minimum_bytes` is a budget that works."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,22 @@
+"""The intermediate representation: flat, typed SSA over ATen's operators."""
+
+from lowtide.ir import primitives
+from lowtide.ir.builder import Builder
+from lowtide.ir.operators import Operator
+from lowtide.ir.program import Op, Origin, Program, Value, substitute, values_in
+from lowtide.ir.registry import operator
+from lowtide.ir.types import TensorType
+
+__all__ = [
+    "Builder",
+    "Op",
+    "Operator",
+    "Origin",
+    "Program",
+    "TensorType",
+    "Value",
+    "operator",
+    "primitives",
+    "substitute",
+    "values_in",
+]

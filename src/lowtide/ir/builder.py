@@ -1,0 +1,70 @@
+"""Appends typed ops to a program in the making."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lowtide.ir import primitives
+from lowtide.ir.infer import infer, new_values
+from lowtide.ir.operators import Arguments, Operator
+from lowtide.ir.program import (
+    NOWHERE,
+    Op,
+    Origin,
+    Program,
+    Value,
+    map_values,
+    signature,
+    substitute,
+    values_in,
+)
+from lowtide.ir.registry import operator
+from lowtide.ir.types import TensorType
+
+
+class Builder:
+    def __init__(self, ops: Sequence[Op] = ()) -> None:
+        self.ops = list(ops)
+        self.origin: Origin = NOWHERE
+        """Given to each new op."""
+
+    def append(self, target: Operator, args: Arguments) -> Op:
+        inferred = infer(target, args, signature(target, args))
+        op = Op(target, args, new_values(inferred.types), self.origin, inferred.signature)
+        self.ops.append(op)
+        return op
+
+    def call(self, target: Any, *ordered: Any, **named: Any) -> Any:
+        """Append an op, as in `call("aten.add.Tensor", x, y)`, and give its result or results."""
+        found = operator(target)
+        args = dict(zip(found.slots, ordered), **named)
+        args = {slot: tuple(arg) if type(arg) is list else arg for slot, arg in args.items()}
+        results = self.append(found, args).results
+        return results[0] if len(results) == 1 else results
+
+    def full(self, type: TensorType, fill: Any) -> Value:
+        return self.call("aten.full", type.shape, fill, dtype=type.dtype, device=type.device)
+
+    def with_strides(self, value: Value, strides: tuple[int, ...]) -> Value:
+        """`value` under other strides: a view if no element moves, else a copy."""
+        if value.type.strides == strides:
+            return value
+        if value.type.same_layout(value.type._replace(strides=strides)):
+            return self.call(primitives.window, value, value.type.shape, strides, 0)
+        return self.call(primitives.restride, value, strides)
+
+    def inline(self, program: Program, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """Append a copy of `program`, on operands of its input types, and give its outputs."""
+        renamed = dict(zip(values_in(program.inputs), values_in(operands), strict=True))
+
+        def fresh(value: Value) -> Value:
+            renamed[value] = Value(value.type, stop_gradient=value.stop_gradient)
+            return renamed[value]
+
+        for op in program.ops:
+            args = {slot: map_values(renamed.__getitem__, arg) for slot, arg in op.args.items()}
+            results = map_values(fresh, op.results)
+            origin = op.origin if op.origin.file else self.origin
+            self.ops.append(Op(op.operator, args, results, origin, op.signature))
+        return substitute(program.outputs, renamed)

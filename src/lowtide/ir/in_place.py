@@ -1,0 +1,76 @@
+"""Ways for an op to put its result where an operand was."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.ir.operators import RNG, Operator
+from lowtide.ir.program import Op, Value
+from lowtide.ir.registry import writing_variant
+
+_CPU_PIECE = 2 << 20
+"""Small enough to stay in the cache, and large enough to share among threads."""
+_ACCELERATOR_PIECE = 64 << 20
+
+
+def _piece_bytes(device: torch.device) -> int:
+    return _CPU_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE
+
+
+def rows_per_piece(matrix: Tensor) -> int:
+    row_bytes = max(matrix.shape[-1] * matrix.itemsize, 1)
+    return max(_piece_bytes(matrix.device) // row_bytes, torch.get_num_threads())
+
+
+def overwritable_slots(op: Op) -> list[str]:
+    """The slots whose operand the op could turn into its result."""
+    operator = op.operator
+    if operator.writes:
+        unread = operator.shape_slots(op.args)
+        written = operator.written_slots(op.args)
+        return [slot for slot in written if type(op.args[slot]) is Value and slot not in unread]
+    if not (operator.single_pass or operator.rowwise) or RNG in op.args:
+        return []
+    (result,) = op.defined
+    alike = [
+        slot for slot, arg in op.args.items() if type(arg) is Value and arg.type == result.type
+    ]
+    if operator.single_pass:
+        return [slot for slot in alike if writing_variant(operator, slot)]
+    kind = result.type
+    is_large = kind.nbytes > 2 * _piece_bytes(kind.device)
+    along_rows = is_large and op.args["dim"] in (-1, len(kind.shape) - 1) and kind.is_contiguous
+    return alike if along_rows and alike == list(operator.rowwise) else []
+
+
+def overwriting(op: Op, slot: str) -> Op:
+    """`op` as one that writes `slot`."""
+    if op.operator.writes:
+        return op
+    if op.operator.rowwise:
+        return Op(_by_rows(op.operator, slot), op.args, op.results, op.origin)
+    variant = writing_variant(op.operator, slot)
+    assert variant
+    (written,) = variant.returned_slots
+    return Op(variant, {**op.args, str(written): op.args[slot]}, op.results, op.origin)
+
+
+@cache
+def _by_rows(operator: Operator, slot: str) -> Operator:
+    def kernel(*ordered: Any, **named: Any) -> Tensor:
+        args = dict(zip(operator.slots, ordered), **named) | {"dim": 1}
+        whole = args[slot]
+        matrices = {name: args[name].view(-1, whole.shape[-1]) for name in operator.rowwise}
+        step = rows_per_piece(whole)
+        for first in range(0, len(matrices[slot]), step):
+            pieces = {name: matrix[first : first + step] for name, matrix in matrices.items()}
+            pieces[slot].copy_(operator.kernel(**args | pieces))
+        return whole
+
+    name = f"{operator.name}.by_rows_into_{slot}"
+    return replace(operator, name=name, kernel=kernel, writes=(slot,), returned_slots=(slot,))

@@ -1,0 +1,85 @@
+"""The types of an op's results, memoised by signature."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.ir import kernels
+from lowtide.ir.operators import RNG, Arguments, Operator
+from lowtide.ir.program import Value, map_values
+from lowtide.ir.types import TensorType
+
+
+class NeedsData(Exception):
+    """The op's results cannot be typed without running it."""
+
+
+class Inferred(NamedTuple):
+    signature: Hashable
+    """One shared copy, so that programs compare quickly."""
+    types: tuple[Any, ...]
+    offsets: tuple[int, ...]
+    """For a view, the bytes from its operand's first element to each result's."""
+
+
+_memo: BoundedCache[Inferred] = BoundedCache(8192)
+
+# A failing meta kernel is logged with its traceback before it is raised; we report it ourselves.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(
+    lambda record: not str(record.msg).startswith("failed while attempting to run meta")
+)
+
+
+def infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
+    """Raises `NeedsData`, or the kernel's own error for operands that it rejects."""
+    if operator.result_types:
+        return Inferred(signature, operator.result_types(**args), ())
+    key = (signature, torch.get_default_dtype())
+    return _memo.get(key) or _memo.put(key, _run_without_data(operator, args, signature))
+
+
+def new_values(types: Any) -> Any:
+    if type(types) is TensorType:
+        return Value(types)
+    return tuple([new_values(each) for each in types]) if type(types) is tuple else types
+
+
+def types_of(results: Any) -> Any:
+    def typed(tensor: torch.Tensor) -> TensorType:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise NeedsData
+        return TensorType.of(tensor)
+
+    return kernels.map_tensors(typed, results)
+
+
+def _run_without_data(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
+    real = operator.sized_by_kernel
+    make = TensorType.zeros if real else TensorType.empty
+    with _torch.plain_dispatch(), nullcontext() if real else _torch.fake_mode():
+        blanks = {
+            slot: map_values(lambda value: make(value.type), arg)
+            for slot, arg in args.items()
+            if slot != RNG
+        }
+        try:
+            with torch.enable_grad():  # As in generated code: some kernels ask.
+                results = kernels.apply(operator, blanks)
+        except _torch.NEEDS_DATA as error:
+            raise NeedsData from error
+        except RuntimeError as error:
+            if "no fake impl" in str(error):
+                raise NeedsData from error
+            raise
+        offsets: list[int] = []
+        if operator.view_of:
+            kernels.map_tensors(lambda t: offsets.append(t.storage_offset() * t.itemsize), results)
+        types = types_of(results)
+    return Inferred(signature, types + ((args[RNG].type,) if RNG in args else ()), tuple(offsets))

@@ -1,0 +1,100 @@
+"""What an op applies: a kernel, its slots, and the facts that analyses look up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+Arguments = Mapping[str, Any]
+Slots = tuple[str, ...] | Callable[[Arguments], tuple[str, ...]]
+"""Slot names, or a function that picks them from an op's arguments."""
+
+RNG = "rng"
+"""The extra slot through which a random op takes its generator's state."""
+
+
+class Work(Enum):
+    """How a kernel's time and workspace follow from its types."""
+
+    STREAM = auto()
+    """One pass over operands and results; it needs a workspace at every size or at none."""
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(eq=False)
+class Operator:
+    """An ATen overload, a `torch.library` op, or one of lowtide's primitives.
+
+    Every op has value semantics. One whose kernel writes a slot yields that slot's new contents
+    as a further result and leaves the operand alone; lowering works in place where it can. One
+    that draws takes a generator state in `rng` and yields the next state last.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    slots: tuple[str, ...]
+    positional: int
+    """How many of `slots` may be passed by position."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    returned_slots: tuple[str | None, ...] = (None,)
+    """For each thing that the kernel returns, the written slot that it is, or None."""
+    overload: Any = None
+
+    view_of: str | None = None
+    """The slot whose storage all results share."""
+    writes: Slots = ()
+    shape_only: Slots = ()
+    """Slots read for their type alone. A written one is overwritten whole."""
+    any_device: tuple[str, ...] = ()
+    """Slots that the kernel reads from whichever device they are on."""
+    gradient_slots: tuple[str, ...] | None = None
+    """The only slots that a gradient can reach; None for all."""
+    draws: bool | Callable[[Arguments], bool] = False
+    effect: bool = False
+    """Runs exactly once, even if no result is used."""
+    mark: bool = False
+    """Speaks only to differentiation, and is gone before lowering."""
+    pointwise: bool = False
+    single_pass: bool = False
+    """Reads each element once before writing its result, so it may write over an operand."""
+    rowwise: tuple[str, ...] = ()
+    """Slots whose rows along `dim` give the result's rows, each on its own."""
+    work: Work = Work.UNKNOWN
+    sized_by_kernel: bool = False
+    """The meta kernel gives wrong types, so they are read off a run on zeros."""
+    result_types: Callable[..., tuple[Any, ...]] | None = None
+    """Replaces inference, for a kernel that cannot run without data."""
+
+    def complete(self, args: Arguments) -> Arguments:
+        return {**self.defaults, **args}
+
+    def written_slots(self, args: Arguments) -> tuple[str, ...]:
+        return self._filled(self.writes, args)
+
+    def shape_slots(self, args: Arguments) -> tuple[str, ...]:
+        return self._filled(self.shape_only, args)
+
+    def is_random(self, args: Arguments) -> bool:
+        return self.draws(self.complete(args)) if callable(self.draws) else self.draws
+
+    def split(self, args: Arguments) -> tuple[list[Any], dict[str, Any]]:
+        """`args` as a call would have them: by position as far as possible, then by name."""
+        named, ordered = dict(args), []
+        for slot in self.slots[: self.positional]:
+            if slot not in named:
+                break
+            ordered.append(named.pop(slot))
+        return ordered, named
+
+    def _filled(self, slots: Slots, args: Arguments) -> tuple[str, ...]:
+        if not slots:
+            return ()
+        names = slots(self.complete(args)) if callable(slots) else slots
+        return tuple(name for name in names if args.get(name) is not None)
+
+    def __repr__(self) -> str:
+        return self.name

@@ -1,0 +1,127 @@
+"""The few operators that are lowtide's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lowtide.errors import IRError
+from lowtide.ir.operators import Work
+from lowtide.ir.registry import primitive
+from lowtide.ir.types import TensorType
+
+# Layout
+
+
+@primitive(view_of="base")
+def window(base: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    """`as_strided`, with the offset counted from the first element of `base`."""
+    return base.as_strided(size, stride, base.storage_offset() + offset)
+
+
+@primitive(writes=("base",), returned_slots=("base",), work=Work.STREAM)
+def scatter(base: Tensor, source: Tensor, stride: Sequence[int], offset: int) -> Tensor:
+    """`base` with one window replaced by `source`: a write through a view."""
+    window.kernel(base, source.shape, stride, offset).copy_(source)
+    return base
+
+
+@primitive(work=Work.STREAM)
+def restride(source: Tensor, stride: Sequence[int]) -> Tensor:
+    """A copy with these strides, which no pass removes."""
+    return source.new_empty_strided(source.shape, stride).copy_(source)
+
+
+# Sparse gradients
+
+
+def _sparse_rows_type(grad: Any, indices: Any, rows: int, padding: int) -> tuple[TensorType]:
+    width = grad.type.shape[-1]
+    table = TensorType.contiguous((rows, width), grad.type.dtype, grad.type.device)
+    return (table.sparse(indices.type.numel, 1, width),)
+
+
+@primitive(result_types=_sparse_rows_type)
+def sparse_rows(grad: Tensor, indices: Tensor, rows: int, padding: int) -> Tensor:
+    """The gradient of a sparse embedding."""
+    return torch.ops.aten.embedding_backward(grad, indices, rows, padding, False, True).clone()
+
+
+def _sparse_bags_type(grad: Any, indices: Any, rows: int, **_: Any) -> tuple[TensorType]:
+    return _sparse_rows_type(grad, indices, rows, -1)
+
+
+@primitive(result_types=_sparse_bags_type)
+def sparse_bags(
+    grad: Tensor, indices: Tensor, rows: int, bags: Any, mode: int, weights: Any, padding: int
+) -> Tensor:
+    """The gradient of a sparse embedding bag; `bags` has the offsets and the forward's tables."""
+    backward = torch.ops.aten._embedding_bag_backward
+    return backward(grad, indices, *bags, rows, False, mode, True, weights, padding).clone()
+
+
+def _add_sparse_type(first: Any, second: Any) -> tuple[TensorType]:
+    if not first.type.is_sparse:
+        return (first.type.packed(),)
+    return (first.type._replace(sparse_bytes=first.type.nbytes + second.type.nbytes),)
+
+
+@primitive(result_types=_add_sparse_type)
+def add_sparse(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of two gradients, the second of them sparse."""
+    return first + second
+
+
+# The world outside the program
+
+
+def _has_no_kernel() -> NoReturn:
+    raise IRError("this operator has no kernel")
+
+
+@primitive(effect=True, gradient_slots=(), result_types=lambda request, operands, types: (types,))
+def host(request: Any, operands: Sequence[Tensor], types: Sequence[TensorType]) -> list[Tensor]:
+    """Hands `operands` to whoever runs the program, and gets tensors of `types` back."""
+    _has_no_kernel()
+
+
+# Marks for differentiation
+
+
+@primitive(mark=True, view_of="data", shape_only=("carrier",), gradient_slots=("carrier",))
+def graft(data: Tensor, carrier: Tensor) -> Tensor:
+    """The contents of `data`, whose gradient goes to `carrier` instead."""
+    return data
+
+
+def _custom_types(inputs: Any, saved: Any, backward: Any, hooks: Any) -> tuple[Any]:
+    return (tuple(value.type for value in backward.inputs[0]),)
+
+
+@primitive(mark=True, gradient_slots=("inputs",), result_types=_custom_types)
+def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hooks: Any) -> Any:
+    """Carriers for the results of a function that brings its own backward.
+
+    `backward` is a program from ([gradients of the results], [saved]) to the gradients of
+    `inputs`. `hooks` names the host requests that come before and after it, or None for each.
+    """
+    _has_no_kernel()
+
+
+@primitive(mark=True, result_types=lambda like, sources, reason: (like.type,))
+def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Tensor:
+    """A carrier that depends on `sources` in a way that no rule knows."""
+    _has_no_kernel()
+
+
+@primitive(mark=True, effect=True, returned_slots=())
+def hook(value: Tensor, request: Any) -> None:
+    """The whole gradient of `value` passes through the host."""
+
+
+@primitive(mark=True, effect=True, returned_slots=())
+def overwritten(old: Tensor, new: Tensor) -> None:
+    """Gradient rules read `new` for `old`, as autograd does after a write through `.data`."""

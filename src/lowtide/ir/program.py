@@ -1,0 +1,203 @@
+"""Values, ops and programs.
+
+A list of tensors is a tuple of values, which may hold None. It can stand wherever a value can:
+as an operand, a result, an input or an output. It has no identity and copies nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lowtide.errors import IRError
+from lowtide.ir.operators import Arguments, Operator
+from lowtide.ir.types import TensorType
+
+
+class Value:
+    """A tensor that is defined once.
+
+    `stop_gradient` is a mark that users set. `differentiable` is derived from the marks, and
+    `grad` refreshes it.
+    """
+
+    __slots__ = ("differentiable", "name", "stop_gradient", "type")
+
+    def __init__(self, type: TensorType, name: str = "", stop_gradient: bool = False) -> None:
+        self.type = type
+        self.name = name
+        self.stop_gradient = stop_gradient
+        self.differentiable = False
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self.type}>"
+
+
+class Origin(NamedTuple):
+    """Where in the user's model an op comes from."""
+
+    file: str = ""
+    line: int = 0
+    module: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return f"{place} (in {self.module})" if self.module else place
+
+
+NOWHERE = Origin()
+
+
+def values_in(items: Iterable[Any]) -> list[Value]:
+    """The values among `items`, with lists opened."""
+    found: list[Value] = []
+    for item in items:
+        if type(item) is Value:
+            found.append(item)
+        elif type(item) is tuple:
+            found += [each for each in item if type(each) is Value]
+    return found
+
+
+def map_values(function: Callable[[Value], Any], item: Any) -> Any:
+    if type(item) is Value:
+        return function(item)
+    if type(item) is tuple:
+        return tuple([map_values(function, each) for each in item])
+    return item
+
+
+def substitute(item: Any, replacements: Mapping[Value, Any]) -> Any:
+    return map_values(lambda value: replacements.get(value, value), item)
+
+
+def signature(operator: Operator, args: Arguments) -> Hashable:
+    """Equal for two ops exactly if they apply the same kernel to the same types and attributes."""
+    return (operator, *args, *[_frozen(arg) for arg in args.values()])
+
+
+def _frozen(arg: Any) -> Hashable:
+    kind = type(arg)
+    if kind is Value:
+        return arg.type
+    if kind is tuple:
+        return tuple([each if type(each) is int else _frozen(each) for each in arg])
+    if kind is float or kind is bool or kind is complex:
+        return (kind, repr(arg))  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+    return arg.key() if kind is Program else arg
+
+
+class Op:
+    """One application of an operator. `args` maps slot names to operands and attributes."""
+
+    __slots__ = ("_signature", "args", "defined", "operands", "operator", "origin", "results")
+
+    def __init__(
+        self,
+        operator: Operator,
+        args: Arguments,
+        results: tuple[Any, ...],
+        origin: Origin = NOWHERE,
+        known_signature: Hashable = None,
+    ) -> None:
+        self.operator = operator
+        self.args = args
+        self.results = results
+        self.origin = origin
+        self.operands = values_in(args.values())
+        self.defined = values_in(results)
+        self._signature = known_signature
+
+    @property
+    def signature(self) -> Hashable:
+        if self._signature is None:
+            self._signature = signature(self.operator, self.args)
+        return self._signature
+
+    @property
+    def data_operands(self) -> list[Value]:
+        """The operands whose contents matter: those in any slot that is not shape-only."""
+        unread = self.operator.shape_slots(self.args)
+        if not unread:
+            return self.operands
+        return values_in(arg for slot, arg in self.args.items() if slot not in unread)
+
+    def arg(self, slot: str) -> Any:
+        return self.args[slot] if slot in self.args else self.operator.defaults[slot]
+
+    def reading(self, replacements: Mapping[Value, Value]) -> Op:
+        """This op on other operands of the same types."""
+        if not any(value in replacements for value in self.operands):
+            return self
+        args = {slot: substitute(arg, replacements) for slot, arg in self.args.items()}
+        return Op(self.operator, args, self.results, self.origin, self._signature)
+
+    def __repr__(self) -> str:
+        return f"<{self.operator.name} at {self.origin}>"
+
+
+@dataclass(eq=False)
+class Program:
+    """Ops in a valid order. Programs may share values and ops; passes change neither."""
+
+    inputs: tuple[Any, ...]
+    ops: list[Op]
+    outputs: tuple[Any, ...]
+    writes: dict[Value, Value] = field(default_factory=dict)
+    """Write-backs: for an input that the model changed in place, its final contents."""
+    state: dict[Value, Any] = field(default_factory=dict)
+    """The tensors and generators behind inputs that are no arguments. Not part of the text."""
+
+    def with_ops(self, ops: list[Op], replacements: Mapping[Value, Value] | None = None) -> Program:
+        """The same interface around other ops, in which `replacements` stand for old values."""
+        replacements = replacements or {}
+        writes = {target: replacements.get(new, new) for target, new in self.writes.items()}
+        return replace(self, ops=ops, outputs=substitute(self.outputs, replacements), writes=writes)
+
+    def pruned(self, also: Iterable[Value] = ()) -> Program:
+        """Without the ops that no output, write-back or effect needs, nor `also`."""
+        needed, kept = {*values_in(self.outputs), *self.writes.values(), *also}, []
+        for op in reversed(self.ops):
+            if op.operator.effect or not needed.isdisjoint(op.defined):
+                needed.update(op.operands)
+                kept.append(op)
+        return self.with_ops(kept[::-1])
+
+    def input(self, name: str) -> Value:
+        """The input that stands for the argument, parameter or buffer called `name`."""
+        inputs = values_in(self.inputs)
+        for value in inputs:
+            if value.name == name:
+                return value
+        raise IRError(f"no input is called {name!r}; there are {[v.name for v in inputs]}")
+
+    def values(self) -> list[Value]:
+        return values_in(self.inputs) + [value for op in self.ops for value in op.defined]
+
+    def producers(self) -> dict[Value, Op]:
+        return {value: op for op in self.ops for value in op.defined}
+
+    def storage_roots(self) -> dict[Value, Value]:
+        """For each value, the one that owns its storage."""
+        roots = {value: value for value in values_in(self.inputs)}
+        for op in self.ops:
+            viewed = op.operator.view_of
+            for value in op.defined:
+                roots[value] = roots[op.args[viewed]] if viewed else value
+        return roots
+
+    def key(self, also: tuple[Any, ...] = ()) -> Hashable:
+        """Equal for two programs, and values in them, that differ in names and origins alone."""
+        values = self.values()
+        number = {value: i for i, value in enumerate(values)}.__getitem__
+        return (
+            tuple([(value.type, value.stop_gradient) for value in values]),
+            tuple([(op.signature, *map(number, op.operands)) for op in self.ops]),
+            map_values(number, (self.inputs, self.outputs, tuple(self.writes.items()), also)),
+        )
+
+    def __str__(self) -> str:
+        from lowtide.ir.printer import to_text
+
+        return to_text(self)

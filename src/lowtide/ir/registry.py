@@ -1,0 +1,120 @@
+"""Finds the one `Operator` for a name or a PyTorch overload."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from lowtide import _torch
+from lowtide.errors import IRError
+from lowtide.ir.facts import DECLARED
+from lowtide.ir.operators import Operator, Work
+
+_operators: dict[Any, Operator] = {}
+
+
+def operator(target: Any) -> Operator:
+    """The operator for `torch.ops.aten.add.Tensor` or "aten.add.Tensor"; ".default" is optional."""
+    found = _operators.get(target)
+    if found is None:
+        if isinstance(target, _torch.OpOverload):
+            found = _from_schema(target)
+        else:
+            found = target if isinstance(target, Operator) else operator(_overload(str(target)))
+        found = _operators.setdefault(target, found)
+    return found
+
+
+def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
+    """Make a function of tensors into the operator "lowtide.<its name>"."""
+
+    def register(kernel: Callable[..., Any]) -> Operator:
+        name, slots = f"lowtide.{kernel.__name__}", tuple(inspect.signature(kernel).parameters)
+        _operators[name] = Operator(name, kernel, slots, len(slots), **facts)
+        return _operators[name]
+
+    return register
+
+
+@cache
+def functional_variant(mutating: Operator) -> Operator | None:
+    """`add` for `add_`, for pointwise operators."""
+    packet = _packet_name(mutating)
+    if not (mutating.pointwise and mutating.writes == ("self",) and packet.endswith("_")):
+        return None
+    return next((c for c in _overloads(packet[:-1]) if _inputs(c) == _inputs(mutating)), None)
+
+
+@cache
+def writing_variant(functional: Operator, slot: str) -> Operator | None:
+    """An overload that does the same into `slot`: in place, or through one more slot."""
+    packet, inputs = _packet_name(functional), _inputs(functional)
+    if slot == "self":
+        for candidate in _overloads(packet + "_"):
+            if _inputs(candidate) == inputs:
+                return candidate
+    for candidate in _overloads(packet):
+        copies = torch.Tag.generated in candidate.overload.tags
+        if candidate.writes and _inputs(candidate)[:-1] == inputs and not copies:
+            return candidate
+    return None
+
+
+def _packet_name(found: Operator) -> str:
+    return ".".join(found.name.split(".")[:2])
+
+
+def _inputs(found: Operator) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in _torch.schema(found.overload).arguments]
+
+
+def _overloads(packet_name: str) -> list[Operator]:
+    namespace, name = packet_name.split(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return [operator(getattr(packet, each)) for each in packet.overloads()] if packet else []
+
+
+def _overload(name: str) -> Any:
+    parts = name.split(".")
+    try:
+        namespace, packet, overload = parts if len(parts) == 3 else (*parts, "default")
+        found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except (AttributeError, ValueError):
+        found = None
+    if not isinstance(found, _torch.OpOverload):
+        raise IRError(f"there is no operator {name}")
+    return found
+
+
+def _from_schema(overload: Any) -> Operator:
+    schema = _torch.schema(overload)
+    aliased = [a for a in schema.arguments if a.alias_info]
+    written = [a for a in aliased if a.alias_info.is_write]
+    slot_of_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
+    is_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+    facts: dict[str, Any] = {
+        "view_of": aliased[0].name if is_view and aliased else None,
+        "writes": tuple(a.name for a in written),
+        "draws": torch.Tag.nondeterministic_seeded in overload.tags,
+        "pointwise": torch.Tag.pointwise in overload.tags,
+    }
+    facts |= DECLARED.get(str(overload.overloadpacket), {})
+    if facts["pointwise"]:
+        facts["work"] = Work.STREAM
+    return Operator(
+        name=str(overload).removesuffix(".default"),
+        kernel=_torch.fast_kernel(overload),
+        slots=tuple(a.name for a in schema.arguments),
+        positional=sum(not a.kwarg_only for a in schema.arguments),
+        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
+        returned_slots=tuple(
+            slot_of_alias.get(frozenset(r.alias_info.before_set)) if r.alias_info else None
+            for r in schema.returns
+        ),
+        overload=overload,
+        **facts,
+    )

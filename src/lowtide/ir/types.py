@@ -1,0 +1,121 @@
+"""The type of a value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+
+CPU = torch.device("cpu")
+_INDEX_BYTES = 8
+
+
+class TensorType(NamedTuple):
+    """All that is known of a tensor without its data.
+
+    There is no storage offset: a batch cut from a larger tensor has the type of any other batch.
+    """
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device = CPU
+    conj: bool = False
+    neg: bool = False
+    sparse_bytes: int | None = None
+    """For a sparse gradient, the most that its indices and values take."""
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorType:
+        layout = (tuple(tensor.shape), tensor.stride())
+        return TensorType(*layout, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+    @staticmethod
+    def contiguous(
+        shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU
+    ) -> TensorType:
+        strides = [math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))]
+        return TensorType(tuple(shape), tuple(strides), dtype, device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """How many elements lie from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize if self.sparse_bytes is None else self.sparse_bytes
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparse_bytes is not None
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two elements may share an address."""
+        reach = 0
+        for step, n in sorted(zip(self.strides, self.shape)):
+            if n > 1 and step <= reach:
+                return self.numel > 0
+            reach += (n - 1) * step
+        return False
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.is_sparse and self.extent == self.numel and not self.overlaps
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.same_layout(self.packed())
+
+    def packed(self) -> TensorType:
+        return TensorType.contiguous(self.shape, self.dtype, self.device)
+
+    def sparse(self, entries: int, indices_each: int, values_each: int) -> TensorType:
+        each = indices_each * _INDEX_BYTES + values_each * self.dtype.itemsize
+        return self.packed()._replace(sparse_bytes=entries * each)
+
+    def same_layout(self, other: TensorType) -> bool:
+        """Equal but for strides that no element depends on."""
+        if self == other:
+            return True
+        if self.shape != other.shape or self[2:] != other[2:]:
+            return False
+        steps = zip(self.shape, self.strides, other.strides)
+        return 0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
+
+    def empty(self) -> Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        if self.conj or self.neg:
+            _torch.set_lazy_bits(tensor, self.conj, self.neg)
+        return tensor
+
+    def zeros(self) -> Tensor:
+        tensor = self.empty()
+        tensor.untyped_storage().fill_(0)
+        return tensor
+
+    def __str__(self) -> str:
+        text = f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+        if self.strides != self.packed().strides:
+            text += f" strides[{', '.join(map(str, self.strides))}]"
+        if self.device != CPU:
+            text += f' on "{self.device}"'
+        if self.is_sparse:
+            text += f" sparse {self.sparse_bytes}"
+        return text + " conj" * self.conj + " neg" * self.neg

@@ -1,0 +1,71 @@
+"""Generated code, and one run of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.errors import KernelError
+from lowtide.ir import Op
+
+
+class Code:
+    """A generator function. It yields `(request, operands)` wherever it needs the host, and last
+    of all `(None, (outputs, write-backs))`."""
+
+    def __init__(self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None]) -> None:
+        self._source = source
+        self._places = [op and (op.operator.name, op.origin) for op in ops]
+        exec(compile(source, "<lowtide step>", "exec"), namespace)
+        self.function = namespace.pop("step")
+
+    def explain(self, error: Exception) -> Exception:
+        """`error` as a `KernelError` that names the op and the user's line."""
+        entry = error.__traceback__
+        while entry and entry.tb_frame.f_code is not self.function.__code__:
+            entry = entry.tb_next
+        name, origin = (entry and self._places[entry.tb_lineno - 1]) or (
+            "a kernel",
+            "an unknown line",
+        )
+        return _kernel_error(type(error))(f"{name} failed at {origin}: {error}")
+
+    def __str__(self) -> str:
+        lines, shown = [], None
+        for line, place in zip(self._source.splitlines(), self._places):
+            if place and place[1] != shown and place[1].file:
+                shown = place[1]
+                lines.append(f"    # {shown._replace(file=os.path.basename(shown.file))}")
+            lines.append(line)
+        return "\n".join(lines)
+
+
+@cache
+def _kernel_error(cause: type[Exception]) -> type[KernelError]:
+    """Handlers for eager's error, such as running out of memory, keep working."""
+    if cause in (IndexError, ValueError, torch.OutOfMemoryError, torch.linalg.LinAlgError):
+        return type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
+    return KernelError
+
+
+class Run:
+    def __init__(self, code: Code, inputs: Sequence[Tensor | None]) -> None:
+        self._code = code
+        self._steps = code.function(inputs)
+
+    def resume(self, answer: Sequence[Tensor | None] | None = None) -> tuple[Any, Any]:
+        """Run until the next request. Grad mode is on because some kernels ask it what to save."""
+        try:
+            with _torch.no_autocast(), _torch.below_autograd(), torch.enable_grad():
+                return self._steps.send(answer)
+        except Exception as error:
+            raise self._code.explain(error) from error
+
+    def close(self) -> None:
+        self._steps.close()

@@ -1,0 +1,160 @@
+"""Writes a schedule as straight-line Python that frees each value at its last use."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from lowtide.ir import Op, Operator, TensorType, Value, kernels, values_in
+from lowtide.ir.in_place import overwriting
+from lowtide.ir.operators import RNG
+from lowtide.ir.placement import device_of
+from lowtide.lower.code import Code
+from lowtide.lower.storage import StorageGraph
+from lowtide.planner import Graph
+from lowtide.planner.schedule import Timeline
+
+
+def generate(storage: StorageGraph, graph: Graph, order: np.ndarray) -> Code:
+    life = Timeline(graph, order)
+    dying: dict[int, list[Value]] = defaultdict(list)
+    for buffer, step in zip(life.buffer.tolist(), life.last_use.tolist()):
+        if value := storage.buffers[buffer]:
+            dying[step].append(value)
+    writer = _Writer(storage)
+    for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
+        op = storage.nodes[node]
+        writer.run(op, storage.overwritten[op] if in_place else None, dying[step])
+    return writer.finish()
+
+
+class _Writer:
+    def __init__(self, storage: StorageGraph) -> None:
+        self._storage = storage
+        program = storage.program
+        self._names = {value: f"v{i}" for i, value in enumerate(program.values())}
+        self._used = {value for op in program.ops for value in op.data_operands} | storage.kept
+        self._at_hand = set(inputs := values_in(program.inputs))
+        self._views: dict[Value, list[Value]] = defaultdict(list)
+        """For each storage, the views of it that have a variable now."""
+        self._constants: dict[Any, str] = {}
+        self._lines = ["def step(inputs):", f"    [{self._list(inputs)}] = inputs"]
+        self._ops: list[Op | None] = [None, None]
+        """The op behind each line."""
+
+    def finish(self) -> Code:
+        program = self._storage.program
+        results = (program.outputs, tuple(program.writes.values()))
+        for value in (*values_in(program.outputs), *program.writes.values()):
+            self._make_views(value)
+        self._line(f"yield None, {self._term(results)}", None)
+        helpers = (kernels.copy_as, kernels.draw, kernels.laid_out, kernels.stand_in)
+        namespace = {helper.__name__: helper for helper in helpers}
+        for item, name in self._constants.items():
+            namespace[name] = item.kernel if isinstance(item, Operator) else item[-1]
+        return Code("\n".join(self._lines) + "\n", namespace, self._ops)
+
+    def run(self, op: Op, overwritten: str | None, dying: list[Value]) -> None:
+        for value in op.data_operands:
+            self._make_views(value)
+        if op.operator.effect:
+            request = f"yield {op.args['request']!r}, {self._term(op.args['operands'])}"
+            self._line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
+        elif overwritten:
+            self._kernel(overwriting(op, overwritten), op.args[overwritten])
+        else:
+            self._kernel(op, None)
+        self._at_hand.update(op.defined)
+        freed = [value for root in dying for value in (root, *self._views.pop(root, ()))]
+        if freed:
+            self._at_hand.difference_update(freed)
+            self._line(f"del {self._list(freed)}", op)
+
+    def _make_views(self, value: Value) -> None:
+        for view in self._storage.view_chain(value, self._at_hand):
+            (result,) = view.results
+            self._line(f"{self._target(result)} = {self._call(view, {})}", view)
+            self._at_hand.update(view.defined)
+            self._views[self._storage.roots[value]] += view.defined
+
+    def _kernel(self, op: Op, reused: Value | None) -> None:
+        operator = op.operator
+        unread, written = operator.shape_slots(op.args), operator.written_slots(op.args)
+        new = op.results[: sum(slot is None for slot in operator.returned_slots)]
+        spelled = {slot: f"stand_in({self._constant(op.args[slot].type)})" for slot in unread}
+        for slot, result in zip(written, op.results[len(new) :]):
+            for old, value in zip(values_in([op.args[slot]]), values_in([result])):
+                if slot in unread:
+                    source = f"{self._constant(old.type)}.empty()"
+                elif old is reused:
+                    source = self._names[old]
+                else:
+                    source = f"copy_as({self._names[old]}, {self._constant(old.type)})"
+                self._line(f"{self._names[value]} = {source}", op)
+            spelled[slot] = self._term(result)
+
+        call, unchecked = self._call(op, spelled), values_in(new)
+        fresh = iter(new)
+        targets = ["_" if slot else self._target(next(fresh)) for slot in operator.returned_slots]
+        target = targets[0] if len(targets) == 1 else f"({', '.join(targets)})" if targets else "_"
+        if RNG in op.args:
+            target += f", {self._target(op.results[-1])}"
+        elif len(targets) == 1 and unchecked == list(new):
+            call = self._checked(call, unchecked.pop()) if unchecked else call
+        self._line(call if target == "_" else f"{target} = {call}", op)
+        if target != "_" and "_" in target:
+            self._line("del _", op)
+        for value in unchecked:
+            if value in self._used:
+                self._line(f"{self._names[value]} = {self._checked(self._names[value], value)}", op)
+
+    def _checked(self, expression: str, value: Value) -> str:
+        return f"laid_out({expression}, {self._constant(value.type)})"
+
+    def _call(self, op: Op, spelled: dict[str, str]) -> str:
+        terms = {slot: spelled.get(slot) or self._term(arg) for slot, arg in op.args.items()}
+        ordered, named = op.operator.split(terms)
+        kernel = self._constants.setdefault(op.operator, op.operator.name.replace(".", "_"))
+        if RNG in named:
+            operator = self._constant(op.operator, f"{kernel}_operator")
+            kernel, ordered = (
+                "draw",
+                [operator, self._constant(device_of(op)), named.pop(RNG), *ordered],
+            )
+        pairs = [
+            f"**{{{k!r}: {v}}}" if keyword.iskeyword(k) else f"{k}={v}" for k, v in named.items()
+        ]
+        return f"{kernel}({', '.join([*ordered, *pairs])})"
+
+    def _term(self, item: Any) -> str:
+        kind = type(item)
+        if kind is Value:
+            return self._names[item]
+        if kind is tuple:
+            return f"({''.join([f'{self._term(each)}, ' for each in item]).removesuffix(', ' * (len(item) > 1))})"
+        if item is None or kind in (int, bool, str) or (kind is float and math.isfinite(item)):
+            return repr(item)
+        return self._constant(item)
+
+    def _target(self, result: Any) -> str:
+        if type(result) is tuple:
+            return f"[{', '.join(map(self._target, result))}]"
+        return self._names[result] if type(result) is Value else "_"
+
+    def _list(self, values: list[Value]) -> str:
+        return ", ".join([self._names[value] for value in values])
+
+    def _constant(self, item: Any, name: str = "") -> str:
+        key = (repr(item) if isinstance(item, float | complex) else "", item)
+        if key not in self._constants:
+            stem = "T" if type(item) is TensorType else type(item).__name__
+            self._constants[key] = name or f"{stem}{len(self._constants)}"
+        return self._constants[key]
+
+    def _line(self, text: str, op: Op | None) -> None:
+        self._lines.append(f"    {text}")
+        self._ops.append(op)

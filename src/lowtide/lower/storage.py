@@ -1,0 +1,141 @@
+"""A program as the planner sees it: storages, and the ops that fill them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.cost import Cost
+from lowtide.cost.estimate import allocated
+from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
+from lowtide.ir.in_place import overwritable_slots
+from lowtide.ir.placement import device_of
+from lowtide.planner import Graph, Node
+
+_CALLBACK_COPIES = 3
+"""A hook gets its own copy of a gradient, and is allowed two more for its work."""
+
+
+class StorageGraph:
+    """Views are no nodes: they cost nothing, and are made again wherever they are read.
+
+    Inputs are no buffers: they are always at hand. Neither is anything on another device than
+    `device` counted. The values in `kept` outlive the program, as its outputs do.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device, kept: Collection[Value] = ()
+    ) -> None:
+        self.program = program
+        self.device = device
+        self.roots = program.storage_roots()
+        self.views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
+        self._inputs = set(values_in(program.inputs))
+        results = (*kept, *values_in(program.outputs), *program.writes.values())
+        self.kept = {self.roots[value] for value in results} - self._inputs
+        self.nodes = [op for op in _read_for_data(program, results) if not op.operator.view_of]
+        self.buffers: list[Value | None] = []
+        """What each buffer holds. None is a token that keeps host requests in order."""
+        self.overwritten: dict[Op, str] = {}
+        """The slot in which each op may work in place."""
+
+    def resident_operands(self, op: Op, tensors: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        """The floating-point operands of `op` that are inputs, or views of them."""
+        found = {}
+        for value in op.data_operands:
+            if value.type.is_inexact and tensors.get(self.roots[value]) is not None:
+                made = {self.roots[value]: tensors[self.roots[value]]}
+                for view in self.view_chain(value, made):
+                    args = {slot: substitute(arg, made) for slot, arg in view.args.items()}
+                    with _torch.below_autograd():
+                        made.update(
+                            zip(
+                                view.defined, _torch.tree_leaves(kernels.apply(view.operator, args))
+                            )
+                        )
+                found[value] = made[value]
+        return found
+
+    def view_chain(self, value: Value, at_hand: Collection[Value]) -> list[Op]:
+        """The views that lead to `value` from something `at_hand`."""
+        chain = []
+        while value not in at_hand:
+            chain.append(op := self.views[value])
+            value = op.args[op.operator.view_of or ""]
+        return chain[::-1]
+
+    def graph(self, costs: Sequence[Cost]) -> Graph:
+        reads = [[self.roots[value] for value in op.data_operands] for op in self.nodes]
+        readers = defaultdict(list)
+        for index, roots in enumerate(reads):
+            for root in roots:
+                readers[root].append(index)
+
+        self.buffers, self.overwritten = [], {}
+        number: dict[Value, int] = {}
+        writable: dict[Value, int] = {}
+        nodes, token = [], None
+        for index, (op, cost, roots) in enumerate(zip(self.nodes, costs, reads)):
+            is_here = [value.type.device == self.device for value in op.defined]
+            sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
+            buffers = [number[root] for root in roots if root in number]
+            workspace = cost.workspace if device_of(op) == self.device else 0
+            node = Node(cost.seconds, sizes, buffers, workspace)
+            number.update((value, len(self.buffers) + i) for i, value in enumerate(op.defined))
+            self.buffers += op.defined
+            if op.operator.effect:
+                node = self._host_node(op, node, token)
+                if len(node.sizes) > len(sizes):
+                    token = len(self.buffers)
+                    self.buffers.append(None)
+            else:
+                slots = [slot for slot in overwritable_slots(op) if self._owns(op, slot, writable)]
+                if slots:
+                    targets = {slot: readers[self.roots[op.args[slot]]] for slot in slots}
+                    slot = self.overwritten[op] = min(
+                        slots, key=lambda s: (targets[s][-1], len(targets[s]))
+                    )
+                    seconds = cost.seconds_in_place if targets[slot][-1] == index else cost.seconds
+                    node = node._replace(cost=seconds, overwrites=number[self.roots[op.args[slot]]])
+                writable.update(zip(op.defined, cost.result_bytes))
+            nodes.append(node)
+        return Graph(nodes, [number[root] for root in self.kept])
+
+    def _host_node(self, op: Op, node: Node, token: int | None) -> Node:
+        """Requests keep their order. A callback is an int; a tuple only takes values away, may
+        come at any later time, and ends with the number of copies that the host may make."""
+        reads = [*node.reads] if token is None else [*node.reads, token]
+        request = op.args["request"]
+        handed = sum(
+            max(v.type.nbytes, v.type.numel * v.type.dtype.itemsize * (not v.type.is_sparse))
+            for v in op.operands
+        )
+        if isinstance(request, tuple):
+            return Node(node.cost, node.sizes, reads, request[-1] * handed, once=True)
+        copies = _CALLBACK_COPIES if isinstance(request, int) else 0
+        return Node(node.cost, [*node.sizes, 0], reads, copies * handed, once=True)
+
+    def _owns(self, op: Op, slot: str, writable: Mapping[Value, int]) -> bool:
+        """Whether the operand fills a storage of ours that the op sees through no other value."""
+        value = op.args[slot]
+        root = self.roots[value]
+        if root in self.kept or writable.get(root) != allocated(
+            value.type.nbytes, value.type.device
+        ):
+            return False
+        sharing = [other for other in op.data_operands if self.roots[other] is root]
+        return set(sharing) == {value} and (len(sharing) == 1 or not op.operator.writes)
+
+
+def _read_for_data(program: Program, results: Collection[Value]) -> list[Op]:
+    """A value that is read for its shape alone need not be made at all."""
+    needed, ops = set(results), []
+    for op in reversed(program.ops):
+        if op.operator.effect or not needed.isdisjoint(op.defined):
+            needed.update(op.data_operands)
+            ops.append(op)
+    return ops[::-1]

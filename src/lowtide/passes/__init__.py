@@ -1,0 +1,22 @@
+"""Passes: plain functions from a program to a program."""
+
+from lowtide.passes.cleanup import (
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
+    fold_constants,
+    strip_marks,
+)
+from lowtide.passes.decompose import decompose
+from lowtide.passes.placement import insert_copies
+from lowtide.passes.runner import PASSES, run_passes
+
+__all__ = [
+    "PASSES",
+    "decompose",
+    "eliminate_common_subexpressions",
+    "eliminate_dead_code",
+    "fold_constants",
+    "insert_copies",
+    "run_passes",
+    "strip_marks",
+]

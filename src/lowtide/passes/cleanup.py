@@ -1,0 +1,97 @@
+"""Passes that remove work and change no result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from lowtide import _torch
+from lowtide.ir import Builder, Op, Program, Value, kernels, operator, primitives
+from lowtide.ir.operators import RNG
+from lowtide.ir.program import map_values
+from lowtide.passes.rewrite import rewrite
+
+_COPIES = {operator(name) for name in ("aten.clone", "aten.alias", "aten.detach", "aten._to_copy")}
+_FILLS: dict[Any, Any] = {
+    operator(f"aten.{name}"): fill
+    for names, fill in (
+        ("zeros zeros_like new_zeros", 0),
+        ("ones ones_like new_ones", 1),
+        ("full full_like new_full", "fill_value"),
+        ("scalar_tensor", "s"),
+    )
+    for name in names.split()
+}
+
+
+def eliminate_dead_code(program: Program) -> Program:
+    return program.pruned()
+
+
+def eliminate_common_subexpressions(program: Program) -> Program:
+    """Two draws merge only if they start from one state, and so are equal."""
+    hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+    first: dict[Hashable, Op] = {}
+
+    def merge(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator.effect or (hooked and not hooked.isdisjoint(op.defined)):
+            return None
+        key = (op.signature, *op.operands, *[value.stop_gradient for value in op.defined])
+        earlier = first.setdefault(key, op)
+        return None if earlier is op else earlier.defined
+
+    return rewrite(program, merge)
+
+
+def strip_marks(program: Program) -> Program:
+    """Drop what only differentiation reads, and the ops that change nothing else.
+
+    No value is ever written, so a copy that has its operand's type is that operand.
+    """
+
+    def strip(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator.mark:
+            return op.operands[:1] if op.operator is primitives.graft else []
+        if op.operator in _COPIES and op.operands[0].type == op.defined[0].type:
+            return op.operands[:1]
+        return None
+
+    return rewrite(program, strip)
+
+
+def fold_constants(program: Program) -> Program:
+    """Pointwise ops on filled tensors become fills, so that no constant takes memory."""
+    fills: dict[Value, Any] = {}
+
+    def fold(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator in _FILLS:
+            fill = _FILLS[op.operator]
+            fills[op.defined[0]] = op.args[fill] if isinstance(fill, str) else fill
+            return None
+        if not (op.operator.pointwise and op.operands and fills.keys() >= set(op.operands)):
+            return None
+        if RNG in op.args or len(op.defined) != 1 or not op.defined[0].type.is_contiguous:
+            return None
+        (result,) = op.defined
+        if result.type != result.type.packed() or (fill := _evaluate(op, fills)) is None:
+            return None
+        folded = builder.full(result.type, fill)
+        fills[folded] = fill
+        return [folded]
+
+    return rewrite(program, fold)
+
+
+def _evaluate(op: Op, fills: dict[Value, Any]) -> Any:
+    def element(value: Value) -> torch.Tensor:
+        # Type promotion tells scalars from tensors, so the rank is kept.
+        return torch.full([1] * len(value.type.shape), fills[value], dtype=value.type.dtype)
+
+    with _torch.plain_dispatch():
+        try:
+            args = {slot: map_values(element, arg) for slot, arg in op.args.items()}
+            return kernels.apply(op.operator, args)[0].item()
+        except RuntimeError:  # Such as a division by zero: let it happen at its own line.
+            return None

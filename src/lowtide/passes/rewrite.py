@@ -1,0 +1,33 @@
+"""The loop that most passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lowtide.ir import Builder, Op, Program, Value
+
+Rewriter = Callable[[Builder, Op], Sequence[Value] | None]
+"""Gives values of the same types to stand for `op.defined`, or None to keep the op."""
+
+
+def rewrite(program: Program, rewriter: Rewriter) -> Program:
+    builder = Builder()
+    replacements: dict[Value, Value] = {}
+    for original in program.ops:
+        op = original.reading(replacements)
+        builder.origin = op.origin
+        substitutes = rewriter(builder, op)
+        if substitutes is None:
+            builder.ops.append(op)
+        else:
+            replacements.update(zip(op.defined, substitutes))
+    return program.with_ops(builder.ops, replacements)
+
+
+def keeping_stop(builder: Builder, old: Value, new: Value) -> Value:
+    """`new`, made to stand for `old`: with its strides, and as closed to gradients."""
+    new = builder.with_strides(new, old.type.strides)
+    if old.stop_gradient and not new.stop_gradient:
+        new = builder.call("aten.detach", new)
+        new.stop_gradient = True
+    return new

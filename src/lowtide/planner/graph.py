@@ -1,0 +1,81 @@
+"""The planner's view of a program: sizes, costs, edges and flags."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+class Node(NamedTuple):
+    """Buffers are numbered in the order in which nodes define them."""
+
+    cost: float
+    sizes: Sequence[int]
+    """One for each buffer that the node makes."""
+    reads: Sequence[int] = ()
+    workspace: int = 0
+    once: bool = False
+    overwrites: int | None = None
+    """A buffer among `reads` that becomes one of the node's own, if this is its last read."""
+
+
+class Graph:
+    """Nodes in a valid order. The buffers in `kept` outlive the schedule."""
+
+    def __init__(self, nodes: Sequence[Node], kept: Collection[int] = ()) -> None:
+        reads = [list(dict.fromkeys(node.reads)) for node in nodes]
+        self.cost = np.array([node.cost for node in nodes], dtype=np.float64)
+        self.workspace = _integers([node.workspace for node in nodes])
+        self.size = _integers([size for node in nodes for size in node.sizes])
+        self.first_write = np.cumsum(_integers([0, *(len(node.sizes) for node in nodes)]))
+        self.first_read = np.cumsum(_integers([0, *map(len, reads)]))
+        self.read = _integers([buffer for each in reads for buffer in each])
+        self.producer = np.repeat(np.arange(len(nodes)), np.diff(self.first_write))
+        self.reader = np.repeat(np.arange(len(nodes)), np.diff(self.first_read))
+        self.kept = np.zeros(len(self.size), dtype=bool)
+        self.kept[list(kept)] = True
+        wanted = _integers([-1 if node.overwrites is None else node.overwrites for node in nodes])
+        self.overwrites = (wanted[self.reader] == self.read) & ~self.kept[self.read]
+        self.once = np.array([node.once for node in nodes], dtype=bool)
+        self.once[self.producer[self.kept]] = True
+
+    def __len__(self) -> int:
+        return len(self.cost)
+
+    @cached_property
+    def structure(self) -> bytes:
+        """Equal for graphs that have the same valid schedules."""
+        return _digest(self.first_write, self.first_read, self.read, self.once)
+
+    @cached_property
+    def identity(self) -> bytes:
+        numbers = (self.cost, self.workspace, self.size, self.kept, self.overwrites)
+        return self.structure + _digest(*numbers)
+
+    @cached_property
+    def node_bytes(self) -> Integers:
+        """What each node needs while it runs, whatever the schedule."""
+        needed = self.workspace.copy()
+        np.add.at(needed, self.producer, self.size)
+        np.add.at(needed, self.reader, self.size[self.read] * ~self.overwrites)
+        return needed
+
+    @cached_property
+    def floor(self) -> int:
+        """No schedule has a lower peak."""
+        return int(max(self.node_bytes.max(initial=0), self.size[self.kept].sum()))
+
+
+def _integers(items: Sequence[int]) -> Integers:
+    return np.array(items, dtype=np.int64)
+
+
+def _digest(*arrays: np.ndarray) -> bytes:
+    return hashlib.sha256(b"|".join(array.tobytes() for array in arrays)).digest()

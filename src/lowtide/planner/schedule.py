@@ -1,0 +1,79 @@
+"""The exact memory simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lowtide.planner.graph import Graph, Integers
+
+
+class Schedule(NamedTuple):
+    """An order with every node at least once. A read sees its buffer's latest run."""
+
+    order: np.ndarray
+    peak: int
+    cost: float
+
+    @staticmethod
+    def of(graph: Graph, order: Sequence[int] | np.ndarray) -> Schedule:
+        order = np.asarray(order, dtype=np.int32)
+        # Summed by node, so that the cost does not depend on the order.
+        cost = float(np.bincount(order, minlength=len(graph)) @ graph.cost)
+        return Schedule(order, int(Timeline(graph, order).memory.max(initial=0)), cost)
+
+    @staticmethod
+    def plain(graph: Graph) -> Schedule:
+        return Schedule.of(graph, np.arange(len(graph)))
+
+
+class Timeline:
+    """The life of each copy of each buffer, and the bytes in use at each step."""
+
+    def __init__(self, graph: Graph, order: np.ndarray) -> None:
+        steps = len(order)
+        buffer, born = _spans(graph.first_write, order)
+        by_buffer = np.argsort(buffer, kind="stable")
+        self.buffer, self.born = buffer[by_buffer], born[by_buffer]
+
+        edge, read_at = _spans(graph.first_read, order)
+        keys = self.buffer * steps + self.born
+        copy = np.searchsorted(keys, graph.read[edge] * steps + read_at) - 1
+        if np.any(copy < 0) or np.any(self.buffer[copy] != graph.read[edge]):
+            raise ValueError("the order reads a buffer before it is made")
+        self.last_use = self.born.copy()
+        np.maximum.at(self.last_use, copy, read_at)
+        self.last_use[graph.kept[self.buffer]] = steps
+
+        reused = graph.overwrites[edge] & (self.last_use[copy] == read_at)
+        self.in_place = np.zeros(steps, dtype=bool)
+        """Whether each step overwrites an operand."""
+        self.in_place[read_at[reused]] = True
+        freed = self.last_use + 1
+        freed[copy[reused]] -= 1
+
+        change = np.zeros(steps + 2, dtype=np.int64)
+        np.add.at(change, self.born, graph.size[self.buffer])
+        np.subtract.at(change, freed, graph.size[self.buffer])
+        self.memory = np.cumsum(change[:steps]) + graph.workspace[order]
+
+    def alive_at(self, step: int) -> Integers:
+        return self.buffer[(self.born <= step) & (step <= self.last_use)]
+
+
+def _spans(first: Integers, order: np.ndarray) -> tuple[Integers, Integers]:
+    """The entries `first[node]:first[node + 1]` of each step's node, and the step of each."""
+    counts = first[order + 1] - first[order]
+    step = np.repeat(np.arange(len(order)), counts)
+    return np.arange(len(step)) + (first[order] - np.cumsum(counts) + counts)[step], step
+
+
+def pareto(schedules: Iterable[Schedule]) -> list[Schedule]:
+    """Those that no other beats in both peak and cost, from the lowest peak up."""
+    front: list[Schedule] = []
+    for schedule in sorted(schedules, key=lambda each: (each.peak, each.cost)):
+        if not front or schedule.cost < front[-1].cost:
+            front.append(schedule)
+    return front

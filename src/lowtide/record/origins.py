@@ -1,0 +1,47 @@
+"""Finds the user's line and module behind an op."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from types import FrameType
+
+import torch
+
+from lowtide import _torch
+from lowtide.errors import CaptureError
+from lowtide.ir import Origin
+
+_NOT_THE_USERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+)
+
+
+@lru_cache(maxsize=4096)
+def _is_the_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
+
+
+def current_origin(module_paths: Mapping[int, str]) -> Origin:
+    """The innermost line outside PyTorch and lowtide, and the innermost module being called."""
+    frame: FrameType | None = sys._getframe(1)
+    file, line, module = "", 0, None
+    while frame and not (file and module is not None):
+        code = frame.f_code
+        if code is _torch.MODULE_CALL_CODE:
+            if module is None:
+                called = frame.f_locals["self"]
+                module = module_paths.get(id(called), type(called).__name__)
+        elif not file and _is_the_users(code.co_filename):
+            file, line = code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return Origin(file, line, module or "")
+
+
+def refusal(what: str, advice: str = "") -> CaptureError:
+    where = current_origin({})
+    return CaptureError(f"lowtide cannot capture {what}, at {where}. {advice}".rstrip())

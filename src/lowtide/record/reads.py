@@ -1,0 +1,123 @@
+"""Computes values that Python asks for in the middle of a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.record.inputs import Inputs
+from lowtide.record.origins import refusal
+from lowtide.ir import Builder, Op, Program, Value
+
+_CHEAP_TO_REDO = 16
+"""A read of at most this many ops keeps nothing for later reads."""
+
+
+class Evaluator(Protocol):
+    def __call__(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
+        """Run `program` on its `state` while `held` bytes of the budget are taken.
+
+        An `optional` run that does not fit as it stands gives None: there is a leaner way.
+        """
+
+
+class Reads:
+    """Runs just the ops that a value depends on.
+
+    The step runs them again later. Draws and writes still happen once, as both are values.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        inputs: Inputs,
+        evaluate: Evaluator,
+        in_use: Callable[[], list[Value]],
+    ) -> None:
+        self._builder = builder
+        self._inputs = inputs
+        self._evaluate = evaluate
+        self._in_use = in_use
+        self._position: dict[Value, int] = {}
+        self._indexed = 0
+        self._kept: dict[Value, Tensor] = {}
+
+    def fetch(self, wanted: Sequence[Value]) -> list[Tensor]:
+        sources = self._inputs.sources
+        if all(value in sources for value in wanted):
+            with _torch.plain_dispatch():
+                return [sources[value].detach() for value in wanted]
+        self._index()
+        ops = self._cone(wanted, self._kept.keys())
+        keep = self._worth_keeping(ops) if len(ops) > _CHEAP_TO_REDO else list(self._kept)
+        new = [value for value in keep if value not in self._kept]
+        tensors = self._run(ops, wanted, new)
+        if tensors is None:
+            keep = [value for value in keep if value in self._kept]
+            tensors, new = self._run(ops, wanted, []), []
+        if tensors is None:
+            self._kept, keep = {}, []
+            tensors = self._run(self._cone(wanted, ()), wanted, [])
+        assert tensors is not None
+        self._kept.update(zip(new, tensors[len(wanted) :]))
+        self._kept = {value: self._kept[value] for value in keep}
+        return tensors[: len(wanted)]
+
+    def forget(self, first_op: int) -> None:
+        """Drop what is kept, and all knowledge of the ops from `first_op` on."""
+        self._kept = {}
+        if self._indexed > first_op:
+            self._position = {v: at for v, at in self._position.items() if at < first_op}
+            self._indexed = first_op
+
+    def _index(self) -> None:
+        ops = self._builder.ops
+        for at in range(self._indexed, len(ops)):
+            self._position.update(dict.fromkeys(ops[at].defined, at))
+        self._indexed = len(ops)
+
+    def _cone(self, values: Iterable[Value], known: Iterable[Value]) -> list[Op]:
+        seen, pending, positions = set(known), list(values), set()
+        while pending:
+            value = pending.pop()
+            if value not in seen and value in self._position:
+                seen.add(value)
+                positions.add(self._position[value])
+                pending += self._builder.ops[self._position[value]].data_operands
+        return [self._builder.ops[at] for at in sorted(positions)]
+
+    def _worth_keeping(self, ops: list[Op]) -> list[Value]:
+        """What Python still holds or can still ask about, so that reads are linear in depth."""
+        at_hand = dict.fromkeys([*self._kept, *(value for op in ops for value in op.defined)])
+        in_use = self._in_use()
+        needed = {v for op in self._cone(in_use, at_hand) for v in op.data_operands}.union(in_use)
+        return [value for value in at_hand if value in needed]
+
+    def _run(
+        self, ops: list[Op], wanted: Sequence[Value], extra: list[Value]
+    ) -> list[Tensor] | None:
+        defined = {value for op in ops for value in op.defined}
+        read = [*(value for op in ops for value in op.data_operands), *wanted]
+        state = {
+            v: self._kept.get(v, self._inputs.sources.get(v)) for v in read if v not in defined
+        }
+        if any(tensor is None for tensor in state.values()) or any(
+            op.operator.effect for op in ops
+        ):
+            raise refusal("a read of a gradient's value in the backward of an autograd.Function")
+        shapes = {v: None for op in ops for v in op.operands if v not in defined}
+        state = shapes | state
+        with _torch.plain_dispatch():
+            storages = {
+                _torch.storage_id(t): t.untyped_storage().nbytes() for t in self._kept.values()
+            }
+            resident = (
+                {_torch.storage_id(t) for t in self._inputs.sources.values()} if storages else set()
+            )
+            kept = sum(size for key, size in storages.items() if key not in resident)
+            program = Program(tuple(state), ops, (*wanted, *extra), state=state)
+            optional = bool(extra or kept)
+            return self._evaluate(program, self._inputs.born_bytes + kept, optional)

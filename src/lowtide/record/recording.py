@@ -1,0 +1,229 @@
+"""One call of a model, from its arguments to a program and the tensors it left behind."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide import _torch
+from lowtide.record.interceptor import Interceptor
+from lowtide.record.opaque import record_backward
+from lowtide.record.origins import refusal
+from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
+from lowtide.record.process import is_recording, recording_settings
+from lowtide.record.reads import Evaluator
+from lowtide.record.recorder import Recorder, check_unchanged
+from lowtide.record.rollback import Rollback
+from lowtide.errors import CaptureError
+from lowtide.ir import Op, Program, TensorType, Value
+
+
+@dataclass
+class Recording:
+    program: Program
+    """Its outputs stand for `escaped`, then for `rewritten`; `state` has every input's tensor."""
+    result: Any
+    """What the model returned, made of placeholders."""
+    escaped: list[Any]
+    """The placeholders that Python still holds, in the result or anywhere else."""
+    rewritten: list[Tensor]
+    """Real tensors that were overwritten by something that has a gradient."""
+    receivers: dict[Value, Tensor]
+    """The tensors that want a gradient: real ones, and leaves among `escaped`."""
+    generator_starts: dict[Value, torch.Generator]
+    generator_ends: dict[torch.Generator, Value]
+    callbacks: list[Callable[..., Sequence[Tensor | None]]]
+    reads: list[tuple[Any, Any, Any]]
+    born_bytes: int
+    """The size of the inputs that the recording itself allocated."""
+    undo: Callable[[], None]
+
+
+def record(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    evaluate: Evaluator,
+    model: object,
+) -> Recording:
+    """Record `function(*args, **kwargs)`, which calls `model`. A failure is undone."""
+    if is_recording():
+        raise refusal("a lowtide step inside another", "Compile the outer model alone.")
+    rollback = Rollback()
+    try:
+        with recording_settings(), _watched_modules(model, rollback) as module_paths:
+            rollback.watch([*args, *kwargs.values()])
+            return _record(function, args, kwargs, Recorder(evaluate, rollback, module_paths))
+    except BaseException:
+        rollback.run()
+        raise
+
+
+@contextmanager
+def _watched_modules(model: object, rollback: Rollback) -> Iterator[dict[int, str]]:
+    paths: dict[int, str] = {}
+
+    def watch(root: nn.Module, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            paths.setdefault(id(module), path)
+            rollback.watch_module(module)
+
+    def watch_when_called(module: nn.Module, _: object) -> None:
+        if is_recording() and id(module) not in paths:
+            watch(module, type(module).__name__)
+
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, nn.Module):
+        watch(owner, "")
+        yield paths
+    else:
+        with nn.modules.module.register_module_forward_pre_hook(watch_when_called):
+            yield paths
+
+
+def _record(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recorder: Recorder
+) -> Recording:
+    interceptor = Interceptor(recorder)
+    stand_ins = _StandIns(recorder, (args, kwargs))
+    torch.clear_autocast_cache()  # It would hold real casts now, and placeholders afterwards.
+    try:
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack),
+            interceptor,
+            recorder,
+        ):
+            result = function(*map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()})
+            torch.clear_autocast_cache()
+            with _torch.no_torch_function():
+                candidates, leaves = _read_off_placeholders(recorder)
+                rewritten = stand_ins.rewritten() + [
+                    (t, t) for t in recorder.gained_history.values()
+                ]
+                rewritten_values = [_final_value(recorder, holder) for _, holder in rewritten]
+            generator_ends = recorder.draws.drawn()
+            writes = recorder.inputs.write_backs()
+            ops = _with_backwards(recorder)
+    finally:
+        torch.clear_autocast_cache()
+    _check_unseen_changes(interceptor)
+    recorder.cut_gained_history()
+    targets = [tensor for tensor, _ in rewritten]
+    del rewritten, stand_ins, interceptor
+
+    escaped = _escaped(recorder)
+    if not all(id(tensor) in candidates for tensor in escaped):
+        raise refusal("an autograd.Function whose backward leaves a tensor behind", "Use a hook.")
+    receivers = recorder.gradients.receivers
+    receivers |= {leaves[id(tensor)]: tensor for tensor in escaped if id(tensor) in leaves}
+    outputs = (*(candidates[id(tensor)] for tensor in escaped), *rewritten_values)
+    sources = recorder.inputs.sources
+    return Recording(
+        program=Program(tuple(sources), ops, outputs, writes, sources),
+        result=result,
+        escaped=escaped,
+        rewritten=targets,
+        receivers=receivers,
+        generator_starts=recorder.draws.starts(),
+        generator_ends=generator_ends,
+        callbacks=recorder.callbacks,
+        reads=recorder.seen_by_python,
+        born_bytes=recorder.inputs.born_bytes,
+        undo=recorder.rollback.run,
+    )
+
+
+class _StandIns:
+    """Replaces arguments that have a history, which an in-place op would otherwise overwrite."""
+
+    def __init__(self, recorder: Recorder, arguments: object) -> None:
+        self._recorder = recorder
+        self._made: dict[int, tuple[Tensor, Tensor, Any]] = {}
+        for leaf in _torch.tree_leaves(arguments):
+            if type(leaf) is Tensor and leaf.grad_fn is not None and leaf.layout == torch.strided:
+                recorder.binding(leaf)
+
+    def __call__(self, argument: Any) -> Any:
+        recorder = self._recorder
+        with _torch.plain_dispatch():
+            if type(argument) is not Tensor or not (binding := recorder.inputs.known(argument)):
+                return argument
+            if id(argument) not in self._made:
+                value, start = binding.value, start_of(argument)
+                stand_in = non_leaf(argument, lambda: recorder.placeholder(value, binding, start))
+                recorder.gradients.link(stand_in, value)
+                self._made[id(argument)] = (argument, stand_in, stand_in.grad_fn)
+        return self._made[id(argument)][1]
+
+    def rewritten(self) -> list[tuple[Tensor, Tensor]]:
+        made, self._made = self._made.values(), {}
+        return [(real, stand_in) for real, stand_in, node in made if stand_in.grad_fn is not node]
+
+
+def _final_value(recorder: Recorder, tensor: Tensor) -> Value:
+    return recorder.gradients.operand(tensor, recorder.data(tensor))
+
+
+def _read_off_placeholders(recorder: Recorder) -> tuple[dict[int, Value], dict[int, Value]]:
+    """By id, the value of each placeholder that may have escaped, and each leaf's carrier."""
+    recorder.prepare_op()
+    values, leaves = {}, {}
+    for tensor in recorder.live_placeholders():
+        values[id(tensor)] = _final_value(recorder, tensor)
+        if tensor.requires_grad and _torch.view_base(tensor) is None and tensor.is_leaf:
+            leaves[id(tensor)] = recorder.gradients.carrier(tensor)
+    return values, leaves
+
+
+def _with_backwards(recorder: Recorder) -> list[Op]:
+    """The recorded ops, with every `custom` op complete."""
+    ops = recorder.builder.ops
+    recorder.reads.forget(len(ops))
+    opaque = recorder.gradients.opaque
+    if not opaque:
+        return ops
+    finished = {op: record_backward(recorder, node, op) for node, op in reversed(opaque)}
+    ops = [finished.get(op, op) for op in ops]
+    defined = set(recorder.inputs.sources)
+    for op in ops:
+        if not defined.issuperset(op.operands):
+            raise CaptureError(
+                "lowtide cannot capture an autograd.Function whose backward reads a tensor that "
+                f"was made or changed after its result was used, at {op.origin}."
+            )
+        defined.update(op.defined)
+    return ops
+
+
+def _check_unseen_changes(interceptor: Interceptor) -> None:
+    for pair in interceptor.exposed:
+        check_unchanged(*pair)
+    nodes, interceptor.inspected_nodes = interceptor.inspected_nodes, {}
+    for node, origin in nodes.items():
+        hooks = _torch.node_hooks(node.register_hook) + _torch.node_hooks(node.register_prehook)
+        if hooks and not isinstance(node, _torch.PythonNode):
+            raise CaptureError(
+                f"lowtide cannot capture a hook on the autograd node {node.name()}, at {origin}. "
+                "Use Tensor.register_hook or Module.register_full_backward_hook."
+            )
+
+
+def _escaped(recorder: Recorder) -> list[Placeholder]:
+    """The placeholders that outlive autograd's graph and the recording's own garbage."""
+    recorder.gradients.forget_graph()
+    references = [weakref.ref(tensor) for tensor in recorder.live_placeholders()]
+    with _torch.plain_dispatch():
+        for reference in references:
+            if (tensor := reference()) is not None:
+                _torch.swap_contents(tensor, blank(TensorType.of(tensor)))
+        tensor = None
+    gc.collect(0)
+    return recorder.live_placeholders()

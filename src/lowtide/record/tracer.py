@@ -1,0 +1,284 @@
+"""Turns dispatched ops on placeholders into functional IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.record.origins import refusal
+from lowtide.record.placeholder import Binding, Placeholder, Storage, blank, lost_tensor, start_of
+from lowtide.record.windows import cut, paste
+from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
+from lowtide.ir.infer import Inferred, NeedsData, infer, new_values
+from lowtide.ir.kernels import result_device
+from lowtide.ir.operators import RNG, Arguments
+from lowtide.ir.program import map_values, signature, values_in
+from lowtide.ir.registry import functional_variant
+
+aten = torch.ops.aten
+Handler = Callable[[Operator, dict[str, Any]], Any]
+
+
+class Tracer(_torch.DispatchMode):
+    """Follows data only: views, writes and draws. `Recorder` adds the world around a model."""
+
+    def __init__(self, rng: Value | None = None) -> None:
+        super().__init__()
+        self.builder = Builder()
+        self.rng = rng
+        self.journal: list[tuple[Binding | Storage, Value, int]] | None = None
+        """If set, collects what `rewind` needs to take writes back."""
+        self._handlers: dict[Any, tuple[Operator, Handler]] = {}
+
+    def trace(self, function: Callable[[], Any], inputs: tuple[Any, ...]) -> Program:
+        """The program from `inputs` to the sequence that `function` returns."""
+        threads = torch.autograd.set_multithreading_enabled(False)
+        with _torch.plain_dispatch(), threads, self:
+            returned = function()
+        with _torch.plain_dispatch():
+            outputs = self.convert(returned, self.data)
+        return Program(inputs, self.builder.ops, outputs)
+
+    # Tensors and their values
+
+    def placeholder(self, value: Value, binding: Binding | None = None, start: int = 0) -> Tensor:
+        tensor = blank(value.type, start)
+        tensor.binding = binding or Binding(Storage(value), value)
+        tensor.owner = self.builder
+        return tensor
+
+    def binding(self, tensor: Tensor) -> Binding:
+        if type(tensor) is not Placeholder:
+            return self.bind_real(tensor)
+        if tensor.owner is not self.builder:
+            raise lost_tensor("an op")
+        return tensor.binding
+
+    def bind_real(self, tensor: Tensor) -> Binding:
+        if tensor.numel() != 1:
+            raise refusal("a rule that uses a tensor other than its arguments")
+        with _torch.plain_dispatch():
+            value = self.builder.full(TensorType.of(tensor), tensor.item())
+        return Binding(Storage(value), value)
+
+    def data(self, tensor: Tensor) -> Value:
+        """What `tensor` holds now."""
+        binding = self.binding(tensor)
+        storage = binding.storage
+        if binding.version != storage.version:
+            offset = start_of(tensor) - storage.start
+            self._set(
+                binding,
+                cut(self.builder, storage.value, TensorType.of(tensor), offset),
+                storage.version,
+            )
+        return binding.value
+
+    def operand(self, tensor: Tensor) -> Value:
+        return self.data(tensor)
+
+    def pack(self, tensor: Tensor) -> Any:
+        """Autograd saves values, which no write changes and which keep no placeholder alive."""
+        return self.data(tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        return self.placeholder(packed) if type(packed) is Value else packed
+
+    def convert(self, item: Any, to_value: Callable[[Tensor], Value]) -> Any:
+        if isinstance(item, Tensor):
+            return to_value(item)
+        if isinstance(item, list | tuple):
+            return tuple(
+                [each if type(each) is int else self.convert(each, to_value) for each in item]
+            )
+        return item
+
+    # Views and writes
+
+    def write(self, tensor: Tensor, new: Value) -> None:
+        binding = self.binding(tensor)
+        storage = binding.storage
+        if new.type.overlaps and 0 in new.type.strides:
+            raise refusal("a write to a tensor whose elements share memory", "Clone it first.")
+        whole = paste(self.builder, storage.value, new, start_of(tensor) - storage.start)
+        self._set(storage, whole, storage.version + 1)
+        self._set(binding, new, storage.version)
+
+    def _set(self, target: Binding | Storage, value: Value, version: int) -> None:
+        if self.journal is not None:
+            self.journal.append((target, target.value, target.version))
+        target.value, target.version = value, version
+
+    def rewind(self) -> None:
+        for target, value, version in reversed(self.journal or ()):
+            target.value, target.version = value, version
+        self.journal = None
+
+    # Ops
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        known = self._handlers.get(func)
+        if known is None:
+            known = self._handlers[func] = (operator(func), self.handler(func))
+        target, handle = known
+        given = dict(zip(target.slots, args))
+        if kwargs:
+            given.update(kwargs)
+        return handle(target, given)
+
+    def handler(self, func: Any) -> Handler:
+        if func.overloadpacket in (aten.resize_, aten.resize_as_):
+            return self._resize
+        if func is aten.as_strided.default:
+            return self._as_strided
+        if torch.Tag.inplace_view in func.tags or func.overloadpacket is aten.set_:
+            return self._change_geometry
+        if _torch.composite_kernel(func) and not _torch.has_own_kernel(func):
+            return self._expand
+        return self.emit
+
+    def emit(self, target: Operator, given: dict[str, Any]) -> Any:
+        """Append the op, and return what its kernel would."""
+        generator = given.pop("generator", None)
+        operand = self.operand
+        args = {slot: self.convert(arg, operand) for slot, arg in given.items()}
+        if target.draws and target.is_random(args):
+            return self._emit_draw(target, given, args, generator)
+        try:
+            op, inferred = self.append(target, args)
+        except NeedsData:
+            return self.emit_with_data(target, given, args)
+        return self.deliver(target, given, op.results, inferred.offsets)
+
+    def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
+        inferred = infer(target, args, signature(target, args))
+        if target.writes and (pure := functional_variant(target)):
+            same = infer(pure, args, signature(pure, args))
+            if same.types == inferred.types:
+                target, inferred = pure, same
+        op = Op(target, args, new_values(inferred.types), self.builder.origin, inferred.signature)
+        if not op.operands and "dtype" in target.slots and args.get("dtype") is None:
+            # The default dtype may be another one when the op runs.
+            return self.append(target, {**args, "dtype": op.defined[0].type.dtype})
+        self.builder.ops.append(op)
+        return op, inferred
+
+    def emit_with_data(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
+        raise refusal(f"{target.name} in a gradient rule: its result depends on a tensor's values")
+
+    def deliver(
+        self,
+        target: Operator,
+        given: dict[str, Any],
+        results: Sequence[Any],
+        offsets: Sequence[int] = (),
+    ) -> Any:
+        """Wrap new results in placeholders and carry out the writes."""
+        wrap: Callable[[Value], Tensor] = self.placeholder
+        if target.view_of:
+            wrap = self._view_maker(given[target.view_of], offsets)
+        if target.returned_slots == (None,) and type(results[0]) is Value and not target.writes:
+            return self.produced(wrap(results[0]))
+        remaining = iter(results)
+
+        def fresh(result: Any) -> Any:
+            wrapped = map_values(lambda value: self.produced(wrap(value)), result)
+            return list(wrapped) if type(wrapped) is tuple else wrapped
+
+        returned = [
+            given[slot] if slot else fresh(next(remaining)) for slot in target.returned_slots
+        ]
+        for slot in target.written_slots(given):
+            tensors, news = given[slot], next(remaining)
+            for tensor, new in zip(tensors, news) if type(news) is tuple else [(tensors, news)]:
+                if new.type.shape == tensor.shape:
+                    self.write(tensor, new)
+                else:  # An `out=` argument that the kernel resized.
+                    self.rebind(tensor, Binding(Storage(new), new), 0)
+        return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+    def produced(self, tensor: Tensor) -> Tensor:
+        """Sees each new result of an op."""
+        return tensor
+
+    def _view_maker(self, base: Tensor, offsets: Sequence[int]) -> Callable[[Value], Tensor]:
+        viewed, start, remaining = self.binding(base), start_of(base), iter(offsets)
+        return lambda value: self.placeholder(
+            value, Binding(viewed.storage, value, viewed.hidden), start + next(remaining)
+        )
+
+    # Draws
+
+    def _emit_draw(
+        self, target: Operator, given: dict[str, Any], args: dict[str, Any], generator: Any
+    ) -> Any:
+        asked = args.get("device")
+        device = asked or result_device([value.type for value in values_in(args.values())])
+        args[RNG], advance = self.begin_draw(target, generator, device)
+        op, _ = self.append(target, args)
+        advance(op.results[-1])
+        return self.deliver(target, given, op.results)
+
+    def begin_draw(
+        self, target: Operator, generator: Any, device: torch.device
+    ) -> tuple[Value, Callable[[Value], None]]:
+        """The state that a draw starts from, and what to tell the state after it."""
+        if self.rng is None:
+            raise refusal(f"{target.name} in a gradient rule: it draws random numbers")
+        return self.rng, lambda state: setattr(self, "rng", state)
+
+    # Ops that need translating
+
+    def _expand(self, target: Operator, given: dict[str, Any]) -> Any:
+        ordered, named = target.split(given)
+        kernel = _torch.composite_kernel(target.overload)
+        assert kernel
+        with self:
+            return kernel(*ordered, **named)
+
+    def _as_strided(self, target: Operator, given: dict[str, Any]) -> Any:
+        base, first = given["self"], given.get("storage_offset")
+        offset = 0 if first is None else first - base.storage_offset()
+        size, stride = tuple(given["size"]), tuple(given["stride"])
+        reach = TensorType(size, stride, base.dtype).extent
+        if reach and not 0 <= offset <= TensorType.of(base).extent - reach:
+            raise refusal("aten.as_strided beyond the tensor that it is called on")
+        window = {"base": base, "size": size, "stride": stride, "offset": offset}
+        return self.emit(primitives.window, window)
+
+    def _change_geometry(self, target: Operator, given: dict[str, Any]) -> Tensor:
+        namespace, packet, *overload = target.name.split(".")
+        if packet == "set_":
+            raise refusal(target.name)
+        as_view = operator(".".join([namespace, packet[:-1], *overload]))
+        view = self.handler(as_view.overload)(as_view, given)
+        return self.rebind(given["self"], view.binding, start_of(view))
+
+    def _resize(self, target: Operator, given: dict[str, Any]) -> Tensor:
+        tensor = given["self"]
+        shape = tuple(given["size"] if "size" in given else given["the_template"].shape)
+        wanted = TensorType.contiguous(shape, tensor.dtype, tensor.device)
+        if shape == tensor.shape:
+            return tensor
+        if tensor.numel() == 0:
+            value = self.builder.call(
+                "aten.empty.memory_format", shape, dtype=tensor.dtype, device=tensor.device
+            )
+            return self.rebind(tensor, Binding(Storage(value), value), 0)
+        if wanted.numel > tensor.numel() or not tensor.is_contiguous():
+            raise refusal(f"{target.name} to a larger size")
+        value = cut(self.builder, self.operand(tensor), wanted, 0)
+        return self.rebind(tensor, Binding(self.binding(tensor).storage, value), start_of(tensor))
+
+    def rebind(self, tensor: Tensor, binding: Binding, start: int) -> Tensor:
+        """Give `tensor` other contents and sizes."""
+        if type(tensor) is not Placeholder:
+            raise refusal("an in-place change to the shape of a tensor from outside the step")
+        new = binding.value.type
+        _torch.set_wrapper_geometry(tensor, new.shape, new.strides, start // tensor.itemsize)
+        tensor.binding = binding
+        return tensor
