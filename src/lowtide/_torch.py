@@ -153,7 +153,7 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def generator_id(generator: torch.Generator) -> int:
+def generator_id(generator: Any) -> int:
     """The dispatcher hands out a new Python object for a generator each time."""
     return generator._cdata
 

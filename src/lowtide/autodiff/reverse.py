@@ -136,8 +136,8 @@ class _ReversePass:
             return
         if any(tangent and tangent.type.is_sparse for tangent in tangents):
             raise CaptureError(
-                f"lowtide cannot pass a sparse gradient through {op.operator.name}, at {op.origin}. "
-                "Only a parameter that is looked up directly can have one."
+                f"lowtide cannot pass a sparse gradient through {op.operator.name}, at "
+                f"{op.origin}. Only a parameter that is looked up directly can have one."
             )
         gradients = pull_back(self._builder, self._as_saved(op), tangents, wanted)
         for value, gradient, want in zip(op.operands, gradients, wanted):

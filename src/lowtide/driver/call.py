@@ -48,10 +48,9 @@ class Call:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
-            is_added = is_seeded and tensor.is_leaf and tensor.grad is not None
-            is_prompt = is_added and not (
-                tensor.grad.is_sparse or _torch.has_accumulation_hooks(tensor)
-            )
+            existing = tensor.grad if is_seeded and tensor.is_leaf else None
+            is_added = existing is not None and not existing.is_sparse
+            is_prompt = is_added and not _torch.has_accumulation_hooks(tensor)
             return Receiver(value, not is_prompt, bool(_torch.tensor_hooks(tensor)))
 
         recording = self.recording
@@ -66,7 +65,8 @@ class Call:
 
     def held(self, job: Job) -> int:
         """The bytes that the host allocates for the whole step."""
-        copies = [*job.forward.writes, *(job.targets if job.is_seeded else ())]
+        seeds = [target for target in job.targets if target.type.numel == 1]
+        copies = [*job.forward.writes, *seeds]
         return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
 
     def compile(self, job: Job) -> Compiled:
@@ -114,6 +114,6 @@ class Call:
         for placeholder, tensor in zip(recording.escaped, tensors):
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
-        for target, tensor in zip(recording.rewritten, tensors[len(recording.escaped) :]):
+        for rewritten, tensor in zip(recording.rewritten, tensors[len(recording.escaped) :]):
             if tensor.requires_grad:
-                target.copy_(tensor)
+                rewritten.copy_(tensor)

@@ -53,7 +53,8 @@ def _groups(
         value, keeps, has_hooks = receivers[index]
         groups[-1].append(index)
         size += value.type.nbytes
-        if size > _LINK_BYTES or has_hooks or not keeps:
+        is_added = not keeps or (tensors[index].is_leaf and tensors[index].grad is not None)
+        if size > _LINK_BYTES or has_hooks or is_added:
             groups.append([])
             size = 0
     groups[-1] += sorted(set(range(len(tensors))).difference(prompt))

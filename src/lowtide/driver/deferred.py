@@ -141,15 +141,16 @@ class DeferredBackward:
     def _check(self, compiled: Compiled, needed_inputs: Sequence[int] | frozenset[int]) -> None:
         for i in needed_inputs:
             if stamp(self._inputs[i]) != self._input_stamps[i]:
+                kind = self._job.forward.inputs[i].type
                 raise self._refusal(
-                    f"a backward after an input of type {self._job.forward.inputs[i].type} was modified in place",
+                    f"a backward after an input of type {kind} was modified in place",
                     "Call backward before changing it, or pass a clone.",
                 )
         for index, reference, hooks in self._watched:
             retains = (tensor := reference()) is not None and tensor.retains_grad
             if (hooks or retains) and index in compiled.inner_targets:
                 raise self._refusal(
-                    "a hook or retain_grad() added after the call to a tensor that the model also used",
+                    "a hook or retain_grad() added after the call to a tensor that the model used",
                     "Add it during the forward, in a forward hook for instance.",
                 )
 

@@ -108,7 +108,8 @@ def _select(output: Any, entries: tuple[str | int, ...]) -> Any:
         )
     if missing := [entry for entry in entries if entry not in present]:
         raise ArgumentError(
-            f"outputs= names {missing[0]!r}, but the model's {type(output).__name__} has the entries {present}"
+            f"outputs= names {missing[0]!r}, but the model's {type(output).__name__} has the "
+            f"entries {present}"
         )
     kind: Any = type(output)
     if isinstance(output, Mapping):

@@ -47,7 +47,7 @@ class Plan:
         lines = [
             f"peak {format_size(self.peak_bytes)}, {budget} "
             f"({format_size(self.plain_peak_bytes)} with nothing recomputed)",
-            f"time {self.seconds:.3g} s, {self.seconds / self.plain_seconds - 1:.0%} more than that",
+            f"time {self.seconds:.3g} s, {self.seconds / self.plain_seconds - 1:.0%} recomputing",
         ]
         if self._recomputed:
             lines.append("recomputed:")

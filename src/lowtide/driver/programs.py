@@ -138,9 +138,10 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
         outputs, writes = kernels.map_tensors(own, (outputs, writes))
         for target, contents in zip(program.writes, writes):
             source = sources[target]
-            source.set_state(contents) if isinstance(source, torch.Generator) else write_back(
-                source, contents
-            )
+            if isinstance(source, torch.Generator):
+                source.set_state(contents)
+            else:
+                write_back(source, contents)
     return tuple(list(entry) if type(entry) is tuple else entry for entry in outputs)
 
 

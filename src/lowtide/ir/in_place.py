@@ -63,7 +63,7 @@ def overwriting(op: Op, slot: str) -> Op:
 @cache
 def _by_rows(operator: Operator, slot: str) -> Operator:
     def kernel(*ordered: Any, **named: Any) -> Tensor:
-        args = dict(zip(operator.slots, ordered), **named) | {"dim": 1}
+        args: dict[str, Any] = {**dict(zip(operator.slots, ordered)), **named, "dim": 1}
         whole = args[slot]
         matrices = {name: args[name].view(-1, whole.shape[-1]) for name in operator.rowwise}
         step = rows_per_piece(whole)

@@ -78,7 +78,7 @@ def _run_without_data(operator: Operator, args: Arguments, signature: Hashable) 
             if "no fake impl" in str(error):
                 raise NeedsData from error
             raise
-        offsets: list[int] = []
+        offsets: list[Any] = []
         if operator.view_of:
             kernels.map_tensors(lambda t: offsets.append(t.storage_offset() * t.itemsize), results)
         types = types_of(results)

@@ -84,7 +84,10 @@ def _frozen(arg: Any) -> Hashable:
     if kind is tuple:
         return tuple([each if type(each) is int else _frozen(each) for each in arg])
     if kind is float or kind is bool or kind is complex:
-        return (kind, repr(arg))  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+        return (
+            kind.__name__,
+            repr(arg),
+        )  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
     return arg.key() if kind is Program else arg
 
 

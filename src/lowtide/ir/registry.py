@@ -42,9 +42,9 @@ def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
 
 @cache
 def functional_variant(mutating: Operator) -> Operator | None:
-    """`add` for `add_`, for pointwise operators."""
+    """`add` for `add_`."""
     packet = _packet_name(mutating)
-    if not (mutating.pointwise and mutating.writes == ("self",) and packet.endswith("_")):
+    if mutating.writes != ("self",) or not packet.endswith("_"):
         return None
     return next((c for c in _overloads(packet[:-1]) if _inputs(c) == _inputs(mutating)), None)
 

@@ -107,7 +107,7 @@ class TensorType(NamedTuple):
 
     def zeros(self) -> Tensor:
         tensor = self.empty()
-        tensor.untyped_storage().fill_(0)
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor
 
     def __str__(self) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +12,13 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.errors import KernelError
 from lowtide.ir import Op
+from lowtide.ir.program import NOWHERE
+
+_ALSO_EAGERS: dict[type, type[KernelError]] = {
+    cause: type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
+    for cause in (IndexError, ValueError, torch.OutOfMemoryError, torch.linalg.LinAlgError)
+}
+"""Handlers for eager's error, such as running out of memory, keep working."""
 
 
 class Code:
@@ -21,7 +27,7 @@ class Code:
 
     def __init__(self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None]) -> None:
         self._source = source
-        self._places = [op and (op.operator.name, op.origin) for op in ops]
+        self._places = [(op.operator.name, op.origin) if op else None for op in ops]
         exec(compile(source, "<lowtide step>", "exec"), namespace)
         self.function = namespace.pop("step")
 
@@ -30,11 +36,9 @@ class Code:
         entry = error.__traceback__
         while entry and entry.tb_frame.f_code is not self.function.__code__:
             entry = entry.tb_next
-        name, origin = (entry and self._places[entry.tb_lineno - 1]) or (
-            "a kernel",
-            "an unknown line",
-        )
-        return _kernel_error(type(error))(f"{name} failed at {origin}: {error}")
+        place = self._places[entry.tb_lineno - 1] if entry else None
+        name, origin = place or ("a kernel", NOWHERE)
+        return _ALSO_EAGERS.get(type(error), KernelError)(f"{name} failed at {origin}: {error}")
 
     def __str__(self) -> str:
         lines, shown = [], None
@@ -44,14 +48,6 @@ class Code:
                 lines.append(f"    # {shown._replace(file=os.path.basename(shown.file))}")
             lines.append(line)
         return "\n".join(lines)
-
-
-@cache
-def _kernel_error(cause: type[Exception]) -> type[KernelError]:
-    """Handlers for eager's error, such as running out of memory, keep working."""
-    if cause in (IndexError, ValueError, torch.OutOfMemoryError, torch.linalg.LinAlgError):
-        return type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
-    return KernelError
 
 
 class Run:

@@ -135,7 +135,8 @@ class _Writer:
         if kind is Value:
             return self._names[item]
         if kind is tuple:
-            return f"({''.join([f'{self._term(each)}, ' for each in item]).removesuffix(', ' * (len(item) > 1))})"
+            members = ", ".join([self._term(each) for each in item])
+            return f"({members},)" if len(item) == 1 else f"({members})"
         if item is None or kind in (int, bool, str) or (kind is float and math.isfinite(item)):
             return repr(item)
         return self._constant(item)

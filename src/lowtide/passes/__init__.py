@@ -6,7 +6,7 @@ from lowtide.passes.cleanup import (
     fold_constants,
     strip_marks,
 )
-from lowtide.passes.decompose import decompose
+from lowtide.passes.decomposition import decompose
 from lowtide.passes.placement import insert_copies
 from lowtide.passes.runner import PASSES, run_passes
 

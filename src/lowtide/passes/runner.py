@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from lowtide.errors import ArgumentError, IRError
 from lowtide.ir import Program, verifier
 from lowtide.passes import cleanup
-from lowtide.passes.decompose import decompose
+from lowtide.passes.decomposition import decompose
 from lowtide.passes.placement import insert_copies
 
 Pass = Callable[[Program], Program]

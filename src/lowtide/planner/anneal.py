@@ -241,9 +241,9 @@ def _drop(state: Slots) -> bool:
         if slot == EMPTY:
             continue
         entry = state.nodes[state.slots[slot].node]
-        if entry.runs > 1 and entry.first_write < entry.end_write:
-            if state.events[state.buffers[entry.first_write].first_event] >> 2 < slot:
-                return put(state, slot, EMPTY)
+        is_spare = entry.runs > 1 and entry.first_write < entry.end_write
+        if is_spare and state.events[state.buffers[entry.first_write].first_event] >> 2 < slot:
+            return put(state, slot, EMPTY)
     return False
 
 

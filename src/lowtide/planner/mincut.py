@@ -7,6 +7,7 @@ kept. Sweeping p traces the best trade between the two.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +48,7 @@ class Crossing:
         # Vertices: need(buffer) and redo(node). Rounding down keeps the value a lower bound.
         need, redo, scale = 2, 2 + len(graph.size), _UNCUTTABLE / 2 / min(keep_all, rerun_all)
         rerun_cost = np.where(graph.once, np.inf, graph.cost)
-        arcs = [
+        arcs: list[tuple[Any, Any, Any]] = [
             (_SOURCE, need + needed, np.inf),
             (need + buffers, redo + graph.producer[buffers], price * graph.size[buffers]),
             (redo + self._nodes, _SINK, rerun_cost[self._nodes]),

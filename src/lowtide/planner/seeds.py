@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class _Waists:
             self._saved, self._saved[-1] * (np.arange(segments) + 0.5) / max(segments, 1)
         )
         borders = [
-            low + int(np.argmin(self._width[low : high + 1])) for low, high in zip(marks, marks[1:])
+            low + int(np.argmin(self._width[low : high + 1])) for low, high in pairwise(marks)
         ]
         crossed = np.searchsorted(borders, self._graph.producer) < np.searchsorted(
             borders, self._last_read

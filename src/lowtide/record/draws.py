@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import torch
 
 from lowtide import _torch
-from lowtide.record.inputs import Inputs
 from lowtide.ir import TensorType, Value
 from lowtide.ir.kernels import generator_lock
+from lowtide.record.inputs import Inputs
 
 
 @dataclass

@@ -14,11 +14,11 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.ir import Op, TensorType, Value, primitives
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, start_of
 from lowtide.record.tracer import Tracer
 from lowtide.record.windows import cut
-from lowtide.ir import Op, TensorType, Value, primitives
 
 
 class Gradients:
@@ -52,7 +52,7 @@ class Gradients:
 
     def link(self, tensor: Tensor, carrier: Value) -> None:
         self._carriers[tensor.grad_fn, tensor.output_nr] = carrier
-        carrier.differentiable = True
+        carrier.stop_gradient, carrier.differentiable = False, True
 
     def receive(self, tensor: Tensor, value: Value) -> None:
         """`value` is the input for a real tensor that requires a gradient."""

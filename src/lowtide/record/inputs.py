@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.ir import Builder, TensorType, Value
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Storage, start_of
 from lowtide.record.windows import paste
-from lowtide.ir import Builder, TensorType, Value
 
 
 @dataclass(eq=False)
@@ -55,14 +55,11 @@ class Inputs:
 
     def bind(self, tensor: Tensor) -> Binding:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            kind = (
-                "nested"
-                if tensor.is_nested
-                else "quantized"
-                if tensor.is_quantized
-                else tensor.layout
+            kind = "quantized" if tensor.is_quantized else tensor.layout
+            raise refusal(
+                f"an op on a {'nested' if tensor.is_nested else kind} tensor",
+                "Only gradients may be sparse.",
             )
-            raise refusal(f"an op on a {kind} tensor", "Only gradients may be sparse.")
         value = self.add(tensor, TensorType.of(tensor))
         storage = Storage(value, start_of(tensor), is_real=True)
         binding = Binding(storage, value)

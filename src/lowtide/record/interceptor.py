@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
+from lowtide.ir import Origin, Value, primitives
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.recorder import Recorder
-from lowtide.ir import Origin, primitives
 
 _PROPERTY: Any = vars(_torch.TensorBase)
 
@@ -84,6 +84,7 @@ class Interceptor(TorchFunctionMode):
 
     def _set_data(self, func: Any, tensor: Tensor, new: Tensor) -> None:
         recorder = self._recorder
+        old: Value | None
         if type(tensor) is Placeholder:
             old = recorder.data(tensor)
             if (new.dtype, new.device) != (tensor.dtype, tensor.device):

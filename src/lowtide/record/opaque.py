@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.record.recorder import Recorder
 from lowtide.ir import Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
+from lowtide.record.recorder import Recorder
 
 
 def record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.record.origins import refusal
 from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
+from lowtide.record.origins import refusal
 
 
 class Storage:

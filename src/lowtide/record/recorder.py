@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, substitute, values_in
+from lowtide.ir.infer import Inferred, NeedsData, new_values, types_of
+from lowtide.ir.operators import Arguments
 from lowtide.record.draws import Draws
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
@@ -19,9 +22,6 @@ from lowtide.record.reads import Evaluator, Reads
 from lowtide.record.rollback import Rollback
 from lowtide.record.tracer import Handler, Tracer
 from lowtide.record.windows import cut, paste
-from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, substitute, values_in
-from lowtide.ir.infer import Inferred, NeedsData, new_values, types_of
-from lowtide.ir.operators import Arguments
 
 aten = torch.ops.aten
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
+from lowtide.errors import CaptureError
+from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.opaque import record_backward
 from lowtide.record.origins import refusal
@@ -21,8 +23,6 @@ from lowtide.record.process import is_recording, recording_settings
 from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder, check_unchanged
 from lowtide.record.rollback import Rollback
-from lowtide.errors import CaptureError
-from lowtide.ir import Op, Program, TensorType, Value
 
 
 @dataclass

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.record.origins import refusal
-from lowtide.record.placeholder import Binding, Placeholder, Storage, blank, lost_tensor, start_of
-from lowtide.record.windows import cut, paste
 from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, infer, new_values
 from lowtide.ir.kernels import result_device
 from lowtide.ir.operators import RNG, Arguments
 from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant
+from lowtide.record.origins import refusal
+from lowtide.record.placeholder import Binding, Placeholder, Storage, blank, lost_tensor, start_of
+from lowtide.record.windows import cut, paste
 
 aten = torch.ops.aten
 Handler = Callable[[Operator, dict[str, Any]], Any]
@@ -156,7 +156,7 @@ class Tracer(_torch.DispatchMode):
 
     def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
         inferred = infer(target, args, signature(target, args))
-        if target.writes and (pure := functional_variant(target)):
+        if target.writes and target.pointwise and (pure := functional_variant(target)):
             same = infer(pure, args, signature(pure, args))
             if same.types == inferred.types:
                 target, inferred = pure, same
@@ -251,10 +251,9 @@ class Tracer(_torch.DispatchMode):
         return self.emit(primitives.window, window)
 
     def _change_geometry(self, target: Operator, given: dict[str, Any]) -> Tensor:
-        namespace, packet, *overload = target.name.split(".")
-        if packet == "set_":
+        as_view = functional_variant(target)
+        if as_view is None or not as_view.view_of:
             raise refusal(target.name)
-        as_view = operator(".".join([namespace, packet[:-1], *overload]))
         view = self.handler(as_view.overload)(as_view, given)
         return self.rebind(given["self"], view.binding, start_of(view))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from lowtide.record.origins import refusal
 from lowtide.ir import Builder, TensorType, Value, primitives
+from lowtide.record.origins import refusal
 
 
 def cut(builder: Builder, whole: Value, part: TensorType, offset: int) -> Value:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.record import Tracer
 from lowtide.errors import ArgumentError
 from lowtide.ir import Builder, Op, Operator, Program, Value, operator, values_in
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
 from lowtide.passes.rewrite import keeping_stop, rewrite
+from lowtide.record import Tracer
 
 Decomposition = Callable[..., Sequence[Tensor] | None]
 """Takes all the op's arguments, and gives all its results; None leaves the op whole."""
@@ -91,17 +91,21 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
     return _wide(x) - x.amax(dim, keepdim=True).detach() if x.numel() else _wide(x)
 
 
+def _normalised(x: Tensor, dim: int) -> Tensor:
+    weights = _shifted(x, dim).exp()
+    return weights / weights.sum(dim, keepdim=True)
+
+
 @_decomposition("softmax", "aten._softmax")
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> list[Tensor]:
-    weights = _shifted(x, dim).exp()
-    return [weights / weights.sum(dim, keepdim=True)]
+    return [_normalised(x, dim)]
 
 
 @_decomposition("softmax", "aten._safe_softmax")
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None) -> list[Tensor]:
     x = x.to(dtype or x.dtype)
     masked_out = (x == -math.inf).all(dim, keepdim=True)
-    return [_softmax(x.masked_fill(masked_out, 0), dim, False)[0].masked_fill(masked_out, 0)]
+    return [_normalised(x.masked_fill(masked_out, 0), dim).masked_fill(masked_out, 0)]
 
 
 @_decomposition("softmax", "aten._log_softmax")

@@ -1,0 +1,1 @@
+"""lowtide beside the other ways to save memory."""

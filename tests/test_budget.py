@@ -1,0 +1,140 @@
+import pytest
+import torch
+from oracle import FORMS, Sandwich, assert_like_eager, energy, features, mlp, state_of
+from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from benchmarks.meter import MIB, peak_bytes
+from lowtide.driver import budget
+from lowtide.driver.budget import Budget
+
+
+def stack():
+    return mlp(depth=6, width=64, dropout=0.2), features(1024, 64)
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 0.9])
+def test_the_budget_holds_from_the_first_step_and_the_prediction_is_tight(share):
+    model, x = stack()
+    limit = int(share * peak_bytes(lambda: energy(model(x)).backward()))
+    model.zero_grad()
+    step = lowtide.train_step(model, limit, loss=energy)
+    assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes <= limit
+    model.zero_grad()
+    assert step.plan.peak_bytes <= 1.02 * peak_bytes(lambda: step(x))
+
+
+def test_compile_holds_its_budget_through_the_backward():
+    model, x = stack()
+    lean = lowtide.compile(lambda x: energy(model(x)), "3MiB")
+    assert peak_bytes(lambda: lean(x).backward()) <= lean.plan.peak_bytes <= 3 * MIB
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_gradients_are_added_without_a_second_copy_of_all(form):
+    model, x = mlp(depth=8, width=256), features(4, 256)
+    energy(model(x)).backward()
+    once = [p.grad.clone() for p in model.parameters()]
+    step = form(lambda x: energy(model(x)), memory="auto")
+    assert peak_bytes(lambda: step(x)) < sum(g.nbytes for g in once) / 4
+    assert_close([p.grad for p in model.parameters()], [2 * g for g in once])
+
+
+def test_a_rerun_repeats_the_draws_and_updates_no_buffer_again():
+    def build():
+        layers = [(nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.3)) for _ in range(16)]
+        body = nn.Sequential(*(layer for block in layers for layer in block))
+        return Sandwich(lambda m, h: m.body(h) + torch.randn_like(h), body=body)
+
+    assert_like_eager(build, lambda: (features(2048),), exact=True, tolerance=0)
+    plan = lowtide.train_step(build(), "min", exact=True).prepare(features(2048))
+    assert plan.code.count("aten_native_batch_norm(") > 16
+
+
+def test_a_budget_error_names_a_budget_that_works_and_loses_nothing():
+    model, x = Sandwich(lambda m, h: m.norm(h), norm=nn.BatchNorm1d(16)), features(512)
+    model.lower[0][3].p = 0.5
+    before, generator = state_of(model), torch.get_rng_state()
+    with pytest.raises(lowtide.BudgetError, match=r"float32\[512, \d+\] from aten") as caught:
+        lowtide.train_step(model, memory=1000)(x)
+    assert_close(state_of(model), before)
+    assert torch.equal(torch.get_rng_state(), generator)
+    minimum = caught.value.minimum_bytes
+    assert peak_bytes(lambda: lowtide.train_step(model, memory=minimum)(x)) <= minimum
+
+
+def test_prepare_leaves_no_trace():
+    def count(model, h):
+        model.calls += 1
+        return model.norm(h + torch.rand(()))
+
+    model, x = Sandwich(count, calls=0, norm=nn.BatchNorm1d(16)), features()
+    before, generator = state_of(model), torch.get_rng_state()
+    for planned in (lowtide.train_step(model), lowtide.compile(model)):
+        assert planned.prepare(x) is planned.plan
+        assert "peak" in str(planned.plan)
+    assert_close(state_of(model), before)
+    assert model.calls == 0 and torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_share_becomes_bytes_once():
+    model, x = stack()
+    step = lowtide.train_step(model, "50%", loss=energy)
+    first = step.prepare(x)
+    assert first.budget_bytes == pytest.approx(first.plain_peak_bytes / 2, abs=1)
+    assert step.prepare(x[:512]).budget_bytes == first.budget_bytes
+
+
+def test_auto_leaves_room_for_the_optimizer(monkeypatch):
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 5 * MIB)
+    model, x = stack()
+    weights = sum(p.nbytes for p in model.parameters())
+    assert lowtide.train_step(model, loss=energy).prepare(x).peak_bytes < 5 * MIB - 2 * weights
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [
+        ("1.5GiB", 3 << 29),
+        ("1.5 gb", 1_500_000_000),
+        ("512M", 1 << 29),
+        ("64", 64),
+        (2e9, 2 * 10**9),
+    ],
+)
+def test_sizes_as_people_type_them(given, count):
+    assert Budget(given).bytes == count
+
+
+@pytest.mark.parametrize("entry", [lowtide.train_step, lowtide.compile])
+@pytest.mark.parametrize("memory", ["lots", 0, -1, True, None, "0%", "", 0.5, float("nan")])
+def test_a_bad_budget_is_named(entry, memory):
+    with pytest.raises(lowtide.ArgumentError, match=r"memory=.* is no budget"):
+        entry(mlp(), memory=memory)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda net, x: net(x), r"must be a real scalar tensor, not torch.float32 \[32, 16\]"),
+        (lambda net, x: {"logits": net(x)}, "no `loss` entry"),
+        (lambda net, x: net(x).sum().detach(), "nothing is trainable"),
+    ],
+)
+def test_a_bad_loss_is_named_and_loses_nothing(model, cause):
+    net = nn.Sequential(mlp(), nn.BatchNorm1d(16))
+    before = state_of(net)
+    with pytest.raises(lowtide.ArgumentError, match=cause):
+        lowtide.train_step(lambda x: model(net, x))(features())
+    assert_close(state_of(net), before)
+
+
+def test_loss_scale_and_further_results():
+    model, x = mlp(), features()
+    step = lowtide.train_step(model, loss=lambda out: (energy(out), {"best": out.argmax(1)}))
+    step.loss_scale = 0.25
+    loss, extra = step(x)
+    assert_close((loss, extra["best"]), (energy(model(x)), model(x).argmax(1)))
+    expected = torch.autograd.grad(energy(model(x)) / 4, list(model.parameters()))
+    assert_close([p.grad for p in model.parameters()], list(expected))

@@ -1,0 +1,103 @@
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import features, operators
+from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from benchmarks.meter import MIB, peak_bytes
+from lowtide.cost.estimate import estimate
+from lowtide.ir.types import CPU
+from lowtide.lower import StorageGraph
+
+
+def planner_view(program):
+    storage = StorageGraph(program, CPU)
+    return storage, storage.graph([estimate(op) for op in storage.nodes])
+
+
+class TestShapeOnlyReads:
+    def test_the_value_is_freed_in_the_forward_and_not_recomputed(self):
+        x = torch.randn(1, 1, 512, 512, requires_grad=True)
+        step = lowtide.train_step(lambda x: F.avg_pool2d(x * 2, 64).square().sum(), "min")
+        step(x)
+        forward, backward = step.plan.code.split("yield 'publish'")
+        (doubled,) = re.findall(r"(v\d+) = .*aten_mul", forward)
+        assert re.search(rf"del .*\b{doubled}\b", forward)
+        assert not re.search(rf"\b{doubled}\b", backward)
+        assert_close(x.grad, torch.autograd.grad(F.avg_pool2d(x * 2, 64).square().sum(), x)[0])
+
+    def test_a_value_in_a_shape_slot_and_a_data_slot_is_data(self):
+        def f(x):
+            y = x.sin()
+            return torch.ops.aten.avg_pool2d_backward(y, y, [1, 1], [1, 1], [0, 0], False, True, 2)
+
+        x = torch.randn(1, 4, 4)
+        program = lowtide.capture(f, x)
+        assert program.ops[-1].data_operands == program.ops[0].defined
+        assert_close(lowtide.run(program, x), (f(x),))
+
+
+class TestLists:
+    TEXT = """lowtide-ir 1
+    program([%0: float32[2], %1: float32[2] on "meta", %2: float32[2]]) {
+      %3: float32[6] on "meta" = aten.cat([%0, %1, %2])
+      return %3
+    }"""
+
+    def test_each_element_is_placed(self):
+        program = lowtide.parse(self.TEXT)
+        placed = lowtide.run_passes(program, ["place"], verify=True)
+        assert operators(placed) == ["aten._to_copy", "aten._to_copy", "aten.cat"]
+        (result,) = lowtide.run(program, [torch.ones(2)] * 3)
+        assert result.is_meta and result.shape == (6,)
+
+    def test_no_element_is_freed_before_its_last_reader(self):
+        def f(xs):
+            ys = [x.sin() for x in xs]
+            return torch.cat(ys).sum() + ys[0].cos() * xs[1]
+
+        xs = [torch.randn(3), torch.randn(3)]
+        program = lowtide.capture(f, xs)
+        for _ in range(2):
+            assert_close(lowtide.run(program, xs), (f(xs),))
+
+    def test_the_planner_sees_elements(self):
+        def f(x):
+            pieces = torch.split_with_sizes_copy(x, [1, 3])
+            return torch.cat(pieces), pieces[0].sin()
+
+        _, graph = planner_view(lowtide.capture(f, torch.randn(4)))
+        assert graph.size.tolist() == [4, 12, 16, 4]
+        assert graph.read.tolist() == [0, 1, 0]
+
+
+def test_inputs_and_parameters_cost_nothing_to_keep():
+    model, x = nn.Linear(1024, 1024).requires_grad_(False), features(1024, 1024)
+    scale = torch.ones((), requires_grad=True)
+    step = lowtide.train_step(lambda x: (model(x[:8]) * scale).sum(), memory=MIB)
+    assert peak_bytes(lambda: step(x)) < MIB / 4
+
+
+def test_dead_buffers_are_reused_in_place_and_inputs_never():
+    x = torch.randn(MIB // 4)
+    before = x.clone()
+    program = lowtide.capture(lambda x: (x.sin().exp() + 1).tanh(), x)
+    assert peak_bytes(lambda: lowtide.run(program, x)) < 1.1 * MIB
+    assert torch.equal(x, before)
+
+
+def test_a_kernels_error_names_the_users_line():
+    table = nn.Embedding(4, 3)
+
+    def model(ids):
+        return table(ids).sum()
+
+    line = model.__code__.co_firstlineno + 1
+    with pytest.raises(lowtide.KernelError, match=rf"embedding failed at .*lowering.py:{line}"):
+        lowtide.train_step(model)(torch.tensor([9]))
+    with pytest.raises(IndexError):
+        lowtide.train_step(model)(torch.tensor([9]))
