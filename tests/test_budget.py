@@ -43,7 +43,7 @@ def test_gradients_are_added_without_a_second_copy_of_all(form):
 
 def test_a_rerun_repeats_the_draws_and_updates_no_buffer_again():
     def build():
-        layers = [(nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.3)) for _ in range(16)]
+        layers = [(nn.BatchNorm1d(16), nn.GELU(), nn.Dropout(0.3)) for _ in range(16)]
         body = nn.Sequential(*(layer for block in layers for layer in block))
         return Sandwich(lambda m, h: m.body(h) + torch.randn_like(h), body=body)
 

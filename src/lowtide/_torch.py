@@ -85,12 +85,8 @@ def fake_mode() -> Any:
     return _local.fake_mode
 
 
-NEEDS_DATA = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-    NotImplementedError,
-)
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_META_KERNEL = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -204,6 +200,15 @@ def accumulator(leaf: Tensor) -> Any:
 
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def own_tensors(module: torch.nn.Module) -> list[Tensor | None]:
+    return [*module._parameters.values(), *module._buffers.values()]
+
+
+def count_hooks(module: torch.nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(module._backward_hooks)
+
 
 # Profiling
 

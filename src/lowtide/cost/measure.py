@@ -23,19 +23,19 @@ _TIMING_SECONDS = 0.02
 _MOST_TIMINGS = 4
 
 
-def measure(op: Op, resident: Mapping[Value, Tensor], only_in_place: bool = False) -> Cost:
+def measure(op: Op, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool) -> Cost:
     """Needs a thread without a profiler. Operands in `resident` are read where they are."""
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch():
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
-        costs = [] if only_in_place else [_observe(op, tensors, None)]
+        costs = [] if only_in_place else [_observe(op, tensors, None, repeat)]
         if slots:
             reused = op.args[slots[0]]
             if reused in resident:
                 tensors[reused] = _blank(reused.type)
-            costs.append(_observe(overwriting(op, slots[0]), tensors, reused))
+            costs.append(_observe(overwriting(op, slots[0]), tensors, reused, repeat))
     workspace = max(cost.workspace for cost in costs)
     return costs[0]._replace(seconds_in_place=costs[-1].seconds, workspace=workspace)
 
@@ -70,7 +70,7 @@ def _laid_out(tensor: Tensor | None, type: TensorType) -> Tensor | None:
     return kernels.laid_out(tensor, type) if tensor is not None and is_comparable else tensor
 
 
-def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> Cost:
+def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None, repeat: bool) -> Cost:
     device = device_of(op)
     sizes: list[int] = []
     timings: list[float] = []
@@ -84,7 +84,8 @@ def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> C
         timings.append(time.perf_counter() - start)
 
     peak = max(accumulate(_torch.allocations(timed, device), initial=0))
-    while len(timings) < _MOST_TIMINGS and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:
+    most = _MOST_TIMINGS if repeat else 1
+    while len(timings) < most and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:
         timed()
     results = sum(size for size, value in zip(sizes, op.defined) if value.type.device == device)
     new_bytes = results - (allocated(reused.type.nbytes, device) if reused else 0)

@@ -18,7 +18,7 @@ from lowtide.cost import store
 from lowtide.cost.estimate import CALL_SECONDS, Cost, estimate, typed_result_bytes, work_seconds
 from lowtide.cost.measure import measure
 from lowtide.ir import Op, TensorType, Value
-from lowtide.ir.in_place import overwritable_slots
+from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.operators import Work
 
 _log = logging.getLogger("lowtide")
@@ -38,13 +38,14 @@ class _Table:
         for key, cost in store.load(path).items():
             self.measured.put(key, cost)
         self.by_pattern: BoundedCache[tuple[float, Cost]] = BoundedCache(store.MOST_ENTRIES)
-        """For ops that differ in sizes alone, the one with the most work, and its cost."""
+        """For ops that differ in sizes alone, the most work, and its cost without pieces."""
 
     def learn(self, op: Op, cost: Cost) -> None:
         pattern, work = _describe(op, _layout), work_seconds(op)
         largest = self.by_pattern.get(pattern)
         if not largest or largest[0] < work:
-            self.by_pattern.put(pattern, (work, cost))
+            fixed = max(cost.workspace - piece_workspace(op), 0)
+            self.by_pattern.put(pattern, (work, cost._replace(workspace=fixed)))
 
     def scaled(self, op: Op) -> Cost | None:
         """The cost of `op` from the same op at another size, where that is safe."""
@@ -58,7 +59,7 @@ class _Table:
         if cost.workspace > _SCALAR_BYTES or ratio > _FARTHEST_SCALING:
             return None
         seconds, in_place = (max(ratio * each, CALL_SECONDS) for each in cost[:2])
-        return Cost(seconds, in_place, cost.workspace, typed_result_bytes(op))
+        return Cost(seconds, in_place, cost.workspace + piece_workspace(op), typed_result_bytes(op))
 
 
 _table_at = lru_cache(maxsize=8)(_Table)
@@ -93,7 +94,8 @@ def op_costs(
             else:
                 unmeasured.setdefault(key, []).append(op)
         if unmeasured:
-            new = _measure_all({key: alike[0] for key, alike in unmeasured.items()}, room, resident)
+            samples = {key: alike[0] for key, alike in unmeasured.items()}
+            new = _measure_all(samples, room, resident, hurry)
             for key, alike in unmeasured.items():
                 if key in new:
                     table.learn(alike[0], table.measured.put(key, new[key]))
@@ -104,7 +106,7 @@ def op_costs(
 
 
 def _measure_all(
-    ops: dict[str, Op], room: float, resident: Callable[[Op], Mapping[Value, Tensor]]
+    ops: dict[str, Op], room: float, resident: Callable[[Op], Mapping[Value, Tensor]], hurry: bool
 ) -> dict[str, Cost]:
     def attempt(op: Op) -> Cost | None:
         if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
@@ -116,7 +118,7 @@ def _measure_all(
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
         try:
-            cost = measure(op, at_hand, only_in_place=excess > 0)
+            cost = measure(op, at_hand, only_in_place=excess > 0, repeat=not hurry)
         except Exception as error:  # Blank operands are not valid for every kernel.
             _log.debug("estimating the cost of %s: %s", op.operator.name, error)
             return None

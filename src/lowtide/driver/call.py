@@ -32,7 +32,8 @@ class Call:
     ) -> None:
         self.compiler = compiler
         self._read_peak = 0
-        self.recording: Recording = record(function, args, kwargs, self._evaluate, model)
+        obtain = compiler.replays.recording if compiler.replays else record
+        self.recording: Recording = obtain(function, args, kwargs, self._evaluate, model)
         self.outputs = Outputs(self.recording.program)
         self.tensors = list(self.recording.receivers.values())
         """The tensors that want a gradient."""
@@ -66,18 +67,20 @@ class Call:
     def held(self, job: Job) -> int:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in job.targets if target.type.numel == 1]
-        copies = [*job.forward.writes, *seeds]
+        copies = [*self.recording.overwritten, *seeds]
         return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
 
     def compile(self, job: Job) -> Compiled:
-        return self.compiler.step(job, self.held(job), self._read_peak)
+        return self.compiler.step(
+            job, self.held(job), max(self._read_peak, self.recording.peak_bytes)
+        )
 
     def inputs(self) -> list[Tensor]:
         """An input that will be overwritten is copied, for the backward to recompute from."""
-        program = self.recording.program
+        overwritten = self.recording.overwritten
         return [
-            kernels.copy_as(tensor.detach(), value.type) if value in program.writes else tensor
-            for value, tensor in program.state.items()
+            kernels.copy_as(tensor.detach(), value.type) if value in overwritten else tensor
+            for value, tensor in self.recording.program.state.items()
         ]
 
     def publish(

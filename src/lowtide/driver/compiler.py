@@ -24,10 +24,13 @@ from lowtide.ir.kernels import result_device
 from lowtide.lower import Code, Run, StorageGraph, generate
 from lowtide.passes import strip_marks
 from lowtide.planner import Graph, Schedule
+from lowtide.record.replay import Replays
 from lowtide.sizes import format_size
 
 _log = logging.getLogger("lowtide")
 _RECORDING_SECONDS_PER_OP = 5e-5
+_OPTIONAL_SHARE = 0.8
+"""What reads keep for later ones must leave room for what the recording has yet to allocate."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,9 @@ class Compiled:
 
 
 class Compiler:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, static: bool = False) -> None:
         self.budget = budget
+        self.replays = Replays() if static else None
         self._scheduler = Scheduler()
         self._steps: BoundedCache[Compiled] = BoundedCache(16)
         self._reads: BoundedCache[tuple[Code, int]] = BoundedCache(64)
@@ -114,9 +118,9 @@ class Compiler:
             storage = StorageGraph(strip_marks(program), _main_device(program))
             graph = self._costed(storage, program.state, held)
             room, schedule = self.budget.limit(storage.device) - held, Schedule.plain(graph)
+            if optional and schedule.peak > _OPTIONAL_SHARE * room:
+                return None
             if schedule.peak > room:
-                if optional:
-                    return None
                 schedule = self._scheduler.within(graph, room, schedule)
             known = self._reads.put(
                 key, (generate(storage, graph, schedule.order), schedule.peak + held)

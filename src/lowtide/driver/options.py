@@ -14,16 +14,18 @@ class Options:
     memory: int | str
     fuse: bool | str
     exact: bool
+    static: bool
 
     def compiler(self, model: object) -> Compiler:
         if not callable(model):
             raise ArgumentError(
                 f"the model must be a module or a function, not {type(model).__name__}"
             )
-        if not isinstance(self.exact, bool):
-            raise ArgumentError(f"exact={self.exact!r} must be True or False")
+        for name, flag in (("exact", self.exact), ("static", self.static)):
+            if not isinstance(flag, bool):
+                raise ArgumentError(f"{name}={flag!r} must be True or False")
         if self.fuse is True:
             raise ArgumentError('this lowtide has no fusion; pass fuse="auto" or fuse=False')
         if self.fuse is not False and self.fuse != "auto":
             raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
-        return Compiler(Budget(self.memory))
+        return Compiler(Budget(self.memory), self.static)

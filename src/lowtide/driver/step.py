@@ -27,13 +27,15 @@ def train_step(
     loss: Callable[[Any], Any] | None = None,
     fuse: bool | str = "auto",
     exact: bool = False,
+    static: bool = False,
 ) -> TrainStep:
     """A function that runs `model` forward and backward within `memory`, and returns the loss.
 
     `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
-    output itself if that is a scalar, else its `loss` entry.
+    output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
+    model's Python does the same for arguments of the same shapes, so that it need not run again.
     """
-    return TrainStep(model, loss or default_loss, Options(memory, fuse, exact))
+    return TrainStep(model, loss or default_loss, Options(memory, fuse, exact, static))
 
 
 def default_loss(output: Any) -> Tensor:

@@ -10,6 +10,8 @@ from collections import defaultdict
 from typing import Any
 
 from lowtide.ir.operators import Arguments, Work
+from lowtide.ir.program import values_in
+from lowtide.ir.types import CPU, TensorType
 
 DECLARED: dict[str, dict[str, Any]] = defaultdict(dict)
 
@@ -37,7 +39,31 @@ _declare(
 )
 _declare("mkldnn_rnn_layer_backward", writes=("workspace",))
 _declare("_cudnn_rnn_backward", writes=("reserve",))
-_declare("mkldnn_rnn_layer mkldnn_rnn_layer_backward", sized_by_kernel=True)
+
+# Types
+
+
+def _grouped_product(self: Any, mat2: Any, offs: Any = None, **options: Any) -> tuple[TensorType]:
+    """The meta kernel takes bfloat16 alone."""
+    left, right, dtype = self.type, mat2.type, options.get("out_dtype") or self.type.dtype
+    groups = {4: offs and offs.type.shape, 5: (), 6: left.shape[:1]}[len(left.shape + right.shape)]
+    rows, columns, aligned = (*groups, left.shape[-2]), right.shape[-1], 16 // dtype.itemsize
+    padded = TensorType.contiguous((*rows, -(-columns // aligned) * aligned), dtype, left.device)
+    return (padded._replace(shape=(*rows, columns)),)
+
+
+def _mixes_precisions_on_cpu(args: Arguments) -> bool:
+    types = [value.type for value in values_in(args.values())]
+    return types[0].device == CPU and len({type.dtype for type in types}) > 1
+
+
+_declare("_grouped_mm", result_types=_grouped_product)
+_declare("mkldnn_rnn_layer mkldnn_rnn_layer_backward", sized_by_kernel=lambda args: True)
+_declare(
+    "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward "
+    "native_batch_norm native_batch_norm_backward",
+    sized_by_kernel=_mixes_precisions_on_cpu,
+)
 
 # Slots read for their shape alone
 

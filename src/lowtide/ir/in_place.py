@@ -12,6 +12,7 @@ from torch import Tensor
 from lowtide.ir.operators import RNG, Operator
 from lowtide.ir.program import Op, Value
 from lowtide.ir.registry import writing_variant
+from lowtide.ir.types import TensorType
 
 _CPU_PIECE = 2 << 20
 """Small enough to stay in the cache, and large enough to share among threads."""
@@ -22,9 +23,18 @@ def _piece_bytes(device: torch.device) -> int:
     return _CPU_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE
 
 
-def rows_per_piece(matrix: Tensor) -> int:
-    row_bytes = max(matrix.shape[-1] * matrix.itemsize, 1)
+def rows_per_piece(matrix: Tensor | TensorType) -> int:
+    row_bytes = max(matrix.shape[-1] * matrix.dtype.itemsize, 1)
     return max(_piece_bytes(matrix.device) // row_bytes, torch.get_num_threads())
+
+
+def piece_workspace(op: Op) -> int:
+    """The most that `op` needs for working a few rows at a time."""
+    pieces = op.operator.pieces or bool(op.operator.rowwise and overwritable_slots(op))
+    if not pieces:
+        return 0
+    kind = op.defined[0].type
+    return pieces * min(rows_per_piece(kind) * kind.shape[-1], kind.numel) * kind.dtype.itemsize
 
 
 def overwritable_slots(op: Op) -> list[str]:

@@ -11,14 +11,18 @@ import torch
 
 from lowtide import _torch
 from lowtide.caching import BoundedCache
-from lowtide.ir import kernels
+from lowtide.ir import kernels, shortcuts
 from lowtide.ir.operators import RNG, Arguments, Operator
-from lowtide.ir.program import Value, map_values
+from lowtide.ir.program import Value, map_values, values_in
 from lowtide.ir.types import TensorType
 
 
 class NeedsData(Exception):
     """The op's results cannot be typed without running it."""
+
+
+class NoMetaKernel(NeedsData):
+    """Nothing says whether the types depend on the data."""
 
 
 class Inferred(NamedTuple):
@@ -29,6 +33,7 @@ class Inferred(NamedTuple):
     """For a view, the bytes from its operand's first element to each result's."""
 
 
+_SECOND_OPINION_BYTES = 16 << 20
 _memo: BoundedCache[Inferred] = BoundedCache(8192)
 
 # A failing meta kernel is logged with its traceback before it is raised; we report it ourselves.
@@ -42,7 +47,30 @@ def infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
     if operator.result_types:
         return Inferred(signature, operator.result_types(**args), ())
     key = (signature, torch.get_default_dtype())
-    return _memo.get(key) or _memo.put(key, _run_without_data(operator, args, signature))
+    return _memo.get(key) or _memo.put(key, _infer(operator, args, signature))
+
+
+def infer_from_zeros(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
+    """A guess, for a kernel without a meta kernel. Generated code checks it on every run."""
+    return _run_on_blanks(operator, args, signature, real=True)
+
+
+def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
+    if quick := shortcuts.infer(operator, args):
+        return Inferred(signature, *quick)
+    try:
+        return _run_on_blanks(operator, args, signature, operator.sized_by_kernel(args))
+    except _torch.NEEDS_DATA as error:
+        raise NeedsData from error
+    except _torch.NO_META_KERNEL as error:
+        raise NoMetaKernel from error
+    except Exception as error:
+        if "no fake impl" in str(error):
+            raise NoMetaKernel from error
+        if sum(value.type.nbytes for value in values_in(args.values())) > _SECOND_OPINION_BYTES:
+            raise
+    # Meta kernels reject some operands that kernels take, and word their errors otherwise.
+    return infer_from_zeros(operator, args, signature)
 
 
 def new_values(types: Any) -> Any:
@@ -60,8 +88,9 @@ def types_of(results: Any) -> Any:
     return kernels.map_tensors(typed, results)
 
 
-def _run_without_data(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
-    real = operator.sized_by_kernel
+def _run_on_blanks(
+    operator: Operator, args: Arguments, signature: Hashable, real: bool
+) -> Inferred:
     make = TensorType.zeros if real else TensorType.empty
     with _torch.plain_dispatch(), nullcontext() if real else _torch.fake_mode():
         blanks = {
@@ -69,15 +98,10 @@ def _run_without_data(operator: Operator, args: Arguments, signature: Hashable) 
             for slot, arg in args.items()
             if slot != RNG
         }
-        try:
-            with torch.enable_grad():  # As in generated code: some kernels ask.
-                results = kernels.apply(operator, blanks)
-        except _torch.NEEDS_DATA as error:
-            raise NeedsData from error
-        except RuntimeError as error:
-            if "no fake impl" in str(error):
-                raise NeedsData from error
-            raise
+        if real and RNG in args:
+            blanks[RNG] = torch.Generator().get_state()
+        with torch.enable_grad():  # As in generated code: some kernels ask.
+            results = kernels.apply(operator, blanks)[: -1 if RNG in blanks else None]
         offsets: list[Any] = []
         if operator.view_of:
             kernels.map_tensors(lambda t: offsets.append(t.storage_offset() * t.itemsize), results)

@@ -63,8 +63,10 @@ class Operator:
     """Reads each element once before writing its result, so it may write over an operand."""
     rowwise: tuple[str, ...] = ()
     """Slots whose rows along `dim` give the result's rows, each on its own."""
+    pieces: int = 0
+    """The kernel works through its result a few rows at a time, in so many buffers."""
     work: Work = Work.UNKNOWN
-    sized_by_kernel: bool = False
+    sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
     """The meta kernel gives wrong types, so they are read off a run on zeros."""
     result_types: Callable[..., tuple[Any, ...]] | None = None
     """Replaces inference, for a kernel that cannot run without data."""

@@ -22,8 +22,10 @@ from lowtide.planner.schedule import Timeline
 def generate(storage: StorageGraph, graph: Graph, order: np.ndarray) -> Code:
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
-    for buffer, step in zip(life.buffer.tolist(), life.last_use.tolist()):
-        if value := storage.buffers[buffer]:
+    program = storage.program
+    returned = {storage.roots[v] for v in (*values_in(program.outputs), *program.writes.values())}
+    for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
+        if (value := storage.buffers[buffer]) and value not in returned:
             dying[step].append(value)
     writer = _Writer(storage)
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):

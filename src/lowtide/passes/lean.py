@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.in_place import rows_per_piece
+from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 from lowtide.passes.rewrite import rewrite
 
@@ -17,7 +18,13 @@ aten = torch.ops.aten
 _NO_REDUCTION = 0
 
 
-@primitive(writes=("log_probs",), returned_slots=("log_probs",))
+@primitive(
+    writes=("log_probs",),
+    returned_slots=("log_probs",),
+    result_types=lambda log_probs, **_: (log_probs.type,),
+    work=Work.STREAM,
+    pieces=2,
+)
 def cross_entropy_backward(
     log_probs: Tensor,
     grad: Tensor,

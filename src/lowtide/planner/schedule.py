@@ -45,6 +45,7 @@ class Timeline:
             raise ValueError("the order reads a buffer before it is made")
         self.last_use = self.born.copy()
         np.maximum.at(self.last_use, copy, read_at)
+        self.last_read = self.last_use.copy()
         self.last_use[graph.kept[self.buffer]] = steps
 
         reused = graph.overwrites[edge] & (self.last_use[copy] == read_at)

@@ -75,7 +75,7 @@ class Draws:
             return self.read_live(generator, _state_type(state)), stream.advance
         with _torch.plain_dispatch():
             start = self._inputs.add(generator.get_state(), _state_type(state))
-        self._inputs.born_bytes += len(state)
+            self._inputs.note_born(self._inputs.sources[start])
         stream.tokens[state] = start
         if untouched:
             stream.input = start
@@ -86,6 +86,11 @@ class Draws:
         streams = (stream for stream in self._streams.values() if stream.tokens)
         ends = {stream.generator: stream.tokens.get(stream.current()) for stream in streams}
         return {generator: end for generator, end in ends.items() if end}
+
+    @property
+    def scratch(self) -> int:
+        """The bytes that following a generator takes for a moment."""
+        return max((len(token) for s in self._streams.values() for token in s.tokens), default=0)
 
     def starts(self) -> dict[Value, torch.Generator]:
         """The inputs that are a generator's state from before the step."""

@@ -30,25 +30,30 @@ class Gradients:
         self._tracer = tracer
         self._new_input = new_input
         self._carriers: dict[tuple[Any, int], Value] = {}
-        self._awaiting: list[tuple[Tensor, Value]] = []
+        self._awaiting: list[tuple[Tensor, Value, int]] = []
         self._first_node = _torch.next_sequence_number()
 
     def forget_graph(self) -> None:
         self.opaque, self._carriers, self._awaiting = [], {}, []
 
-    def expect_node(self, tensor: Tensor, value: Value) -> None:
-        """Autograd is about to give `tensor` the node of the op that made `value`."""
-        self._awaiting.append((tensor, value))
+    def expect_node(self, tensor: Tensor, value: Value, sources: int) -> None:
+        """Autograd is about to give `tensor` the node of the op that made `value`.
+
+        That op was seen to have so many `sources`: operands that need a gradient.
+        """
+        self._awaiting.append((tensor, value, sources))
 
     def settle(self) -> None:
         """Learn the nodes that autograd attached since the last op."""
         awaiting, self._awaiting = self._awaiting, []
-        for tensor, value in awaiting:
+        for tensor, value, sources in awaiting:
             node = tensor.grad_fn
-            if node is None or isinstance(node, _torch.PythonNode):
-                value.stop_gradient = True
-            else:
+            is_builtin = not isinstance(node, _torch.PythonNode)
+            # With more edges, the op was rewritten below autograd, as one on a conjugate is.
+            if node and is_builtin and _count_edges(node) <= sources:
                 self.link(tensor, value)
+            else:
+                value.stop_gradient = True
 
     def link(self, tensor: Tensor, carrier: Value) -> None:
         self._carriers[tensor.grad_fn, tensor.output_nr] = carrier
@@ -56,6 +61,13 @@ class Gradients:
 
     def receive(self, tensor: Tensor, value: Value) -> None:
         """`value` is the input for a real tensor that requires a gradient."""
+        node = tensor.grad_fn
+        if isinstance(node, _torch.PythonNode) and (
+            self._first_node <= _torch.sequence_number(node) < _torch.next_sequence_number()
+        ):
+            raise refusal(
+                f"{node.name()}, which returned a tensor from outside the step", "Return a clone."
+            )
         value.stop_gradient, value.differentiable = False, True
         self.receivers[value] = tensor
         if tensor.grad_fn is None:
@@ -147,3 +159,7 @@ class Gradients:
     def _passing(value: Value) -> Value:
         value.differentiable = True
         return value
+
+
+def _count_edges(node: Any) -> int:
+    return sum([source is not None for source, _ in node.next_functions])

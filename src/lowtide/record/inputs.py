@@ -39,6 +39,9 @@ class Inputs:
         """The tensor or generator that each input is read from."""
         self.born_bytes = 0
         """The size of the sources that the step itself allocated."""
+        self.merged: list[Value] = []
+        """The inputs whose memory is written through another."""
+        self._born: dict[int, Tensor] = {}
         self._builder = builder
         self._bindings: dict[int, tuple[Tensor, Binding]] = {}
         self._memories: dict[int, list[_Memory]] = {}
@@ -48,6 +51,15 @@ class Inputs:
         value = Value(type, stop_gradient=True)
         self.sources[value] = source
         return value
+
+    def note_born(self, tensor: Tensor) -> None:
+        if self._born.setdefault(_torch.storage_id(tensor), tensor) is tensor:
+            self.born_bytes += tensor.untyped_storage().nbytes()
+
+    def constants(self) -> frozenset[Value]:
+        """The inputs that the step itself allocated."""
+        sources = self.sources.items() if self._born else ()
+        return frozenset(v for v, tensor in sources if _torch.storage_id(tensor) in self._born)
 
     def known(self, tensor: Tensor) -> Binding | None:
         entry = self._bindings.get(id(tensor))
@@ -106,10 +118,12 @@ class Inputs:
         with _torch.plain_dispatch():
             flat = sample.detach().as_strided([(end - start) // size], [1], start // size)
         value = self.add(flat, TensorType.of(flat))
+        self.merged += [memory.value for memory in group]
         merged = _Memory(Storage(value, start, is_real=True), value, [])
         whole = merged.storage
         for old in (memory.storage for memory in group):
             whole.saved += old.saved
+            whole.seen_writes += old.seen_writes
             if old.version:
                 whole.value = paste(self._builder, whole.value, old.value, old.start - start)
                 whole.version += old.version

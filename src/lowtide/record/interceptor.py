@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
-from lowtide.ir import Origin, Value, primitives
+from lowtide.ir import Origin, Value, operator, primitives
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.recorder import Recorder
+from lowtide.record.seen import Read
 
+_ITSELF = operator("aten.alias")
 _PROPERTY: Any = vars(_torch.TensorBase)
 
 
@@ -46,7 +48,7 @@ class Interceptor(TorchFunctionMode):
             return tensor
         value = recorder.data(tensor)
         (real,) = recorder.reads.fetch([value])
-        recorder.seen_by_python.append((None, {"self": value}, None))
+        recorder.seen_by_python.append(Read.of(_ITSELF, {"self": value}, [real]))
         return real
 
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,7 @@ class Interceptor(TorchFunctionMode):
             with _torch.plain_dispatch():
                 func(tensor, real)
             if type(new) is Placeholder and not new.binding.storage.is_real:
-                recorder.inputs.born_bytes += real.untyped_storage().nbytes()
+                recorder.inputs.note_born(real)
                 new.binding = Binding(recorder.binding(tensor).storage, recorder.data(tensor))
                 recorder.rebind(new, new.binding, start_of(tensor))
         if old and old.type == (latest := recorder.data(tensor)).type:

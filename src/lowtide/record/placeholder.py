@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ from lowtide.record.origins import refusal
 class Storage:
     """Memory that tensors share. A write to any of them gives it a new `value`."""
 
-    __slots__ = ("exposed", "is_real", "saved", "start", "value", "version")
+    __slots__ = ("exposed", "is_real", "saved", "seen_writes", "start", "value", "version")
 
     def __init__(self, value: Value, start: int = 0, is_real: bool = False) -> None:
         self.value = value
         self.start = start
         """The byte at which the first element of `value` lies."""
         self.version = 0
+        self.seen_writes = 0
+        """How many of the writes autograd knows of."""
         self.is_real = is_real
         self.saved: tuple[tuple[Value, int], ...] = ()
         """The parts of this memory that autograd saved, each with its first byte."""
@@ -44,6 +46,16 @@ class Binding:
         """Reached through `.data`, so that autograd does not learn of writes."""
         self.carrier: tuple[int, Value] | None = None
         """For a leaf or an outdated view, where its gradient goes, and at which version."""
+
+
+class Saved(NamedTuple):
+    """A tensor that autograd keeps for a backward. It keeps no placeholder alive."""
+
+    value: Value
+    binding: Binding
+    start: int
+    version: int
+    seen_writes: int
 
 
 class Placeholder(Tensor):
@@ -111,5 +123,6 @@ def make_real(placeholder: Tensor, real: Tensor) -> None:
     """Turn `placeholder` into `real` wherever Python holds it. This uses `real` up."""
     _torch.swap_contents(placeholder, real)
     attributes = vars(placeholder)
-    del attributes["binding"], attributes["owner"]
+    for name in ("binding", "owner"):
+        attributes.pop(name, None)
     placeholder.__class__ = torch.nn.Parameter if attributes.pop("_is_param", False) else Tensor

@@ -44,6 +44,7 @@ class Reads:
         self._position: dict[Value, int] = {}
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
+        self.most_kept = 0
 
     def fetch(self, wanted: Sequence[Value]) -> list[Tensor]:
         sources = self._inputs.sources
@@ -64,6 +65,7 @@ class Reads:
         assert tensors is not None
         self._kept.update(zip(new, tensors[len(wanted) :]))
         self._kept = {value: self._kept[value] for value in keep}
+        self.most_kept = max(self.most_kept, self._kept_bytes())
         return tensors[: len(wanted)]
 
     def forget(self, first_op: int) -> None:
@@ -109,15 +111,17 @@ class Reads:
         ):
             raise refusal("a read of a gradient's value in the backward of an autograd.Function")
         shapes = {v: None for op in ops for v in op.operands if v not in defined}
-        state = shapes | state
+        state, kept = shapes | state, self._kept_bytes()
+        program = Program(tuple(state), ops, (*wanted, *extra), state=state)
         with _torch.plain_dispatch():
-            storages = {
+            return self._evaluate(program, self._inputs.born_bytes + kept, bool(extra or kept))
+
+    def _kept_bytes(self) -> int:
+        if not self._kept:
+            return 0
+        with _torch.plain_dispatch():
+            sizes = {
                 _torch.storage_id(t): t.untyped_storage().nbytes() for t in self._kept.values()
             }
-            resident = (
-                {_torch.storage_id(t) for t in self._inputs.sources.values()} if storages else set()
-            )
-            kept = sum(size for key, size in storages.items() if key not in resident)
-            program = Program(tuple(state), ops, (*wanted, *extra), state=state)
-            optional = bool(extra or kept)
-            return self._evaluate(program, self._inputs.born_bytes + kept, optional)
+            resident = {_torch.storage_id(t) for t in self._inputs.sources.values()}
+        return sum(size for key, size in sizes.items() if key not in resident)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, substitute, values_in
-from lowtide.ir.infer import Inferred, NeedsData, new_values, types_of
+from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, values_in
+from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, new_values, types_of
 from lowtide.ir.operators import Arguments
 from lowtide.record.draws import Draws
 from lowtide.record.gradients import Gradients
@@ -20,6 +20,7 @@ from lowtide.record.origins import current_origin, refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.reads import Evaluator, Reads
 from lowtide.record.rollback import Rollback
+from lowtide.record.seen import Read, run_at_once
 from lowtide.record.tracer import Handler, Tracer
 from lowtide.record.windows import cut, paste
 
@@ -42,16 +43,21 @@ class Recorder(Tracer):
         """What the host runs for request number i."""
         self.gained_history: dict[int, Tensor] = {}
         """Real tensors without a gradient that were overwritten by something with one."""
-        self.seen_by_python: list[tuple[Operator | None, Arguments, Any]] = []
-        """Each value read: the op that ran at once, its arguments, and what Python got."""
+        self.seen_by_python: list[Read] = []
         self._module_paths = module_paths
         self._placeholders: list[weakref.ref[Tensor]] = []
         self._tracking = False
         """Whether autograd is recording the current op."""
-        self._wanted = False
-        """Whether an operand of the current op requires a gradient."""
+        self._wanted = 0
+        """How many operands of the current op require a gradient."""
         rollback.add(self.draws.undo)
         rollback.add(self.cut_gained_history)
+
+    def close(self) -> None:
+        """Break the cycles, or the batch and all that was read would wait for a collection."""
+        self._handlers.clear()
+        del self.rollback, self.inputs, self.draws, self.gradients, self.reads
+        del self.callbacks, self.seen_by_python
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():
@@ -66,13 +72,15 @@ class Recorder(Tracer):
     def prepare_op(self) -> None:
         self.gradients.settle()
         self.builder.origin = current_origin(self._module_paths)
-        self._tracking, self._wanted = torch.is_grad_enabled(), False
+        self._tracking, self._wanted = torch.is_grad_enabled(), 0
 
     def handler(self, func: Any) -> Handler:
         if func is aten.lift_fresh.default:
             return self._lift
         if func is aten.index.Tensor:
             return self._index
+        if func.overloadpacket in (aten.index_put, aten.index_put_, aten._index_put_impl_):
+            return self._index_put
         if not any("Tensor" in str(r.type) for r in _torch.schema(func).returns):
             return self._emit_without_tensor_result
         return super().handler(func)
@@ -119,7 +127,7 @@ class Recorder(Tracer):
         if not self._tracking:
             return data
         value = self.gradients.operand(tensor, data)
-        self._wanted |= value.differentiable
+        self._wanted += value.differentiable
         return value
 
     # Ops
@@ -133,7 +141,7 @@ class Recorder(Tracer):
 
     def produced(self, tensor: Any) -> Tensor:
         if self._wanted:
-            self.gradients.expect_node(tensor, tensor.binding.value)
+            self.gradients.expect_node(tensor, tensor.binding.value, self._wanted)
         return tensor
 
     def begin_draw(
@@ -146,13 +154,22 @@ class Recorder(Tracer):
         tensor = given["self"]
         if type(tensor) is Placeholder:
             return tensor
-        self.inputs.born_bytes += tensor.nbytes
         if tensor.untyped_storage().resizable():
-            return tensor
+            return self._constant(tensor)
         with _torch.plain_dispatch():  # NumPy owns it, and may refill it before the step runs.
             copy = tensor.clone()
         self.binding(copy).storage.exposed = (tensor, copy)
-        return copy
+        return self._constant(copy)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        """Makes an input of a tensor born just now. Autograd may yet give it a node."""
+        self.inputs.note_born(tensor)
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        binding = self.binding(tensor)
+        return self.placeholder(
+            binding.value, Binding(binding.storage, binding.value), start_of(tensor)
+        )
 
     def _index(self, target: Operator, given: dict[str, Any]) -> Any:
         """Only the masks, not the indexed tensor, are needed to know the result's shape."""
@@ -171,18 +188,25 @@ class Recorder(Tracer):
         self.prepare_op()
         return self.emit(target, {**given, "indices": indices})
 
+    def _index_put(self, target: Operator, given: dict[str, Any]) -> Any:
+        """The gradient of what is put under a mask has the shape of `self[mask]`."""
+        is_wanted = self._tracking and given["values"].requires_grad
+        return (self._index if is_wanted else self.emit)(target, given)
+
     # Writes
 
-    def write(self, tensor: Tensor, new: Value) -> None:
+    def write(self, tensor: Tensor, new: Value, is_result: bool) -> None:
         binding = self.binding(tensor)
         if binding.storage.is_real:
             if self.journal is not None:
                 raise refusal("a write to a buffer or parameter in an autograd.Function's backward")
             self.inputs.before_write(binding.storage)
             self._undo_version_later(tensor)
-        if self._wanted and new.type.is_inexact:
+        if not is_result:
+            new.stop_gradient = True
+        elif self._wanted and new.type.is_inexact:
             self._expect_new_history(tensor, new)
-        super().write(tensor, new)
+        super().write(tensor, new, is_result)
         if binding.hidden:
             storage = binding.storage
             for old, start in storage.saved:
@@ -209,7 +233,7 @@ class Recorder(Tracer):
                     "Pass it as an argument of its own, or clone it first.",
                 )
             self.gained_history[id(base)] = base
-        self.gradients.expect_node(base, new)
+        self.gradients.expect_node(base, new, self._wanted)
 
     def cut_gained_history(self) -> None:
         with _torch.plain_dispatch():
@@ -221,12 +245,11 @@ class Recorder(Tracer):
         if self._wanted:
             base = _torch.view_base(tensor)
             if base is None:
-                self.gradients.expect_node(tensor, binding.value)
+                self.gradients.expect_node(tensor, binding.value, self._wanted)
             else:
                 binding.born = -1
-                self.gradients.expect_node(
-                    base, self.builder.call("aten.alias", self.operand(base))
-                )
+                unchanged = self.builder.call("aten.alias", self.operand(base))
+                self.gradients.expect_node(base, unchanged, self._wanted)
         return tensor
 
     # Saved tensors
@@ -237,9 +260,9 @@ class Recorder(Tracer):
                 _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
             ):
                 return tensor
-            value = self.data(tensor)
-            self.binding(tensor).storage.saved += ((value, start_of(tensor)),)
-            return value
+            saved = super().pack(tensor)
+            saved.binding.storage.saved += ((saved.value, saved.start),)
+            return saved
 
     # Value reads
 
@@ -250,9 +273,16 @@ class Recorder(Tracer):
                 return self.emit(target, given)
         # A check, a log line or `item`: it must happen now.
         args = {slot: self.convert(arg, self.data) for slot, arg in given.items()}
-        return self.emit_with_data(target, given, args)
+        return self._emit_with_data(target, given, args)
 
-    def emit_with_data(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
+    def emit_untyped(
+        self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
+    ) -> Any:
+        if self.journal is not None and isinstance(reason, NoMetaKernel):
+            return super().emit_untyped(target, given, args, reason)
+        return self._emit_with_data(target, given, args)
+
+    def _emit_with_data(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
         """Run an op whose result, or its shape, depends on what the operands hold."""
         operands = values_in(args.values())
         real = dict(zip(operands, self.reads.fetch(operands)))
@@ -263,12 +293,12 @@ class Recorder(Tracer):
             except NeedsData:
                 raise refusal(f"{target.name}: its result is no ordinary dense tensor") from None
         tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
-        if operands:
-            self.seen_by_python.append((target, args, results))
         needs_rule = self._wanted and any(t.is_floating_point() or t.is_complex() for t in tensors)
-        if not (needs_rule or target.writes or (target.view_of and tensors)):
-            # What Python saw is pinned: the results become inputs.
-            self.inputs.born_bytes += sum(t.untyped_storage().nbytes() for t in tensors)
+        is_pinned = not (needs_rule or target.writes or (target.view_of and tensors))
+        if operands:
+            self.seen_by_python.append(Read.of(target, args, results, is_pinned))
+        if is_pinned:
+            results = list(kernels.map_tensors(self._constant, results))
             return results[0] if len(results) == 1 else tuple(results) or None
         op = Op(target, args, new_values(types), self.builder.origin)
         for value in op.defined:
@@ -278,13 +308,6 @@ class Recorder(Tracer):
             start_of(t) - start_of(real[args[target.view_of]]) for t in tensors if target.view_of
         ]
         return self.deliver(target, given, op.results, offsets)
-
-
-def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor]) -> list[Any]:
-    given = {slot: substitute(arg, real) for slot, arg in args.items()}
-    for slot in target.written_slots(args):
-        given[slot] = kernels.map_tensors(Tensor.clone, given[slot])
-    return kernels.apply(target, given)
 
 
 def check_unchanged(exposed: Tensor, copy: Tensor) -> None:

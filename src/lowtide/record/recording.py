@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from lowtide.record.process import is_recording, recording_settings
 from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder, check_unchanged
 from lowtide.record.rollback import Rollback
+from lowtide.record.seen import Read
 
 
 @dataclass
@@ -35,14 +36,20 @@ class Recording:
     """The placeholders that Python still holds, in the result or anywhere else."""
     rewritten: list[Tensor]
     """Real tensors that were overwritten by something that has a gradient."""
+    overwritten: frozenset[Value]
+    """The inputs that the write-backs change."""
     receivers: dict[Value, Tensor]
     """The tensors that want a gradient: real ones, and leaves among `escaped`."""
     generator_starts: dict[Value, torch.Generator]
     generator_ends: dict[torch.Generator, Value]
     callbacks: list[Callable[..., Sequence[Tensor | None]]]
-    reads: list[tuple[Any, Any, Any]]
+    reads: list[Read]
+    modules: list[nn.Module]
+    constants: frozenset[Value]
+    """The inputs that the recording itself allocated."""
     born_bytes: int
-    """The size of the inputs that the recording itself allocated."""
+    peak_bytes: int
+    """The most that the recording held between its value reads."""
     undo: Callable[[], None]
 
 
@@ -60,7 +67,8 @@ def record(
     try:
         with recording_settings(), _watched_modules(model, rollback) as module_paths:
             rollback.watch([*args, *kwargs.values()])
-            return _record(function, args, kwargs, Recorder(evaluate, rollback, module_paths))
+            with closing(Recorder(evaluate, rollback, module_paths)) as recorder:
+                return _record(function, args, kwargs, recorder)
     except BaseException:
         rollback.run()
         raise
@@ -131,12 +139,16 @@ def _record(
         result=result,
         escaped=escaped,
         rewritten=targets,
+        overwritten=frozenset([*writes, *recorder.inputs.merged]),
         receivers=receivers,
         generator_starts=recorder.draws.starts(),
         generator_ends=generator_ends,
         callbacks=recorder.callbacks,
         reads=recorder.seen_by_python,
+        modules=recorder.rollback.modules,
+        constants=recorder.inputs.constants(),
         born_bytes=recorder.inputs.born_bytes,
+        peak_bytes=recorder.inputs.born_bytes + recorder.reads.most_kept + recorder.draws.scratch,
         undo=recorder.rollback.run,
     )
 

@@ -25,6 +25,7 @@ class Rollback:
     """Shallow copies of what a forward is apt to change, taken before it runs."""
 
     def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
         self._actions: list[Callable[[], object]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._watch_generator(random)
@@ -37,6 +38,7 @@ class Rollback:
         attributes = vars(module)
         if id(attributes) in self._copies:
             return
+        self.modules.append(module)
         self._copies[id(attributes)] = (attributes, attributes.copy())
         for name, item in attributes.items():
             if name in _torch.MODULE_TABLES:
@@ -83,9 +85,10 @@ class Rollback:
         for container, copy in self._copies.values():
             if container is not None and not _unchanged(container, copy):
                 container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(
-                    copy
+                refill = (
+                    container.extend if isinstance(container, list | deque) else container.update
                 )
+                refill(copy)
         self._copies = {}
 
 

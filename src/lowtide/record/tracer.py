@@ -9,17 +9,27 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
-from lowtide.ir.infer import Inferred, NeedsData, infer, new_values
+from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_from_zeros, new_values
 from lowtide.ir.kernels import result_device
 from lowtide.ir.operators import RNG, Arguments
 from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import Binding, Placeholder, Storage, blank, lost_tensor, start_of
+from lowtide.record.placeholder import (
+    Binding,
+    Placeholder,
+    Saved,
+    Storage,
+    blank,
+    lost_tensor,
+    start_of,
+)
 from lowtide.record.windows import cut, paste
 
 aten = torch.ops.aten
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 Handler = Callable[[Operator, dict[str, Any]], Any]
 
 
@@ -82,11 +92,17 @@ class Tracer(_torch.DispatchMode):
         return self.data(tensor)
 
     def pack(self, tensor: Tensor) -> Any:
-        """Autograd saves values, which no write changes and which keep no placeholder alive."""
-        return self.data(tensor)
+        value, binding = self.data(tensor), self.binding(tensor)
+        return Saved(value, binding, start_of(tensor), binding.version, binding.storage.seen_writes)
 
-    def unpack(self, packed: Any) -> Tensor:
-        return self.placeholder(packed) if type(packed) is Value else packed
+    def unpack(self, saved: Any) -> Tensor:
+        """As in eager, a saved tensor shows the writes that autograd did not learn of."""
+        if type(saved) is not Saved:
+            return saved
+        value, storage = saved.value, saved.binding.storage
+        if storage.version != saved.version and storage.seen_writes == saved.seen_writes:
+            value = cut(self.builder, storage.value, value.type, saved.start - storage.start)
+        return self.placeholder(value)
 
     def convert(self, item: Any, to_value: Callable[[Tensor], Value]) -> Any:
         if isinstance(item, Tensor):
@@ -99,7 +115,8 @@ class Tracer(_torch.DispatchMode):
 
     # Views and writes
 
-    def write(self, tensor: Tensor, new: Value) -> None:
+    def write(self, tensor: Tensor, new: Value, is_result: bool) -> None:
+        """Autograd knows of a write to a result, and not of one on the side, as batch norm's."""
         binding = self.binding(tensor)
         storage = binding.storage
         if new.type.overlaps and 0 in new.type.strides:
@@ -107,6 +124,7 @@ class Tracer(_torch.DispatchMode):
         whole = paste(self.builder, storage.value, new, start_of(tensor) - storage.start)
         self._set(storage, whole, storage.version + 1)
         self._set(binding, new, storage.version)
+        storage.seen_writes += is_result and not binding.hidden
 
     def _set(self, target: Binding | Storage, value: Value, version: int) -> None:
         if self.journal is not None:
@@ -143,6 +161,10 @@ class Tracer(_torch.DispatchMode):
 
     def emit(self, target: Operator, given: dict[str, Any]) -> Any:
         """Append the op, and return what its kernel would."""
+        if target.view_of and not isinstance(number := given[target.view_of], Tensor):
+            # A Python number that PyTorch had wrapped, and now wants the conjugate of.
+            wide = TensorType.contiguous((), _WIDEST[type(number)])
+            given[target.view_of] = self.placeholder(self.builder.full(wide, number))
         generator = given.pop("generator", None)
         operand = self.operand
         args = {slot: self.convert(arg, operand) for slot, arg in given.items()}
@@ -150,8 +172,8 @@ class Tracer(_torch.DispatchMode):
             return self._emit_draw(target, given, args, generator)
         try:
             op, inferred = self.append(target, args)
-        except NeedsData:
-            return self.emit_with_data(target, given, args)
+        except NeedsData as reason:
+            return self.emit_untyped(target, given, args, reason)
         return self.deliver(target, given, op.results, inferred.offsets)
 
     def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
@@ -167,8 +189,16 @@ class Tracer(_torch.DispatchMode):
         self.builder.ops.append(op)
         return op, inferred
 
-    def emit_with_data(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
-        raise refusal(f"{target.name} in a gradient rule: its result depends on a tensor's values")
+    def emit_untyped(
+        self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
+    ) -> Any:
+        """A gradient rule has no data to look at."""
+        if not isinstance(reason, NoMetaKernel):
+            raise CaptureError(f"the shape that {target.name} gives depends on a tensor's values")
+        inferred = infer_from_zeros(target, args, signature(target, args))
+        op = Op(target, args, new_values(inferred.types), self.builder.origin)
+        self.builder.ops.append(op)
+        return self.deliver(target, given, op.results, inferred.offsets)
 
     def deliver(
         self,
@@ -196,7 +226,7 @@ class Tracer(_torch.DispatchMode):
             tensors, news = given[slot], next(remaining)
             for tensor, new in zip(tensors, news) if type(news) is tuple else [(tensors, news)]:
                 if new.type.shape == tensor.shape:
-                    self.write(tensor, new)
+                    self.write(tensor, new, slot in target.returned_slots or not returned)
                 else:  # An `out=` argument that the kernel resized.
                     self.rebind(tensor, Binding(Storage(new), new), 0)
         return returned[0] if len(returned) == 1 else tuple(returned) or None

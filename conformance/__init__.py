@@ -1,0 +1,19 @@
+"""Suites that hold lowtide against eager PyTorch on models and operators that others wrote."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Verdict(Enum):
+    EQUAL = "equal"
+    REFUSED = "refused by name"
+    FAILED = "failed"
+    """An error that is not one of lowtide's refusals, or a budget that did not hold."""
+    WRONG = "silently wrong"
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    detail: str = ""

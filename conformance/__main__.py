@@ -1,0 +1,43 @@
+"""Run the conformance suites whole, or the named cases of one."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections import Counter
+
+from tqdm import tqdm
+
+from conformance import Verdict
+
+LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0}
+
+
+def run(suite: str, chosen: list[str]) -> bool:
+    module = importlib.import_module(f"conformance.{suite}")
+    counts: Counter[Verdict] = Counter()
+    for name in tqdm(chosen or module.names(), desc=suite, leave=False, disable=None):
+        verdict, detail = module.check(name)
+        counts[verdict] += 1
+        if verdict is not Verdict.EQUAL:
+            tqdm.write(f"  {name}: {verdict.value}: {' '.join(detail.split())[:300]}")
+    tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict)
+    share = counts[Verdict.EQUAL] / counts.total()
+    print(f"{suite}: {tally} ({share:.1%} equal)", flush=True)
+    return share >= LEAST_EQUAL[suite] and not counts[Verdict.FAILED] + counts[Verdict.WRONG]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="conformance", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=LEAST_EQUAL)
+    parser.add_argument("cases", nargs="*")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    held = [run(suite, args.cases) for suite in ([args.suite] if args.suite else LEAST_EQUAL)]
+    return 0 if all(held) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""Holds each operator's declared facts against what its kernel is seen to do."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowtide.ir import TensorType, kernels, operator
+from lowtide.ir.registry import writing_variant
+
+
+def _tensors(tree) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _copy(tree):
+    return tree_map_only(Tensor, lambda x: kernels.copy_as(x, TensorType.of(x)), tree)
+
+
+def _same(first, second) -> bool:
+    pairs = zip(_tensors(first), _tensors(second), strict=True)
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+        for a, b in pairs
+    )
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.numel() > 0 and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+class Audit(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.faults: list[str] = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        target = operator(func)
+        given = dict(zip(target.slots, args), **kwargs or {})
+        is_plain = all(
+            x.layout == torch.strided and not x._is_zerotensor() for x in _tensors(given)
+        )
+        if not is_plain or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs or {})
+        before, state = _copy(given), torch.get_rng_state()
+        result = func(*args, **kwargs or {})
+        if all(x.layout == torch.strided for x in _tensors(result)):
+            drew = not torch.equal(state, torch.get_rng_state())
+            faults = _faults(target, given, before, result, drew)
+            self.faults += [f"{target.name} {fault}" for fault in faults]
+        return result
+
+
+def _faults(target, given, before, result, drew):
+    written = target.written_slots(given)
+    if drew and not target.is_random(given):
+        yield "draws"
+    for slot in given.keys() - set(written):
+        if not written and not _same(given[slot], before[slot]):
+            yield f"writes {slot}"
+        aliased = any(_shares_memory(a, b) for a in _tensors(result) for b in _tensors(given[slot]))
+        if aliased and slot != target.view_of and not written:
+            yield f"aliases {slot}"
+    if drew or "empty" in target.name:
+        return
+
+    def rerun(kernel, **changes):
+        ordered, named = kernel.split(_copy(before) | changes)
+        return kernel.kernel(*ordered, **named)
+
+    for slot in target.shape_slots(given):
+        noise = _copy(before[slot])
+        noise.untyped_storage().fill_(1)
+        if not _same(rerun(target, **{slot: noise}), result):
+            yield f"reads the contents of {slot}"
+    for slot in given if target.single_pass and not written else ():
+        is_alike = torch.is_tensor(given[slot]) and TensorType.of(given[slot]) == TensorType.of(
+            result
+        )
+        if is_alike and (variant := writing_variant(target, slot)):
+            reused = _copy(before[slot])
+            if not _same(
+                rerun(variant, **{slot: reused, variant.returned_slots[0]: reused}), result
+            ):
+                yield f"cannot write over {slot}"

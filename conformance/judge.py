@@ -1,0 +1,32 @@
+"""Turns a comparison with eager into a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+import lowtide
+from conformance import Outcome, Verdict
+
+
+class OverBudget(Exception):
+    pass
+
+
+def judge(run: Callable[[], object], expected: object, tolerance: float = 1e-4) -> Outcome:
+    try:
+        actual = run()
+    except lowtide.CaptureError as error:
+        return Outcome(Verdict.REFUSED, str(error))
+    except Exception as error:
+        return Outcome(Verdict.FAILED, f"{type(error).__name__}: {error}")
+    try:
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    except (AssertionError, TypeError) as error:
+        return Outcome(Verdict.WRONG, str(error))
+    return Outcome(Verdict.EQUAL)
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    return max(outcomes, key=lambda outcome: list(Verdict).index(outcome.verdict))

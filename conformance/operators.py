@@ -1,0 +1,83 @@
+"""Every differentiable float32 entry of PyTorch's operator database."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import lowtide
+from conformance import Outcome, Verdict
+from conformance.audit import Audit
+from conformance.judge import judge, worst
+
+SAMPLES = 6
+DTYPE = torch.float32
+
+
+@cache
+def _entries():
+    return {
+        entry.full_name: entry
+        for entry in op_db
+        if entry.supports_autograd and DTYPE in entry.supported_backward_dtypes("cpu")
+    }
+
+
+def names() -> list[str]:
+    return list(_entries())
+
+
+def samples(name: str):
+    """Functions from the tensors that want a gradient to results that have one, and the tensors."""
+    entry = _entries()[name]
+    torch.manual_seed(0)
+    every = list(entry.sample_inputs("cpu", DTYPE, requires_grad=True))
+    for sample in every[:: max(len(every) // SAMPLES, 1)]:
+        leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        wanted = [i for i, leaf in enumerate(leaves) if getattr(leaf, "requires_grad", False)]
+
+        def function(*tensors, leaves=leaves, layout=layout, wanted=wanted, sample=sample):
+            given = dict(zip(wanted, tensors))
+            args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], layout)
+            torch.manual_seed(1)
+            results = tree_leaves(sample.output_process_fn_grad(entry.op(*args, **kwargs)))
+            return tuple(x for x in results if getattr(x, "requires_grad", False))
+
+        yield function, [leaves[i].detach().requires_grad_() for i in wanted]
+
+
+def _loss(results):
+    """Weighs each element differently, so that no error cancels."""
+    reals = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
+    dense = [x.to_dense().flatten() for x in reals]
+    return sum((x * torch.arange(1, len(x) + 1).sin()).sum() for x in dense)
+
+
+def _check_sample(function, tensors) -> list[Outcome]:
+    def model(*tensors):
+        return _loss(function(*tensors))
+
+    def through_the_ir():
+        program = lowtide.capture(model, *tensors)
+        gradients = lowtide.grad(program, wrt=program.inputs[: len(tensors)])
+        return *lowtide.run(program, *tensors), *lowtide.run(gradients, *tensors)
+
+    def as_a_step():
+        return lowtide.train_step(model, "min")(*tensors), *(x.grad for x in tensors)
+
+    with Audit() as audit:
+        function(*tensors)
+    loss = model(*tensors)
+    with audit:
+        expected = (loss, *torch.autograd.grad(loss, tensors, allow_unused=True))
+    faults = [Outcome(Verdict.WRONG, fault) for fault in audit.faults]
+    return [*faults, judge(through_the_ir, expected), judge(as_a_step, expected)]
+
+
+def check(name: str) -> Outcome:
+    usable = [(f, tensors) for f, tensors in samples(name) if tensors and f(*tensors)]
+    outcomes = [outcome for sample in usable for outcome in _check_sample(*sample)]
+    return worst(outcomes) if outcomes else Outcome(Verdict.FAILED, "no sample has a gradient")

@@ -1,0 +1,192 @@
+"""Transformers architectures from tiny configs, on padded batches, at their lowest memory."""
+
+from __future__ import annotations
+
+import torch
+import transformers as hf
+
+import lowtide
+from benchmarks.meter import peak_bytes
+from conformance import Outcome
+from conformance.judge import OverBudget, judge, worst
+
+VOCABULARY, BATCH, LENGTH, IMAGE = 99, 3, 12, 32
+IMAGE_TOKEN = VOCABULARY - 1
+
+# Each config takes those of these that it knows.
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "image_size": IMAGE,
+    "patch_size": 8,
+    "num_mel_bins": 8,
+    "max_source_positions": 16,
+    **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"], 0),
+    **dict.fromkeys(["hidden_size", "d_model", "n_embd", "dim", "embedding_size"], 32),
+    **dict.fromkeys(["pooler_hidden_size", "word_embed_proj_dim", "lru_width"], 32),
+    **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "hidden_dim"], 48),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size"], 48),
+    **dict.fromkeys(["shared_expert_intermediate_size", "d_inner"], 48),
+    **dict.fromkeys(["num_hidden_layers", "num_layers", "num_decoder_layers"], 2),
+    **dict.fromkeys(["encoder_layers", "decoder_layers", "n_layer", "n_layers"], 2),
+    **dict.fromkeys(["num_attention_heads", "num_heads", "n_head", "n_heads"], 4),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["head_dim", "d_kv", "rotary_dim", "state_size"], 8),
+}
+
+
+def _text():
+    mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [7], [4]])).long()
+    ids = torch.randint(1, IMAGE_TOKEN, (BATCH, LENGTH)) * mask
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def _pixels():
+    return {"pixel_values": torch.randn(BATCH, 3, IMAGE, IMAGE)}
+
+
+def _images():
+    return _pixels() | {"labels": torch.randint(2, (BATCH,))}
+
+
+def _waves():
+    mask = (torch.arange(800) < torch.tensor([[800], [640], [560]])).long()
+    labels = _text()["labels"][:, :5]
+    return {"input_values": torch.randn(BATCH, 800), "attention_mask": mask, "labels": labels}
+
+
+def _spectra():
+    return {"input_features": torch.randn(BATCH, 8, 32), "labels": _text()["labels"]}
+
+
+def _pairs():
+    text = _text()
+    del text["labels"]
+    return text | _pixels() | {"return_loss": True}
+
+
+def _text_around_images():
+    text = _text()
+    text["input_ids"][:, :4], text["labels"][:, :4] = IMAGE_TOKEN, -100
+    return text | _pixels()
+
+
+def _small(model_type: str, **changes):
+    kind = hf.CONFIG_MAPPING[model_type]
+    known = kind().to_dict().keys() | {"decoder_start_token_id"}
+    return kind(**{key: value for key, value in SMALL.items() if key in known} | changes)
+
+
+def _towers(family: str):
+    parts = {f"{part}_config": f"{family}_{part}_model" for part in ("text", "vision")}
+    return {name: _small(model_type).to_dict() for name, model_type in parts.items()}
+
+
+_STAGES = {"depths": [1, 1], "hidden_sizes": [8, 16]}
+_CONVOLUTIONS = {
+    "conv_dim": [8, 8],
+    "conv_stride": [5, 4],
+    "conv_kernel": [10, 4],
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+    "mask_time_length": 2,
+}
+FAMILIES = [
+    (
+        hf.AutoModelForCausalLM,
+        _text,
+        "gpt2 gptj gpt_neox gpt_bigcode opt bloom falcon llama mistral qwen2 qwen3 gemma gemma2 "
+        "gemma3_text phi phi3 olmo2 stablelm starcoder2 cohere granite "
+        "mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss mamba mamba2 falcon_mamba jamba rwkv",
+    ),
+    (
+        hf.AutoModelForMaskedLM,
+        _text,
+        "bert roberta albert distilbert electra deberta-v2 mpnet modernbert",
+    ),
+    (hf.AutoModelForSeq2SeqLM, _text, "t5 mt5 bart marian pegasus m2m_100 switch_transformers"),
+    (
+        hf.AutoModelForImageClassification,
+        _images,
+        "vit deit beit dinov2 swin convnext resnet regnet mobilenet_v2",
+    ),
+    (hf.AutoModelForCTC, _waves, "wav2vec2 hubert"),
+    (hf.AutoModelForSpeechSeq2Seq, _spectra, "whisper"),
+    (hf.AutoModel, _pairs, "clip siglip"),
+    (hf.AutoModelForImageTextToText, _text_around_images, "llava"),
+]
+CHANGES = {
+    "mamba2": lambda: {"num_heads": 8, "n_groups": 2, "chunk_size": 4},
+    "jamba": lambda: {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "rwkv": lambda: {"attention_hidden_size": 32},
+    "switch_transformers": lambda: {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "marian": lambda: {"decoder_vocab_size": VOCABULARY},
+    "deit": lambda: {"architectures": ["DeiTForImageClassification"]},
+    "swin": lambda: {"depths": [2, 1], "num_heads": [2, 2], "embed_dim": 8, "window_size": 2},
+    "convnext": lambda: _STAGES | {"num_stages": 2, "out_features": None, "out_indices": None},
+    "resnet": lambda: _STAGES,
+    "regnet": lambda: _STAGES | {"groups_width": 4},
+    "mobilenet_v2": lambda: {"depth_multiplier": 0.25},
+    "wav2vec2": lambda: _CONVOLUTIONS,
+    "hubert": lambda: _CONVOLUTIONS,
+    "whisper": lambda: {"begin_suppress_tokens": None},
+    "clip": lambda: _towers("clip"),
+    "siglip": lambda: _towers("siglip"),
+    "llava": lambda: {
+        "text_config": _small("llama"),
+        "vision_config": _small("clip_vision_model", patch_size=16),
+        "image_token_index": IMAGE_TOKEN,
+    },
+}
+ARCHITECTURES = {name: (auto, batch) for auto, batch, names in FAMILIES for name in names.split()}
+
+
+def names() -> list[str]:
+    return list(ARCHITECTURES)
+
+
+def _train(name: str, make_step) -> list[object]:
+    auto, batch = ARCHITECTURES[name]
+    hf.set_seed(0)
+    model = auto.from_config(_small(name, **CHANGES.get(name, dict)())).train()
+    step, seen = make_step(model), []
+    for _ in range(2):
+        loss = step(batch())
+        gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
+        # Gradients are compared as shares of the largest, which may be far from 1.
+        largest = max(g.abs().max() for g in gradients.values() if g is not None)
+        shares = {key: None if g is None else g / largest for key, g in gradients.items()}
+        buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+        seen.append([loss, largest.log(), shares, buffers, torch.rand(2)])
+        model.zero_grad()
+    return seen
+
+
+def _by_backward(module):
+    def step(batch):
+        loss = module(**batch).loss
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def _whole(model):
+    planned = lowtide.train_step(model, "min")
+
+    def step(batch):
+        losses = []
+        peak = peak_bytes(lambda: losses.append(planned(**batch)))
+        if peak > planned.plan.peak_bytes:
+            raise OverBudget(f"{peak} bytes, and {planned.plan.peak_bytes} were predicted")
+        return losses[0]
+
+    return step
+
+
+def check(name: str) -> Outcome:
+    hf.logging.set_verbosity_error()
+    expected = _train(name, _by_backward)
+    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min")))
+    return worst([judge(lambda form=form: _train(name, form), expected) for form in forms])

@@ -1,0 +1,74 @@
+"""Result types of the commonest ops, twenty times sooner than PyTorch's fake tensors give them.
+
+A step of a new length has hundreds of ops with types not seen before.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowtide import _torch
+from lowtide.ir import kernels
+from lowtide.ir.operators import RNG, Arguments, Operator
+from lowtide.ir.program import Value, map_values, values_in
+from lowtide.ir.types import CPU, TensorType
+
+_META = torch.device("meta")
+Answer = tuple[tuple[Any, ...], tuple[int, ...]]
+"""The results' types, and for views their offsets."""
+
+
+def infer(operator: Operator, args: Arguments) -> Answer | None:
+    """None if there is no shortcut, or if the operands are faulty."""
+    operands = values_in(args.values())
+    is_aten = operator.name.startswith("aten.")
+    if not (operands and is_aten) or operator.writes or RNG in args:
+        return None
+    try:
+        with _torch.plain_dispatch():
+            if operator.view_of and len(operands) == 1 and "device" not in args:
+                return _view(operator, args, operands[0].type)
+            if operator.pointwise and all(value.type.device == CPU for value in operands):
+                return _pointwise(operator, args, operands)
+    except Exception:  # The usual way will word the error.
+        return None
+    return None
+
+
+def _view(operator: Operator, args: Arguments, base: TensorType) -> Answer:
+    blank = base._replace(device=_META).empty()
+    results = kernels.apply(operator, {**args, str(operator.view_of): blank})
+    offsets = [int(t.storage_offset()) * t.itemsize for t in _torch.tree_leaves(results)]
+    types = kernels.map_tensors(lambda t: TensorType.of(t)._replace(device=base.device), results)
+    return types, tuple(offsets)
+
+
+def _pointwise(operator: Operator, args: Arguments, operands: list[Value]) -> Answer | None:
+    """The kernel, on at most two elements along each axis, shows the dtype and the axes' order."""
+    shape = np.broadcast_shapes(*(value.type.shape for value in operands))
+    if len(shape) > 8 or 0 in shape:
+        return None
+
+    def miniature(value: Value) -> torch.Tensor:
+        kind = value.type
+        strides, step = [0] * len(kind.shape), 1
+        for axis in sorted(range(len(strides)), key=lambda i: (kind.strides[i], -i)):
+            strides[axis] = step if kind.strides[axis] else 0
+            step *= min(kind.shape[axis], 2) if kind.strides[axis] else 1
+        sizes = tuple(min(n, 2) for n in kind.shape)
+        return kind._replace(shape=sizes, strides=tuple(strides)).zeros()
+
+    (small,) = kernels.apply(operator, {slot: map_values(miniature, a) for slot, a in args.items()})
+    if small.shape != tuple(min(n, 2) for n in shape) or small.is_conj() or small.is_neg():
+        return None
+    if small.is_contiguous():
+        return (TensorType.contiguous(shape, small.dtype),), ()
+    if 1 in shape:  # The strides of such axes are a matter of convention.
+        return None
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=small.stride):
+        strides[axis], step = step, step * shape[axis]
+    return (TensorType(shape, tuple(strides), small.dtype),), ()

@@ -1,0 +1,137 @@
+"""The model's Python runs on every step, so whatever it does is what eager does."""
+
+import dataclasses
+import random
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from oracle import Sandwich, assert_like_eager, energy, features, mlp
+from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from lowtide.driver import scheduler
+
+
+def counter(model, h):
+    model.calls += 1
+    return h * model.calls
+
+
+def branch_on_counter(model, h):
+    model.calls += 1
+    return h.sin() if model.calls % 2 else h.cos()
+
+
+def reassigned_buffer(model, h):
+    model.mean = 0.9 * model.mean + 0.1 * h.detach().mean(0)
+    return h - model.mean
+
+
+def history(model, h):
+    model.past.append(h.detach())
+    return h + sum(model.past)
+
+
+MIDDLES = [
+    counter,
+    branch_on_counter,
+    reassigned_buffer,
+    history,
+    lambda m, h: h * random.random(),
+    lambda m, h: h + torch.from_numpy(np.random.randn(16).astype("float32")),
+    lambda m, h: h * torch.tensor([random.random() for _ in range(16)]),
+]
+
+
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_state_that_the_forward_reads_and_changes(middle):
+    assert_like_eager(lambda: Sandwich(middle, calls=0, past=[], mean=torch.zeros(16)))
+
+
+def flip_training(model, step):
+    model.train(step != 1)
+
+
+def freeze_in_turn(model, step):
+    model.lower.requires_grad_(step != 0)
+    model.upper.requires_grad_(step != 1)
+
+
+def add_and_remove_a_hook(model, step):
+    if step == 1:
+        model.handle = model.lower.register_forward_hook(lambda module, args, out: out / 2)
+    elif step == 2:
+        model.handle.remove()
+
+
+def replace_a_weight(model, step):
+    model.lower[0][1].weight = nn.Parameter(torch.full((32, 16), 0.01 * step))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    "change", [flip_training, freeze_in_turn, add_and_remove_a_hook, replace_a_weight]
+)
+def test_changes_between_steps(change, static):
+    def build():
+        return Sandwich(
+            lambda m, h: m.noise(h), noise=nn.Sequential(nn.BatchNorm1d(16), nn.Dropout())
+        )
+
+    assert_like_eager(build, before_step=change, steps=4, static=static)
+
+
+def test_a_tensor_left_on_a_module_is_real_and_differentiable():
+    def leave(model, h):
+        model.penalty = h.abs().mean()
+        return h
+
+    model, x = Sandwich(leave), features()
+    expected = torch.autograd.grad(model(x) + model.penalty, list(model.parameters()))
+    (lowtide.compile(model, "min")(x) + model.penalty).backward()
+    assert type(model.penalty) is torch.Tensor
+    assert_close([p.grad for p in model.parameters()], list(expected))
+
+
+@dataclasses.dataclass
+class Scored:
+    loss: torch.Tensor
+    hidden: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, loss, hidden):
+        self.loss, self.hidden = loss, hidden
+
+
+@pytest.mark.parametrize("kind", [Scored, Opaque, namedtuple("Pair", "loss hidden")])
+def test_any_output_type_and_the_callers_containers(kind):
+    net, x, seen = mlp(), features(), []
+
+    def model(x, seen):
+        seen.append(hidden := net(x))
+        return kind(energy(hidden), hidden)
+
+    output = lowtide.compile(model, "min")(x, seen)
+    assert type(output) is kind and output.hidden is seen[0]
+    assert_close((output.loss, output.hidden), (energy(net(x)), net(x)))
+
+
+def test_a_changing_scalar_or_length_causes_no_new_search(monkeypatch):
+    searches = []
+    search = scheduler.frontier
+    monkeypatch.setattr(
+        scheduler, "frontier", lambda *a, **k: searches.append(1) or search(*a, **k)
+    )
+    model = Sandwich(lambda m, h: (h / m.temperature).softmax(-1), temperature=1.5)
+    step = lowtide.train_step(model, "70%")
+    step(features(512))
+    searches.clear()
+    for number in range(1, 6):
+        model.zero_grad()
+        model.temperature = 1.5 + number / 7
+        step(features(512 - 8 * number))
+    assert not searches
