@@ -21,6 +21,7 @@ _PASSES = (
     cleanup.strip_marks,
     insert_copies,
     cleanup.eliminate_dead_code,
+    cleanup.simplify_arithmetic,
     cleanup.fold_constants,
     cleanup.eliminate_common_subexpressions,
     lean.merge_cross_entropy_backward,

@@ -9,21 +9,18 @@ import numpy as np
 from lowtide.caching import BoundedCache
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import pareto
-from lowtide.planner.search import frontier
+from lowtide.planner.search import NO_SEARCH, QUICK, frontier
 
 LOWEST_SLOWDOWN = 3.0
 """The most time that "min" may take, as a multiple of the time with nothing recomputed."""
-_MOVES_PER_NODE = 1500
-_MOST_MOVES = 1_500_000
 _MOST_ORDERS = 256
 
 _frontiers: BoundedCache[list[Schedule]] = BoundedCache(16)
 
 
 def searched_frontier(graph: Graph) -> list[Schedule]:
-    moves = min(_MOVES_PER_NODE * len(graph), _MOST_MOVES)
     known = _frontiers.get(graph.identity)
-    return known or _frontiers.put(graph.identity, frontier(graph, moves, LOWEST_SLOWDOWN))
+    return known or _frontiers.put(graph.identity, frontier(graph, QUICK, LOWEST_SLOWDOWN))
 
 
 class Scheduler:
@@ -54,7 +51,7 @@ class Scheduler:
         if orders:
             yield (front := pareto([plain, *(Schedule.of(graph, order) for order in orders)]))
         if orders is not None:
-            yield (front := self._remember(graph, front + frontier(graph, moves=0)))
+            yield (front := self._remember(graph, front + frontier(graph, NO_SEARCH)))
         yield self._remember(graph, front + searched_frontier(graph))
 
     def _remember(self, graph: Graph, schedules: list[Schedule]) -> list[Schedule]:

@@ -1,7 +1,7 @@
 """Facts about ATen's operators that their schemas leave out or get wrong.
 
-Each entry sets fields of `Operator` for all overloads of the ops that it names. The conformance
-suite audits them against the real kernels.
+Each entry sets fields of `Operator` for the overloads that it names, or for all of an op's. The
+conformance suite audits them against the real kernels.
 """
 
 from __future__ import annotations
@@ -109,6 +109,9 @@ _declare(
     "hardtanh_backward",
     single_pass=True,
 )
+# In half precision, the in-place overload alone rounds the scalar.
+_declare("mul.Scalar", single_pass=False)
+_declare("mul_.Scalar", pointwise=False)
 _declare("_softmax _safe_softmax _log_softmax", rowwise=("self",))
 _declare("_softmax_backward_data _log_softmax_backward_data", rowwise=("grad_output", "output"))
 

@@ -47,6 +47,8 @@ def overwritable_slots(op: Op) -> list[str]:
     if not (operator.single_pass or operator.rowwise) or RNG in op.args:
         return []
     (result,) = op.defined
+    if result.type.dtype.is_complex:  # These kernels round differently in place.
+        return []
     alike = [
         slot for slot, arg in op.args.items() if type(arg) is Value and arg.type == result.type
     ]

@@ -102,7 +102,7 @@ def _from_schema(overload: Any) -> Operator:
         "draws": torch.Tag.nondeterministic_seeded in overload.tags,
         "pointwise": torch.Tag.pointwise in overload.tags,
     }
-    facts |= DECLARED.get(str(overload.overloadpacket), {})
+    facts |= DECLARED.get(str(overload.overloadpacket), {}) | DECLARED.get(str(overload), {})
     if facts["pointwise"]:
         facts["work"] = Work.STREAM
     return Operator(

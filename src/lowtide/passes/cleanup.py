@@ -14,6 +14,10 @@ from lowtide.ir.program import map_values
 from lowtide.passes.rewrite import rewrite
 
 _COPIES = {operator(name) for name in ("aten.clone", "aten.alias", "aten.detach", "aten._to_copy")}
+_NEUTRAL_AT_ONE = {
+    operator(f"aten.{name}")
+    for name in ("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "pow.Tensor_Scalar")
+}
 _FILLS: dict[Any, Any] = {
     operator(f"aten.{name}"): fill
     for names, fill in (
@@ -59,6 +63,24 @@ def strip_marks(program: Program) -> Program:
         return None
 
     return rewrite(program, strip)
+
+
+def simplify_arithmetic(program: Program) -> Program:
+    """Drop the factors and powers of one that PyTorch's formulas leave. Needs no marks."""
+
+    def simplify(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator not in _NEUTRAL_AT_ONE:
+            return None
+        tensor, number = op.args["self"], op.args[op.operator.slots[1]]
+        if type(tensor) is not Value or type(number) is Value:
+            return None
+        if number == 1 and tensor.type == op.defined[0].type:
+            return [tensor]
+        if op.operator is operator("aten.mul.Scalar"):  # The other overload can work in place.
+            return [builder.call("aten.mul.Tensor", tensor, number)]
+        return None
+
+    return rewrite(program, simplify)
 
 
 def fold_constants(program: Program) -> Program:

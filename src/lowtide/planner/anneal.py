@@ -13,22 +13,27 @@ from lowtide.planner.slots import (
     EMPTY,
     Slots,
     compiled,
+    empty_slots,
+    entry_point,
     events_before,
     excess,
+    fill,
     is_read,
     peak,
     put,
-    spread,
     take_back,
 )
 
 _LONGEST_CHAIN = 48
 _TRIES = 24
 
+_WORK_OF_A_TRY = 8
+
 
 class Settings(NamedTuple):
     budget: int
-    moves: int
+    work: int
+    """When to stop, in changes to lifetimes: unlike moves, these take about equal times."""
     heat: float
     """The rise in cost that a move may bring at first. It falls to a hundredth of that."""
     price: float
@@ -41,40 +46,38 @@ def anneal(
     graph: Graph, start: Schedule, settings: Settings, budgets: list[int], seed: int
 ) -> tuple[list[Schedule], float]:
     """The cheapest schedule seen within each of `budgets`, and the last price."""
-    state = spread(graph, start.order, seed)
+    state = empty_slots(graph, start.order, seed)
     best = np.full((len(budgets), len(state.slots)), EMPTY, dtype=np.int32)
     costs = np.full(len(budgets), np.inf)
     chain = np.zeros(_LONGEST_CHAIN, dtype=np.int64)
-    price = _anneal(state, settings, np.array(budgets, dtype=np.int64), costs, best, chain)
+    order, limits = start.order.astype(np.int64), np.array(budgets, dtype=np.int64)
+    price = _anneal(state, order, settings, limits, costs, best, chain)
     found = {cost: row for cost, row in reversed(list(zip(costs, best))) if cost < np.inf}
     return [Schedule.of(graph, row[row != EMPTY]) for row in found.values()], price
 
 
-@compiled
+@entry_point
 def _anneal(
-    state: Slots, settings: Settings, budgets: Any, costs: Any, best: Any, chain: Any
+    state: Slots, order: Any, settings: Settings, budgets: Any, costs: Any, best: Any, chain: Any
 ) -> float:
+    fill(state, order)
     totals, budget, price = state.totals[0], settings.budget, settings.price
     over = excess(state, budget)
     batch = max(32, len(state.slots) // 64)
-    for first in range(0, settings.moves, batch):
-        heat = settings.heat * 0.01 ** (first / settings.moves)
+    totals.work = 0
+    while totals.work < settings.work:
+        heat = settings.heat * 0.01 ** (totals.work / settings.work)
+        totals.work += _WORK_OF_A_TRY * batch
         focus = _crowded_slot(state, budget)
         for _ in range(batch):
             cost, area, totals.logged = totals.cost, totals.area, 0
             if _move(state, focus, chain):
                 luck = -math.log(_uniform(state))
                 rise = totals.cost - cost - heat * luck
-                if totals.cost == cost and over == 0 and totals.area - area > settings.slack * luck:
-                    rise = math.inf
-                if rise <= price * over:
+                sprawls = totals.cost == cost and totals.area - area > settings.slack * luck
+                if rise <= price * over and (over or not sprawls):
                     new_over = excess(state, budget)
-                    sprawls = (
-                        new_over == over
-                        and totals.cost == cost
-                        and totals.area - area > settings.slack * luck
-                    )
-                    if rise <= price * (over - new_over) and not sprawls:
+                    if rise <= price * (over - new_over) and (new_over != over or not sprawls):
                         over = new_over
                         continue
             take_back(state)

@@ -35,11 +35,13 @@ class Crossing:
         self._needed = np.unique(graph.read[edges & after[graph.reader]])
         self._edges = np.flatnonzero(edges & before[graph.reader])
         self._nodes = np.flatnonzero(before)
+        self.waiting_bytes = int(graph.size[self._needed].sum())
+        """What is kept if nothing runs again."""
 
     def cut(self, price: float) -> tuple[Mask, float]:
         """The nodes to rerun, and the least that cost + price x kept bytes can be."""
         graph, needed, buffers = self._graph, self._needed, np.flatnonzero(self._open)
-        keep_all = price * float(graph.size[needed].sum())
+        keep_all = price * self.waiting_bytes
         rerun_all = (
             float(graph.cost[self._nodes].sum()) if not graph.once[self._nodes].any() else np.inf
         )
@@ -63,7 +65,7 @@ class Crossing:
             (capacity, (tails.astype(np.int32), heads.astype(np.int32))), (count, count)
         )
         flow = maximum_flow(network, _SOURCE, _SINK)
-        return _reached(network > flow.flow)[redo:], flow.flow_value / scale
+        return reachable(network > flow.flow)[redo:], flow.flow_value / scale
 
     def everything(self) -> Mask:
         """The reruns at an infinite price."""
@@ -73,7 +75,7 @@ class Crossing:
         tails = np.concatenate([np.full(len(self._needed), _SOURCE), 2 + graph.reader[edges]])
         count = 2 + len(graph)
         network = csr_array((np.ones(len(tails), dtype=bool), (tails, heads)), (count, count))
-        return _reached(network)[2:] & ~graph.once
+        return reachable(network)[2:] & ~graph.once
 
     def prices(self, count: int) -> Iterator[float]:
         """From where the first rerun could pay to where all do."""
@@ -89,7 +91,7 @@ class Crossing:
             yield from np.geomspace(low, 16 * high, count)
 
 
-def _reached(network: csr_array) -> Mask:
+def reachable(network: csr_array, start: int = _SOURCE) -> Mask:
     reached = np.zeros(network.shape[0], dtype=bool)
-    reached[breadth_first_order(network, _SOURCE, return_predecessors=False)] = True
+    reached[breadth_first_order(network, start, return_predecessors=False)] = True
     return reached

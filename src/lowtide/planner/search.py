@@ -7,7 +7,7 @@ schedule, and the lowest peak on it is a budget that works.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
@@ -16,40 +16,85 @@ from lowtide.planner.graph import Graph
 from lowtide.planner.schedule import Schedule, pareto
 from lowtide.planner.seeds import seeds
 
+NO_SEARCH, QUICK, THOROUGH = 0, 1, 8
+"""Efforts: about the seconds that local search takes on a thousand nodes."""
 
-def frontier(graph: Graph, moves: int, slowdown: float = math.inf) -> list[Schedule]:
-    """From the lowest peak up. Local search makes about `moves` moves, and stops at `slowdown`."""
+_WORK_PER_EFFORT = 9_000_000
+_WORK_PER_NODE = 20_000
+_TEMPERS = ((0.4, 20.0), (0.03, 3.0))
+"""Heat and slack, in typical costs and sizes, of the searches that run side by side."""
+_PATIENCE = 3
+
+
+def frontier(graph: Graph, effort: int, slowdown: float = math.inf) -> list[Schedule]:
+    """From the lowest peak up. The search for lower peaks ends at `slowdown` times the cost."""
     plain = Schedule.plain(graph)
     if plain.peak <= graph.floor:
         return [plain]
     front = pareto([plain, *seeds(graph)])
-    budgets = list(_ladder(plain.peak, graph.floor)) if moves else []
-    typical_cost = max(float(graph.cost.mean()), 1e-12)
-    typical_size = max(float(graph.size.mean()), 1.0)
-    price = typical_cost / typical_size
-    failures = 0
-    for rung, (above, budget) in enumerate(zip([plain.peak, *budgets], budgets)):
-        higher = [each for each in front if each.peak > budget]
-        fitting = [each for each in front if each.peak <= budget]
-        start = fitting[-1] if fitting and rung % 2 else higher[0] if higher else fitting[-1]
-        settings = Settings(budget, moves // len(budgets), 0.05 * typical_cost, price, typical_size)
-        between = np.linspace(budget, above, 4, endpoint=False).astype(np.int64).tolist()
-        found, price = anneal(graph, start, settings, between, rung)
-        front = pareto(front + found)
-        failures = failures + 1 if front[0].peak > budget else 0
-        if failures == 3 or (front[0].cost > slowdown * plain.cost and front[0].peak >= above):
-            break
-    return front
+    if not effort:
+        return front
+    work = effort * min(_WORK_PER_EFFORT, _WORK_PER_NODE * len(graph))
+    with ThreadPoolExecutor(len(_TEMPERS), thread_name_prefix="lowtide-plan") as pool:
+        return _Sweeps(graph, front, pool).run(plain, work, slowdown)
 
 
-def _ladder(top: int, floor: int) -> Iterator[int]:
-    share = 100.0
-    while (
-        budget := math.ceil(
-            top * (share := share - (2 if share > 50 else 1 if share > 25 else share / 25)) / 100
-        )
-    ) > floor:
-        yield budget
-        if budget == 1:
+class _Sweeps:
+    """Anneals at each of a ladder of budgets: on the way down, and again on the way back up."""
+
+    def __init__(self, graph: Graph, front: list[Schedule], pool: Executor) -> None:
+        self._graph, self._front, self._pool = graph, front, pool
+        self._cost = max(float(graph.cost.mean()), 1e-12)
+        self._size = max(float(graph.size.mean()), 1.0)
+        self._price = self._cost / self._size
+        self._seed = 0
+
+    def run(self, plain: Schedule, work: int, slowdown: float) -> list[Schedule]:
+        # Each visit costs some passes over the graph, whatever its work.
+        stride = 1 + 2000 * len(self._graph) // work
+        budgets = _ladder(plain.peak, self._graph.floor, stride)
+        rungs = list(zip(budgets[1:], budgets))
+        each, visited, misses = work // (2 * len(rungs)), [], 0
+        for budget, above in rungs:
+            self._visit(budget, above, each)
+            visited.append((budget, above))
+            lowest = self._front[0]
+            misses = misses + 1 if lowest.peak > budget else 0
+            if misses == _PATIENCE or (
+                lowest.cost > slowdown * plain.cost and lowest.peak >= above
+            ):
+                break
+        for budget, above in reversed(visited):
+            self._visit(budget, above, work // len(visited) - each)
+        return self._front
+
+    def _visit(self, budget: int, above: int, work: int) -> None:
+        fitting = [each for each in self._front if each.peak <= budget]
+        if len(fitting) == len(self._front):
             return
-    yield floor
+        over = self._front[len(fitting)]
+        starts = [fitting[-1] if fitting else over, over]
+        self._seed += 1
+        between = np.linspace(budget, above, 4, endpoint=False).astype(np.int64).tolist()
+        searches = [
+            self._pool.submit(
+                anneal,
+                self._graph,
+                starts[(self._seed + i) % 2],
+                Settings(budget, work, heat * self._cost, self._price, slack * self._size),
+                between,
+                len(_TEMPERS) * self._seed + i,
+            )
+            for i, (heat, slack) in enumerate(_TEMPERS)
+        ]
+        for search in searches:
+            found, self._price = search.result()
+            self._front = pareto(self._front + found)
+
+
+def _ladder(top: int, floor: int, stride: int) -> list[int]:
+    """From `top` to `floor`, in steps that shrink with the budget."""
+    lowest = max(100 * floor / top, 0.1)
+    shares = [*range(100, 50, -2), *range(50, 25, -1), *(25 * 0.96**i for i in range(140))]
+    budgets = [math.ceil(top * share / 100) for share in shares[::stride] if share > lowest]
+    return list(dict.fromkeys([*budgets, floor]))

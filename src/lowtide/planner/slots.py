@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from lowtide.planner.graph import Graph
 
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+entry_point = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+compiled = register_jitable(error_model="numpy", _nrt=False)
+"""For what only compiled code calls. With `njit`, compiling would take much longer."""
 
 EMPTY = -1
 READ, OVERWRITE, WRITE = 0, 1, 2
@@ -34,7 +37,7 @@ _EDGE = _record("", "buffer kind")
 _BUFFER = _record("", "size producer kept first_event events capacity")
 _SLOT = _record("", "node change_before change_after is_stale")
 _BRANCH = _record("", "change peak")
-_TOTALS = _record("cost area", "stale logged random")
+_TOTALS = _record("cost area", "stale logged random work")
 
 
 class Slots(NamedTuple):
@@ -51,8 +54,8 @@ class Slots(NamedTuple):
     totals: Any
 
 
-def spread(graph: Graph, order: np.ndarray, seed: int) -> Slots:
-    """`order`, evenly spaced."""
+def empty_slots(graph: Graph, order: np.ndarray, seed: int) -> Slots:
+    """Room for `order`, and for as much again."""
     nodes, edges = np.zeros(len(graph), _NODE), np.zeros(len(graph.read), _EDGE)
     nodes["cost"], nodes["workspace"], nodes["once"] = graph.cost, graph.workspace, graph.once
     nodes["first_read"], nodes["end_read"] = graph.first_read[:-1], graph.first_read[1:]
@@ -69,7 +72,7 @@ def spread(graph: Graph, order: np.ndarray, seed: int) -> Slots:
     count = 1 << (3 * len(order) + 16).bit_length()
     slots, totals = np.zeros(count, _SLOT), np.zeros(1, _TOTALS)
     slots["node"], totals["random"] = EMPTY, seed
-    state = Slots(
+    return Slots(
         nodes,
         edges,
         buffers,
@@ -80,12 +83,11 @@ def spread(graph: Graph, order: np.ndarray, seed: int) -> Slots:
         np.zeros((LONGEST_MOVE, 2), np.int64),
         totals,
     )
-    _fill(state, order.astype(np.int64))
-    return state
 
 
 @compiled
-def _fill(state: Slots, order: Any) -> None:
+def fill(state: Slots, order: Any) -> None:
+    """Put `order` in the empty slots, evenly spaced."""
     for step in range(len(order)):
         _change(state, (step + 1) * len(state.slots) // (len(order) + 1), order[step], 1)
 
@@ -131,6 +133,7 @@ def _change_event(state: Slots, buffer: int, event: int, sign: int) -> None:
     """Add (+1) or remove (-1) an event. A buffer is freed at each event that no read follows."""
     entry, events = state.buffers[buffer], state.events
     index = events_before(state, buffer, event >> 2)
+    state.totals[0].work += 1
     if sign < 0:
         entry.events -= 1
         for i in range(index, entry.first_event + entry.events):
@@ -208,6 +211,7 @@ def peak(state: Slots) -> int:
             left, right = tree[at & ~1], tree[at | 1]
             change, top = left.change + right.change, max(left.peak, left.change + right.peak)
             at >>= 1
+    totals.work += totals.stale
     totals.stale = 0
     return tree[1].peak
 

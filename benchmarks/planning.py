@@ -1,0 +1,77 @@
+"""How long the planner takes, and how much memory, as graphs grow."""
+
+from __future__ import annotations
+
+import random
+import sys
+import time
+
+from benchmarks.meter import MIB, resident_growth
+from lowtide.planner import Graph, Node, Schedule
+from lowtide.planner.search import QUICK, frontier
+
+
+def training_graph(forward: list[tuple[int, float, list[int]]]) -> Graph:
+    """Nodes of (size, cost, inputs), then for each a gradient that reads its inputs."""
+    count = len(forward)
+    readers: list[list[int]] = [[] for _ in forward]
+    for index, (_, _, inputs) in enumerate(forward):
+        for source in inputs:
+            readers[source].append(2 * count - 1 - index)
+    backward = [
+        Node(2 * cost, [size], (readers[index] or [index]) + inputs)
+        for index, (size, cost, inputs) in reversed(list(enumerate(forward)))
+    ]
+    return Graph([Node(cost, [size], inputs) for size, cost, inputs in forward] + backward)
+
+
+def stack_of_blocks(ops: int) -> Graph:
+    chance = random.Random(0)
+    block = [(chance.choice([1, 1, 4, 8]) * MIB, chance.choice([1, 1, 2, 20])) for _ in range(24)]
+    forward = [(MIB, 1.0, [])]
+    while 2 * len(forward) < ops:
+        skip = len(forward) - 1
+        for size, cost in block:
+            forward.append((size, cost, [len(forward) - 1]))
+        forward.append((MIB, 1.0, [skip, len(forward) - 1]))
+    return training_graph(forward)
+
+
+def without_repetition(ops: int) -> Graph:
+    chance = random.Random(0)
+
+    def node(index: int) -> tuple[int, float, list[int]]:
+        earlier = [max(index - 1 - int(chance.expovariate(0.1)), 0) for _ in range(2)]
+        inputs = [index - 1, *earlier[: chance.randrange(3)]] if index else []
+        return chance.randint(1, 64) << 16, chance.uniform(1, 20), inputs
+
+    return training_graph([node(index) for index in range(ops // 2)])
+
+
+TARGET_SECONDS = [
+    (stack_of_blocks, 2_000, 2),
+    (stack_of_blocks, 20_000, 10),
+    (stack_of_blocks, 100_000, 30),
+    (without_repetition, 5_000, 30),
+]
+
+
+def main() -> int:
+    frontier(stack_of_blocks(100), QUICK)  # Compiles the search, if this is its first use.
+    print("| graph | ops | seconds | target | MiB | extra cost at 20% | lowest peak |")
+    print("| --- " * 7 + "|")
+    for build, ops, target in TARGET_SECONDS:
+        graph, front, start = build(ops), [], time.perf_counter()
+        grown = resident_growth(
+            lambda graph=graph, front=front: front.extend(frontier(graph, QUICK, 3))
+        )
+        took, plain = time.perf_counter() - start, Schedule.plain(graph)
+        extra = min(each.cost for each in front if each.peak <= 0.2 * plain.peak) / plain.cost - 1
+        cells = [build.__name__.replace("_", " "), ops, f"{took:.1f}", target, round(grown / MIB)]
+        cells += [f"{extra:.1%}", f"{front[0].peak / plain.peak:.1%}"]
+        print("|", " | ".join(map(str, cells)), "|" + " MISSED" * (took > target), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
