@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from lowtide.driver.step import train_step
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
+    from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
 
 __version__ = "0.1.0"
@@ -39,10 +40,12 @@ __all__ = [
     "Plan",
     "Program",
     "Value",
+    "always_recompute",
     "capture",
     "compile",
     "decompose",
     "grad",
+    "never_recompute",
     "parse",
     "register_rule",
     "run",
@@ -55,6 +58,8 @@ _HOMES = {
     "Program": "ir",
     "Value": "ir",
     "capture": "driver.programs",
+    "always_recompute": "marks",
+    "never_recompute": "marks",
     "compile": "driver.drop_in",
     "decompose": "passes",
     "grad": "autodiff",

@@ -196,7 +196,7 @@ def accumulator(leaf: Tensor) -> Any:
     return node and node.next_functions[0][0]
 
 
-# Modules
+# Modules and optimizers
 
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -208,6 +208,10 @@ def own_tensors(module: torch.nn.Module) -> list[Tensor | None]:
 
 def count_hooks(module: torch.nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(module._backward_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 # Profiling

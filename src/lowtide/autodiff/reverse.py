@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from lowtide.autodiff.rules import pull_back
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
@@ -115,6 +117,7 @@ class _ReversePass:
         for op in self._forward if self._latest else ():
             if op.operator is primitives.graft and op.args["data"] in self._latest:
                 self._latest[op.results[0]] = op.args["data"]
+        self._wide = {op.results[0] for op in self._forward if op.operator is primitives.shared}
         self._active = reached_from(self._forward, [*wrt, *self._hooks], no_grad)
 
     def run(self, seeds: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
@@ -169,6 +172,11 @@ class _ReversePass:
 
     def _accumulate(self, value: Value, gradient: Value) -> None:
         earlier = self._gradients.get(value)
+        if value in self._wide:
+            if not earlier and gradient.type.dtype != torch.float32:
+                earlier = self._builder.full(value.type._replace(dtype=torch.float32), 0)
+        elif self._wide and gradient.type.dtype != value.type.dtype:
+            gradient = self._builder.call("aten._to_copy", gradient, dtype=value.type.dtype)
         if earlier and (earlier.type.is_sparse or gradient.type.is_sparse):
             pair = sorted((earlier, gradient), key=lambda each: each.type.is_sparse)
             gradient = self._builder.call(primitives.add_sparse, *pair)

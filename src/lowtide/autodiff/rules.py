@@ -27,7 +27,7 @@ def _rule(*targets: object) -> Callable[[Rule], Rule]:
     return register
 
 
-@_rule(primitives.restride, "aten.alias")
+@_rule(primitives.restride, primitives.shared, "aten.alias")
 def _identity(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     return tangents
 

@@ -7,14 +7,19 @@ from typing import NamedTuple
 
 import torch
 
+from lowtide.caching import BoundedCache
 from lowtide.ir import Op
-from lowtide.ir.operators import Work
+from lowtide.ir.in_place import piece_workspace
+from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 
 CALL_SECONDS = 3e-6
+_STEP_SECONDS = 1e-5
+"""What an op takes beside its kernel: its views, its checks, and waking the threads."""
+_BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
 # Seconds for a byte moved and for a multiplication, on a CPU and on an accelerator.
-_CPU_RATES = (1e-10, 2e-11)
+_CPU_RATES = (6e-11, 1.6e-11)
 _ACCELERATOR_RATES = (1e-12, 2e-14)
 
 
@@ -38,10 +43,10 @@ def typed_result_bytes(op: Op) -> tuple[int, ...]:
 
 def _patch(op: Op) -> tuple[int, int]:
     """For a convolution: the size of one filter, and of the tensor with a filter per element."""
-    if op.args["transposed"]:
+    if op.args.get("transposed"):
         swept = op.args["input"]
     else:
-        swept = op.args.get("grad_output") or op.defined[0]
+        swept = op.args.get("grad_output") or op.args.get("grad") or op.defined[0]
     return math.prod(op.args["weight"].type.shape[1:]), swept.type.numel
 
 
@@ -50,12 +55,19 @@ def _multiplications(op: Op) -> int:
         return op.defined[0].type.numel * op.operands[-2].type.shape[-1]
     if op.operator.work is Work.CONVOLUTION:
         return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
+    if op.operator.work is Work.SLABS:
+        return math.prod(_patch(op)) * sum(map(bool, op.args["types"][:2]))
+    if "query" in op.args and "key" in op.args:  # Attention: two products forward, five backward.
+        products = 2 if op.operands[0] is op.args["query"] else 5
+        return products * op.args["query"].type.numel * op.args["key"].type.shape[-2]
     return 0
 
 
 def work_seconds(op: Op) -> float:
     per_byte, per_multiplication = _CPU_RATES if device_of(op).type == "cpu" else _ACCELERATOR_RATES
     moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
+    if RNG in op.args:
+        moved += _BYTES_LIKE_A_DRAW * op.defined[0].type.numel
     return moved * per_byte + _multiplications(op) * per_multiplication
 
 
@@ -63,9 +75,10 @@ def _workspace(op: Op) -> int:
     # A kernel may copy each operand into another layout and a wider dtype, and each result back.
     widest = max([4, *(value.type.dtype.itemsize for value in (*op.operands, *op.defined))])
     copies = sum(max(v.type.numel * widest, v.type.nbytes) for v in (*op.operands, *op.defined))
-    if op.operator.work is Work.CONVOLUTION:
+    if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
         taps, elements = _patch(op)
-        columns = taps * elements * op.args["groups"] // max(op.args["weight"].type.shape[0], 1)
+        groups = op.args.get("groups") or op.args["geometry"][-1]
+        columns = taps * elements * groups // max(op.args["weight"].type.shape[0], 1)
         return 2 * copies + columns * widest
     return copies if op.operator.work is not Work.UNKNOWN else 2 * copies
 
@@ -73,3 +86,19 @@ def _workspace(op: Op) -> int:
 def estimate(op: Op) -> Cost:
     seconds = CALL_SECONDS + work_seconds(op)
     return Cost(seconds, seconds, _workspace(op) + _SMALL_BUFFERS, typed_result_bytes(op))
+
+
+_likely: BoundedCache[Cost] = BoundedCache(4096)
+
+
+def likely(op: Op) -> Cost:
+    """A best guess, to compare programs by. No plan may rest on its workspace."""
+    if op.operator.effect:
+        return Cost(_STEP_SECONDS, _STEP_SECONDS, 0, typed_result_bytes(op))
+    if known := _likely.get(op.signature):
+        return known
+    seconds, workspace = _STEP_SECONDS + work_seconds(op), piece_workspace(op)
+    if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
+        workspace = sum(value.type.nbytes for value in (*op.operands, *op.defined))
+        workspace = 2 * workspace // op.args["slabs"] if "slabs" in op.args else workspace
+    return _likely.put(op.signature, Cost(seconds, seconds, workspace, typed_result_bytes(op)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,11 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.driver.compiler import Compiled, Compiler
 from lowtide.driver.execution import Execution, write_back
-from lowtide.driver.joint import Job, Receiver
+from lowtide.driver.handover import Receiver
+from lowtide.driver.joint import Job
+from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.outputs import Outputs
+from lowtide.driver.plan import Point
 from lowtide.ir import Program, Value, kernels
 from lowtide.record import Recording, record
 from lowtide.record.placeholder import make_real
@@ -45,23 +49,32 @@ class Call:
         self._read_peak = max(self._read_peak, answer[1])
         return answer[0]
 
-    def job(self, targets: Sequence[Value], is_seeded: bool) -> Job:
+    def job(
+        self, targets: Sequence[Value], is_seeded: bool, optimizer: PromptOptimizer | None = None
+    ) -> Job:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
+        recording = self.recording
+        sharing: dict[int, list[Value]] = defaultdict(list)
+        for value, tensor in recording.program.state.items() if optimizer else ():
+            sharing[_torch.storage_id(tensor)].append(value)
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
+            has_hooks = bool(_torch.tensor_hooks(tensor))
+            if optimizer and (workspace := optimizer.workspace(tensor)):
+                stepped = tuple(sharing[_torch.storage_id(tensor)])
+                is_late = _torch.has_accumulation_hooks(tensor)
+                return Receiver(value, is_late, has_hooks, stepped, workspace)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
             is_added = existing is not None and not existing.is_sparse
             is_prompt = is_added and not _torch.has_accumulation_hooks(tensor)
-            return Receiver(value, not is_prompt, bool(_torch.tensor_hooks(tensor)))
+            return Receiver(value, not is_prompt, has_hooks)
 
-        recording = self.recording
         return Job(
             forward=replace(recording.program, outputs=self.outputs.bases),
             transient=tuple(recording.generator_ends.values()),
             targets=tuple(targets),
             is_seeded=is_seeded,
             receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
-            watched=self.outputs.bases,
         )
 
     def held(self, job: Job) -> int:
@@ -70,10 +83,15 @@ class Call:
         copies = [*self.recording.overwritten, *seeds]
         return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
 
+    @property
+    def _recording_peak(self) -> int:
+        return max(self._read_peak, self.recording.peak_bytes)
+
     def compile(self, job: Job) -> Compiled:
-        return self.compiler.step(
-            job, self.held(job), max(self._read_peak, self.recording.peak_bytes)
-        )
+        return self.compiler.step(job, self.held(job), self._recording_peak)
+
+    def frontier(self, job: Job) -> list[Point]:
+        return self.compiler.frontier(job, self.held(job), self._recording_peak)
 
     def inputs(self) -> list[Tensor]:
         """An input that will be overwritten is copied, for the backward to recompute from."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.joint import Receiver
+from lowtide.driver.handover import Receiver
 
 _LINK_BYTES = 8 << 20
 """Gradients that stay anyway share a link up to this size."""
@@ -50,7 +50,7 @@ def _groups(
     groups: list[list[int]] = [[]]
     size = 0
     for index in prompt:
-        value, keeps, has_hooks = receivers[index]
+        value, keeps, has_hooks = receivers[index][:3]
         groups[-1].append(index)
         size += value.type.nbytes
         is_added = not keeps or (tensors[index].is_leaf and tensors[index].grad is not None)

@@ -15,6 +15,7 @@ from lowtide.driver import chain
 from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution, stamp
+from lowtide.driver.joint import passing_gradients_on
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record.origins import current_origin
@@ -61,7 +62,7 @@ class DeferredBackward:
         self._inputs = call.inputs()
         self._job.forward.state = dict(zip(self._job.forward.inputs, self._inputs))
         execution = self._execution = Execution(self._compiled, self._inputs, self._callbacks)
-        self._watched: list[tuple[int, weakref.ref[Tensor], Mapping[int, object]]] = []
+        self._watched: list[tuple[Value, weakref.ref[Tensor], Mapping[int, object]]] = []
         self._outputs: list[Tensor] = []
 
         def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
@@ -84,13 +85,10 @@ class DeferredBackward:
 
     def _watch(self, call: Call) -> None:
         """A hook that the caller adds would miss what flows inside the step."""
-        position = {value: i for i, value in enumerate(call.outputs.bases)}
         for value, tensor in zip(call.recording.program.outputs, call.recording.escaped):
-            if tensor.grad_fn is not None and value in position:
+            if tensor.grad_fn is not None and value in call.outputs.bases:
                 tensor.register_hook(lambda _: None).remove()
-                self._watched.append(
-                    (position[value], weakref.ref(tensor), _torch.tensor_hooks(tensor))
-                )
+                self._watched.append((value, weakref.ref(tensor), _torch.tensor_hooks(tensor)))
 
     def start(self, tangents: Sequence[Tensor | None]) -> None:
         if self._has_started:
@@ -107,7 +105,7 @@ class DeferredBackward:
         assert self._execution
         try:
             if choice == self._choice and is_intact:
-                self._check(self._compiled, self._compiled.late_inputs)
+                self._check(choice, self._compiled.late_inputs)
             else:
                 self._execution.close()
                 self._execution = self._run_again(choice)
@@ -133,12 +131,12 @@ class DeferredBackward:
         job = replace(self._job, forward=silent, transient=(), targets=targets)
         compiled = self._compiler.step(job, held, 0)
         self._report(compiled)
-        self._check(compiled, range(len(self._inputs)))
+        self._check(choice, range(len(self._inputs)))
         execution = Execution(compiled, self._inputs, self._callbacks)
         execution.forward()
         return execution
 
-    def _check(self, compiled: Compiled, needed_inputs: Sequence[int] | frozenset[int]) -> None:
+    def _check(self, choice: Choice, needed_inputs: Sequence[int] | frozenset[int]) -> None:
         for i in needed_inputs:
             if stamp(self._inputs[i]) != self._input_stamps[i]:
                 kind = self._job.forward.inputs[i].type
@@ -146,9 +144,10 @@ class DeferredBackward:
                     f"a backward after an input of type {kind} was modified in place",
                     "Call backward before changing it, or pass a clone.",
                 )
-        for index, reference, hooks in self._watched:
+        targets = tuple(self._candidates[i] for i in choice)
+        for value, reference, hooks in self._watched:
             retains = (tensor := reference()) is not None and tensor.retains_grad
-            if (hooks or retains) and index in compiled.inner_targets:
+            if (hooks or retains) and value in passing_gradients_on(self._job.forward.ops, targets):
                 raise self._refusal(
                     "a hook or retain_grad() added after the call to a tensor that the model used",
                     "Add it during the forward, in a forward hook for instance.",

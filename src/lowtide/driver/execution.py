@@ -11,7 +11,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.caching import BoundedCache
 from lowtide.driver.compiler import Compiled
-from lowtide.driver.joint import PUBLISH
+from lowtide.driver.handover import PUBLISH
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.lower import Run

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from lowtide.autodiff import backpropagate
-from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
-from lowtide.passes import cleanup, insert_copies, lean, run_passes
+from lowtide.driver.handover import PUBLISH, Receiver, publication, with_handovers
+from lowtide.ir import Builder, Op, Program, Value, primitives
+from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
+from lowtide.passes.marked import recompute_marked
+from lowtide.split import WHOLE, Split, split_forward
+from lowtide.split.order import interleave
+from lowtide.split.recipe import Piece
+from lowtide.split.slabs import in_slabs
+from lowtide.split.sums import accumulate_in_place
 
-PUBLISH = "publish"
-"""The request that hands over the forward's results and, unless seeded, gets their gradients."""
-DELIVER = "deliver"
-"""The request `(DELIVER, receiver, copies)` hands over a gradient; hooks may make `copies`."""
-
-_HOOK_COPIES = 3
 _PASSES = (
     cleanup.strip_marks,
     insert_copies,
@@ -28,15 +29,6 @@ _PASSES = (
     lean.halve_convolution_backward,
     cleanup.eliminate_dead_code,
 )
-
-
-class Receiver(NamedTuple):
-    """A tensor that wants a gradient."""
-
-    value: Value
-    keeps: bool
-    """The gradient outlives the step, for it is not added into an existing one."""
-    has_hooks: bool
 
 
 @dataclass
@@ -52,97 +44,71 @@ class Job:
     is_seeded: bool
     """Those gradients are known from the start, as the last inputs."""
     receivers: tuple[Receiver, ...]
-    watched: tuple[Value, ...]
-    """Values of which the host must know whether a gradient reaches them from within."""
 
     def key(self) -> Hashable:
-        receivers = tuple(receiver.value for receiver in self.receivers)
-        flags = tuple(receiver[1:] for receiver in self.receivers)
-        return (
-            self.forward.key((self.transient, self.targets, self.watched, receivers)),
-            flags,
-            self.is_seeded,
-        )
+        values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
+        flags = tuple((each.keeps, each.has_hooks, each.step_bytes) for each in self.receivers)
+        return self.forward.key((self.transient, self.targets, values)), flags, self.is_seeded
+
+    @cached_property
+    def needed(self) -> Program:
+        """The forward, with all that is handed over and then the targets as its outputs."""
+        forward = self.forward
+        outputs = (*forward.outputs, *forward.writes.values(), *self.transient, *self.targets)
+        return keeps.draw_masks_as_bits(Program(forward.inputs, forward.ops, outputs).pruned())
 
 
 class Joint(NamedTuple):
     program: Program
     kept: list[Value]
-    inner_targets: frozenset[int]
-    """The watched values that get a gradient from within the program."""
+    """The values that outlive the step."""
+    pieces: list[Piece]
+    can_compact: bool
 
 
-def build(job: Job) -> Joint:
-    forward = job.forward.pruned([*job.transient, *job.targets])
-    builder = Builder(forward.ops)
-    handed = (*forward.outputs, *forward.writes.values(), *job.transient)
-    types = tuple(target.type.packed() for target in job.targets)
+def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
+    forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split)
+    program, reached = _differentiate(job, forward)
+    program = run_passes(program, _PASSES)
+    if split != WHOLE:
+        program = accumulate_in_place(program)
+    if split.tile_bytes:
+        program, slabs = in_slabs(program, split.tile_bytes)
+        pieces += slabs
+
+    in_forward = {value for op in program.ops[: publication(program)] for value in op.defined}
+    program = keeps.read_the_side_that_is_kept(program, in_forward)
+    program = recompute_marked(program, in_forward)
+    sites = keeps.compactable(program, in_forward)
+    if compact:
+        program = keeps.compact(program, sites)
+    if pieces:
+        program = interleave(program, publication(program) + 1)
+    receivers = [(index, job.receivers[index]) for index in reached]
+    return Joint(*with_handovers(program, job.forward, receivers), pieces, bool(sites))
+
+
+def _differentiate(job: Job, forward: Program) -> tuple[Program, list[int]]:
+    """A program that publishes and then gives gradients, and the receivers that they are for."""
+    builder, count = Builder(forward.ops), len(forward.outputs) - len(job.targets)
+    handed, targets = forward.outputs[:count], forward.outputs[count:]
+    types = tuple(target.type.packed() for target in targets)
     seeds = tuple(map(Value, types)) if job.is_seeded else ()
     tangents = builder.call(primitives.host, PUBLISH, handed, () if seeds else types) or seeds
     wrt = [receiver.value for receiver in job.receivers]
-    gradients = backpropagate(builder, zip(job.targets, tangents), wrt)
-    given = dict(zip(job.targets, tangents))
-    inner = [gradients.get(value) is not given.get(value) for value in job.watched]
-
+    gradients = backpropagate(builder, zip(targets, tangents), wrt)
     reached = [i for i, value in enumerate(wrt) if value in gradients]
     results = tuple(gradients[wrt[i]] for i in reached)
-    program = run_passes(Program((*forward.inputs, *seeds), builder.ops, results), _PASSES)
-    program, outputs = _with_distinct_outputs(program, forward)
-    program, kept = _with_deliveries(program, reached, job.receivers)
-    return Joint(program, outputs + kept, frozenset(i for i, flag in enumerate(inner) if flag))
+    return replace(
+        forward, inputs=(*forward.inputs, *seeds), ops=builder.ops, outputs=results
+    ), reached
 
 
-def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program, list[Value]]:
-    """Copy outputs that have come to share memory with each other, or with an input."""
-    before, after = forward.storage_roots(), program.storage_roots()
-    at = next(i for i, op in enumerate(program.ops) if op.args.get("request") == PUBLISH)
-    publish, builder = program.ops[at], Builder(program.ops[:at])
-    handed = list(publish.args["operands"])
-    owners = {value: value for value in values_in(program.inputs)}
-    for i, output in enumerate(forward.outputs):
-        if owners.setdefault(after[handed[i]], before[output]) is not before[output]:
-            layout = output.type.packed() if output.type.overlaps else output.type
-            handed[i] = builder.call(primitives.restride, handed[i], layout.strides)
-    publish = Op(publish.operator, {**publish.args, "operands": tuple(handed)}, publish.results)
-    ops = [*builder.ops, publish, *program.ops[at + 1 :]]
-    return program.with_ops(ops), handed[: len(forward.outputs)]
-
-
-def _with_deliveries(
-    program: Program, reached: Sequence[int], receivers: Sequence[Receiver]
-) -> tuple[Program, list[Value]]:
-    """Hand over each of the program's outputs as soon as it exists."""
-    roots = program.storage_roots()
-    position = {value: at for at, op in enumerate(program.ops) for value in op.defined}
-    published = next(i for i, op in enumerate(program.ops) if op.args.get("request") == PUBLISH)
-    readers = Counter(roots[value] for value in program.outputs)
-    readers.update(
-        roots[v] for op in program.ops if not op.operator.view_of for v in op.data_operands
-    )
-
-    def is_spare(gradient: Value) -> bool:
-        root = roots[gradient]
-        is_ours = root in position and not program.ops[position[root]].operator.effect
-        return is_ours and readers[root] == 1 and root.type.nbytes == gradient.type.nbytes
-
-    due: dict[int, list[tuple[int, Value]]] = defaultdict(list)
-    for index, gradient in zip(reached, program.outputs):
-        due[max(position.get(gradient, 0), published)].append((index, gradient))
-    builder, kept = Builder(), []
-    for at, op in enumerate(program.ops):
-        builder.ops.append(op)
-        builder.origin = op.origin
-        for index, gradient in due.get(at, ()):
-            value, keeps, has_hooks = receivers[index]
-            if (keeps or has_hooks) and not gradient.type.is_sparse:
-                # It becomes `.grad` without a copy only if it is laid out like its parameter.
-                strides = (value.type if value.type.is_dense else value.type.packed()).strides
-                if is_spare(gradient) and not (gradient.type.conj or gradient.type.neg):
-                    gradient = builder.with_strides(gradient, strides)
-                else:
-                    gradient = builder.call(primitives.restride, gradient, strides)
-            if keeps:
-                kept.append(gradient)
-            copies = _HOOK_COPIES if has_hooks or gradient.type.is_sparse else 0
-            builder.call(primitives.host, (DELIVER, index, copies), (gradient,), ())
-    return Program(program.inputs, builder.ops, ()), kept
+def passing_gradients_on(ops: list[Op], targets: tuple[Value, ...]) -> set[Value]:
+    """The values that may get a gradient from within the program."""
+    reached, inner = set(targets), set()
+    for op in reversed(ops):
+        if any(value in reached and not value.stop_gradient for value in op.defined):
+            reached.update(op.operands)
+            inner.update(op.operands)
+    return inner

@@ -28,4 +28,4 @@ class Options:
             raise ArgumentError('this lowtide has no fusion; pass fuse="auto" or fuse=False')
         if self.fuse is not False and self.fuse != "auto":
             raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
-        return Compiler(Budget(self.memory), self.static)
+        return Compiler(Budget(self.memory), self.exact, self.static)

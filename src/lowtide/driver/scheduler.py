@@ -13,7 +13,7 @@ from lowtide.planner.search import NO_SEARCH, QUICK, frontier
 
 LOWEST_SLOWDOWN = 3.0
 """The most time that "min" may take, as a multiple of the time with nothing recomputed."""
-_MOST_ORDERS = 256
+_MOST_ORDERS = 48
 
 _frontiers: BoundedCache[list[Schedule]] = BoundedCache(16)
 
@@ -29,28 +29,26 @@ class Scheduler:
     def __init__(self) -> None:
         self._orders: BoundedCache[list[np.ndarray]] = BoundedCache(16)
 
-    def within(self, graph: Graph, room: float, plain: Schedule) -> Schedule:
+    def within(self, graph: Graph, room: float, plain: Schedule, hurry: bool) -> Schedule:
         """The fastest schedule that fits `room`; if none does, the one with the lowest peak."""
         if plain.peak <= room:
-            if self._orders.get(graph.structure) is None:
-                self._orders.put(graph.structure, [])
             return plain
-        for front in self._frontiers(graph, plain):
+        for front in self._frontiers(graph, plain, hurry):
             if fitting := [schedule for schedule in front if schedule.peak <= room]:
                 return fitting[-1]
         return front[0]
 
-    def lowest(self, graph: Graph, plain: Schedule) -> Schedule:
-        front = next(self._frontiers(graph, plain))
-        return next(each for each in front if each.cost <= LOWEST_SLOWDOWN * plain.cost)
+    def lowest(self, graph: Graph, plain: Schedule, slowdown: float, hurry: bool) -> Schedule:
+        front = next(self._frontiers(graph, plain, hurry))
+        return next(each for each in front if each.cost <= max(slowdown, 1) * plain.cost)
 
-    def _frontiers(self, graph: Graph, plain: Schedule) -> Iterator[list[Schedule]]:
+    def _frontiers(self, graph: Graph, plain: Schedule, hurry: bool) -> Iterator[list[Schedule]]:
         """Ever better frontiers, at an ever higher price."""
         orders = self._orders.get(graph.structure)
         front = [plain]
-        if orders:
+        if orders and hurry:
             yield (front := pareto([plain, *(Schedule.of(graph, order) for order in orders)]))
-        if orders is not None:
+        if hurry:
             yield (front := self._remember(graph, front + frontier(graph, NO_SEARCH)))
         yield self._remember(graph, front + searched_frontier(graph))
 

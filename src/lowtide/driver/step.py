@@ -14,8 +14,9 @@ from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution
 from lowtide.driver.joint import Job
+from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.options import Options
-from lowtide.driver.plan import Plan
+from lowtide.driver.plan import Plan, Point
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 
@@ -25,6 +26,7 @@ def train_step(
     memory: int | str = "auto",
     *,
     loss: Callable[[Any], Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     fuse: bool | str = "auto",
     exact: bool = False,
     static: bool = False,
@@ -34,8 +36,9 @@ def train_step(
     `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
     output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
     model's Python does the same for arguments of the same shapes, so that it need not run again.
+    With an `optimizer`, each parameter is updated, and its gradient freed, within the step.
     """
-    return TrainStep(model, loss or default_loss, Options(memory, fuse, exact, static))
+    return TrainStep(model, loss or default_loss, optimizer, Options(memory, fuse, exact, static))
 
 
 def default_loss(output: Any) -> Tensor:
@@ -52,13 +55,18 @@ def default_loss(output: Any) -> Tensor:
 
 class TrainStep:
     def __init__(
-        self, model: Callable[..., Any], loss: Callable[[Any], Any], options: Options
+        self,
+        model: Callable[..., Any],
+        loss: Callable[[Any], Any],
+        optimizer: torch.optim.Optimizer | None,
+        options: Options,
     ) -> None:
         if not callable(loss):
             raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
         self._compiler = options.compiler(model)
         self._model = model
         self._loss = loss
+        self._optimizer = None if optimizer is None else PromptOptimizer(optimizer)
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.plan: Plan | None = None
@@ -69,6 +77,14 @@ class TrainStep:
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         try:
             return self._compile(call)[1].plan
+        finally:
+            call.recording.undo()
+
+    def frontier(self, /, *args: Any, **kwargs: Any) -> list[Point]:
+        """Peak against time over all budgets, from the lowest peak up. Changes nothing."""
+        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        try:
+            return call.frontier(self._job(call))
         finally:
             call.recording.undo()
 
@@ -89,12 +105,14 @@ class TrainStep:
                 except BaseException:
                     call.recording.undo()
                     raise
-                backward = _SeededBackward(execution)
+                backward = _SeededBackward(execution, call.tensors, self._optimizer)
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, job.receivers, compiled.deliveries
                 )
             with _torch.no_autocast():
                 end.backward(seed)
+                if self._optimizer:
+                    self._optimizer.finish()
         finally:
             if execution:
                 execution.close()
@@ -122,11 +140,16 @@ class TrainStep:
         own = loss.view_as(loss)  # Even if the model returned a real tensor, this is a placeholder.
         return (own, *result[1:]) if type(result) is tuple else own
 
-    def _compile(self, call: Call) -> tuple[Job, Compiled]:
+    def _job(self, call: Call) -> Job:
         recording = call.recording
         loss = _scalar_in(recording.result)
         index = next(i for i, tensor in enumerate(recording.escaped) if tensor is loss)
-        job = call.job([recording.program.outputs[index]], is_seeded=True)
+        if self._optimizer:
+            self._optimizer.refresh()
+        return call.job([recording.program.outputs[index]], True, self._optimizer)
+
+    def _compile(self, call: Call) -> tuple[Job, Compiled]:
+        job = self._job(call)
         compiled = call.compile(job)
         self.plan = compiled.plan
         return job, compiled
@@ -137,6 +160,10 @@ class TrainStep:
             torch.is_tensor(scale) and scale.numel() == 1
         ):
             raise ArgumentError(f"loss_scale must be a number, not {scale!r}")
+        if self._optimizer and isinstance(scale, Tensor):
+            raise ArgumentError(
+                "optimizer= cannot honour a GradScaler: it checks all gradients before any is used"
+            )
         seed = loss.type.packed().empty()
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
@@ -148,8 +175,18 @@ def _scalar_in(result: Any) -> Any:
 
 
 class _SeededBackward:
-    def __init__(self, execution: Execution) -> None:
-        self.gradients = execution.gradients
+    def __init__(
+        self, execution: Execution, tensors: Sequence[Tensor], optimizer: PromptOptimizer | None
+    ) -> None:
+        self._execution, self._tensors, self._optimizer = execution, tensors, optimizer
+        self._delivered: Sequence[int] = ()
 
     def start(self, tangents: Sequence[Tensor | None]) -> None:
         """The seed was an input."""
+
+    def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
+        """By now, autograd has put the gradients that it was last given into `.grad`."""
+        if self._optimizer:
+            self._optimizer.update(self._tensors[i] for i in self._delivered)
+        self._delivered = receivers
+        return self._execution.gradients(receivers, finish)

@@ -46,6 +46,11 @@ class Builder:
     def full(self, type: TensorType, fill: Any) -> Value:
         return self.call("aten.full", type.shape, fill, dtype=type.dtype, device=type.device)
 
+    def blank(self, type: TensorType) -> Value:
+        """A value for shape-only slots."""
+        options = {"dtype": type.dtype, "device": type.device}
+        return self.call("aten.empty_strided", type.shape, type.strides, **options)
+
     def with_strides(self, value: Value, strides: tuple[int, ...]) -> Value:
         """`value` under other strides: a view if no element moves, else a copy."""
         if value.type.strides == strides:

@@ -22,6 +22,8 @@ class Work(Enum):
     """One pass over operands and results; it needs a workspace at every size or at none."""
     MATMUL = auto()
     CONVOLUTION = auto()
+    SLABS = auto()
+    """A convolution, or its backward, in `slabs` parts."""
     UNKNOWN = auto()
 
 

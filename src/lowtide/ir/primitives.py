@@ -97,6 +97,12 @@ def graft(data: Tensor, carrier: Tensor) -> Tensor:
     return data
 
 
+@primitive(mark=True, view_of="weight")
+def shared(weight: Tensor) -> Tensor:
+    """A half-precision value that many pieces read. Their gradients are added in float32."""
+    return weight
+
+
 def _custom_types(inputs: Any, saved: Any, backward: Any, hooks: Any) -> tuple[Any]:
     return (tuple(value.type for value in backward.inputs[0]),)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowtide.ir.program import NOWHERE, Op, Program, Value
+from lowtide.ir.program import Op, Program, Value
 from lowtide.ir.types import TensorType
 
 HEADER = "lowtide-ir"
@@ -39,8 +39,8 @@ class Printer:
         text = f"{op.operator.name}({', '.join(args)})"
         if op.results:
             text = f"{', '.join(map(self._definition, op.results))} = {text}"
-        if op.origin != NOWHERE:
-            file, line, module = op.origin
+        if op.origin.file or op.origin.module:
+            file, line, module = op.origin[:3]
             text += f" at {json.dumps(file)}:{line}" + f" in {json.dumps(module)}" * bool(module)
         return text
 

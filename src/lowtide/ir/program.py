@@ -40,6 +40,11 @@ class Origin(NamedTuple):
     file: str = ""
     line: int = 0
     module: str = ""
+    region: int = 0
+    """`NEVER_AGAIN`, or the number of a region that is always recomputed."""
+    piece: int = 0
+    """The number of the innermost tile or slice that the op is a part of."""
+    slice: int = 0
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown line"
@@ -47,6 +52,7 @@ class Origin(NamedTuple):
 
 
 NOWHERE = Origin()
+NEVER_AGAIN = -1
 
 
 def values_in(items: Iterable[Any]) -> list[Value]:
@@ -191,12 +197,12 @@ class Program:
         return roots
 
     def key(self, also: tuple[Any, ...] = ()) -> Hashable:
-        """Equal for two programs, and values in them, that differ in names and origins alone."""
+        """Equal for two programs, and values in them, that differ in names and places alone."""
         values = self.values()
         number = {value: i for i, value in enumerate(values)}.__getitem__
         return (
             tuple([(value.type, value.stop_gradient) for value in values]),
-            tuple([(op.signature, *map(number, op.operands)) for op in self.ops]),
+            tuple([(op.signature, op.origin.region, *map(number, op.operands)) for op in self.ops]),
             map_values(number, (self.inputs, self.outputs, tuple(self.writes.items()), also)),
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -49,9 +50,7 @@ class TensorType(NamedTuple):
     @property
     def extent(self) -> int:
         """How many elements lie from the first to the last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
+        return _extent(self.shape, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +80,14 @@ class TensorType(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return self.same_layout(self.packed())
+        return _is_contiguous(self)
+
+    def can_view_as(self, shape: Sequence[int]) -> bool:
+        if self.is_contiguous:
+            return True
+        with _torch.plain_dispatch():
+            blank = self._replace(device=torch.device("meta")).empty()
+            return _torch.storage_id(blank.reshape(shape)) == _torch.storage_id(blank)
 
     def packed(self) -> TensorType:
         return TensorType.contiguous(self.shape, self.dtype, self.device)
@@ -119,3 +125,13 @@ class TensorType(NamedTuple):
         if self.is_sparse:
             text += f" sparse {self.sparse_bytes}"
         return text + " conj" * self.conj + " neg" * self.neg
+
+
+@lru_cache(maxsize=4096)
+def _is_contiguous(type: TensorType) -> bool:
+    return type.same_layout(type.packed())
+
+
+@lru_cache(maxsize=4096)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))

@@ -14,6 +14,7 @@ from lowtide.cost.estimate import allocated
 from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
+from lowtide.ir.program import NEVER_AGAIN
 from lowtide.planner import Graph, Node
 
 _CALLBACK_COPIES = 3
@@ -42,6 +43,8 @@ class StorageGraph:
         """What each buffer holds. None is a token that keeps host requests in order."""
         self.overwritten: dict[Op, str] = {}
         """The slot in which each op may work in place."""
+        self.stale_after: Mapping[Op, Sequence[Value]] = {}
+        """Requests during which the host changes inputs, and those inputs."""
 
     def resident_operands(self, op: Op, tensors: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         """The floating-point operands of `op` that are inputs, or views of them."""
@@ -52,11 +55,8 @@ class StorageGraph:
                 for view in self.view_chain(value, made):
                     args = {slot: substitute(arg, made) for slot, arg in view.args.items()}
                     with _torch.below_autograd():
-                        made.update(
-                            zip(
-                                view.defined, _torch.tree_leaves(kernels.apply(view.operator, args))
-                            )
-                        )
+                        results = kernels.apply(view.operator, args)
+                    made.update(zip(view.defined, _torch.tree_leaves(results)))
                 found[value] = made[value]
         return found
 
@@ -84,11 +84,13 @@ class StorageGraph:
             sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
             buffers = [number[root] for root in roots if root in number]
             workspace = cost.workspace if device_of(op) == self.device else 0
-            node = Node(cost.seconds, sizes, buffers, workspace)
+            once = op.origin.region == NEVER_AGAIN
+            node = Node(cost.seconds, sizes, buffers, workspace, once, slice=op.origin.slice)
             number.update((value, len(self.buffers) + i) for i, value in enumerate(op.defined))
             self.buffers += op.defined
             if op.operator.effect:
-                node = self._host_node(op, node, token)
+                after = [i for value in self.stale_after.get(op, ()) for i in readers[value]]
+                node = self._host_node(op, node, token)._replace(after=after)
                 if len(node.sizes) > len(sizes):
                     token = len(self.buffers)
                     self.buffers.append(None)
@@ -107,15 +109,12 @@ class StorageGraph:
 
     def _host_node(self, op: Op, node: Node, token: int | None) -> Node:
         """Requests keep their order. A callback is an int; a tuple only takes values away, may
-        come at any later time, and ends with the number of copies that the host may make."""
+        come at any later time, and ends with the bytes that the host may allocate."""
         reads = [*node.reads] if token is None else [*node.reads, token]
         request = op.args["request"]
-        handed = sum(
-            max(v.type.nbytes, v.type.numel * v.type.dtype.itemsize * (not v.type.is_sparse))
-            for v in op.operands
-        )
         if isinstance(request, tuple):
-            return Node(node.cost, node.sizes, reads, request[-1] * handed, once=True)
+            return Node(node.cost, node.sizes, reads, request[-1], once=True)
+        handed = sum(max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
         copies = _CALLBACK_COPIES if isinstance(request, int) else 0
         return Node(node.cost, [*node.sizes, 0], reads, copies * handed, once=True)
 

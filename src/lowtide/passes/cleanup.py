@@ -42,7 +42,9 @@ def eliminate_common_subexpressions(program: Program) -> Program:
     def merge(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator.effect or (hooked and not hooked.isdisjoint(op.defined)):
             return None
-        key = (op.signature, *op.operands, *[value.stop_gradient for value in op.defined])
+        # Pieces run at different times, and a marked op must stay what its mark says.
+        place = (op.origin.piece, op.origin.region)
+        key = (op.signature, place, *op.operands, *[value.stop_gradient for value in op.defined])
         earlier = first.setdefault(key, op)
         return None if earlier is op else earlier.defined
 
@@ -57,7 +59,7 @@ def strip_marks(program: Program) -> Program:
 
     def strip(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator.mark:
-            return op.operands[:1] if op.operator is primitives.graft else []
+            return op.operands[:1] if op.operator.view_of else []
         if op.operator in _COPIES and op.operands[0].type == op.defined[0].type:
             return op.operands[:1]
         return None

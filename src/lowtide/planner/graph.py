@@ -24,6 +24,10 @@ class Node(NamedTuple):
     once: bool = False
     overwrites: int | None = None
     """A buffer among `reads` that becomes one of the node's own, if this is its last read."""
+    slice: int = 0
+    """The number of the slice of the batch that the node works on, if any."""
+    after: Sequence[int] = ()
+    """Nodes whose every run this one waits for. It must make nothing, and run once."""
 
 
 class Graph:
@@ -45,6 +49,9 @@ class Graph:
         self.overwrites = (wanted[self.reader] == self.read) & ~self.kept[self.read]
         self.once = np.array([node.once for node in nodes], dtype=bool)
         self.once[self.producer[self.kept]] = True
+        self.slice = _integers([node.slice for node in nodes])
+        self.waiter = _integers([i for i, node in enumerate(nodes) for _ in node.after])
+        self.awaited = _integers([other for node in nodes for other in node.after])
 
     def __len__(self) -> int:
         return len(self.cost)
@@ -52,7 +59,7 @@ class Graph:
     @cached_property
     def structure(self) -> bytes:
         """Equal for graphs that have the same valid schedules."""
-        return _digest(self.first_write, self.first_read, self.read, self.once)
+        return _digest(self.first_write, self.first_read, self.read, self.once, self.awaited)
 
     @cached_property
     def identity(self) -> bytes:

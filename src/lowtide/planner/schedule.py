@@ -19,7 +19,7 @@ class Schedule(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, order: Sequence[int] | np.ndarray) -> Schedule:
-        order = np.asarray(order, dtype=np.int32)
+        order = _with_waits(graph, np.asarray(order, dtype=np.int32))
         # Summed by node, so that the cost does not depend on the order.
         cost = float(np.bincount(order, minlength=len(graph)) @ graph.cost)
         return Schedule(order, int(Timeline(graph, order).memory.max(initial=0)), cost)
@@ -62,6 +62,16 @@ class Timeline:
 
     def alive_at(self, step: int) -> Integers:
         return self.buffer[(self.born <= step) & (step <= self.last_use)]
+
+
+def _with_waits(graph: Graph, order: np.ndarray) -> np.ndarray:
+    """`order`, with each node that waits for others moved behind them."""
+    if not len(graph.waiter):
+        return order
+    last_run, places = np.zeros(len(graph), dtype=np.int64), np.arange(len(order), dtype=float)
+    last_run[order] = np.arange(len(order))
+    np.maximum.at(places, last_run[graph.waiter], last_run[graph.awaited] + 0.5)
+    return order[np.argsort(places, kind="stable")]
 
 
 def _spans(first: Integers, order: np.ndarray) -> tuple[Integers, Integers]:

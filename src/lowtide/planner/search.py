@@ -13,6 +13,7 @@ import numpy as np
 
 from lowtide.planner.anneal import Settings, anneal
 from lowtide.planner.graph import Graph
+from lowtide.planner.phases import frontier_by_phases, phase_ends
 from lowtide.planner.schedule import Schedule, pareto
 from lowtide.planner.seeds import seeds
 
@@ -26,15 +27,20 @@ _TEMPERS = ((0.4, 20.0), (0.03, 3.0))
 _PATIENCE = 3
 
 
-def frontier(graph: Graph, effort: int, slowdown: float = math.inf) -> list[Schedule]:
+def frontier(graph: Graph, effort: float, slowdown: float = math.inf) -> list[Schedule]:
     """From the lowest peak up. The search for lower peaks ends at `slowdown` times the cost."""
     plain = Schedule.plain(graph)
     if plain.peak <= graph.floor:
         return [plain]
+    if ends := phase_ends(graph):
+        found = frontier_by_phases(
+            graph, ends, lambda phase, share: frontier(phase, effort * share, slowdown)
+        )
+        return pareto([plain, *found])
     front = pareto([plain, *seeds(graph)])
     if not effort:
         return front
-    work = effort * min(_WORK_PER_EFFORT, _WORK_PER_NODE * len(graph))
+    work = int(effort * min(_WORK_PER_EFFORT, _WORK_PER_NODE * len(graph)))
     with ThreadPoolExecutor(len(_TEMPERS), thread_name_prefix="lowtide-plan") as pool:
         return _Sweeps(graph, front, pool).run(plain, work, slowdown)
 

@@ -13,6 +13,8 @@ from lowtide import _torch
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, values_in
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, new_values, types_of
 from lowtide.ir.operators import Arguments
+from lowtide.ir.program import NEVER_AGAIN
+from lowtide.marks import Region, current_region
 from lowtide.record.draws import Draws
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
@@ -45,6 +47,7 @@ class Recorder(Tracer):
         """Real tensors without a gradient that were overwritten by something with one."""
         self.seen_by_python: list[Read] = []
         self._module_paths = module_paths
+        self._regions: dict[Region, int] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
         self._tracking = False
         """Whether autograd is recording the current op."""
@@ -71,7 +74,11 @@ class Recorder(Tracer):
 
     def prepare_op(self) -> None:
         self.gradients.settle()
-        self.builder.origin = current_origin(self._module_paths)
+        origin = current_origin(self._module_paths)
+        if region := current_region():
+            number = self._regions.setdefault(region, len(self._regions) + 1)
+            origin = origin._replace(region=number if region.always else NEVER_AGAIN)
+        self.builder.origin = origin
         self._tracking, self._wanted = torch.is_grad_enabled(), 0
 
     def handler(self, func: Any) -> Handler:

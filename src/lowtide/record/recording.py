@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
+from lowtide.marks import own_regions
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.opaque import record_backward
 from lowtide.record.origins import refusal
@@ -65,7 +66,7 @@ def record(
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
     try:
-        with recording_settings(), _watched_modules(model, rollback) as module_paths:
+        with recording_settings(), own_regions(), _watched_modules(model, rollback) as module_paths:
             rollback.watch([*args, *kwargs.values()])
             with closing(Recorder(evaluate, rollback, module_paths)) as recorder:
                 return _record(function, args, kwargs, recorder)

@@ -1,0 +1,98 @@
+"""The requests through which a step hands its results to the host."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
+
+PUBLISH = "publish"
+"""Hands over the forward's results and, unless seeded, gets their gradients."""
+DELIVER = "deliver"
+"""`(DELIVER, receiver, bytes)` hands over a gradient; the host may allocate so many bytes."""
+
+_HOOK_COPIES = 3
+
+
+class Receiver(NamedTuple):
+    """A tensor that wants a gradient."""
+
+    value: Value
+    keeps: bool
+    """The gradient outlives the step, for it is neither added into an existing one nor used up."""
+    has_hooks: bool
+    stepped: tuple[Value, ...] = ()
+    """The inputs that an optimizer changes as soon as this gradient is delivered."""
+    step_bytes: int = 0
+
+
+def publication(program: Program) -> int:
+    return next(at for at, op in enumerate(program.ops) if op.args.get("request") == PUBLISH)
+
+
+def with_handovers(
+    program: Program, forward: Program, receivers: Sequence[tuple[int, Receiver]]
+) -> tuple[Program, list[Value]]:
+    """`program` with its outputs delivered instead, and the values that the host keeps."""
+    program, outputs = _with_distinct_outputs(program, forward)
+    program, gradients = _with_deliveries(program, receivers)
+    return program, outputs + gradients
+
+
+def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program, list[Value]]:
+    """Copy outputs that have come to share memory with each other, or with an input."""
+    before, after, at = forward.storage_roots(), program.storage_roots(), publication(program)
+    publish, builder = program.ops[at], Builder(program.ops[:at])
+    handed = list(publish.args["operands"])
+    owners = {value: value for value in values_in(program.inputs)}
+    for i, output in enumerate(forward.outputs):
+        if owners.setdefault(after[handed[i]], before[output]) is not before[output]:
+            layout = output.type.packed() if output.type.overlaps else output.type
+            handed[i] = builder.call(primitives.restride, handed[i], layout.strides)
+    publish = Op(publish.operator, {**publish.args, "operands": tuple(handed)}, publish.results)
+    ops = [*builder.ops, publish, *program.ops[at + 1 :]]
+    return program.with_ops(ops), handed[: len(forward.outputs)]
+
+
+def _with_deliveries(
+    program: Program, receivers: Sequence[tuple[int, Receiver]]
+) -> tuple[Program, list[Value]]:
+    """Hand over each of the program's outputs as soon as it exists."""
+    roots, published = program.storage_roots(), publication(program)
+    position = {value: at for at, op in enumerate(program.ops) for value in op.defined}
+    readers = Counter(roots[value] for value in program.outputs)
+    readers.update(
+        roots[v] for op in program.ops if not op.operator.view_of for v in op.data_operands
+    )
+
+    def is_spare(gradient: Value) -> bool:
+        root = roots[gradient]
+        is_ours = root in position and not program.ops[position[root]].operator.effect
+        is_plain = not (gradient.type.conj or gradient.type.neg)
+        is_all = root.type.nbytes == gradient.type.nbytes
+        return is_ours and is_plain and is_all and readers[root] == 1
+
+    due: dict[int, list[tuple[int, Receiver, Value]]] = defaultdict(list)
+    for (index, receiver), gradient in zip(receivers, program.outputs):
+        due[max(position.get(gradient, 0), published)].append((index, receiver, gradient))
+    builder, kept = Builder(), []
+    for at, op in enumerate(program.ops):
+        builder.ops.append(op)
+        builder.origin = op.origin
+        for index, receiver, gradient in due.get(at, ()):
+            kind, is_sparse = receiver.value.type, gradient.type.is_sparse
+            if (receiver.keeps or receiver.has_hooks or receiver.stepped) and not is_sparse:
+                # It becomes `.grad` without a copy only if it is laid out like its parameter.
+                strides = (kind if kind.is_dense else kind.packed()).strides
+                if is_spare(gradient):
+                    gradient = builder.with_strides(gradient, strides)
+                else:
+                    gradient = builder.call(primitives.restride, gradient, strides)
+            if receiver.keeps:
+                kept.append(gradient)
+            copies = _HOOK_COPIES * gradient.type.nbytes * (receiver.has_hooks or is_sparse)
+            request = (DELIVER, index, copies + receiver.step_bytes)
+            builder.call(primitives.host, request, (gradient,), ())
+    return Program(program.inputs, builder.ops, ()), kept

@@ -1,0 +1,122 @@
+"""Steps an optimizer one parameter at a time, as each gradient is complete."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from lowtide import _torch
+from lowtide.errors import ArgumentError
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
+)
+"""These update each element on its own, so that a large parameter can go a part at a time."""
+_PART_BYTES = 2 << 20
+_TEMPORARIES = 6
+"""The most tensors like its parameter that an update is taken to need."""
+_GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
+
+
+class PromptOptimizer:
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        if not isinstance(optimizer, optim.Optimizer):
+            raise ArgumentError(f"optimizer= must be an Optimizer, not {type(optimizer).__name__}")
+        self._optimizer = optimizer
+        self._groups: dict[int, dict[str, Any]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look at the optimizer anew, and refuse what needs all gradients at once."""
+        optimizer = self._optimizer
+        options = [
+            key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in optimizer.param_groups)
+        ]
+        if isinstance(optimizer, optim.LBFGS):
+            raise _refusal("LBFGS")
+        if options:
+            raise _refusal(f"global-norm clipping ({options[0]})")
+        if _torch.has_step_hooks(optimizer):
+            raise _refusal("a hook on the optimizer's step, as for global-norm clipping")
+        self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+
+    def workspace(self, parameter: Tensor) -> int | None:
+        """What an update allocates, its lasting state aside; None for a stranger."""
+        if id(parameter) not in self._groups:
+            return None
+        rows = self._rows_per_part(parameter)
+        size = parameter.nbytes if rows is None else rows * parameter.nbytes // len(parameter)
+        return _TEMPORARIES * size + 256
+
+    def _rows_per_part(self, parameter: Tensor) -> int | None:
+        is_fused = self._groups[id(parameter)].get("fused")
+        if type(self._optimizer) not in _ELEMENTWISE or is_fused or parameter.nbytes <= _PART_BYTES:
+            return None
+        return max(_PART_BYTES * len(parameter) // parameter.nbytes, 1)
+
+    def finish(self) -> None:
+        """Use the gradients that are left, such as those from before the step."""
+        self.update([p for group in self._optimizer.param_groups for p in group["params"]])
+
+    def update(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if id(parameter) not in self._groups or parameter.grad is None:
+                continue
+            rows = self._rows_per_part(parameter)
+            if rows is None or parameter.grad.is_sparse:
+                self._step(parameter, self._groups[id(parameter)])
+            else:
+                self._step_in_parts(parameter, parameter.grad, rows)
+            parameter.grad = None
+
+    def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        optimizer = self._optimizer
+        groups, members = optimizer.param_groups, group["params"]
+        optimizer.param_groups, group["params"] = [group], [parameter]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups, group["params"] = groups, members
+
+    def _step_in_parts(self, parameter: Tensor, gradient: Tensor, rows: int) -> None:
+        states = self._optimizer.state
+        before, after = dict(states[parameter]), states[parameter]
+        for first in range(0, len(parameter), rows):
+            span = slice(first, first + rows)
+            part = parameter.detach()[span]
+            part.grad = gradient[span]
+            # Counters, unlike moments, must move once for the whole parameter.
+            given = {key: _part_of(entry, span) for key, entry in before.items()}
+            states[part] = dict(given)
+            try:
+                self._step(part, self._groups[id(parameter)])
+            finally:
+                state = states.pop(part)
+            for key, entry in state.items():
+                if not _is_elementwise(entry):
+                    after[key] = entry
+                elif entry is not given.get(key):
+                    if not _is_elementwise(after.get(key)):
+                        after[key] = torch.empty_like(parameter, dtype=entry.dtype)
+                    after[key][span] = entry
+
+
+def _is_elementwise(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dim() > 0
+
+
+def _part_of(entry: Any, span: slice) -> Any:
+    if _is_elementwise(entry):
+        return entry[span]
+    return entry.clone() if isinstance(entry, Tensor) else entry
+
+
+def _refusal(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"optimizer= cannot honour {what}: that needs all gradients at once, and each is used and "
+        "freed as soon as it exists. Step the optimizer after the call instead."
+    )

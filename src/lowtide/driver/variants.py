@@ -1,0 +1,164 @@
+"""Which way to split a step. This follows from bytes and operation counts, never from timings,
+so that every run, and every rank, rounds alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from lowtide.cost.estimate import likely
+from lowtide.driver import joint
+from lowtide.driver.handover import DELIVER
+from lowtide.driver.scheduler import LOWEST_SLOWDOWN
+from lowtide.ir import Op, Program
+from lowtide.ir.kernels import result_device
+from lowtide.lower import StorageGraph
+from lowtide.planner import Schedule
+from lowtide.planner.search import NO_SEARCH, frontier
+from lowtide.split import WHOLE, Split
+from lowtide.split.recipe import batch_size, storage_bytes
+
+_WORTH_SPLITTING = 0.03
+"""More pieces must save this share of the time."""
+_WORTH_LOWERING = 0.05
+"""For "min", more pieces must save this share of the peak."""
+_MOST_FORWARD_OPS = 12_000
+"""Slices are unrolled, and compiling takes time for each op."""
+_SMALLEST_TILE = 4 << 10
+_TILES_IN_THE_ROOM = 4
+_HALVINGS = 3
+
+
+class Variant(NamedTuple):
+    split: Split
+    compact: bool
+    joint: joint.Joint
+    storage: StorageGraph
+
+
+class Variants:
+    """The programs that would do one job."""
+
+    def __init__(self, job: joint.Job) -> None:
+        self._job = job
+        self._built: dict[tuple[Split, bool], Variant] = {}
+        self._outlooks: dict[Split, list[Schedule]] = {}
+        sizes = [storage_bytes(op) for op in job.needed.ops]
+        self.activation_bytes, self._largest = max(sum(sizes), 1), max(sizes, default=0)
+
+    def get(self, split: Split, compact: bool = False) -> Variant:
+        if (split, compact) not in self._built:
+            built = joint.build(self._job, split, compact)
+            storage = StorageGraph(built.program, main_device(built.program), built.kept)
+            storage.stale_after = {
+                op: self._job.receivers[op.args["request"][1]].stepped
+                for op in storage.nodes
+                if _is_delivery(op)
+            }
+            self._built[split, compact] = Variant(split, compact, built, storage)
+        return self._built[split, compact]
+
+    @cached_property
+    def plain(self) -> Schedule:
+        """An estimate of the step with nothing split or recomputed."""
+        storage = self.get(WHOLE).storage
+        return Schedule.plain(storage.graph([likely(op) for op in storage.nodes]))
+
+    def _outlook(self, split: Split) -> list[Schedule]:
+        if split not in self._outlooks:
+            storage = self.get(split).storage
+            graph = storage.graph([likely(op) for op in storage.nodes])
+            self._outlooks[split] = frontier(graph, NO_SEARCH)
+        return self._outlooks[split]
+
+    def _cost(self, split: Split, room: float) -> float:
+        return min((s.cost for s in self._outlook(split) if s.peak <= room), default=math.inf)
+
+    def _slicings(self, factor: int) -> Iterator[int]:
+        """Rising numbers of slices, as even as they can be."""
+        yield 1
+        batch, wanted, last = batch_size(self._job.needed), 1, 1
+        most = min(batch, _MOST_FORWARD_OPS // (len(self._job.needed.ops) + 1))
+        while wanted < most:
+            wanted = min(wanted * factor, most)
+            if (slices := -(-batch // -(-batch // wanted))) > last:
+                yield (last := slices)
+
+    def _tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
+        """Ever smaller tiles. Only slices leave anything to try without tiles."""
+        size, largest = 1 << int(math.log2(max(first, 1))), self._largest // slices
+        if size >= largest and slices > 1:
+            yield Split(slices)
+        while size >= largest and size:
+            size //= 2
+        for _ in range(_HALVINGS):
+            if size >= _SMALLEST_TILE:
+                yield Split(slices, size)
+            size //= factor
+
+    def ranked(self, room: float) -> list[Split]:
+        """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
+        if self.plain.peak <= room:
+            return [WHOLE]
+        costs = {WHOLE: self._cost(WHOLE, room)}
+        good_enough, best = (1 + _WORTH_SPLITTING) * self.plain.cost, WHOLE
+        storage = self.get(WHOLE).storage
+        spare = room - sum(value.type.nbytes for value in storage.kept)
+        if costs[WHOLE] <= good_enough or spare <= 0:
+            return [WHOLE]
+        for slices in self._slicings(2):
+            earlier, previous = best, math.inf
+            for split in self._tilings(slices, spare / _TILES_IN_THE_ROOM, 2):
+                costs[split] = cost = self._cost(split, room)
+                if cost < (1 - _WORTH_SPLITTING) * costs[best]:
+                    best = split
+                if cost <= good_enough or (
+                    cost >= (1 - _WORTH_SPLITTING) * previous and cost < math.inf
+                ):
+                    break
+                previous = cost
+            is_stuck = slices > 2 and best == earlier and costs[best] < math.inf
+            if costs[best] <= good_enough or is_stuck:
+                break
+        fitting = [split for split, cost in costs.items() if cost < math.inf]
+        others = sorted(fitting, key=costs.__getitem__)[:2]
+        return list(dict.fromkeys([best, *others, WHOLE]))
+
+    @cached_property
+    def lowest(self) -> Split:
+        def peak(split: Split) -> float:
+            allowed = LOWEST_SLOWDOWN * self.plain.cost
+            return min(
+                (s.peak for s in self._outlook(split) if s.cost <= allowed), default=math.inf
+            )
+
+        best = WHOLE
+        for slices in self._slicings(4):
+            earlier, previous = best, math.inf
+            for split in self._tilings(slices, self._largest, 4):
+                if peak(split) < (1 - _WORTH_LOWERING) * peak(best):
+                    best = split
+                if peak(split) >= (1 - _WORTH_LOWERING) * previous:
+                    break
+                previous = peak(split)
+            if slices > 1 and best == earlier:
+                break
+        return best
+
+    def slowdown(self, split: Split) -> float:
+        """The time of this split over the whole step's, with nothing recomputed."""
+        return self._outlook(split)[-1].cost / self.plain.cost if split != WHOLE else 1.0
+
+
+def main_device(program: Program) -> torch.device:
+    """The budget is for the accelerator, if the program uses one."""
+    return result_device([value.type for op in program.ops for value in op.defined])
+
+
+def _is_delivery(op: Op) -> bool:
+    request = op.args.get("request") if op.operator.effect else None
+    return isinstance(request, tuple) and request[0] == DELIVER

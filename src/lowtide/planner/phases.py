@@ -1,0 +1,77 @@
+"""Plans a graph that runs in slices one slice at a time, and equal slices once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lowtide.planner.graph import Graph, Node
+from lowtide.planner.schedule import Schedule, Timeline, pareto
+
+_MOST_STRAY_COST = 0.1
+_MOST_POINTS = 96
+
+
+def phase_ends(graph: Graph) -> list[int]:
+    """Where each slice ends; nothing if they do not run one after another."""
+    last = {number: at + 1 for at, number in enumerate(graph.slice.tolist()) if number}
+    ends = sorted(last.values())
+    for start, end in zip([0, *ends], ends):
+        slices, costs = graph.slice[start:end], graph.cost[start:end]
+        if costs[(slices != 0) & (slices != slices[-1])].sum() > _MOST_STRAY_COST * costs.sum():
+            return []
+    return [*ends[:-1], len(graph)] if len(ends) > 1 else []
+
+
+def frontier_by_phases(
+    graph: Graph, ends: list[int], search: Callable[[Graph, float], list[Schedule]]
+) -> list[Schedule]:
+    """`search` is given a phase, and its share of the effort."""
+    life, starts = Timeline(graph, np.arange(len(graph))), [0, *ends[:-1]]
+    phases = [_phase(graph, life.last_use, start, end) for start, end in zip(starts, ends)]
+    distinct = {phase.identity: phase for phase, _ in phases}
+    fronts = {key: search(phase, 1 / len(distinct)) for key, phase in distinct.items()}
+    peaks = [
+        np.array([each.peak for each in fronts[phase.identity]]) + passing
+        for phase, passing in phases
+    ]
+    targets = np.unique(np.maximum(np.concatenate(peaks), max(each[0] for each in peaks)))
+    chosen = np.unique(np.linspace(0, len(targets) - 1, _MOST_POINTS).astype(int))
+
+    def within(target: int) -> Schedule:
+        parts = []
+        for (phase, _), start, own in zip(phases, starts, peaks):
+            order = fronts[phase.identity][np.searchsorted(own, target, "right") - 1].order
+            parts.append(order[order > 0] + start - 1)
+        return Schedule.of(graph, np.concatenate(parts))
+
+    return pareto(map(within, targets[chosen]))
+
+
+def _phase(graph: Graph, last_use: np.ndarray, start: int, end: int) -> tuple[Graph, int]:
+    """The nodes in the range, after one that makes what they read, and the bytes that pass by."""
+    edges = slice(graph.first_read[start], graph.first_read[end])
+    first, last = graph.first_write[start], graph.first_write[end]
+    incoming = list(dict.fromkeys(b for b in graph.read[edges].tolist() if b < first))
+    buffers = np.array([*incoming, *range(first, last)], dtype=np.int64)
+    number = np.zeros(len(graph.size), dtype=np.int64)
+    number[buffers] = 1 + np.arange(len(buffers))  # Buffer 0 keeps the first node first.
+
+    nodes = [Node(0.0, [0, *graph.size[incoming].tolist()], once=True)]
+    for node in range(start, end):
+        own = slice(graph.first_read[node], graph.first_read[node + 1])
+        reads = number[graph.read[own]]
+        nodes.append(
+            Node(
+                graph.cost[node],
+                graph.size[graph.first_write[node] : graph.first_write[node + 1]].tolist(),
+                reads.tolist() or [0],
+                graph.workspace[node],
+                graph.once[node],
+                next(iter(reads[graph.overwrites[own]]), None),
+            )
+        )
+    outliving = last_use >= end
+    passing = graph.size[:first][outliving[:first] & (number[:first] == 0)].sum()
+    return Graph(nodes, number[buffers[outliving[buffers]]].tolist()), int(passing)

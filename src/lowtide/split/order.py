@@ -1,0 +1,45 @@
+"""Runs each piece's backward right after its forward, where nothing else comes between."""
+
+from __future__ import annotations
+
+from lowtide.ir import Op, Program, Value
+
+
+def interleave(program: Program, boundary: int) -> Program:
+    """The backward, which begins at `boundary`, keeps its order and calls for the forward's ops.
+
+    Once a piece is called for, or from the start for ops in no piece, each op runs when it can.
+    """
+    waiting = program.ops[:boundary]
+    unmade = {value: op for op in waiting for value in op.defined}
+    opened = {0}
+    ops: list[Op] = []
+
+    def make(values: list[Value]) -> None:
+        called: set[Op] = set()
+        while values:
+            if (op := unmade.get(values.pop())) and op not in called:
+                called.add(op)
+                opened.add(op.origin.piece)
+                values += op.operands
+        left = []
+        for op in waiting:
+            if op in called or (
+                op.origin.piece in opened and unmade.keys().isdisjoint(op.operands)
+            ):
+                ops.append(op)
+                for value in op.defined:
+                    del unmade[value]
+            else:
+                left.append(op)
+        waiting[:] = left
+
+    make([])
+    for op in program.ops[boundary:]:
+        if op.operator.effect and waiting:  # The host is asked in the program's order.
+            make(list(unmade))
+        elif not unmade.keys().isdisjoint(op.operands):
+            make(list(op.operands))
+        ops.append(op)
+    make(list(unmade))
+    return program.with_ops(ops)

@@ -1,0 +1,211 @@
+"""Finds the regions that a `Split` asks for, and tiles them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from lowtide.autodiff.reverse import reached_from
+from lowtide.autodiff.templates import registered_rules
+from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
+from lowtide.ir.operators import RNG
+from lowtide.split.cuts import Cut, Passage
+from lowtide.split.prepare import prepare
+from lowtide.split.regions import Admits, Region, find_region, is_closed
+from lowtide.split.tiles import TRANSPOSES, Tiler
+
+_LEAST_COVERAGE = 0.75
+"""The share of the activations that slices of the whole step must cut."""
+_MOST_SEEDS = 16
+_LOOKAHEAD = 48
+_MOST_TILES = 64
+_MINOR_SHARE = 32
+
+
+class Split(NamedTuple):
+    slices: int = 1
+    """The whole step runs in so many slices of its batch, if it has a batch that large."""
+    tile_bytes: int | None = None
+    """Tensors larger than this are then cut down to it."""
+
+
+WHOLE = Split()
+
+
+class Piece(NamedTuple):
+    """What was split, for people to read."""
+
+    origin: Origin | None
+    """None for the whole step."""
+    pieces: int
+    units: int
+
+
+def split_forward(forward: Program, split: Split) -> tuple[Program, list[Piece]]:
+    """A program with the same outputs, which must include all values that are still needed."""
+    if any(op.operator is primitives.overwritten for op in forward.ops):
+        return forward, []
+    splitter = _Splitter(prepare(forward))
+    if split.slices > 1:
+        splitter.slice_batch(split.slices)
+    if split.tile_bytes:
+        splitter.tile(split.tile_bytes)
+    return splitter.program, splitter.pieces
+
+
+def batch_size(forward: Program) -> int:
+    """The length of the axis along which the whole step is separable; 1 if there is none."""
+    region = _Splitter(prepare(forward)).batch_region()
+    return region.units if region else 1
+
+
+def storage_bytes(op: Op) -> int:
+    is_blank = op.operator.name == "aten.empty_strided"
+    is_free = op.operator.view_of or op.operator.mark or is_blank
+    return 0 if is_free else sum(value.type.nbytes for value in op.defined)
+
+
+def _seeds(ops: Iterable[tuple[int, Op]]) -> Iterator[tuple[int, Cut]]:
+    """Each axis of the first result of each shape."""
+    seen = set()
+    for at, op in ops:
+        if op.defined and (shape := op.defined[0].type.shape) not in seen:
+            seen.add(shape)
+            yield from ((at, Cut(dim, 1, size)) for dim, size in enumerate(shape) if size > 1)
+
+
+class _Splitter:
+    def __init__(self, forward: Program) -> None:
+        self.program = forward.with_ops(list(forward.ops))
+        self.pieces: list[Piece] = []
+        self._ops = self.program.ops
+        self._reads = Counter([*values_in(forward.outputs), *forward.writes.values()])
+        self._transposes: dict[Value, Op] = {}
+        self._hooked = {op.args["value"] for op in self._ops if op.operator is primitives.hook}
+        self._note(self._ops)
+        self._numbers = itertools.count(1)
+        self._settled: set[Op] = set()
+        """Ops that join no region."""
+        self._settle_minor_ops()
+
+    def _note(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            self._reads.update(op.operands)
+            if op.operator in TRANSPOSES:
+                (result,) = op.defined
+                if not result.stop_gradient and result not in self._hooked:
+                    self._transposes[result] = op
+
+    def _settle_minor_ops(self) -> None:
+        """Counts of labels and the like stay whole: every piece's backward needs them."""
+        small = max(map(storage_bytes, self._ops), default=0) // _MINOR_SHARE
+        inputs = values_in(self.program.inputs)
+        minor = set(inputs) - reached_from([], inputs)
+        for op in self._ops:
+            if op.operands and minor.issuperset(op.operands) and RNG not in op.args:
+                is_exact = not any(value.type.is_inexact for value in op.defined)
+                if storage_bytes(op) <= (4 * small if is_exact else small):
+                    minor.update(op.defined)
+                    self._settled.add(op)
+            elif not op.operands and 0 < storage_bytes(op) <= small:
+                minor.update(op.defined)
+                self._settled.add(op)
+
+    def _find(self, at: int, cut: Cut, admits: Admits) -> Region | None:
+        def is_free(op: Op, way: Passage) -> bool:
+            # A rule that someone registered may couple what the kernel does not.
+            return (
+                op not in self._settled and op.operator not in registered_rules and admits(op, way)
+            )
+
+        region = find_region(self._ops, self._reads, at, 0, cut, is_free)
+        return region if region and is_closed(self._ops, region) else None
+
+    def _gain(self, region: Region) -> int:
+        """The bytes that need no longer exist whole, less those that now exist many times."""
+        outside = set(region.read_outside(self._reads))
+        for op in reversed(self._ops[region.first : region.last + 1]):
+            if op in region.members and op.operator.view_of and not outside.isdisjoint(op.defined):
+                outside.update(op.operands)
+        return sum(
+            storage_bytes(op) * (1 if any(way.results) and outside.isdisjoint(op.defined) else -1)
+            for op, way in region.members.items()
+        )
+
+    def _apply(self, region: Region, pieces: int, is_batch: bool) -> None:
+        numbers = [next(self._numbers) for _ in range(pieces)]
+
+        @cache
+        def tag(origin: Origin, i: int) -> Origin:
+            return origin._replace(piece=numbers[i], slice=numbers[i] if is_batch else origin.slice)
+
+        span = self._ops[region.first : region.last + 1]
+        outside = region.read_outside(self._reads)
+        new = Tiler(region, pieces, self._transposes).run(span, outside, tag)
+        self._reads.subtract(value for op in span for value in op.operands)
+        self._note(new)
+        self._ops[region.first : region.last + 1] = new
+        old = set(span)
+        self._settled.update(op for op in new if op.origin.piece not in numbers and op not in old)
+        largest = max(region.members, key=storage_bytes)
+        self.pieces.append(Piece(None if is_batch else largest.origin, pieces, region.units))
+
+    def batch_region(self) -> Region | None:
+        total = sum(map(storage_bytes, self._ops))
+        sized = [(at, op) for at, op in enumerate(self._ops) if op.defined and op.operands]
+        sized.sort(key=lambda pair: -pair[1].defined[0].type.nbytes)
+        # Views of weights are large too, and lead nowhere.
+        made = {value for op in self._ops if storage_bytes(op) for value in op.defined}
+        seeds = _seeds(
+            pair for pair in sized if storage_bytes(pair[1]) or pair[1].operands[0] in made
+        )
+        for at, cut in itertools.islice(seeds, _MOST_SEEDS):
+            region = self._find(at, cut, lambda op, way: True)
+            if region and self._gain(region) >= _LEAST_COVERAGE * total:
+                return region
+        return None
+
+    def slice_batch(self, slices: int) -> None:
+        if region := self.batch_region():
+            self._apply(region, min(slices, region.units), is_batch=True)
+
+    def tile(self, limit: int) -> None:
+        def is_large(op: Op, way: Passage) -> bool:
+            pairs = zip((*op.operands, *op.defined), (*way.operands, *way.results))
+            return any(cut and value.type.nbytes > limit for value, cut in pairs)
+
+        def pieces(region: Region) -> int:
+            largest = max(value.type.nbytes for value, cut in region.cuts.items() if cut)
+            units_each = limit * region.units / largest
+            wanted = region.units / (math.floor(units_each) or units_each)
+            return min(max(math.ceil(wanted), 2), _MOST_TILES)
+
+        def merit(region: Region) -> tuple[int, bool, bool]:
+            is_plain = all(cut.outer == 1 for cut in region.cuts.values() if cut)
+            return self._gain(region), region.units >= pieces(region), is_plain
+
+        at, tried = 0, set()
+        while at < len(self._ops):
+            op = self._ops[at]
+            if op in tried or not (storage_bytes(op) and op.defined[0].type.nbytes > limit):
+                at += 1
+                continue
+            tried.add(op)
+            seeds = itertools.islice(_seeds(self._large_followers(at, limit)), _MOST_SEEDS)
+            found = (self._find(*seed, is_large) for seed in seeds)
+            best = max(filter(None, found), key=merit, default=None)
+            if best and self._gain(best) > 0:
+                self._apply(best, min(pieces(best), best.units), is_batch=False)
+                at = min(at, best.first)
+
+    def _large_followers(self, first: int, limit: int) -> Iterator[tuple[int, Op]]:
+        large: set[Value] = set()
+        for at, op in enumerate(self._ops[first : first + _LOOKAHEAD], first):
+            follows = at == first or not large.isdisjoint(op.operands)
+            if follows and op.defined and op.defined[0].type.nbytes > limit:
+                large.update(op.defined)
+                yield at, op

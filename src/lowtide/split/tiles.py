@@ -1,0 +1,164 @@
+"""Replaces a region by one copy of it for each piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lowtide.ir import Builder, Op, Origin, Value, operator, primitives
+from lowtide.ir.program import map_values
+from lowtide.split.axes import MEAN, RESHAPES
+from lowtide.split.cuts import Cut, Passage
+from lowtide.split.regions import Region
+
+TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
+Tag = Callable[[Origin, int], Origin]
+"""The origin of an op's copy in piece number i."""
+
+
+def shares(units: int, pieces: int) -> list[int]:
+    return [units // pieces + (i < units % pieces) for i in range(pieces)]
+
+
+class Tiler:
+    """Values that are read outside keep their identity, so no other op changes."""
+
+    def __init__(self, region: Region, pieces: int, transposes: Mapping[Value, Op]) -> None:
+        self._region = region
+        self._shares = shares(region.units, pieces)
+        self._transposes = transposes
+        self._builder = Builder()
+        self._pieces: dict[Value, list[Value]] = {value: [] for value in region.cuts}
+        self._slices: dict[tuple[Value, Cut], Sequence[Value]] = {}
+        self._shared: dict[Value, Value] = {}
+
+    def run(self, span: Sequence[Op], read_outside: Collection[Value], tag: Tag) -> list[Op]:
+        """What takes the place of `span`, the ops from the first member to the last."""
+        builder, region = self._builder, self._region
+        members, late, afterwards = [], set(region.cuts), []
+        for op in span:
+            if op in region.members:
+                members.append(op)
+                self._copy(op, region.members[op], 0, tag(op.origin, 0))
+            elif late.isdisjoint(op.operands):
+                builder.ops.append(op)
+            else:
+                late.update(op.defined)
+                afterwards.append(op)
+        for number in range(1, len(self._shares)):
+            for op in members:
+                self._copy(op, region.members[op], number, tag(op.origin, number))
+
+        needed = set(read_outside)
+        for op in reversed(members):
+            if op.operator.view_of and not needed.isdisjoint(op.defined):
+                needed.update(op.operands)
+        for op in members:
+            builder.origin = op.origin
+            if op.operator.view_of and not needed.isdisjoint(op.defined):
+                builder.ops.append(op)
+                continue
+            for value in filter(needed.__contains__, op.defined):
+                whole = builder.with_strides(self._joined(value, op), value.type.strides)
+                builder.ops.append(Op(operator("aten.alias"), {"self": whole}, (value,), op.origin))
+        return builder.ops + afterwards
+
+    def _copy(self, op: Op, way: Passage, number: int, origin: Origin) -> None:
+        builder, units = self._builder, self._shares[number]
+        operands = iter(
+            [
+                self._operand(v, cut, number, op.origin, origin)
+                for v, cut in zip(op.operands, way.operands)
+            ]
+        )
+        args = {slot: map_values(lambda _: next(operands), arg) for slot, arg in op.args.items()}
+        builder.origin = origin
+        first, cut = op.defined[0], way.results[0]
+        if cut and op.operator in RESHAPES:
+            results = [_reshape(builder, args["self"], cut.piece(first.type.shape, units))]
+        else:
+            if cut and "size" in args:
+                args["size"] = cut.piece(first.type.shape, units)
+            if cut and "N" in args:
+                args["N"] = cut.piece(first.type.shape, units)[0]
+            results = builder.append(op.operator, args).defined
+        for old, new in zip(op.defined, results):
+            new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+            self._pieces[old].append(new)
+
+    def _operand(
+        self, value: Value, cut: Cut | None, number: int, outer: Origin, own: Origin
+    ) -> Value:
+        builder = self._builder
+        if value in self._pieces:
+            return self._pieces[value][number]
+        if cut is None:
+            return self._whole(value, outer, own)
+        shape = value.type.shape
+        if (value, cut) not in self._slices:
+            builder.origin = outer
+            apart = _reshape(builder, value, _apart(shape, cut)) if cut.outer > 1 else value
+            sizes = [shape[cut.dim] // cut.outer // cut.units * units for units in self._shares]
+            axis = cut.dim + (cut.outer > 1)
+            self._slices[value, cut] = builder.call("aten.split_with_sizes", apart, sizes, axis)
+        builder.origin, piece = own, self._slices[value, cut][number]
+        piece.differentiable = value.differentiable
+        return (
+            piece
+            if cut.outer == 1
+            else _reshape(builder, piece, cut.piece(shape, self._shares[number]))
+        )
+
+    def _whole(self, value: Value, outer: Origin, own: Origin) -> Value:
+        """All the gradients of a weight must meet in one sum, whichever view of it is read."""
+        builder, views = self._builder, []
+        if not value.differentiable:
+            return value
+        while value in self._transposes and value not in self._pieces:
+            views.append(self._transposes[value])
+            value = views[-1].args["self"]
+        if value.type.dtype in (torch.float16, torch.bfloat16):
+            if value not in self._shared:
+                builder.origin = outer
+                self._shared[value] = builder.call(primitives.shared, value)
+            value = self._shared[value]
+        builder.origin, value.differentiable = own, True
+        for view in reversed(views):
+            (value,) = builder.append(view.operator, {**view.args, "self": value}).defined
+            value.differentiable = True
+        return value
+
+    def _joined(self, value: Value, op: Op) -> Value:
+        builder, pieces, cut = self._builder, self._pieces[value], self._region.cuts[value]
+        if cut and cut.outer == 1:
+            return builder.call("aten.cat", pieces, cut.dim)
+        if cut:
+            apart = [_reshape(builder, piece, _apart(piece.type.shape, cut)) for piece in pieces]
+            return _reshape(builder, builder.call("aten.cat", apart, cut.dim + 1), value.type.shape)
+        dtype, total = value.type.dtype, None
+        wide = torch.promote_types(dtype, torch.float32) if value.type.is_inexact else dtype
+        for piece, units in zip(pieces, self._shares):
+            term = _cast(builder, piece, wide)
+            if self._region.members[op].reduction == MEAN:
+                term = builder.call("aten.mul.Tensor", term, units / self._region.units)
+            total = builder.call("aten.add.Tensor", total, term) if total else term
+        return _cast(builder, total, dtype)
+
+
+def _apart(shape: Sequence[int], cut: Cut) -> tuple[int, ...]:
+    return (*shape[: cut.dim], cut.outer, shape[cut.dim] // cut.outer, *shape[cut.dim + 1 :])
+
+
+def _cast(builder: Builder, value: Any, dtype: torch.dtype) -> Value:
+    return value if value.type.dtype == dtype else builder.call("aten._to_copy", value, dtype=dtype)
+
+
+def _reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
+    source = value
+    if not value.type.can_view_as(shape):
+        source = builder.call("aten.clone", value, memory_format=torch.contiguous_format)
+    result = builder.call("aten.view", source, shape)
+    result.differentiable = value.differentiable
+    return result
