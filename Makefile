@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test demo bench bench-planning conformance clean
+.PHONY: test demo bench bench-planning bench-shapes conformance clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -15,6 +15,12 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+bench-planning: $(READY)
+	$(BIN)/python -m benchmarks.planning
+
+bench-shapes: $(READY)
+	$(BIN)/python -m benchmarks.shapes $(ARGS)
 
 conformance: $(READY)
 	$(BIN)/python -m conformance $(ARGS)

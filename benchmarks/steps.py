@@ -15,15 +15,15 @@ from benchmarks.meter import MIB, peak_bytes, seconds, time_ratio
 from benchmarks.workloads import WORKLOADS, load
 
 TARGETS = {
-    "gpt": {214: 1.4},
-    "llama": {520: 1.05},
-    "long": {211: 1.3},
-    "vit": {75: 1.25},
-    "t5": {608: 1.05},
-    "resnet": {370: 1.3},
-    "unet": {392: 1.05},
-    "distilgpt2": {616: 1.25},
-    "lora": {646: 1.4},
+    "gpt": {214: 1.2, 107: 1.3},
+    "llama": {520: 1.05, 140: 1.05},
+    "long": {105: 1.3},
+    "vit": {228: 1.08, 75: 1.25},
+    "t5": {608: 1.05, 125: 1.25},
+    "resnet": {370: 1.12},
+    "unet": {392: 1.05, 125: 0.95},
+    "distilgpt2": {616: 1.25, 420: 1.25},
+    "lora": {160: 1.4},
 }
 """For each workload, budgets in MiB and the most time at each, as a multiple of eager's."""
 COLUMNS = ("workload", "runner", "peak MiB", "time / eager", "first step s", "notes")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance import Verdict, operators, programs, zoo
+from conformance import Verdict, budgets, operators, programs, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -10,7 +10,8 @@ SAMPLE = [
     *((operators, name) for name in operators.names()[1::16]),
     *((operators, f"nn.functional.{name}") for name in ("rrelu", "ctc_loss", "batch_norm")),
     *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet", "wav2vec2")),
-    *((programs, name) for name in programs.names()[:16]),
+    *((programs, name) for name in programs.names()[:8]),
+    *((budgets, f"{name}-exact") for name in budgets.NETWORKS),
 ]
 
 

@@ -67,8 +67,9 @@ class Joint(NamedTuple):
 
 
 def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
-    forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split)
-    program, reached = _differentiate(job, forward)
+    wrt = [receiver.value for receiver in job.receivers]
+    forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split, wrt)
+    program, reached = _differentiate(job, forward, wrt)
     program = run_passes(program, _PASSES)
     if split != WHOLE:
         program = accumulate_in_place(program)
@@ -88,14 +89,13 @@ def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
     return Joint(*with_handovers(program, job.forward, receivers), pieces, bool(sites))
 
 
-def _differentiate(job: Job, forward: Program) -> tuple[Program, list[int]]:
+def _differentiate(job: Job, forward: Program, wrt: list[Value]) -> tuple[Program, list[int]]:
     """A program that publishes and then gives gradients, and the receivers that they are for."""
     builder, count = Builder(forward.ops), len(forward.outputs) - len(job.targets)
     handed, targets = forward.outputs[:count], forward.outputs[count:]
     types = tuple(target.type.packed() for target in targets)
     seeds = tuple(map(Value, types)) if job.is_seeded else ()
     tangents = builder.call(primitives.host, PUBLISH, handed, () if seeds else types) or seeds
-    wrt = [receiver.value for receiver in job.receivers]
     gradients = backpropagate(builder, zip(targets, tangents), wrt)
     reached = [i for i, value in enumerate(wrt) if value in gradients]
     results = tuple(gradients[wrt[i]] for i in reached)

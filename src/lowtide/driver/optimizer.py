@@ -84,7 +84,8 @@ class PromptOptimizer:
 
     def _step_in_parts(self, parameter: Tensor, gradient: Tensor, rows: int) -> None:
         states = self._optimizer.state
-        before, after = dict(states[parameter]), states[parameter]
+        before = states.get(parameter, {})
+        after = dict(before)
         for first in range(0, len(parameter), rows):
             span = slice(first, first + rows)
             part = parameter.detach()[span]
@@ -103,6 +104,8 @@ class PromptOptimizer:
                     if not _is_elementwise(after.get(key)):
                         after[key] = torch.empty_like(parameter, dtype=entry.dtype)
                     after[key][span] = entry
+        if after:
+            states[parameter].update(after)
 
 
 def _is_elementwise(entry: Any) -> bool:

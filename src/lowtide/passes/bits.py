@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowtide.ir import Builder, TensorType, Value
+from lowtide.ir.in_place import rows_per_piece
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 
@@ -29,7 +30,12 @@ def _resized(value: Value, factor: float, dtype: torch.dtype) -> tuple[TensorTyp
 @primitive(result_types=lambda mask: _resized(mask, 1 / 8, torch.uint8))
 def pack_bits(mask: Tensor) -> Tensor:
     """`mask` is contiguous, and its rows are a multiple of eight long."""
-    return (mask.view(torch.int64) * _GATHER).view(torch.uint8)[..., 7::8].contiguous()
+    words = mask.view(-1).view(torch.int64)
+    bits = torch.empty_like(words, dtype=torch.uint8)
+    step = rows_per_piece(words[:, None])
+    for source, target in zip(words.split(step), bits.split(step)):
+        target.copy_((source * _GATHER).view(torch.uint8)[7::8])
+    return bits.view(*mask.shape[:-1], -1)
 
 
 def _unpacked_type(bits: Any) -> tuple[TensorType]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -45,11 +45,13 @@ class Piece(NamedTuple):
     units: int
 
 
-def split_forward(forward: Program, split: Split) -> tuple[Program, list[Piece]]:
-    """A program with the same outputs, which must include all values that are still needed."""
+def split_forward(
+    forward: Program, split: Split, wrt: Collection[Value]
+) -> tuple[Program, list[Piece]]:
+    """A program with the same outputs, through which all of each gradient in `wrt` still flows."""
     if any(op.operator is primitives.overwritten for op in forward.ops):
         return forward, []
-    splitter = _Splitter(prepare(forward))
+    splitter = _Splitter(prepare(forward), wrt)
     if split.slices > 1:
         splitter.slice_batch(split.slices)
     if split.tile_bytes:
@@ -59,7 +61,7 @@ def split_forward(forward: Program, split: Split) -> tuple[Program, list[Piece]]
 
 def batch_size(forward: Program) -> int:
     """The length of the axis along which the whole step is separable; 1 if there is none."""
-    region = _Splitter(prepare(forward)).batch_region()
+    region = _Splitter(prepare(forward), ()).batch_region()
     return region.units if region else 1
 
 
@@ -79,16 +81,18 @@ def _seeds(ops: Iterable[tuple[int, Op]]) -> Iterator[tuple[int, Cut]]:
 
 
 class _Splitter:
-    def __init__(self, forward: Program) -> None:
+    def __init__(self, forward: Program, wrt: Collection[Value]) -> None:
         self.program = forward.with_ops(list(forward.ops))
         self.pieces: list[Piece] = []
         self._ops = self.program.ops
         self._reads = Counter([*values_in(forward.outputs), *forward.writes.values()])
         self._transposes: dict[Value, Op] = {}
-        self._hooked = {op.args["value"] for op in self._ops if op.operator is primitives.hook}
+        hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
+        self._watched = {*hooked, *wrt}
+        """The values whose whole gradient someone wants to see."""
         self._note(self._ops)
         self._numbers = itertools.count(1)
-        self._settled: set[Op] = set()
+        self._settled = {op for op in self._ops if not self._watched.isdisjoint(op.defined)}
         """Ops that join no region."""
         self._settle_minor_ops()
 
@@ -97,7 +101,7 @@ class _Splitter:
             self._reads.update(op.operands)
             if op.operator in TRANSPOSES:
                 (result,) = op.defined
-                if not result.stop_gradient and result not in self._hooked:
+                if not result.stop_gradient and result not in self._watched:
                     self._transposes[result] = op
 
     def _settle_minor_ops(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowtide.ir import Builder, Op, Origin, Value, operator, primitives
+from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
 from lowtide.split.axes import MEAN, RESHAPES
 from lowtide.split.cuts import Cut, Passage
@@ -67,13 +68,18 @@ class Tiler:
 
     def _copy(self, op: Op, way: Passage, number: int, origin: Origin) -> None:
         builder, units = self._builder, self._shares[number]
-        operands = iter(
-            [
-                self._operand(v, cut, number, op.origin, origin)
-                for v, cut in zip(op.operands, way.operands)
-            ]
-        )
-        args = {slot: map_values(lambda _: next(operands), arg) for slot, arg in op.args.items()}
+        cuts = iter(way.operands)
+        takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
+
+        def operand(value: Value) -> Value:
+            piece = self._operand(value, next(cuts), number, op.origin, origin)
+            if takes_gaps or piece.type.is_dense or not value.type.is_dense:
+                return piece
+            return builder.call(
+                "aten.clone", piece
+            )  # Some kernels count on their callers for this.
+
+        args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
         builder.origin = origin
         first, cut = op.defined[0], way.results[0]
         if cut and op.operator in RESHAPES:

@@ -1,0 +1,67 @@
+"""Twenty budgets from the lowest to no saving, on networks whose peaks are hard to lower."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import nn
+
+import lowtide
+from benchmarks.meter import peak_bytes
+from benchmarks.workloads import UNet
+from conformance import Outcome
+from conformance.judge import OverBudget, judge, worst
+
+WIDTH = 32
+
+
+class Stack(nn.Module):
+    """Each block is added to its input, or in a DenseNet joined to it."""
+
+    def __init__(self, dense: bool) -> None:
+        super().__init__()
+        self.dense = dense
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(n), nn.Linear(n, 2 * n), nn.GELU(), nn.Linear(2 * n, WIDTH))
+            for n in (WIDTH * (1 + i * dense) for i in range(10))
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            x = torch.cat([x, block(x)], 1) if self.dense else x + block(x)
+        return x.square().mean()
+
+
+NETWORKS = {
+    "residual": lambda: (Stack(dense=False), [torch.randn(1024, WIDTH)]),
+    "densenet": lambda: (Stack(dense=True), [torch.randn(512, WIDTH)]),
+    "unet": lambda: (UNet((8, 16, 32)), [torch.randn(2, 3, 64, 64), torch.randint(4, (2, 64, 64))]),
+}
+
+
+def names() -> list[str]:
+    return [f"{network}{suffix}" for network in NETWORKS for suffix in ("-exact", "")]
+
+
+def check(name: str) -> Outcome:
+    network, _, exact = name.partition("-")
+    torch.manual_seed(0)
+    model, batch = NETWORKS[network]()
+    loss = model(*batch)
+    expected = torch.autograd.grad(
+        loss if torch.is_tensor(loss) else loss["loss"], model.parameters()
+    )
+
+    def gradients(budget: int) -> list[torch.Tensor]:
+        model.zero_grad()
+        step = lowtide.train_step(model, budget, exact=bool(exact))
+        peak = peak_bytes(lambda: step(*batch))
+        if not peak <= step.plan.peak_bytes <= min(budget, 1.02 * peak):
+            raise OverBudget(f"{peak} bytes of {budget}, and {step.plan.peak_bytes} predicted")
+        return [parameter.grad for parameter in model.parameters()]
+
+    ends = [
+        lowtide.train_step(model, m, exact=bool(exact)).prepare(*batch) for m in ("min", "100%")
+    ]
+    budgets = np.linspace(*(plan.peak_bytes for plan in ends), 20, dtype=int).tolist()
+    return worst([judge(lambda b=budget: gradients(b), list(expected)) for budget in budgets])

@@ -1,0 +1,83 @@
+from functools import partial
+
+import pytest
+import torch
+from oracle import energy, features, mlp
+from torch import nn, optim
+from torch.testing import assert_close
+
+import lowtide
+from benchmarks.meter import peak_bytes
+from lowtide.driver import optimizer as prompt
+
+OPTIMIZERS = [
+    *(partial(kind, lr=0.01) for kind in prompt._ELEMENTWISE),
+    partial(optim.SGD, lr=0.01, momentum=0.9, dampening=0.5, weight_decay=0.1),
+    partial(optim.AdamW, amsgrad=True, foreach=True),
+    partial(optim.AdamW, fused=True),
+    optim.Adafactor,
+]
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.unused = mlp(4, dropout=0.1), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return energy(self.body[0](self.body(x)))
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_the_weights_are_those_of_stepping_afterwards(monkeypatch, make):
+    monkeypatch.setattr(prompt, "_PART_BYTES", 400)
+
+    def trained(inside):
+        torch.manual_seed(0)
+        model = Shared()
+        groups = [{"params": model.body[1:].parameters()}, {"params": model.unused.parameters()}]
+        optimizer = make([*groups, {"params": model.body[0][1:].parameters(), "lr": 0.02}])
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        step = lowtide.train_step(model, "min", optimizer=optimizer, exact=True)
+        model(features()).backward()
+        for _ in range(3):
+            if inside:
+                step(features(256))
+            else:
+                model(features(256)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            schedule.step()
+        return (
+            model.state_dict(),
+            [p.grad for p in model.parameters()],
+            optimizer.state_dict()["state"],
+        )
+
+    assert_close(trained(inside=True), trained(inside=False))
+
+
+def test_a_step_takes_less_memory_than_the_gradients():
+    model, x = mlp(12, 256), features(8, 256)
+    gradients = sum(p.nbytes for p in model.parameters())
+    step = lowtide.train_step(
+        model, gradients // 3, loss=energy, optimizer=optim.AdamW(model.parameters())
+    )
+    step(x)
+    assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
+
+
+def test_what_needs_all_gradients_is_refused():
+    model = Shared()
+    clipping, hooked = (
+        optim.SGD([{"params": model.parameters(), "max_grad_norm": 1}]),
+        optim.SGD(model.parameters()),
+    )
+    hooked.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 1))
+    for optimizer, name in (
+        (clipping, "global-norm clipping"),
+        (hooked, "global-norm clipping"),
+        (optim.LBFGS(model.parameters()), "LBFGS"),
+    ):
+        with pytest.raises(lowtide.ArgumentError, match=name):
+            lowtide.train_step(model, optimizer=optimizer)
