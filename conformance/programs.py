@@ -122,17 +122,21 @@ def check(name: str) -> Outcome:
     def within_a_budget(entry, finish):
         def make_step(model, x):
             lowest = entry(model, "min").prepare(x)
-            budget = round(
-                lowest.peak_bytes + share * (lowest.plain_peak_bytes - lowest.peak_bytes)
-            )
+            least = 0.7 * lowest.peak_bytes  # This low, only splitting can help.
+            budget = round(least + share * (lowest.plain_peak_bytes - least))
             planned = entry(model, budget)
 
             def step():
+                nonlocal budget, planned
                 losses = []
                 try:
                     peak = peak_bytes(lambda: losses.append(finish(planned(x))))
-                except lowtide.BudgetError as error:  # A second step may take another branch.
-                    return finish(entry(model, error.minimum_bytes)(x))
+                except lowtide.BudgetError as error:
+                    if error.minimum_bytes <= budget:
+                        raise
+                    budget = error.minimum_bytes
+                    planned = entry(model, budget)
+                    peak = peak_bytes(lambda: losses.append(finish(planned(x))))
                 if peak > budget:
                     raise OverBudget(f"{peak} bytes of {budget}")
                 return losses[0]

@@ -26,6 +26,7 @@ _WORTH_SPLITTING = 0.03
 """More pieces must save this share of the time."""
 _WORTH_LOWERING = 0.05
 """For "min", more pieces must save this share of the peak."""
+_NOT_WORTH_LOWERING = 512 << 10
 _MOST_FORWARD_OPS = 12_000
 """Slices are unrolled, and compiling takes time for each op."""
 _SMALLEST_TILE = 4 << 10
@@ -137,6 +138,8 @@ class Variants:
             )
 
         best = WHOLE
+        if peak(WHOLE) < _NOT_WORTH_LOWERING:
+            return WHOLE
         for slices in self._slicings(4):
             earlier, previous = best, math.inf
             for split in self._tilings(slices, self._largest, 4):

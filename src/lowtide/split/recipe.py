@@ -159,7 +159,7 @@ class _Splitter:
         self.pieces.append(Piece(None if is_batch else largest.origin, pieces, region.units))
 
     def batch_region(self) -> Region | None:
-        total = sum(map(storage_bytes, self._ops))
+        total = sum(storage_bytes(op) for op in self._ops if RNG not in op.args)
         sized = [(at, op) for at, op in enumerate(self._ops) if op.defined and op.operands]
         sized.sort(key=lambda pair: -pair[1].defined[0].type.nbytes)
         # Views of weights are large too, and lead nowhere.
@@ -169,7 +169,7 @@ class _Splitter:
         )
         for at, cut in itertools.islice(seeds, _MOST_SEEDS):
             region = self._find(at, cut, lambda op, way: True)
-            if region and self._gain(region) >= _LEAST_COVERAGE * total:
+            if region and sum(map(storage_bytes, region.members)) >= _LEAST_COVERAGE * total:
                 return region
         return None
 
