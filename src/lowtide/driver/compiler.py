@@ -14,6 +14,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.caching import BoundedCache
+from lowtide.collector import collection_paused
 from lowtide.cost import op_costs
 from lowtide.cost.store import kernel_settings
 from lowtide.driver import plan
@@ -84,7 +85,7 @@ class Compiler:
     def step(self, job: Job, held: int, read_peak: int) -> Compiled:
         """`held` bytes are taken throughout, and the recording has needed `read_peak`."""
         key = (job.key(), held, read_peak, kernel_settings(), *registered_rules.values())
-        with _torch.plain_dispatch():
+        with _torch.plain_dispatch(), collection_paused():
             return self._steps.get(key) or self._steps.put(key, self._compile(job, held, read_peak))
 
     def frontier(self, job: Job, held: int, read_peak: int) -> list[plan.Point]:

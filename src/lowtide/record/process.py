@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
+
+from lowtide.collector import collection_paused
 
 _lock = threading.Lock()
 _threads: set[int] = set()
@@ -37,9 +38,7 @@ def recording_settings() -> Iterator[None]:
 
 def _apply(stack: ExitStack) -> None:
     # With collection off, all of a recording's garbage is young, and quick to collect at its end.
-    if gc.isenabled():
-        stack.callback(gc.enable)
-        gc.disable()
+    stack.enter_context(collection_paused())
     # Compiled parts of a model, and `torch.cond`, run as the Python that they are.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
