@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 
+import torch
 import transformers
 
 import lowtide
@@ -26,6 +27,7 @@ TARGETS = {
     "lora": {160: 1.4},
 }
 """For each workload, budgets in MiB and the most time at each, as a multiple of eager's."""
+WITH_OPTIMIZER = {"distilgpt2": [250]}
 COLUMNS = ("workload", "runner", "peak MiB", "time / eager", "first step s", "notes")
 
 
@@ -69,8 +71,20 @@ def run_lowtide(name: str, budget: int, baseline: peers.Step, pairs: int) -> boo
     return peak <= budget * MIB
 
 
+def run_with_optimizer(name: str, budget: int) -> bool:
+    workload = load(name)
+    optimizer = torch.optim.AdamW(workload.model.parameters())
+    train = lowtide.train_step(workload.model, memory=budget * MIB, optimizer=optimizer)
+    train(**workload.batch)  # The optimizer makes its state.
+    peak = peak_bytes(lambda: train(**workload.batch))
+    gradients = sum(p.nbytes for p in workload.model.parameters()) / MIB
+    notes = f"the gradients alone take {gradients:.0f}"
+    show(name, f"lowtide at {budget}, AdamW inside", round(peak / MIB), "", "", notes)
+    return peak <= budget * MIB
+
+
 def main() -> int:
-    runners = ["lowtide", *peers.PEERS]
+    runners = ["lowtide", "optimizer", *peers.PEERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=runners, default=runners)
@@ -88,11 +102,13 @@ def main() -> int:
         first, peak = seconds(baseline), peak_bytes(baseline)
         show(name, "eager", round(peak / MIB), "1.00", f"{first:.1f}", f"{seconds(baseline):.2f} s")
         for peer in args.peers:
-            if peer != "lowtide":
+            if peer == "lowtide":
+                budgets = args.budgets or TARGETS[name]
+                held += [run_lowtide(name, budget, baseline, args.pairs) for budget in budgets]
+            elif peer == "optimizer":
+                held += [run_with_optimizer(name, each) for each in WITH_OPTIMIZER.get(name, ())]
+            else:
                 run_peer(name, peer, baseline, args.pairs)
-                continue
-            for budget in args.budgets or TARGETS[name]:
-                held.append(run_lowtide(name, budget, baseline, args.pairs))
     return 0 if all(held) else 1
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide.driver.compiler import Compiler
+from lowtide.driver.reader import Reader
 
 
 def through_views(model, h):
@@ -71,6 +71,7 @@ MIDDLES = {
     **{f.__name__: f for f in (through_views, buffer_after_its_use, through_data, into_out)},
     **{f.__name__: f for f in (under_a_mask, reseeded, experts, looped)},
     "private generator": lambda m, h: h + torch.randn(h.shape, generator=m.generator),
+    "initial seed": lambda m, h: F.dropout(h) + torch.initial_seed() / 100,
     "rrelu": lambda m, h: F.rrelu(h, training=True),
     "a read of a draw": lambda m, h: F.dropout(h) if torch.rand(()) < 0.5 else h,
     "multinomial": lambda m, h: h[torch.multinomial(h[:, 0].softmax(0), 32, True)],
@@ -123,9 +124,9 @@ def test_reads_are_linear_in_depth(monkeypatch):
     def ops_run(depth):
         sizes = []
         with monkeypatch.context() as patch:
-            read = Compiler.read
+            read = Reader.read
             patch.setattr(
-                Compiler, "read", lambda c, p, *a: sizes.append(len(p.ops)) or read(c, p, *a)
+                Reader, "read", lambda c, p, *a: sizes.append(len(p.ops)) or read(c, p, *a)
             )
             lowtide.train_step(Gated(depth)).prepare(features(8, 64))
         return sum(sizes)

@@ -112,6 +112,19 @@ def test_two_threads_with_a_model_each():
     assert gc.isenabled()
 
 
+def test_a_draw_by_another_thread_repeats_none_of_the_steps():
+    weight, theirs = torch.ones((), requires_grad=True), []
+
+    def model():
+        ours = torch.rand(64, dtype=torch.float64)
+        with ThreadPoolExecutor(1) as pool:
+            theirs.extend(pool.submit(torch.rand, 64, dtype=torch.float64).result().tolist())
+        return weight * 1, torch.cat([ours, torch.rand_like(ours)])
+
+    _, ours = lowtide.train_step(model, loss=lambda output: output)()
+    assert len({*ours.tolist(), *theirs}) == 192
+
+
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_step_does_not_hold_on_to_its_batch(form, static):

@@ -10,7 +10,24 @@ import lowtide
 from benchmarks.meter import peak_bytes
 from lowtide.driver import optimizer as prompt
 
+
+class Squashed(optim.Optimizer):
+    def __init__(self, groups, norm=None, counts=False):
+        super().__init__(groups, {"lr": 0.01, "steps": 1})
+        self.norm, self.counts = norm, counts
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] += self.counts
+            if self.norm:
+                nn.utils.clip_grad_norm_(group["params"], self.norm)
+            for p in (p for p in group["params"] if p.grad is not None):
+                p -= group["lr"] / group["steps"] * p.grad.tanh()
+
+
 OPTIMIZERS = [
+    Squashed,
     *(partial(kind, lr=0.01) for kind in prompt._ELEMENTWISE),
     partial(optim.SGD, lr=0.01, momentum=0.9, dampening=0.5, weight_decay=0.1),
     partial(optim.AdamW, amsgrad=True, foreach=True),
@@ -78,6 +95,33 @@ def test_what_needs_all_gradients_is_refused():
         (clipping, "global-norm clipping"),
         (hooked, "global-norm clipping"),
         (optim.LBFGS(model.parameters()), "LBFGS"),
+        (Squashed(model.parameters(), norm=1.0), "Squashed, whose update"),
+        (Squashed(model.parameters(), counts=True), "Squashed, whose update"),
     ):
         with pytest.raises(lowtide.ArgumentError, match=name):
             lowtide.train_step(model, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("reader", ["hook", "history"])
+def test_what_autograd_runs_sees_the_old_weights(reader):
+    def trained(inside):
+        torch.manual_seed(0)
+        net, x = mlp(), features()
+        weight, optimizer = net[1][4].weight, optim.SGD(net.parameters(), lr=0.5)
+
+        def model(x):
+            hidden = net[0](x)
+            if reader == "hook":
+                hidden.register_hook(lambda grad: grad * weight.detach().sum())
+            return energy(net[1](hidden))
+
+        model(x).backward()
+        x = x @ weight @ weight.T if reader == "history" else x
+        if inside:
+            lowtide.train_step(model, optimizer=optimizer)(x)
+        else:
+            model(x).backward()
+            optimizer.step()
+        return net.state_dict()
+
+    assert_close(trained(inside=True), trained(inside=False))

@@ -71,10 +71,20 @@ def replace_a_weight(model, step):
     model.lower[0][1].weight = nn.Parameter(torch.full((32, 16), 0.01 * step))
 
 
+def replace_a_submodule(model, step):
+    model.lower[0][2] = (nn.ReLU, nn.Tanh)[step % 2]()
+
+
+def change_an_attribute(model, step):
+    model.noise[1].p = 0.1 * (step + 1)
+
+
+CHANGES = [flip_training, freeze_in_turn, add_and_remove_a_hook]
+CHANGES += [replace_a_weight, replace_a_submodule, change_an_attribute]
+
+
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(
-    "change", [flip_training, freeze_in_turn, add_and_remove_a_hook, replace_a_weight]
-)
+@pytest.mark.parametrize("change", CHANGES)
 def test_changes_between_steps(change, static):
     def build():
         return Sandwich(

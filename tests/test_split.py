@@ -52,6 +52,7 @@ LOSSES = {
         F.cross_entropy(z, y, reduction="sum") / 99 + z.logsumexp(1).square().mean()
     ),
     "masked by hand": lambda z, y: (z.logsumexp(1) * (y >= 0)).sum() / (y >= 0).sum(),
+    "labels as bytes": lambda z, y: F.cross_entropy(z, (y % 2 * 156).to(torch.uint8)),
     "not linear in the pieces": lambda z, y: F.cross_entropy(z, y).sqrt() * z.mean().exp(),
 }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -202,16 +203,24 @@ MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def own_tensors(module: torch.nn.Module) -> list[Tensor | None]:
-    return [*module._parameters.values(), *module._buffers.values()]
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def count_hooks(module: torch.nn.Module) -> int:
-    return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(module._backward_hooks)
+def members(module: torch.nn.Module) -> list[Any]:
+    """Its attributes, tensors, submodules and hooks."""
+    attributes = vars(module)
+    tables = (attributes, *(attributes[name] for name in (*MODULE_TABLES, *_HOOK_TABLES)))
+    return [member for table in tables for member in table.values()]
+
+
+def global_module_hooks() -> list[Any]:
+    tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+    return [hook for table in tables for hook in table.values()]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 # Profiling

@@ -43,7 +43,7 @@ class Call:
         """The tensors that want a gradient."""
 
     def _evaluate(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
-        answer = self.compiler.read(program, held, optional)
+        answer = self.compiler.reader.read(program, held, optional)
         if answer is None:
             return None
         self._read_peak = max(self._read_peak, answer[1])
@@ -55,15 +55,19 @@ class Call:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
         recording = self.recording
         sharing: dict[int, list[Value]] = defaultdict(list)
-        for value, tensor in recording.program.state.items() if optimizer else ():
-            sharing[_torch.storage_id(tensor)].append(value)
+        if optimizer:
+            for value, tensor in recording.program.state.items():
+                sharing[_torch.storage_id(tensor)].append(value)
+            is_foreseen = self.is_foreseen()
+            largest = max((optimizer.workspace(t) or 0 for t in self.tensors), default=0)
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
             has_hooks = bool(_torch.tensor_hooks(tensor))
             if optimizer and (workspace := optimizer.workspace(tensor)):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
-                is_late = _torch.has_accumulation_hooks(tensor)
-                return Receiver(value, is_late, has_hooks, stepped, workspace)
+                if is_foreseen:
+                    return Receiver(value, False, False, stepped, workspace)
+                return Receiver(value, True, has_hooks, (), largest)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
             is_added = existing is not None and not existing.is_sparse
             is_prompt = is_added and not _torch.has_accumulation_hooks(tensor)
@@ -75,6 +79,15 @@ class Call:
             targets=tuple(targets),
             is_seeded=is_seeded,
             receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
+        )
+
+    def is_foreseen(self) -> bool:
+        """Whether the program is all of the backward: hooks, or a history, may read any weight."""
+        return not self.recording.callbacks and not any(
+            not tensor.is_leaf
+            or _torch.tensor_hooks(tensor)
+            or _torch.has_accumulation_hooks(tensor)
+            for tensor in self.tensors
         )
 
     def held(self, job: Job) -> int:

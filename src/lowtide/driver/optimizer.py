@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from lowtide import _torch
+from lowtide.driver.probe import is_per_parameter
 from lowtide.errors import ArgumentError
 
 _ELEMENTWISE = (
@@ -29,6 +30,12 @@ class PromptOptimizer:
         self._optimizer = optimizer
         self._groups: dict[int, dict[str, Any]] = {}
         self.refresh()
+        with torch.random.fork_rng(devices=[]):
+            if not is_per_parameter(optimizer):
+                raise _refusal(
+                    f"{type(optimizer).__name__}, whose update of one parameter depends on the "
+                    "others, as with global-norm clipping or a shared counter"
+                )
 
     def refresh(self) -> None:
         """Look at the optimizer anew, and refuse what needs all gradients at once."""
@@ -36,8 +43,6 @@ class PromptOptimizer:
         options = [
             key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in optimizer.param_groups)
         ]
-        if isinstance(optimizer, optim.LBFGS):
-            raise _refusal("LBFGS")
         if options:
             raise _refusal(f"global-norm clipping ({options[0]})")
         if _torch.has_step_hooks(optimizer):

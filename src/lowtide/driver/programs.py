@@ -16,6 +16,7 @@ from lowtide.driver.compiler import Compiler
 from lowtide.driver.execution import write_back
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Program, TensorType, Value, kernels, values_in
+from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
 from lowtide.planner import Schedule
@@ -119,9 +120,7 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
         sources.update((value, tensor) for value, tensor in zip(values, tensors) if value)
 
     lowered = insert_copies(strip_marks(program)).pruned()
-    storage = StorageGraph(
-        lowered, kernels.result_device([value.type for value in lowered.values()])
-    )
+    storage = StorageGraph(lowered, main_device(lowered))
     graph = storage.graph([estimate(op) for op in storage.nodes])
     with _torch.plain_dispatch():
         tensors = [_placed(sources[value], value) for value in values_in(program.inputs)]

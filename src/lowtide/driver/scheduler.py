@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from lowtide.caching import BoundedCache
+from lowtide.cost import op_costs
+from lowtide.ir import Value
+from lowtide.lower import StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import pareto
 from lowtide.planner.search import NO_SEARCH, QUICK, frontier
@@ -16,6 +21,14 @@ LOWEST_SLOWDOWN = 3.0
 _MOST_ORDERS = 48
 
 _frontiers: BoundedCache[list[Schedule]] = BoundedCache(16)
+
+
+def costed(
+    storage: StorageGraph, tensors: Mapping[Value, Tensor], room: float, hurry: bool
+) -> Graph:
+    """The planner's graph, with costs measured within `room`. `tensors` are the inputs."""
+    resident = partial(storage.resident_operands, tensors=tensors)
+    return storage.graph(op_costs(storage.nodes, storage.device, room, resident, hurry))
 
 
 def searched_frontier(graph: Graph) -> list[Schedule]:

@@ -105,7 +105,8 @@ class TrainStep:
                 except BaseException:
                     call.recording.undo()
                     raise
-                backward = _SeededBackward(execution, call.tensors, self._optimizer)
+                prompt = self._optimizer if self._optimizer and call.is_foreseen() else None
+                backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, job.receivers, compiled.deliveries
                 )

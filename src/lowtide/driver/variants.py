@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
-
 from lowtide.cost.estimate import likely
 from lowtide.driver import joint
 from lowtide.driver.handover import DELIVER
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN
-from lowtide.ir import Op, Program
-from lowtide.ir.kernels import result_device
+from lowtide.ir import Op
+from lowtide.ir.placement import main_device
 from lowtide.lower import StorageGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
@@ -155,11 +153,6 @@ class Variants:
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""
         return self._outlook(split)[-1].cost / self.plain.cost if split != WHOLE else 1.0
-
-
-def main_device(program: Program) -> torch.device:
-    """The budget is for the accelerator, if the program uses one."""
-    return result_device([value.type for op in program.ops for value in op.defined])
 
 
 def _is_delivery(op: Op) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from lowtide.ir.kernels import result_device
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import Op, Value, values_in
+from lowtide.ir.program import Op, Program, Value, values_in
 from lowtide.ir.types import CPU
 
 
@@ -35,3 +35,8 @@ def _is_host_scalar(value: Value, op: Op) -> bool:
     """Kernels take CPU scalars beside tensors on their own device."""
     is_scalar = value.type.device == CPU and not value.type.shape
     return is_scalar and any(other.type.device != CPU for other in op.operands)
+
+
+def main_device(program: Program) -> torch.device:
+    """The budget is for the accelerator, if the program uses one."""
+    return result_device([value.type for op in program.ops for value in op.defined])

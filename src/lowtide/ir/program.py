@@ -206,6 +206,10 @@ class Program:
             map_values(number, (self.inputs, self.outputs, tuple(self.writes.items()), also)),
         )
 
+    def structure(self) -> Hashable:
+        """What stays when only sizes and scalars change."""
+        return tuple([op.operator for op in self.ops])
+
     def __str__(self) -> str:
         from lowtide.ir.printer import to_text
 

@@ -205,7 +205,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor] | None:
 @_decomposition("cross_entropy", "aten.nll_loss_forward")
 @_decomposition("cross_entropy", "aten.nll_loss2d_forward")
 def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> list[Tensor]:
-    counts = target != ignored
+    counts = target.long() != ignored
     classes, axis = torch.where(counts, target, 0).long(), min(1, x.dim() - 1)
     picked = _wide(x.gather(axis, classes.unsqueeze(axis)).squeeze(axis))
     weights = (counts if weight is None else weight.take(classes) * counts).to(picked.dtype)

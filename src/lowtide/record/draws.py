@@ -7,15 +7,20 @@ then saves, restores or seeds, the state found at the next draw says where the d
 
 from __future__ import annotations
 
+import itertools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from lowtide import _torch
 from lowtide.ir import TensorType, Value
 from lowtide.ir.kernels import generator_lock
 from lowtide.record.inputs import Inputs
+
+_FAR = 2**40
 
 
 @dataclass
@@ -32,11 +37,23 @@ class _Stream:
 
     def advance(self, meaning: Value | None) -> None:
         with generator_lock, _torch.plain_dispatch():
-            while True:
-                torch.rand((), generator=self.generator, device=self.generator.device)
+            for attempt in itertools.count():
+                _jump(self.generator, attempt)
                 if (token := self.current()) not in self.tokens:
                     break
         self.tokens[token] = meaning
+
+
+def _jump(generator: torch.Generator, salt: int) -> None:
+    """Far enough that another thread, if it draws from here, repeats none of our numbers."""
+    if generator.device.type != "cpu":
+        generator.set_offset((generator.get_offset() + _FAR) % 2**63)
+        return
+    seed = generator.initial_seed()
+    generator.manual_seed(zlib.crc32(_state_bytes(generator), salt))
+    state = generator.get_state()
+    state.numpy()[:8].view(np.uint64)[0] = seed  # What `initial_seed` reports.
+    generator.set_state(state)
 
 
 def _state_bytes(generator: torch.Generator) -> bytes:

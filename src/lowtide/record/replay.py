@@ -126,7 +126,7 @@ class _Replay:
         self._resident = {v: tensor for v, tensor in program.state.items() if v not in ours}
         self._receivers = list(recording.receivers)
         self._modules = recording.modules
-        self._model_state = self._look_at_model()
+        self._model_state = self._members(), self._kinds()
         self._reads = [(read, _cone(program, read)) for read in recording.reads]
 
         returned, self._layout = _torch.tree_flatten(recording.result)
@@ -141,18 +141,17 @@ class _Replay:
             undo=lambda: None,
         )
 
-    def _look_at_model(self) -> list[Hashable]:
-        modules = [
-            (module.training, _torch.count_hooks(module), *map(id, _torch.own_tensors(module)))
-            for module in self._modules
-        ]
-        return modules + [
-            (t.requires_grad, t.shape, t.stride(), t.dtype, t.device)
-            for t in self._resident.values()
-        ]
+    def _members(self) -> list[Any]:
+        owned = [member for module in self._modules for member in _torch.members(module)]
+        return owned + _torch.global_module_hooks()
+
+    def _kinds(self) -> list[Hashable]:
+        tensors = self._resident.values()
+        return [(t.requires_grad, t.shape, t.stride(), t.dtype, t.device) for t in tensors]
 
     def attempt(self, leaves: Sequence[Any], evaluate: Evaluator) -> Recording | None:
-        if self._look_at_model() != self._model_state:
+        members, kinds = self._model_state
+        if list(map(id, members)) != list(map(id, self._members())) or kinds != self._kinds():
             return None
         template, program = self._recording, self._recording.program
         sources = self._resident | {value: leaves[i] for value, i in self._arguments.items()}

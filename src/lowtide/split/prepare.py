@@ -25,9 +25,10 @@ def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
     loss, total = op.defined
     if loss.type.dtype.itemsize < 4:  # The sum could overflow, and a count is not exact.
         return None
+    target = call("aten._to_copy", target, dtype=torch.int64)  # As a byte, -100 would be 156.
     counted = call("aten.ne.Scalar", target, op.args["ignore_index"])
     if weight is not None:
-        classes = call("aten._to_copy", call("aten.mul.Tensor", target, counted), dtype=torch.int64)
+        classes = call("aten.mul.Tensor", target, counted)
         counted = call("aten.mul.Tensor", call("aten.take", weight, classes), counted)
     divisor = call("aten.sum", counted, dtype=loss.type.dtype)
     divisor.stop_gradient = True
@@ -45,9 +46,10 @@ def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:
     is_closed = all(value.stop_gradient or not value.type.is_inexact for value in op.defined)
     blanks = {
         slot: builder.blank(arg.type)
-        for slot in slots
-        if (is_closed or not (arg := op.args[slot]).differentiable)
-        and not ((arg := op.args[slot]).type.conj or arg.type.neg)
+        for slot, arg in op.args.items()
+        if slot in slots
+        and (is_closed or not arg.differentiable)
+        and not (arg.type.conj or arg.type.neg)
     }
     builder.ops.append(Op(op.operator, {**op.args, **blanks}, op.results, op.origin))
     return op.defined

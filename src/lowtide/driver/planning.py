@@ -1,0 +1,137 @@
+"""Finds the split and the schedule with which one job fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lowtide.driver.budget import Budget
+from lowtide.driver.joint import Job
+from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
+from lowtide.driver.variants import Variant, Variants
+from lowtide.planner import Graph, Schedule
+from lowtide.planner.schedule import pareto
+from lowtide.split import WHOLE, Split
+
+_MOST_GROWTH = 1.25
+"""A step this much larger than the one that a split was chosen for gets a choice of its own."""
+_FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
+
+
+class Planned(NamedTuple):
+    variant: Variant
+    graph: Graph
+    schedule: Schedule
+    plain: Schedule
+
+
+class Decision(NamedTuple):
+    """What was chosen for a step of one size, to be tried first at other sizes."""
+
+    activation_bytes: int
+    plain_peak: int
+    split: Split
+    compact: bool
+
+
+class Planning:
+    """Of the budget, `held` bytes are taken throughout."""
+
+    def __init__(
+        self, job: Job, held: int, budget: Budget, scheduler: Scheduler, exact: bool
+    ) -> None:
+        self._job, self._held, self._budget = job, held, budget
+        self._scheduler, self._exact = scheduler, exact
+        self._variants = Variants(job)
+
+    @property
+    def room(self) -> int | None:
+        """None for the lowest peak."""
+        return None if self._budget.bytes is None else self._budget.bytes - self._held
+
+    def settle_budget(self, least: int) -> None:
+        """Turn a share, or "auto", into bytes. The peak with no saving is at least `least`."""
+        if self._budget.bytes is None and not self._budget.is_lowest:
+            whole = self._variants.get(WHOLE)
+            peak = Schedule.plain(self._costed(whole)).peak + self._held
+            trainable = sum(receiver.value.type.nbytes for receiver in self._job.receivers)
+            self._budget.settle(whole.storage.device, max(peak, least), trainable)
+
+    def plain_peak(self, decision: Decision) -> int:
+        """An estimate, for this job's size."""
+        return decision.plain_peak * self._variants.activation_bytes // decision.activation_bytes
+
+    def as_decided(self, decision: Decision) -> Planned | None:
+        growth, split = self._variants.activation_bytes / decision.activation_bytes, decision.split
+        if self.room is not None and self.plain_peak(decision) <= self.room:
+            first = (WHOLE, False)
+        elif growth <= _MOST_GROWTH:
+            slices = min(math.ceil(split.slices * growth), split.slices)
+            first = (split._replace(slices=slices), decision.compact)
+        else:
+            return None
+        for form in dict.fromkeys([first, (split, decision.compact)]):
+            planned = self._plan(self._variants.get(*form), LOWEST_SLOWDOWN, hurry=True)
+            if self.room is None or planned.schedule.peak <= self.room:
+                return planned
+        return None
+
+    def search(self) -> tuple[Planned, Decision]:
+        """The fastest plan that fits. If none does, one whose peak is a budget that works."""
+        plain_peak = self._variants.plain.peak
+        planned = self._search()
+        split, compact = planned.variant[:2]
+        return planned, Decision(self._variants.activation_bytes, plain_peak, split, compact)
+
+    def _search(self) -> Planned:
+        tried: dict[Split, list[Planned]] = {}
+        room = -1 if self.room is None else self.room
+        for split in self._splits():
+            if split in tried:
+                continue
+            tried[split], slowdown = [], LOWEST_SLOWDOWN / self._variants.slowdown(split)
+            for variant in self._forms(split):
+                tried[split].append(planned := self._plan(variant, slowdown))
+                if planned.plain.peak <= room:
+                    break
+            if fitting := [each for each in tried[split] if each.schedule.peak <= room]:
+                return min(fitting, key=lambda each: each.schedule.cost)
+        # These two are tried at every budget, and so will be at the one that the error names.
+        return min(tried.get(WHOLE, []) + tried[split], key=lambda each: each.schedule.peak)
+
+    def frontier(self) -> list[Schedule]:
+        splits, variants = [WHOLE], self._variants
+        if not self._exact:
+            splits += [
+                variants.ranked(share * variants.plain.peak)[0] for share in _FRONTIER_SHARES
+            ]
+            splits.append(variants.lowest)
+        forms = [variant for split in dict.fromkeys(splits) for variant in self._forms(split)]
+        return pareto(each for form in forms for each in searched_frontier(self._costed(form)))
+
+    def _splits(self) -> Iterator[Split]:
+        if self._exact:
+            yield WHOLE
+            return
+        if self.room is not None:
+            yield from self._variants.ranked(self.room)
+        yield self._variants.lowest
+
+    def _forms(self, split: Split) -> Iterator[Variant]:
+        yield (direct := self._variants.get(split))
+        if direct.joint.can_compact:
+            yield self._variants.get(split, compact=True)
+
+    def _plan(self, variant: Variant, slowdown: float, hurry: bool = False) -> Planned:
+        graph = self._costed(variant, hurry)
+        plain = Schedule.plain(graph)
+        if self.room is None:
+            schedule = self._scheduler.lowest(graph, plain, slowdown, hurry)
+        else:
+            schedule = self._scheduler.within(graph, self.room, plain, hurry)
+        return Planned(variant, graph, schedule, plain)
+
+    def _costed(self, variant: Variant, hurry: bool = False) -> Graph:
+        room = self._budget.limit(variant.storage.device) - self._held
+        return costed(variant.storage, self._job.forward.state, room, hurry)
