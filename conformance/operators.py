@@ -68,11 +68,10 @@ def _check_sample(function, tensors) -> list[Outcome]:
     def as_a_step():
         return lowtide.train_step(model, "min")(*tensors), *(x.grad for x in tensors)
 
-    with Audit() as audit:
-        function(*tensors)
     loss = model(*tensors)
-    with audit:
-        expected = (loss, *torch.autograd.grad(loss, tensors, allow_unused=True))
+    expected = (loss, *torch.autograd.grad(loss, tensors, allow_unused=True))
+    with Audit() as audit:
+        torch.autograd.grad(model(*tensors), tensors, allow_unused=True)
     faults = [Outcome(Verdict.WRONG, fault) for fault in audit.faults]
     return [*faults, judge(through_the_ir, expected), judge(as_a_step, expected)]
 

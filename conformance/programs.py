@@ -24,7 +24,7 @@ def _write_slice(a, b, w):
 
 
 def _write_through_view(a, b, w):
-    c = a + b
+    c = (a + b).contiguous()
     c.view(-1, 4)[:, 1].add_(w.flatten()[: c.numel() // 4])
     return c.relu_()
 
