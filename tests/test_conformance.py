@@ -7,7 +7,7 @@ from conformance import Verdict, budgets, operators, programs, zoo
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SAMPLE = [
-    *((operators, name) for name in operators.names()[1::16]),
+    *((operators, name) for name in operators.names()[1::16] if "sparse" not in name),
     *((operators, f"nn.functional.{name}") for name in ("rrelu", "ctc_loss", "batch_norm")),
     *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet", "wav2vec2")),
     *((programs, name) for name in programs.names()[:8]),

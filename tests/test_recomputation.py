@@ -45,9 +45,14 @@ def megabyte():
     return (torch.randn(4, 4, 128, 128),)
 
 
-@pytest.mark.parametrize(
-    ("layer", "budget"), [(nn.Dropout(0.1), 4), (nn.ReLU(), 4), (nn.MaxPool2d(3, 1, 1), 12)]
-)
+def test_dropout_masks_are_kept_as_bits_rather_than_drawn_again():
+    assert (
+        exact_step(Pointwise(nn.Dropout(0.1)), 4 * MIB).prepare(*megabyte()).code.count("draw(")
+        == 12
+    )
+
+
+@pytest.mark.parametrize(("layer", "budget"), [(nn.ReLU(), 4), (nn.MaxPool2d(3, 1, 1), 12)])
 def test_masks_and_indices_are_kept_small_and_lose_nothing(layer, budget):
     """Twelve whole ones would not fit, and nothing may be recomputed."""
 
