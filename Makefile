@@ -29,6 +29,8 @@ $(READY): pyproject.toml requirements-dev.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lowtide needs Python 3.11+")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements-dev.lock --editable '.[dev]'
+	@# A first search compiles the planner, which no training step should have to wait for.
+	$(BIN)/python -m benchmarks.planning --compile-only
 	touch $@
 
 clean:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import random
 import sys
 import time
@@ -57,7 +58,12 @@ TARGET_SECONDS = [
 
 
 def main() -> int:
-    frontier(stack_of_blocks(100), QUICK)  # Compiles the search, if this is its first use.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile-only", action="store_true", help="fill Numba's cache and stop")
+    compile_only = parser.parse_args().compile_only
+    frontier(stack_of_blocks(100), QUICK)
+    if compile_only:
+        return 0
     print("| graph | ops | seconds | target | MiB | extra cost at 20% | lowest peak |")
     print("| --- " * 7 + "|")
     for build, ops, target in TARGET_SECONDS:
