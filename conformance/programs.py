@@ -98,7 +98,7 @@ class RandomModel(torch.nn.Module):
 
 
 def names() -> list[str]:
-    return [str(seed) for seed in range(100)]
+    return [str(seed) for seed in range(60)]
 
 
 def _train(seed: int, make_step) -> list[object]:

@@ -115,9 +115,9 @@ class Variants:
                 costs[split] = cost = self._cost(split, room)
                 if cost < (1 - _WORTH_SPLITTING) * costs[best]:
                     best = split
-                if cost <= good_enough or (
-                    cost >= (1 - _WORTH_SPLITTING) * previous and cost < math.inf
-                ):
+                # Each try compiles every slice, so the first tiles that fit a slice will do.
+                is_final = slices > 1 or cost >= (1 - _WORTH_SPLITTING) * previous
+                if cost <= good_enough or (is_final and cost < math.inf):
                     break
                 previous = cost
             is_stuck = slices > 2 and best == earlier and costs[best] < math.inf

@@ -17,10 +17,10 @@ from lowtide.planner.phases import frontier_by_phases, phase_ends
 from lowtide.planner.schedule import Schedule, pareto
 from lowtide.planner.seeds import seeds
 
-NO_SEARCH, QUICK, THOROUGH = 0, 1, 8
+NO_SEARCH, QUICK, THOROUGH = 0, 1, 12
 """Efforts: about the seconds that local search takes on a thousand nodes."""
 
-_WORK_PER_EFFORT = 9_000_000
+_WORK_PER_EFFORT = 6_000_000
 _WORK_PER_NODE = 20_000
 _TEMPERS = ((0.4, 20.0), (0.03, 3.0))
 """Heat and slack, in typical costs and sizes, of the searches that run side by side."""
