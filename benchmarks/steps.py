@@ -27,7 +27,7 @@ TARGETS = {
     "lora": {160: 1.4},
 }
 """For each workload, budgets in MiB and the most time at each, as a multiple of eager's."""
-WITH_OPTIMIZER = {"distilgpt2": [250]}
+WITH_OPTIMIZER = {"distilgpt2": [300]}
 COLUMNS = ("workload", "runner", "peak MiB", "time / eager", "first step s", "notes")
 
 
