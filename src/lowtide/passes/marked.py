@@ -13,7 +13,7 @@ def recompute_marked(program: Program, forward: Collection[Value]) -> Program:
 
     No pass that merges equal ops may follow.
     """
-    marked = [op for op in program.ops if op.origin.region > 0 and op.defined[:1]]
+    marked = [op for op in program.ops if op.origin.region > 0]
     inner = {v: op for op in marked for v in op.defined if v in forward and not op.operator.effect}
     if not inner:
         return program

@@ -126,15 +126,13 @@ class _Splitter:
                 op not in self._settled and op.operator not in registered_rules and admits(op, way)
             )
 
-        region = find_region(self._ops, self._reads, at, 0, cut, is_free)
+        region = find_region(self._ops, self._reads, at, cut, is_free)
         return region if region and is_closed(self._ops, region) else None
 
     def _gain(self, region: Region) -> int:
         """The bytes that need no longer exist whole, less those that now exist many times."""
-        outside = set(region.read_outside(self._reads))
-        for op in reversed(self._ops[region.first : region.last + 1]):
-            if op in region.members and op.operator.view_of and not outside.isdisjoint(op.defined):
-                outside.update(op.operands)
+        span = self._ops[region.first : region.last + 1]
+        outside = region.needed_whole(span, region.read_outside(self._reads))
         return sum(
             storage_bytes(op) * (1 if any(way.results) and outside.isdisjoint(op.defined) else -1)
             for op, way in region.members.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lowtide.ir import Op, Value
@@ -33,11 +33,19 @@ class Region:
         inside = Counter(value for op in self.members for value in op.operands)
         return [value for value in self.cuts if reads[value] > inside[value]]
 
+    def needed_whole(self, span: Sequence[Op], read_outside: Iterable[Value]) -> set[Value]:
+        """A view is not joined from pieces: it is taken anew from the whole of what it views."""
+        needed = set(read_outside)
+        for op in reversed(span):
+            if op in self.members and op.operator.view_of and not needed.isdisjoint(op.defined):
+                needed.update(op.operands)
+        return needed
+
 
 def find_region(
-    ops: list[Op], reads: Counter[Value], at: int, result: int, cut: Cut, admits: Admits
+    ops: list[Op], reads: Counter[Value], at: int, cut: Cut, admits: Admits
 ) -> Region | None:
-    """The region around that cut of that result of `ops[at]`. `reads` counts each value's uses."""
+    """The region around that cut of `ops[at]`'s first result. `reads` counts each value's uses."""
 
     def way_through(op: Op, position: int, cut: Cut) -> Passage | None:
         way = passage(op, position, cut)
@@ -46,7 +54,7 @@ def find_region(
         lost = (value for value, each in zip(op.defined, way.results) if not each)
         return way if way.reduction or not any(reads[value] for value in lost) else None
 
-    way = way_through(ops[at], len(ops[at].operands) + result, cut)
+    way = way_through(ops[at], len(ops[at].operands), cut)
     if way is None:
         return None
     region = Region(at, at, cut.units)
@@ -96,7 +104,7 @@ def _grow_downstream(
         unread -= len(inner)
         if op not in region.members:
             is_late = not late.isdisjoint(op.operands)
-            way = None if is_late else next(_ways(op, inner, way_through), None)
+            way = None if is_late else _way_on(op, inner, way_through)
             if way:
                 region.add(op, way, at)
                 unread += sum(reads[value] for value in op.defined)
@@ -106,13 +114,12 @@ def _grow_downstream(
             return
 
 
-def _ways(
-    op: Op, inner: list[tuple[int, Cut | None]], way_through: WayThrough
-) -> Iterator[Passage]:
+def _way_on(op: Op, inner: list[tuple[int, Cut | None]], way_through: WayThrough) -> Passage | None:
     if inner and (cut := inner[0][1]):
         way = way_through(op, inner[0][0], cut)
         if way and all(each and way.operands[i] == each for i, each in inner):
-            yield way
+            return way
+    return None
 
 
 def is_closed(ops: list[Op], region: Region) -> bool:

@@ -52,10 +52,7 @@ class Tiler:
             for op in members:
                 self._copy(op, region.members[op], number, tag(op.origin, number))
 
-        needed = set(read_outside)
-        for op in reversed(members):
-            if op.operator.view_of and not needed.isdisjoint(op.defined):
-                needed.update(op.operands)
+        needed = region.needed_whole(span, read_outside)
         for op in members:
             builder.origin = op.origin
             if op.operator.view_of and not needed.isdisjoint(op.defined):
