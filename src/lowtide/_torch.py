@@ -97,7 +97,9 @@ class DispatchMode(TorchDispatchMode):
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    """Whether a class brings kernels of its own, which a recording must follow."""
+    is_plain = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return not (is_plain or getattr(kind, "records_as_plain", False))
 
 
 # Tensors

@@ -23,6 +23,10 @@ class KernelError(LowtideError, RuntimeError):
     """A kernel failed while a compiled step ran. The kernel's own error is the cause."""
 
 
+class PipelineError(LowtideError, RuntimeError):
+    """A rank failed, is gone or disagrees with the others. The message names it and its job."""
+
+
 class BudgetError(LowtideError):
     """No plan was found within the budget. `minimum_bytes` is a budget that works."""
 

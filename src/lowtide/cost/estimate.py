@@ -18,9 +18,17 @@ _STEP_SECONDS = 1e-5
 """What an op takes beside its kernel: its views, its checks, and waking the threads."""
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
-# Seconds for a byte moved and for a multiplication, on a CPU and on an accelerator.
-_CPU_RATES = (6e-11, 1.6e-11)
-_ACCELERATOR_RATES = (1e-12, 2e-14)
+
+
+class Rates(NamedTuple):
+    """Seconds for a byte moved, and for a multiplication."""
+
+    per_byte: float
+    per_multiplication: float
+
+    @staticmethod
+    def usual(device: torch.device) -> Rates:
+        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14)
 
 
 class Cost(NamedTuple):
@@ -50,9 +58,9 @@ def _patch(op: Op) -> tuple[int, int]:
     return math.prod(op.args["weight"].type.shape[1:]), swept.type.numel
 
 
-def _multiplications(op: Op) -> int:
+def multiplications(op: Op) -> int:
     if op.operator.work is Work.MATMUL:
-        return op.defined[0].type.numel * op.operands[-2].type.shape[-1]
+        return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
     if op.operator.work is Work.CONVOLUTION:
         return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
     if op.operator.work is Work.SLABS:
@@ -63,12 +71,12 @@ def _multiplications(op: Op) -> int:
     return 0
 
 
-def work_seconds(op: Op) -> float:
-    per_byte, per_multiplication = _CPU_RATES if device_of(op).type == "cpu" else _ACCELERATOR_RATES
+def work_seconds(op: Op, rates: Rates | None = None) -> float:
+    per_byte, per_multiplication = rates or Rates.usual(device_of(op))
     moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
     if RNG in op.args:
         moved += _BYTES_LIKE_A_DRAW * op.defined[0].type.numel
-    return moved * per_byte + _multiplications(op) * per_multiplication
+    return moved * per_byte + multiplications(op) * per_multiplication
 
 
 def _workspace(op: Op) -> int:
@@ -91,14 +99,14 @@ def estimate(op: Op) -> Cost:
 _likely: BoundedCache[Cost] = BoundedCache(4096)
 
 
-def likely(op: Op) -> Cost:
+def likely(op: Op, rates: Rates | None = None) -> Cost:
     """A best guess, to compare programs by. No plan may rest on its workspace."""
     if op.operator.effect:
         return Cost(_STEP_SECONDS, _STEP_SECONDS, 0, typed_result_bytes(op))
-    if known := _likely.get(op.signature):
+    if known := _likely.get(key := (op.signature, rates)):
         return known
-    seconds, workspace = _STEP_SECONDS + work_seconds(op), piece_workspace(op)
+    seconds, workspace = _STEP_SECONDS + work_seconds(op, rates), piece_workspace(op)
     if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
         workspace = sum(value.type.nbytes for value in (*op.operands, *op.defined))
         workspace = 2 * workspace // op.args["slabs"] if "slabs" in op.args else workspace
-    return _likely.put(op.signature, Cost(seconds, seconds, workspace, typed_result_bytes(op)))
+    return _likely.put(key, Cost(seconds, seconds, workspace, typed_result_bytes(op)))

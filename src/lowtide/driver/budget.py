@@ -14,7 +14,7 @@ from lowtide.errors import ArgumentError
 from lowtide.sizes import parse_size
 
 _FORMS = 'bytes as an int, a size such as "1.5GiB", a share such as "50%", "min" or "auto"'
-_OPTIMIZER_COPIES = 2
+OPTIMIZER_COPIES = 2
 """Adam keeps two tensors for each parameter."""
 _HEADROOM = 0.9
 """The share of free memory that "auto" takes: allocators hold more than they hand out."""
@@ -56,13 +56,13 @@ class Budget:
             return self.bytes
         return _HEADROOM * free_bytes(device) if self.is_auto else math.inf
 
-    def settle(self, device: torch.device, plain_peak: int, trainable_bytes: int) -> None:
-        if self.bytes is not None:
-            return
+    def resolved(self, free: int, plain_peak: int, trainable_bytes: int) -> int | None:
+        """The bytes that a first step would turn this budget into."""
+        if self.bytes is not None or self.is_lowest:
+            return self.bytes
         if self.share is not None:
-            self.bytes = math.ceil(self.share * plain_peak)
-        elif self.is_auto:
-            self.bytes = max(int(self.limit(device)) - _OPTIMIZER_COPIES * trainable_bytes, 1)
+            return math.ceil(self.share * plain_peak)
+        return max(int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes, 1)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -57,6 +57,14 @@ class Job:
         outputs = (*forward.outputs, *forward.writes.values(), *self.transient, *self.targets)
         return keeps.draw_masks_as_bits(Program(forward.inputs, forward.ops, outputs).pruned())
 
+    def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
+        """`program` gives the gradients of the `reached` receivers."""
+        return program if split == WHOLE else accumulate_in_place(program)
+
+    def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
+        """`program` with requests in place of outputs, and the values that outlive it."""
+        return with_handovers(program, self.forward, [(i, self.receivers[i]) for i in reached])
+
 
 class Joint(NamedTuple):
     program: Program
@@ -64,15 +72,15 @@ class Joint(NamedTuple):
     """The values that outlive the step."""
     pieces: list[Piece]
     can_compact: bool
+    reached: list[int]
+    """The receivers that get a gradient."""
 
 
 def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
     wrt = [receiver.value for receiver in job.receivers]
     forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split, wrt)
     program, reached = _differentiate(job, forward, wrt)
-    program = run_passes(program, _PASSES)
-    if split != WHOLE:
-        program = accumulate_in_place(program)
+    program = job.sum_gradients(run_passes(program, _PASSES), reached, split)
     if split.tile_bytes:
         program, slabs = in_slabs(program, split.tile_bytes)
         pieces += slabs
@@ -85,8 +93,7 @@ def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
         program = keeps.compact(program, sites)
     if pieces:
         program = interleave(program, publication(program) + 1)
-    receivers = [(index, job.receivers[index]) for index in reached]
-    return Joint(*with_handovers(program, job.forward, receivers), pieces, bool(sites))
+    return Joint(*job.hand_over(program, reached), pieces, bool(sites), reached)
 
 
 def _differentiate(job: Job, forward: Program, wrt: list[Value]) -> tuple[Program, list[int]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.ir import Origin
-from lowtide.lower import Code, StorageGraph
+from lowtide.lower import Code, StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.bound import least_extra_cost
 from lowtide.planner.schedule import Timeline
@@ -110,7 +110,7 @@ def recomputed(storage: StorageGraph, graph: Graph, schedule: Schedule) -> list[
     ]
 
 
-def floor_report(storage: StorageGraph, graph: Graph, schedule: Schedule, held: int) -> str:
+def floor_report(storage: StorageGraph, graph: StepGraph, schedule: Schedule, held: int) -> str:
     """The tensors that are alive at the schedule's peak."""
     life = Timeline(graph, schedule.order)
     step = int(np.argmax(life.memory))
@@ -119,7 +119,7 @@ def floor_report(storage: StorageGraph, graph: Graph, schedule: Schedule, held: 
     waiting = sorted(alive[~kept].tolist(), key=lambda buffer: -graph.size[buffer])
     rows = [(graph.size[alive[kept]].sum(), "new gradients and returned tensors")]
     for buffer in waiting[:_MOST_ROWS]:
-        if value := storage.buffers[buffer]:
+        if value := graph.buffers[buffer]:
             op = storage.nodes[graph.producer[buffer]]
             what = f"{value.type.packed()} from {op.operator.name} at {op.origin}"
             rows.append((graph.size[buffer], what))

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lowtide.driver.budget import Budget
+from lowtide.driver.budget import Budget, free_bytes
 from lowtide.driver.joint import Job
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
-from lowtide.planner import Graph, Schedule
+from lowtide.lower import StepGraph
+from lowtide.planner import Schedule
 from lowtide.planner.schedule import pareto
 from lowtide.split import WHOLE, Split
 
@@ -21,7 +22,7 @@ _FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 class Planned(NamedTuple):
     variant: Variant
-    graph: Graph
+    graph: StepGraph
     schedule: Schedule
     plain: Schedule
 
@@ -56,7 +57,8 @@ class Planning:
             whole = self._variants.get(WHOLE)
             peak = Schedule.plain(self._costed(whole)).peak + self._held
             trainable = sum(receiver.value.type.nbytes for receiver in self._job.receivers)
-            self._budget.settle(whole.storage.device, max(peak, least), trainable)
+            free = free_bytes(whole.storage.device)
+            self._budget.bytes = self._budget.resolved(free, max(peak, least), trainable)
 
     def plain_peak(self, decision: Decision) -> int:
         """An estimate, for this job's size."""
@@ -91,7 +93,7 @@ class Planning:
             if split in tried:
                 continue
             tried[split], slowdown = [], LOWEST_SLOWDOWN / self._variants.slowdown(split)
-            for variant in self._forms(split):
+            for variant in self._variants.forms(split):
                 tried[split].append(planned := self._plan(variant, slowdown))
                 if planned.plain.peak <= room:
                     break
@@ -107,7 +109,9 @@ class Planning:
                 variants.ranked(share * variants.plain.peak)[0] for share in _FRONTIER_SHARES
             ]
             splits.append(variants.lowest)
-        forms = [variant for split in dict.fromkeys(splits) for variant in self._forms(split)]
+        forms = [
+            variant for split in dict.fromkeys(splits) for variant in self._variants.forms(split)
+        ]
         return pareto(each for form in forms for each in searched_frontier(self._costed(form)))
 
     def _splits(self) -> Iterator[Split]:
@@ -118,11 +122,6 @@ class Planning:
             yield from self._variants.ranked(self.room)
         yield self._variants.lowest
 
-    def _forms(self, split: Split) -> Iterator[Variant]:
-        yield (direct := self._variants.get(split))
-        if direct.joint.can_compact:
-            yield self._variants.get(split, compact=True)
-
     def _plan(self, variant: Variant, slowdown: float, hurry: bool = False) -> Planned:
         graph = self._costed(variant, hurry)
         plain = Schedule.plain(graph)
@@ -132,6 +131,6 @@ class Planning:
             schedule = self._scheduler.within(graph, self.room, plain, hurry)
         return Planned(variant, graph, schedule, plain)
 
-    def _costed(self, variant: Variant, hurry: bool = False) -> Graph:
+    def _costed(self, variant: Variant, hurry: bool = False) -> StepGraph:
         room = self._budget.limit(variant.storage.device) - self._held
         return costed(variant.storage, self._job.forward.state, room, hurry)

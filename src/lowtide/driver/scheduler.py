@@ -11,7 +11,7 @@ from torch import Tensor
 from lowtide.caching import BoundedCache
 from lowtide.cost import op_costs
 from lowtide.ir import Value
-from lowtide.lower import StorageGraph
+from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import pareto
 from lowtide.planner.search import NO_SEARCH, QUICK, frontier
@@ -25,7 +25,7 @@ _frontiers: BoundedCache[list[Schedule]] = BoundedCache(16)
 
 def costed(
     storage: StorageGraph, tensors: Mapping[Value, Tensor], room: float, hurry: bool
-) -> Graph:
+) -> StepGraph:
     """The planner's graph, with costs measured within `room`. `tensors` are the inputs."""
     resident = partial(storage.resident_operands, tensors=tensors)
     return storage.graph(op_costs(storage.nodes, storage.device, room, resident, hurry))

@@ -14,7 +14,7 @@ from lowtide.driver.handover import DELIVER
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN
 from lowtide.ir import Op
 from lowtide.ir.placement import main_device
-from lowtide.lower import StorageGraph
+from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.split import WHOLE, Split
@@ -45,6 +45,7 @@ class Variants:
     def __init__(self, job: joint.Job) -> None:
         self._job = job
         self._built: dict[tuple[Split, bool], Variant] = {}
+        self._estimated: dict[Split, StepGraph] = {}
         self._outlooks: dict[Split, list[Schedule]] = {}
         sizes = [storage_bytes(op) for op in job.needed.ops]
         self.activation_bytes, self._largest = max(sum(sizes), 1), max(sizes, default=0)
@@ -61,17 +62,25 @@ class Variants:
             self._built[split, compact] = Variant(split, compact, built, storage)
         return self._built[split, compact]
 
+    def forms(self, split: Split) -> Iterator[Variant]:
+        yield (direct := self.get(split))
+        if direct.joint.can_compact:
+            yield self.get(split, compact=True)
+
     @cached_property
     def plain(self) -> Schedule:
         """An estimate of the step with nothing split or recomputed."""
-        storage = self.get(WHOLE).storage
-        return Schedule.plain(storage.graph([likely(op) for op in storage.nodes]))
+        return Schedule.plain(self.estimated(WHOLE))
+
+    def estimated(self, split: Split) -> StepGraph:
+        if split not in self._estimated:
+            storage = self.get(split).storage
+            self._estimated[split] = storage.graph([likely(op) for op in storage.nodes])
+        return self._estimated[split]
 
     def _outlook(self, split: Split) -> list[Schedule]:
         if split not in self._outlooks:
-            storage = self.get(split).storage
-            graph = storage.graph([likely(op) for op in storage.nodes])
-            self._outlooks[split] = frontier(graph, NO_SEARCH)
+            self._outlooks[split] = frontier(self.estimated(split), NO_SEARCH)
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:

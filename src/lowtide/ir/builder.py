@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lowtide.ir import primitives
 from lowtide.ir.infer import infer, new_values
 from lowtide.ir.operators import Arguments, Operator
@@ -50,6 +52,11 @@ class Builder:
         """A value for shape-only slots."""
         options = {"dtype": type.dtype, "device": type.device}
         return self.call("aten.empty_strided", type.shape, type.strides, **options)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return (
+            value if value.type.dtype == dtype else self.call("aten._to_copy", value, dtype=dtype)
+        )
 
     def with_strides(self, value: Value, strides: tuple[int, ...]) -> Value:
         """`value` under other strides: a view if no element moves, else a copy."""

@@ -14,6 +14,8 @@ from lowtide.ir.program import values_in
 from lowtide.ir.types import CPU, TensorType
 
 DECLARED: dict[str, dict[str, Any]] = defaultdict(dict)
+NO_REDUCTION, MEAN, SUM = range(3)
+"""The values of a loss's `reduction`."""
 
 
 def _declare(names: str, **facts: Any) -> None:
@@ -99,6 +101,15 @@ _declare(
     draws=False,
 )
 _declare("_cudnn_rnn", draws=False)
+
+# Linearity
+
+_declare(
+    "add add_ sub sub_ rsub neg sum mean cat stack clone _to_copy copy_ constant_pad_nd",
+    affine="in all",
+)
+_declare("mul mul_ mm bmm dot", affine="in each")
+_declare("div.Tensor div.Scalar div_.Tensor div_.Scalar", affine="in the first")
 
 # Working in place
 

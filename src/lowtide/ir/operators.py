@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 Arguments = Mapping[str, Any]
 Slots = tuple[str, ...] | Callable[[Arguments], tuple[str, ...]]
@@ -61,6 +61,8 @@ class Operator:
     mark: bool = False
     """Speaks only to differentiation, and is gone before lowering."""
     pointwise: bool = False
+    affine: Literal["in all", "in each", "in the first"] | None = None
+    """In which operands the op is linear but for a constant: all together, each alone, or one."""
     single_pass: bool = False
     """Reads each element once before writing its result, so it may write over an operand."""
     rowwise: tuple[str, ...] = ()

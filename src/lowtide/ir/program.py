@@ -164,14 +164,20 @@ class Program:
         writes = {target: replacements.get(new, new) for target, new in self.writes.items()}
         return replace(self, ops=ops, outputs=substitute(self.outputs, replacements), writes=writes)
 
-    def pruned(self, also: Iterable[Value] = ()) -> Program:
-        """Without the ops that no output, write-back or effect needs, nor `also`."""
-        needed, kept = {*values_in(self.outputs), *self.writes.values(), *also}, []
+    def pruned(self) -> Program:
+        """Without the ops that no output, write-back or effect needs."""
+        needed, kept = {*values_in(self.outputs), *self.writes.values()}, []
         for op in reversed(self.ops):
             if op.operator.effect or not needed.isdisjoint(op.defined):
                 needed.update(op.operands)
                 kept.append(op)
         return self.with_ops(kept[::-1])
+
+    def cone(self, values: Iterable[Value]) -> Program:
+        """The program that makes just `values`, from just the inputs that they need."""
+        cone = Program((), [op for op in self.ops if not op.operator.effect], (*values,)).pruned()
+        used = {*cone.outputs, *(value for op in cone.ops for value in op.operands)}
+        return replace(cone, inputs=tuple(value for value in self.inputs if value in used))
 
     def input(self, name: str) -> Value:
         """The input that stands for the argument, parameter or buffer called `name`."""

@@ -2,6 +2,6 @@
 
 from lowtide.lower.code import Code, Run
 from lowtide.lower.codegen import generate
-from lowtide.lower.storage import StorageGraph
+from lowtide.lower.storage import StepGraph, StorageGraph
 
-__all__ = ["Code", "Run", "StorageGraph", "generate"]
+__all__ = ["Code", "Run", "StepGraph", "StorageGraph", "generate"]

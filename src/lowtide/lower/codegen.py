@@ -14,23 +14,22 @@ from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.lower.code import Code
-from lowtide.lower.storage import StorageGraph
-from lowtide.planner import Graph
+from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner.schedule import Timeline
 
 
-def generate(storage: StorageGraph, graph: Graph, order: np.ndarray) -> Code:
+def generate(storage: StorageGraph, graph: StepGraph, order: np.ndarray) -> Code:
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
     returned = {storage.roots[v] for v in (*values_in(program.outputs), *program.writes.values())}
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
-        if (value := storage.buffers[buffer]) and value not in returned:
+        if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
     writer = _Writer(storage)
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
-        writer.run(op, storage.overwritten[op] if in_place else None, dying[step])
+        writer.run(op, graph.overwritten[op] if in_place else None, dying[step])
     return writer.finish()
 
 

@@ -21,6 +21,15 @@ _CALLBACK_COPIES = 3
 """A hook gets its own copy of a gradient, and is allowed two more for its work."""
 
 
+class StepGraph(Graph):
+    """The planner's graph, with what its numbers stand for."""
+
+    buffers: list[Value | None]
+    """What each buffer holds. None is a token that keeps host requests in order."""
+    overwritten: dict[Op, str]
+    """The slot in which each op may work in place."""
+
+
 class StorageGraph:
     """Views are no nodes: they cost nothing, and are made again wherever they are read.
 
@@ -39,10 +48,6 @@ class StorageGraph:
         results = (*kept, *values_in(program.outputs), *program.writes.values())
         self.kept = {self.roots[value] for value in results} - self._inputs
         self.nodes = [op for op in _read_for_data(program, results) if not op.operator.view_of]
-        self.buffers: list[Value | None] = []
-        """What each buffer holds. None is a token that keeps host requests in order."""
-        self.overwritten: dict[Op, str] = {}
-        """The slot in which each op may work in place."""
         self.stale_after: Mapping[Op, Sequence[Value]] = {}
         """Requests during which the host changes inputs, and those inputs."""
 
@@ -68,14 +73,15 @@ class StorageGraph:
             value = op.args[op.operator.view_of or ""]
         return chain[::-1]
 
-    def graph(self, costs: Sequence[Cost]) -> Graph:
+    def graph(self, costs: Sequence[Cost]) -> StepGraph:
         reads = [[self.roots[value] for value in op.data_operands] for op in self.nodes]
         readers = defaultdict(list)
         for index, roots in enumerate(reads):
             for root in roots:
                 readers[root].append(index)
 
-        self.buffers, self.overwritten = [], {}
+        contents: list[Value | None] = []
+        overwritten: dict[Op, str] = {}
         number: dict[Value, int] = {}
         writable: dict[Value, int] = {}
         nodes, token = [], None
@@ -86,26 +92,28 @@ class StorageGraph:
             workspace = cost.workspace if device_of(op) == self.device else 0
             once = op.origin.region == NEVER_AGAIN
             node = Node(cost.seconds, sizes, buffers, workspace, once, slice=op.origin.slice)
-            number.update((value, len(self.buffers) + i) for i, value in enumerate(op.defined))
-            self.buffers += op.defined
+            number.update((value, len(contents) + i) for i, value in enumerate(op.defined))
+            contents += op.defined
             if op.operator.effect:
                 after = [i for value in self.stale_after.get(op, ()) for i in readers[value]]
                 node = self._host_node(op, node, token)._replace(after=after)
                 if len(node.sizes) > len(sizes):
-                    token = len(self.buffers)
-                    self.buffers.append(None)
+                    token = len(contents)
+                    contents.append(None)
             else:
                 slots = [slot for slot in overwritable_slots(op) if self._owns(op, slot, writable)]
                 if slots:
                     targets = {slot: readers[self.roots[op.args[slot]]] for slot in slots}
-                    slot = self.overwritten[op] = min(
+                    slot = overwritten[op] = min(
                         slots, key=lambda s: (targets[s][-1], len(targets[s]))
                     )
                     seconds = cost.seconds_in_place if targets[slot][-1] == index else cost.seconds
                     node = node._replace(cost=seconds, overwrites=number[self.roots[op.args[slot]]])
                 writable.update(zip(op.defined, cost.result_bytes))
             nodes.append(node)
-        return Graph(nodes, [number[root] for root in self.kept])
+        graph = StepGraph(nodes, [number[root] for root in self.kept])
+        graph.buffers, graph.overwritten = contents, overwritten
+        return graph
 
     def _host_node(self, op: Op, node: Node, token: int | None) -> Node:
         """Requests keep their order. A callback is an int; a tuple only takes values away, may

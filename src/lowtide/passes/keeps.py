@@ -21,9 +21,8 @@ Codec = Callable[[Builder, Op, Value], Restore]
 """Appends what shrinks an operand of the op. Returns what appends a stand-in for it."""
 
 
-def _cast(builder: Builder, value: Value, like: Value) -> Value:
-    cast = builder.call("aten._to_copy", value, dtype=like.type.dtype)
-    return builder.with_strides(cast, like.type.strides)
+def _typed_like(builder: Builder, value: Value, like: Value) -> Value:
+    return builder.with_strides(builder.cast(value, like.type.dtype), like.type.strides)
 
 
 def draw_masks_as_bits(forward: Program) -> Program:
@@ -39,7 +38,7 @@ def draw_masks_as_bits(forward: Program) -> Program:
             return None
         blank = builder.blank(kind._replace(dtype=torch.bool))
         mask, state = builder.append(op.operator, {**op.args, "self": blank}).results
-        floats = _cast(builder, packed(builder, mask)(builder), target)
+        floats = _typed_like(builder, packed(builder, mask)(builder), target)
         return [keeping_stop(builder, op.defined[0], floats), state]
 
     return rewrite(forward, narrow)
@@ -113,7 +112,7 @@ def _signs(builder: Builder, op: Op, value: Value) -> Restore:
     """Zero where the gradient stops, and one where it passes, as it does at a NaN."""
     passes = builder.call("aten.logical_not", builder.call("aten.le.Scalar", value, 0))
     unpack = packed(builder, passes)
-    return lambda builder: _cast(builder, unpack(builder), value)
+    return lambda builder: _typed_like(builder, unpack(builder), value)
 
 
 def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
@@ -121,7 +120,7 @@ def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
     fitting = (torch.uint8, torch.uint16, torch.int32, torch.int64)
     dtype = next(each for each in fitting if plane - 1 <= torch.iinfo(each).max)
     narrow = builder.call("aten._to_copy", indices, dtype=dtype)
-    return lambda builder: _cast(builder, narrow, indices)
+    return lambda builder: _typed_like(builder, narrow, indices)
 
 
 _CODECS: dict[Operator, tuple[str, Codec]] = {

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from lowtide.ir import Builder, Op, Program, Value, operator
+from lowtide.ir.facts import NO_REDUCTION
 from lowtide.ir.in_place import rows_per_piece
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 from lowtide.passes.rewrite import rewrite
 
 aten = torch.ops.aten
-_NO_REDUCTION = 0
 
 
 @primitive(
@@ -38,7 +38,7 @@ def cross_entropy_backward(
     step = rows_per_piece(log_probs)
     for first in range(0, len(log_probs), step):
         rows = slice(first, first + step)
-        piece, seed = log_probs[rows], grad[rows] if reduction == _NO_REDUCTION else grad
+        piece, seed = log_probs[rows], grad[rows] if reduction == NO_REDUCTION else grad
         options = (weight, reduction, ignore_index, total_weight)
         picked = aten.nll_loss_backward(seed, piece, target[rows], *options)
         piece.copy_(aten._log_softmax_backward_data(picked, piece, 1, piece.dtype))

@@ -16,8 +16,9 @@ _LONGEST_BLOCK = 1500
 """Larger graphs are cut at their waists first, which keeps the flows short."""
 
 
-def seeds(graph: Graph) -> Iterator[Schedule]:
-    turn = turning_point(graph)
+def seeds(graph: Graph, turn: int | None = None) -> Iterator[Schedule]:
+    """Each holds less than the plain order does at the node `turn`."""
+    turn = turning_point(graph) if turn is None else turn
     before = np.arange(len(graph)) <= turn
     waists = _Waists(graph, turn)
     is_small = len(graph) <= 10_000

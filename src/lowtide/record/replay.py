@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from lowtide import _torch
 from lowtide.caching import BoundedCache
-from lowtide.ir import Program, TensorType, Value, kernels, values_in
+from lowtide.ir import TensorType, Value, kernels, values_in
 from lowtide.record.placeholder import blank
 from lowtide.record.reads import Evaluator
 from lowtide.record.recording import Recording, record
-from lowtide.record.seen import Read, raw_bytes
+from lowtide.record.seen import raw_bytes
 
 _log = logging.getLogger("lowtide")
 _ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -127,7 +127,9 @@ class _Replay:
         self._receivers = list(recording.receivers)
         self._modules = recording.modules
         self._model_state = self._members(), self._kinds()
-        self._reads = [(read, _cone(program, read)) for read in recording.reads]
+        self._reads = [
+            (read, program.cone(values_in(read.args.values()))) for read in recording.reads
+        ]
 
         returned, self._layout = _torch.tree_flatten(recording.result)
         index = {id(tensor): i for i, tensor in enumerate(recording.escaped)}
@@ -172,13 +174,6 @@ class _Replay:
             escaped=escaped,
             receivers={value: sources[value] for value in self._receivers},
         )
-
-
-def _cone(program: Program, read: Read) -> Program:
-    ops = [op for op in program.ops if not op.operator.effect]
-    cone = Program((), ops, tuple(values_in(read.args.values()))).pruned()
-    used = {*cone.outputs, *(value for op in cone.ops for value in op.operands)}
-    return replace(cone, inputs=tuple(value for value in program.inputs if value in used))
 
 
 def _from_bytes(data: bytes, value: Value) -> Tensor:

@@ -11,12 +11,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from lowtide.ir import Op, Operator, Value, operator, primitives
+from lowtide.ir.facts import MEAN, NO_REDUCTION, SUM
 from lowtide.ir.operators import RNG
 from lowtide.passes.bits import unpack_bits
 
 Labels = tuple[Hashable, ...]
-_NO_REDUCTION, MEAN, SUM = range(3)
-"""The values of a loss's `reduction`."""
 
 
 class Axes(NamedTuple):
@@ -235,7 +234,7 @@ def _picked_loss(op: Op) -> Axes | None:
         return None
     target = tuple(range(_rank(op.args["target"])))
     operands = [(0, None, *target[1:]), target, (None,)][: len(op.operands)]
-    if op.args["reduction"] == _NO_REDUCTION:
+    if op.args["reduction"] == NO_REDUCTION:
         return Axes(operands, [target, ()])
     return Axes(operands, [(), ()], SUM)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from lowtide.ir import Builder, Op, Program, Value, operator
+from lowtide.ir.facts import MEAN, NO_REDUCTION, SUM
 from lowtide.passes.rewrite import keeping_stop, rewrite
-from lowtide.split.axes import MEAN, SUM
 
 _PICKED_LOSSES = {operator(f"aten.{name}_forward") for name in ("nll_loss", "nll_loss2d")}
 
@@ -17,25 +17,42 @@ def prepare(forward: Program) -> Program:
     return rewrite(rewrite(forward, _sum_then_divide), _forget_shape_operands).pruned()
 
 
+def is_mean_of_picked_losses(op: Op) -> bool:
+    return op.operator in _PICKED_LOSSES and op.args["reduction"] == MEAN
+
+
 def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
     """The divisor comes from the labels alone, so a piece's backward need not wait for the rest."""
-    if op.operator not in _PICKED_LOSSES or op.args["reduction"] != MEAN:
+    if not is_mean_of_picked_losses(op):
         return None
-    call, target, weight = builder.call, op.args["target"], op.args["weight"]
+    call = builder.call
     loss, total = op.defined
-    if loss.type.dtype.itemsize < 4:  # The sum could overflow, and a count is not exact.
-        return None
-    target = call("aten._to_copy", target, dtype=torch.int64)  # As a byte, -100 would be 156.
+    divisor = label_count(builder, op)
+    if loss.type.dtype.itemsize < 4:  # The kernel's own sum could overflow.
+        each = builder.append(op.operator, {**op.args, "reduction": NO_REDUCTION}).defined[0]
+        each.differentiable = loss.differentiable
+        summed = call("aten.sum", each, dtype=torch.float32)
+    else:
+        summed = builder.append(op.operator, {**op.args, "reduction": SUM}).defined[0]
+    mean = builder.cast(call("aten.div.Tensor", summed, divisor), loss.type.dtype)
+    summed.differentiable = mean.differentiable = loss.differentiable
+    count = builder.cast(divisor, total.type.dtype)
+    return [keeping_stop(builder, loss, mean), keeping_stop(builder, total, count)]
+
+
+def label_count(builder: Builder, op: Op) -> Value:
+    """Append what a mean of picked losses divides by."""
+    call, weight = builder.call, op.args["weight"]
+    # As a byte, -100 would be 156.
+    target = call("aten._to_copy", op.args["target"], dtype=torch.int64)
     counted = call("aten.ne.Scalar", target, op.args["ignore_index"])
     if weight is not None:
         classes = call("aten.mul.Tensor", target, counted)
         counted = call("aten.mul.Tensor", call("aten.take", weight, classes), counted)
-    divisor = call("aten.sum", counted, dtype=loss.type.dtype)
-    divisor.stop_gradient = True
-    summed = builder.append(op.operator, {**op.args, "reduction": SUM}).defined[0]
-    mean = call("aten.div.Tensor", summed, divisor)
-    summed.differentiable = mean.differentiable = loss.differentiable
-    return [keeping_stop(builder, loss, mean), keeping_stop(builder, total, divisor)]
+    wide = torch.promote_types(op.defined[0].type.dtype, torch.float32)
+    count = call("aten.sum", counted, dtype=wide)
+    count.stop_gradient = True
+    return count
 
 
 def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:

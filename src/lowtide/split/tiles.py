@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from lowtide.ir import Builder, Op, Origin, Value, operator, primitives
+from lowtide.ir.facts import MEAN
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
-from lowtide.split.axes import MEAN, RESHAPES
+from lowtide.split.axes import RESHAPES
 from lowtide.split.cuts import Cut, Passage
 from lowtide.split.regions import Region
 
@@ -21,6 +21,34 @@ Tag = Callable[[Origin, int], Origin]
 
 def shares(units: int, pieces: int) -> list[int]:
     return [units // pieces + (i < units % pieces) for i in range(pieces)]
+
+
+def piece_of(
+    builder: Builder, op: Op, way: Passage, units: int, operands: Sequence[Value]
+) -> Sequence[Value]:
+    """Append `op` for a piece of so many units, on the pieces of its operands."""
+    pieces = iter(operands)
+    takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
+
+    def operand(value: Value) -> Value:
+        piece = next(pieces)
+        if takes_gaps or piece.type.is_dense or not value.type.is_dense:
+            return piece
+        return builder.call("aten.clone", piece)  # Some kernels count on their callers for this.
+
+    args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
+    first, cut = op.defined[0], way.results[0]
+    if cut and op.operator in RESHAPES:
+        results = [reshape(builder, args["self"], cut.piece(first.type.shape, units))]
+    else:
+        if cut and "size" in args:
+            args["size"] = cut.piece(first.type.shape, units)
+        if cut and "N" in args:
+            args["N"] = cut.piece(first.type.shape, units)[0]
+        results = builder.append(op.operator, args).defined
+    for old, new in zip(op.defined, results):
+        new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+    return results
 
 
 class Tiler:
@@ -64,31 +92,11 @@ class Tiler:
         return builder.ops + afterwards
 
     def _copy(self, op: Op, way: Passage, number: int, origin: Origin) -> None:
-        builder, units = self._builder, self._shares[number]
-        cuts = iter(way.operands)
-        takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
-
-        def operand(value: Value) -> Value:
-            piece = self._operand(value, next(cuts), number, op.origin, origin)
-            if takes_gaps or piece.type.is_dense or not value.type.is_dense:
-                return piece
-            return builder.call(
-                "aten.clone", piece
-            )  # Some kernels count on their callers for this.
-
-        args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
-        builder.origin = origin
-        first, cut = op.defined[0], way.results[0]
-        if cut and op.operator in RESHAPES:
-            results = [_reshape(builder, args["self"], cut.piece(first.type.shape, units))]
-        else:
-            if cut and "size" in args:
-                args["size"] = cut.piece(first.type.shape, units)
-            if cut and "N" in args:
-                args["N"] = cut.piece(first.type.shape, units)[0]
-            results = builder.append(op.operator, args).defined
+        cuts = zip(op.operands, way.operands)
+        operands = [self._operand(value, cut, number, op.origin, origin) for value, cut in cuts]
+        self._builder.origin = origin
+        results = piece_of(self._builder, op, way, self._shares[number], operands)
         for old, new in zip(op.defined, results):
-            new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
             self._pieces[old].append(new)
 
     def _operand(
@@ -102,7 +110,7 @@ class Tiler:
         shape = value.type.shape
         if (value, cut) not in self._slices:
             builder.origin = outer
-            apart = _reshape(builder, value, _apart(shape, cut)) if cut.outer > 1 else value
+            apart = reshape(builder, value, _apart(shape, cut)) if cut.outer > 1 else value
             sizes = [shape[cut.dim] // cut.outer // cut.units * units for units in self._shares]
             axis = cut.dim + (cut.outer > 1)
             self._slices[value, cut] = builder.call("aten.split_with_sizes", apart, sizes, axis)
@@ -111,7 +119,7 @@ class Tiler:
         return (
             piece
             if cut.outer == 1
-            else _reshape(builder, piece, cut.piece(shape, self._shares[number]))
+            else reshape(builder, piece, cut.piece(shape, self._shares[number]))
         )
 
     def _whole(self, value: Value, outer: Origin, own: Origin) -> Value:
@@ -138,27 +146,24 @@ class Tiler:
         if cut and cut.outer == 1:
             return builder.call("aten.cat", pieces, cut.dim)
         if cut:
-            apart = [_reshape(builder, piece, _apart(piece.type.shape, cut)) for piece in pieces]
-            return _reshape(builder, builder.call("aten.cat", apart, cut.dim + 1), value.type.shape)
+            apart = [reshape(builder, piece, _apart(piece.type.shape, cut)) for piece in pieces]
+            return reshape(builder, builder.call("aten.cat", apart, cut.dim + 1), value.type.shape)
         dtype, total = value.type.dtype, None
         wide = torch.promote_types(dtype, torch.float32) if value.type.is_inexact else dtype
         for piece, units in zip(pieces, self._shares):
-            term = _cast(builder, piece, wide)
+            term = builder.cast(piece, wide)
             if self._region.members[op].reduction == MEAN:
                 term = builder.call("aten.mul.Tensor", term, units / self._region.units)
             total = builder.call("aten.add.Tensor", total, term) if total else term
-        return _cast(builder, total, dtype)
+        assert total
+        return builder.cast(total, dtype)
 
 
 def _apart(shape: Sequence[int], cut: Cut) -> tuple[int, ...]:
     return (*shape[: cut.dim], cut.outer, shape[cut.dim] // cut.outer, *shape[cut.dim + 1 :])
 
 
-def _cast(builder: Builder, value: Any, dtype: torch.dtype) -> Value:
-    return value if value.type.dtype == dtype else builder.call("aten._to_copy", value, dtype=dtype)
-
-
-def _reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
+def reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
     source = value
     if not value.type.can_view_as(shape):
         source = builder.call("aten.clone", value, memory_format=torch.contiguous_format)
