@@ -15,6 +15,7 @@ from lowtide.errors import (
     IRError,
     KernelError,
     LowtideError,
+    PipelineError,
 )
 
 if TYPE_CHECKING:
@@ -22,11 +23,15 @@ if TYPE_CHECKING:
     from lowtide.driver.drop_in import compile
     from lowtide.driver.plan import Plan
     from lowtide.driver.programs import capture, run
-    from lowtide.driver.step import train_step
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
+    from lowtide.pipeline.options import Pipeline
+    from lowtide.pipeline.plan import PipelinePlan
+    from lowtide.pipeline.profile import Hardware
+    from lowtide.pipeline.simulated import simulate
+    from lowtide.training import train_step
 
 __version__ = "0.1.0"
 
@@ -34,9 +39,13 @@ __all__ = [
     "ArgumentError",
     "BudgetError",
     "CaptureError",
+    "Hardware",
     "IRError",
     "KernelError",
     "LowtideError",
+    "Pipeline",
+    "PipelineError",
+    "PipelinePlan",
     "Plan",
     "Program",
     "Value",
@@ -50,6 +59,7 @@ __all__ = [
     "register_rule",
     "run",
     "run_passes",
+    "simulate",
     "train_step",
 ]
 
@@ -67,7 +77,11 @@ _HOMES = {
     "register_rule": "autodiff",
     "run": "driver.programs",
     "run_passes": "passes",
-    "train_step": "driver.step",
+    "train_step": "training",
+    "simulate": "pipeline.simulated",
+    "Hardware": "pipeline.profile",
+    "Pipeline": "pipeline.options",
+    "PipelinePlan": "pipeline.plan",
 }
 
 

@@ -97,14 +97,14 @@ class Call:
         return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
 
     @property
-    def _recording_peak(self) -> int:
+    def recording_peak(self) -> int:
         return max(self._read_peak, self.recording.peak_bytes)
 
     def compile(self, job: Job) -> Compiled:
-        return self.compiler.step(job, self.held(job), self._recording_peak)
+        return self.compiler.step(job, self.held(job), self.recording_peak)
 
     def frontier(self, job: Job) -> list[Point]:
-        return self.compiler.frontier(job, self.held(job), self._recording_peak)
+        return self.compiler.frontier(job, self.held(job), self.recording_peak)
 
     def inputs(self) -> list[Tensor]:
         """An input that will be overwritten is copied, for the backward to recompute from."""

@@ -48,7 +48,7 @@ class Compiler:
     def __init__(self, budget: Budget, exact: bool = False, static: bool = False) -> None:
         self.reader = Reader(budget)
         self.replays = Replays() if static else None
-        self._budget, self._exact = budget, exact
+        self.budget, self.exact = budget, exact
         self._scheduler = Scheduler()
         self._steps: BoundedCache[Compiled] = BoundedCache(16)
         self._decisions: BoundedCache[Decision] = BoundedCache(64)
@@ -66,7 +66,7 @@ class Compiler:
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
 
     def _planning(self, job: Job, held: int, read_peak: int) -> Planning:
-        planning = Planning(job, held, self._budget, self._scheduler, self._exact)
+        planning = Planning(job, held, self.budget, self._scheduler, self.exact)
         planning.settle_budget(read_peak)
         return planning
 
@@ -77,7 +77,7 @@ class Compiler:
         if not (decision and planned):
             planned, decision = planning.search()
         (split, _, built, storage), graph, schedule, plain = planned
-        limit, peak = self._budget.bytes, max(schedule.peak + held, read_peak)
+        limit, peak = self.budget.bytes, max(schedule.peak + held, read_peak)
         if limit is not None and peak > limit:
             floor = plan.floor_report(storage, graph, schedule, held)
             raise _over_budget(limit, peak, floor, read_peak)

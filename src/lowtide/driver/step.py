@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,43 +14,12 @@ from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution
 from lowtide.driver.joint import Job
+from lowtide.driver.loss import checked, checked_scale, scalar_in
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.options import Options
 from lowtide.driver.plan import Plan, Point
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
-
-
-def train_step(
-    model: Callable[..., Any],
-    memory: int | str = "auto",
-    *,
-    loss: Callable[[Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
-    fuse: bool | str = "auto",
-    exact: bool = False,
-    static: bool = False,
-) -> TrainStep:
-    """A function that runs `model` forward and backward within `memory`, and returns the loss.
-
-    `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
-    output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
-    model's Python does the same for arguments of the same shapes, so that it need not run again.
-    With an `optimizer`, each parameter is updated, and its gradient freed, within the step.
-    """
-    return TrainStep(model, loss or default_loss, optimizer, Options(memory, fuse, exact, static))
-
-
-def default_loss(output: Any) -> Tensor:
-    if isinstance(output, Tensor):
-        return output
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None:
-        raise ArgumentError(
-            f"the model returned a {type(output).__name__} with no `loss` entry. Give it labels, "
-            "or pass loss=, a function from its output to a scalar."
-        )
-    return loss
 
 
 class TrainStep:
@@ -61,8 +30,6 @@ class TrainStep:
         optimizer: torch.optim.Optimizer | None,
         options: Options,
     ) -> None:
-        if not callable(loss):
-            raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
         self._compiler = options.compiler(model)
         self._model = model
         self._loss = loss
@@ -122,28 +89,11 @@ class TrainStep:
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             raise ArgumentError("a training step was called under no_grad or inference_mode")
-        result = self._loss(self._model(*args, **kwargs))
-        loss = _scalar_in(result)
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            found = (
-                f"{loss.dtype} {list(loss.shape)}"
-                if isinstance(loss, Tensor)
-                else type(loss).__name__
-            )
-            raise ArgumentError(
-                f"the loss must be a real scalar tensor, not {found}. Pass loss=, a function from "
-                "the model's output to a scalar."
-            )
-        if not loss.requires_grad:
-            raise ArgumentError(
-                "nothing is trainable: the loss depends on no tensor that requires a gradient"
-            )
-        own = loss.view_as(loss)  # Even if the model returned a real tensor, this is a placeholder.
-        return (own, *result[1:]) if type(result) is tuple else own
+        return checked(self._loss(self._model(*args, **kwargs)))
 
     def _job(self, call: Call) -> Job:
         recording = call.recording
-        loss = _scalar_in(recording.result)
+        loss = scalar_in(recording.result)
         index = next(i for i, tensor in enumerate(recording.escaped) if tensor is loss)
         if self._optimizer:
             self._optimizer.refresh()
@@ -156,23 +106,11 @@ class TrainStep:
         return job, compiled
 
     def _seed(self, loss: Value) -> Tensor:
-        scale = self.loss_scale
-        if not isinstance(scale, int | float) and not (
-            torch.is_tensor(scale) and scale.numel() == 1
-        ):
-            raise ArgumentError(f"loss_scale must be a number, not {scale!r}")
-        if self._optimizer and isinstance(scale, Tensor):
-            raise ArgumentError(
-                "optimizer= cannot honour a GradScaler: it checks all gradients before any is used"
-            )
+        scale = checked_scale(self.loss_scale, self._optimizer is not None)
         seed = loss.type.packed().empty()
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
         )
-
-
-def _scalar_in(result: Any) -> Any:
-    return result[0] if type(result) is tuple and result else result
 
 
 class _SeededBackward:

@@ -107,7 +107,9 @@ def _custom_types(inputs: Any, saved: Any, backward: Any, hooks: Any) -> tuple[A
     return (tuple(value.type for value in backward.inputs[0]),)
 
 
-@primitive(mark=True, gradient_slots=("inputs",), result_types=_custom_types)
+@primitive(
+    mark=True, shape_only=("inputs",), gradient_slots=("inputs",), result_types=_custom_types
+)
 def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hooks: Any) -> Any:
     """Carriers for the results of a function that brings its own backward.
 
@@ -117,7 +119,11 @@ def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hoo
     _has_no_kernel()
 
 
-@primitive(mark=True, result_types=lambda like, sources, reason: (like.type,))
+@primitive(
+    mark=True,
+    shape_only=("like", "sources"),
+    result_types=lambda like, sources, reason: (like.type,),
+)
 def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Tensor:
     """A carrier that depends on `sources` in a way that no rule knows."""
     _has_no_kernel()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Run:
         self._code = code
         self._steps = code.function(inputs)
 
-    def resume(self, answer: Sequence[Tensor | None] | None = None) -> tuple[Any, Any]:
+    def resume(self, answer: Iterable[Tensor | None] | None = None) -> tuple[Any, Any]:
         """Run until the next request. Grad mode is on because some kernels ask it what to save."""
         try:
             with _torch.no_autocast(), _torch.below_autograd(), torch.enable_grad():

@@ -33,13 +33,27 @@ RESHAPES = frozenset(
     for name in ("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 )
 """These keep the order of the elements, which is all that there is to say of them."""
+_ELEMENTWISE_DRAWS = {
+    *("bernoulli", "bernoulli_", "native_dropout", "uniform_", "normal_", "exponential_"),
+    *("random_", "rand", "randn", "randint", "rand_like", "randn_like", "randint_like"),
+}
+"""Each element is a draw of its own."""
 
 
 def axes_of(op: Op) -> Axes | None:
-    if RNG in op.args:  # Pieces would not draw what the whole does.
-        return None
+    if RNG in op.args:
+        return _drawn(op)
     fact = _FACTS.get(op.operator, _elementwise if op.operator.pointwise else None)
     return fact(op) if fact else None
+
+
+def _drawn(op: Op) -> Axes | None:
+    """The generator's state is the last operand and the last result."""
+    args = {slot: arg for slot, arg in op.args.items() if slot != RNG}
+    is_alike = op.operator.name.split(".")[1] in _ELEMENTWISE_DRAWS
+    fact = _elementwise if is_alike else _FACTS.get(op.operator)
+    axes = fact and fact(Op(op.operator, args, op.results[:-1]))
+    return axes and Axes([*axes.operands, (None,)], [*axes.results, (None,)], axes.reduction)
 
 
 def _fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:

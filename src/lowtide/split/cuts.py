@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lowtide.caching import BoundedCache
 from lowtide.ir import Op
+from lowtide.ir.operators import RNG
 from lowtide.split.axes import RESHAPES, Labels, axes_of
 
 
@@ -41,8 +42,13 @@ class Passage(NamedTuple):
 _known: BoundedCache[tuple[Passage | None]] = BoundedCache(8192)
 
 
-def passage(op: Op, position: int, cut: Cut) -> Passage | None:
-    """The passage that has this cut at this position among the operands and then the results."""
+def passage(op: Op, position: int, cut: Cut, draws: bool = False) -> Passage | None:
+    """The passage that has this cut at this position among the operands and then the results.
+
+    Pieces do not draw what the whole does, so a random op has one only if other `draws` will do.
+    """
+    if RNG in op.args and not draws:
+        return None
     key = (op.signature, position, cut)
     return (_known.get(key) or _known.put(key, (_find(op, position, cut),)))[0]
 

@@ -1,0 +1,253 @@
+"""One call of a pipelined step, recorded and divided into micro-batches."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.collector import collection_paused
+from lowtide.driver.call import Call
+from lowtide.driver.compiler import Compiler
+from lowtide.driver.loss import checked
+from lowtide.driver.options import Options
+from lowtide.errors import CaptureError
+from lowtide.ir import Value, primitives, values_in
+from lowtide.ir.types import CPU
+from lowtide.pipeline.batch_axis import Coupling
+from lowtide.pipeline.bodies import Body, Forward
+from lowtide.pipeline.options import Pipeline
+from lowtide.pipeline.weights import Absent, Weights
+from lowtide.record import Recording
+from lowtide.record.placeholder import Placeholder
+from lowtide.record.seen import raw_bytes
+
+
+class Part(NamedTuple):
+    """One run of the model's Python."""
+
+    recording: Recording
+    forward: Forward
+    returned: list[Tensor]
+    """The placeholders in the result, the loss first."""
+    seeds: list[int]
+    peak_bytes: int
+
+
+class MicroBatch(NamedTuple):
+    body: Body
+    part: int
+    rows: range
+    share: float
+    """Of the batch's loss."""
+
+
+@dataclass
+class Model:
+    """What stays from one call to the next."""
+
+    function: Callable[..., Any]
+    owner: object
+    weights: Weights
+    compiler: Compiler
+    options: Pipeline
+    forwards: BoundedCache[Forward] = field(default_factory=lambda: BoundedCache(32))
+    bodies: BoundedCache[Body] = field(default_factory=lambda: BoundedCache(32))
+
+    @staticmethod
+    def of(
+        model: Callable[..., Any], loss: Callable[[Any], Any], options: Options, pipeline: Pipeline
+    ) -> Model:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            leaves, tree = _torch.tree_flatten(checked(loss(model(*args, **kwargs))))
+            # An argument that is handed back is a result like any other.
+            own = [x.view_as(x) if type(x) is Tensor else x for x in leaves]
+            return _torch.tree_unflatten(own, tree)
+
+        return Model(function, model, Weights(model), options.compiler(model), pipeline)
+
+
+class Batch:
+    """Until it has run, `undo` leaves no trace of it."""
+
+    def __init__(
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: int
+    ) -> None:
+        self._model = model
+        self._leaves, self._tree = _torch.tree_flatten((tuple(args), dict(kwargs)))
+        self.parts: list[Part] = []
+        self.micro_batches: list[MicroBatch] = []
+        self.samples = next((len(t) for t in self._leaves if _rows(t) > 1), 1)
+        devices = [leaf.device for leaf in self._leaves if isinstance(leaf, Tensor)]
+        model.weights.leave_meta(next((d for d in devices if d != CPU), CPU))
+        try:
+            self._divide(model.options.most_micro_batches(ranks))
+        except BaseException:
+            self.undo()
+            raise
+
+    def undo(self) -> None:
+        while self.parts:
+            self.parts.pop().recording.undo()
+
+    def _divide(self, most: int) -> None:
+        part = self._record(self._leaves)
+        try:
+            with _torch.plain_dispatch(), collection_paused():
+                bodies = part.forward.divided(most)
+        except Coupling as reason:
+            if not self._model.options.per_micro_batch:
+                raise CaptureError(
+                    f"micro-batches may not give the whole batch's result: {reason}. Pass "
+                    "Pipeline(per_micro_batch=True) to let the model see each on its own."
+                ) from None
+            self.undo()
+            self._record_apart(min(most, self.samples))
+            return
+        edges = [0, *accumulate(body.program.inputs[-1].type.numel for body in bodies)]
+        for body, rows in zip(bodies, (range(*span) for span in pairwise(edges))):
+            self.micro_batches.append(
+                MicroBatch(body, 0, rows, len(rows) / edges[-1] if rows else 1)
+            )
+
+    def _record_apart(self, count: int) -> None:
+        sizes = [self.samples // count + (i < self.samples % count) for i in range(count)]
+        for start, end in pairwise([0, *accumulate(sizes)]):
+            leaves = [t[start:end] if _rows(t) == self.samples else t for t in self._leaves]
+            self._refuse_stale_reads(self._record(leaves).recording)
+        counts = [self._label_count(part) for part in self.parts]
+        amounts = sizes if None in counts or not any(counts) else [each or 0 for each in counts]
+        is_sampled = tuple(
+            i > 0 and all(_rows(part.returned[i]) == size for part, size in zip(self.parts, sizes))
+            for i in range(len(self.parts[0].returned))
+        )
+        for number, (part, amount) in enumerate(zip(self.parts, amounts)):
+            key, bodies = (part.forward, is_sampled), self._model.bodies
+            body = bodies.get(key) or bodies.put(key, part.forward.on_its_own(is_sampled))
+            self.micro_batches.append(MicroBatch(body, number, range(0), amount / sum(amounts)))
+
+    def _record(self, leaves: Sequence[Any]) -> Part:
+        model = self._model
+        call = Call(
+            model.compiler, model.owner, model.function, *_torch.tree_unflatten(leaves, self._tree)
+        )
+        recording = call.recording
+        try:
+            _refuse_unfit(recording, leaves)
+            model.weights.learn(recording)
+            results = {
+                id(t): t for t in _torch.tree_leaves(recording.result) if type(t) is Placeholder
+            }
+            with _torch.plain_dispatch(), collection_paused():
+                forward = self._forward(recording, list(results), leaves)
+                seeds = _draw_seeds(recording, forward)
+        except BaseException:
+            recording.undo()
+            raise
+        self.parts.append(Part(recording, forward, [*results.values()], seeds, call.recording_peak))
+        return self.parts[-1]
+
+    def _forward(self, recording: Recording, returned: list[int], leaves: Sequence[Any]) -> Forward:
+        program, numbers = recording.program, self._model.weights.numbers
+        values = dict(zip(map(id, recording.escaped), program.outputs))
+        bare = replace(program, outputs=tuple(values[each] for each in returned), state={})
+        weights = {v: numbers[id(t)] for v, t in program.state.items() if id(t) in numbers}
+        inputs = {id(tensor): value for value, tensor in program.state.items()}
+        arguments = tuple(inputs[id(leaf)] for leaf in leaves if id(leaf) in inputs)
+        roles = (tuple(recording.receivers), arguments, tuple(recording.generator_ends.values()))
+        key: Hashable = (bare.key((tuple(weights), *roles)), tuple(weights.values()))
+        forwards = self._model.forwards
+        return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles))
+
+    def _refuse_stale_reads(self, recording: Recording) -> None:
+        for read in recording.reads:
+            cone = recording.program.cone(values_in(read.args.values()))
+            if not recording.overwritten.isdisjoint(cone.inputs):
+                raise _refusal("Python's read of a buffer that each micro-batch changes", cone.ops)
+
+    def _label_count(self, part: Part) -> float | None:
+        with _torch.plain_dispatch():
+            if not (program := part.forward.label_count):
+                return None
+            state = dict(zip(program.inputs, part.recording.program.state.values()))
+            answer = self._model.compiler.reader.read(replace(program, state=state), 0, False)
+            return float(answer[0][0]) if answer else None
+
+    def amount(self) -> tuple[float | None, int]:
+        """The labels that the loss is a mean over, if it is such a mean, and the samples."""
+        counts = [self._label_count(part) for part in self.parts]
+        return None if None in counts else sum(filter(None, counts)), self.samples
+
+    def describe(self) -> dict[str, Any]:
+        """What all ranks of a pipeline must agree on."""
+        tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        weights, contents = self._model.weights, 0
+        resident = {*weights.numbers, *map(id, weights.buffers().values())}
+        with _torch.plain_dispatch():
+            for part in self.parts:
+                states = {position for position, _ in part.forward.roots}
+                for position, tensor in enumerate(part.recording.program.state.values()):
+                    is_data = position not in states and id(tensor) not in resident
+                    if is_data and not (tensor.is_meta or type(tensor) is Absent):
+                        contents = zlib.crc32(raw_bytes(tensor), contents)
+        return {
+            "batch shapes": ", ".join(str(list(tensor.shape)) for tensor in tensors),
+            "operations": [part.forward.digest[:12] for part in self.parts],
+            "batch contents": f"checksum {contents:08x}",
+        }
+
+
+def _rows(leaf: object) -> int:
+    return len(leaf) if isinstance(leaf, Tensor) and leaf.dim() else 0
+
+
+def _draw_seeds(recording: Recording, forward: Forward) -> list[int]:
+    """One number from each generator, which is all that the step moves it by."""
+    states, seeds, after = list(recording.program.state.values()), [], []
+    for position, device in forward.roots:
+        generator = torch.Generator(device)
+        generator.set_state(states[position])
+        seeds.append(int(torch.randint(2**62, (), generator=generator, device=device)))
+        after.append(generator)
+    for generator, root in zip(recording.generator_ends, forward.final_roots):
+        if root is not None:
+            generator.set_state(after[root].get_state())
+    return seeds
+
+
+def _refuse_unfit(recording: Recording, leaves: Sequence[Any]) -> None:
+    program, given = recording.program, set(map(id, leaves))
+    effects = [op for op in program.ops if op.operator.effect]
+    if any(op.operator is primitives.overwritten for op in effects):
+        raise _refusal("a write through .data to a tensor that a backward reads", effects)
+    if recording.callbacks:
+        raise _refusal("a gradient hook, which would see one micro-batch at a time", effects)
+    for tensor in recording.receivers.values():
+        if id(tensor) in given or not tensor.is_leaf or type(tensor) is Placeholder:
+            raise _refusal("a gradient for an argument or an activation", [])
+        if _torch.tensor_hooks(tensor) or _torch.has_accumulation_hooks(tensor):
+            raise _refusal("a hook on a parameter's gradient", [])
+    if recording.rewritten:
+        raise _refusal("a write of something with a gradient into a buffer", [])
+    # A rank's copies of the other ranks' weights are out of date, or have no data.
+    trained = {v for v, tensor in program.state.items() if tensor.requires_grad}
+    if not trained.isdisjoint(program.writes):
+        raise _refusal("a forward that changes a parameter", [])
+    for read in recording.reads:
+        cone = program.cone(values_in(read.args.values()))
+        data: set[Value] = {*cone.outputs}
+        for op in reversed(cone.ops):
+            data.update(() if data.isdisjoint(op.defined) else op.data_operands)
+        if not trained.isdisjoint(data):
+            raise _refusal("Python's read of a value that depends on trained weights", cone.ops)
+
+
+def _refusal(what: str, ops: Sequence[Any]) -> CaptureError:
+    return CaptureError(f"a pipeline cannot run {what}{f', at {ops[-1].origin}' if ops else ''}.")

@@ -1,0 +1,118 @@
+"""Follows the batch through a whole forward, to prove that micro-batches give its result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from lowtide.autodiff.templates import registered_rules
+from lowtide.ir import Op, Program, Value, primitives
+from lowtide.ir.operators import RNG
+from lowtide.split.cuts import Cut, Passage, passage
+
+
+class Coupling(Exception):
+    """Says why micro-batches may not give the whole batch's result."""
+
+
+class BatchAxis:
+    """Each op works on a micro-batch, or on the whole batch, or on a total over the batch.
+
+    `hints` are the likely cuts of the arguments. They decide what is tried, never what is right.
+    """
+
+    def __init__(
+        self, program: Program, hints: Mapping[Value, Cut], weights: Iterable[Value]
+    ) -> None:
+        self.members: dict[Op, Passage] = {}
+        self.cuts: dict[Value, Cut] = {}
+        self.reductions: dict[Value, int] = {}
+        """The members' results that add up over the micro-batches, and how."""
+        self.totals: dict[Value, Op] = {}
+        """Those and all that follows from them, each with the op that adds up."""
+        self._hints, self._learned = dict(hints), set(weights)
+        self._results = [*program.outputs, *program.writes.values()]
+        self._reads = Counter([*self._results, *(v for op in program.ops for v in op.operands)])
+        for op in program.ops:
+            self._follow(op)
+        if not self.members:
+            raise Coupling("no layer works along the first axis of the arguments")
+        for value in program.writes.values():
+            if value in self.cuts or value in self.totals:
+                raise _coupling(program.producers()[value], "changes a buffer from the samples")
+        self._reach_upstream(program.ops)
+
+    def _follow(self, op: Op) -> None:
+        """What comes from the arguments alone stays whole here, such as a count of labels."""
+        if is_learned := not self._learned.isdisjoint(op.operands):
+            self._learned.update(op.defined)
+        inner = [(i, self.cuts[value]) for i, value in enumerate(op.operands) if value in self.cuts]
+        if totals := [value for value in op.operands if value in self.totals]:
+            if inner or not _is_affine(op, totals):
+                use = f"combines the samples, and {op.operator.name} at {op.origin} needs the total"
+                raise _coupling(self.totals[totals[0]], use)
+            self.totals.update(dict.fromkeys(op.defined, self.totals[totals[0]]))
+        elif inner:
+            way = self._way(op, *inner[0])
+            if not way or any(way.operands[i] != cut for i, cut in inner):
+                raise _coupling(op, "combines the samples, or is not known not to")
+            self._add(op, way)
+        elif hinted := [(i, self._hints[v]) for i, v in enumerate(op.operands) if v in self._hints]:
+            way = next(filter(None, (self._way(op, *each) for each in hinted)), None)
+            if way and is_learned and any(way.results):
+                self._add(op, way)
+                return
+            guess = Cut(0, 1, hinted[0][1].units)
+            for value, cut in zip(op.defined, way.results if way else [guess] * len(op.defined)):
+                if cut and value.type.shape and cut.fits(value.type.shape):
+                    self._hints[value] = cut
+
+    def _way(self, op: Op, position: int, cut: Cut) -> Passage | None:
+        way = None if op.operator in registered_rules else passage(op, position, cut, draws=True)
+        if way is None or way.reduction:
+            return way
+        lost = (value for value, each in zip(op.defined, way.results) if not each)
+        return None if any(self._reads[value] for value in lost) else way
+
+    def _add(self, op: Op, way: Passage) -> None:
+        self.members[op] = way
+        for value, cut in zip(op.defined, way.results):
+            if cut:
+                self.cuts[value] = cut
+            elif way.reduction:
+                self.reductions[value], self.totals[value] = way.reduction, op
+
+    def _reach_upstream(self, ops: list[Op]) -> None:
+        """What is only ever read in pieces is made in pieces: masks, noise, scaled inputs."""
+        wanted: dict[Value, Cut | None] = dict.fromkeys(self._results)
+        for op in reversed(ops):
+            way = self.members.get(op)
+            demands = [(i, wanted[value]) for i, value in enumerate(op.defined) if value in wanted]
+            if not way and demands and (cut := demands[0][1]):
+                way = self._way(op, len(op.operands) + demands[0][0], cut)
+                if way and all(each and way.results[i] == each for i, each in demands):
+                    self._add(op, way)
+                else:
+                    way = None
+            for i, value in enumerate(op.operands):
+                cut = way.operands[i] if way else None
+                wanted[value] = cut if wanted.get(value, cut) == cut else None
+
+
+def _is_affine(op: Op, totals: list[Value]) -> bool:
+    """Then a micro-batch's gradient need not wait for the others' share of the total."""
+    if not all(value.type.is_inexact for value in (*totals, *op.defined)) or RNG in op.args:
+        return False
+    if op.operator in registered_rules:
+        return False
+    if op.operator.view_of or op.operator is primitives.restride:
+        return op.operands[0].type.dtype == op.defined[0].type.dtype
+    if op.operator.affine == "in the first":
+        return totals == [op.args["self"]]
+    return op.operator.affine == "in all" or (op.operator.affine == "in each" and len(totals) == 1)
+
+
+def _coupling(op: Op, what: str) -> Coupling:
+    is_custom = op.operator is primitives.custom
+    name = "the backward of an autograd.Function" if is_custom else op.operator.name
+    return Coupling(f"{name} at {op.origin} {what}")

@@ -1,0 +1,63 @@
+"""Buffers that no file holds, such as rotary tables, of a model from the meta device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.errors import ArgumentError
+from lowtide.ir import TensorType
+from lowtide.pipeline.weights import Absent, Weights, become
+
+
+def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
+    """Have their modules set them, by either convention for that, and check that they did."""
+    for prefix, root in weights.roots.items():
+        for path, module in root.named_modules():
+            own = dict(module.named_buffers(recurse=False))
+            lost = {k: t for k, t in own.items() if type(t) is Absent and id(t) not in stored}
+            if not lost:
+                continue
+            parents = [
+                root.get_submodule(path.rsplit(".", i)[0]) for i in range(path.count(".") + 1)
+            ]
+            setters = [
+                each._init_weights for each in (*parents, root) if hasattr(each, "_init_weights")
+            ]
+            # A buffer that was set comes out alike whatever it held before.
+            outcomes = [_set(module, lost, setters[:1], flag) for flag in (False, True)]
+            for name, tensor in lost.items():
+                first, second = (outcome[name] for outcome in outcomes)
+                if not torch.equal(first, second):
+                    raise ArgumentError(
+                        f"the buffer {prefix}{path}.{name} is in no file, and the meta device lost "
+                        "its contents. Give its module a reset_parameters() that sets it, or build "
+                        "that buffer on a real device."
+                    )
+                become(tensor, first)
+
+
+def _set(
+    module: Any, lost: Mapping[str, Tensor], setters: list[Any], flag: bool
+) -> dict[str, Tensor]:
+    """What the module's initialisation leaves in the `lost` buffers. It works on a stand-in."""
+    stand_in = copy.copy(module)
+    for table in _torch.MODULE_TABLES:
+        vars(stand_in)[table] = dict(vars(module)[table])
+    for name, parameter in module.named_parameters(recurse=False):
+        setattr(stand_in, name, torch.nn.Parameter(TensorType.of(parameter).zeros(), False))
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(stand_in, name, TensorType.of(buffer).empty().fill_(flag))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        if setters:
+            setters[0](stand_in)
+        elif hasattr(stand_in, "reset_parameters"):
+            stand_in.reset_parameters()
+    return {
+        name: TensorType.of(t).empty().copy_(getattr(stand_in, name)) for name, t in lost.items()
+    }

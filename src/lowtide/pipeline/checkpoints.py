@@ -1,0 +1,216 @@
+"""Saving and loading, by name, so that the number of ranks may change in between.
+
+A checkpoint is a folder. `lowtide.json` names a subfolder, which has a distributed checkpoint for
+each rank. A save fills a new subfolder and only then replaces `lowtide.json`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowtide.errors import ArgumentError
+from lowtide.ir import TensorType
+from lowtide.ir.kernels import default_generator
+from lowtide.pipeline import stores
+from lowtide.pipeline.buffers import rebuild_buffers
+from lowtide.pipeline.ownership import Ownership
+from lowtide.pipeline.weights import Absent, become
+
+VERSION = 1
+_MANIFEST = "lowtide.json"
+_SAVE = re.compile(r"save-[0-9a-f]{32}")
+
+
+def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: Any) -> None:
+    ownership.make_ready()
+    links, weights, folder = ownership.links, ownership.weights, Path(path)
+    is_first = links.rank == links.everyone[0]
+
+    def begin(position: int) -> str:
+        _as_json(extra, "extra=")
+        return f"save-{uuid.uuid4().hex}"
+
+    name = links.each("starting to save", begin)[0]
+
+    def write(position: int) -> dict[str, Any]:
+        led = {weights.names[n]: weights.tensors[n] for n in ownership.led}
+        tensors = {f"model.{key}": tensor.detach() for key, tensor in led.items()}
+        if is_first:
+            entries = weights.entries().items()
+            buffers = {
+                k: t for k, t in entries if id(t) not in weights.numbers and torch.is_tensor(t)
+            }
+            tensors |= {f"model.{key}": tensor.detach() for key, tensor in buffers.items()}
+        tensors |= {
+            f"random.{links.rank}.{k}": g.get_state() for k, g in _generators(ownership).items()
+        }
+        described = _optimizer_entries(optimizer, led, tensors) if optimizer else {}
+        stores.write(tensors, folder / name / f"rank-{links.rank}")
+        return described
+
+    states = {key: each for own in links.each("saving", write) for key, each in own.items()}
+
+    def commit(position: int) -> None:
+        if not is_first:
+            return
+        if unseen := [r for r in links.everyone if not (folder / name / f"rank-{r}").is_dir()]:
+            raise ArgumentError(f"rank {unseen[0]} does not see the same folder {folder}")
+        manifest = {"version": VERSION, "folder": name, "ranks": links.everyone, "extra": extra}
+        draft = folder / name / _MANIFEST
+        with open(draft, "w") as file:
+            json.dump(manifest | {"optimizer": states if optimizer else None}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / _MANIFEST)
+        for older in folder.iterdir():
+            if _SAVE.fullmatch(older.name) and older.name != name:
+                shutil.rmtree(older, ignore_errors=True)
+
+    links.each("ending the save", commit)
+
+
+def _generators(ownership: Ownership) -> dict[str, torch.Generator]:
+    devices = {torch.device("cpu"), *(ownership.weights.tensors[n].device for n in ownership.held)}
+    return {device.type: default_generator(device) for device in devices}
+
+
+def _as_json(item: Any, what: str) -> Any:
+    try:
+        return json.loads(json.dumps(item))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} cannot be saved: {error}") from None
+
+
+def _optimizer_entries(
+    optimizer: Optimizer, parameters: Mapping[str, Tensor], tensors: dict[str, Tensor]
+) -> dict[str, Any]:
+    """For each parameter, what is no tensor. What is one is added to `tensors`."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    described: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if id(parameter) not in groups:
+            continue
+        options = {
+            k: v for k, v in groups[id(parameter)].items() if k not in ("params", "param_names")
+        }
+        described[name] = {}
+        for part, items in (("state", optimizer.state.get(parameter, {})), ("options", options)):
+            plain = {key: item for key, item in items.items() if not torch.is_tensor(item)}
+            rest = {key: f"optimizer.{name}.{part}.{key}" for key in items.keys() - plain.keys()}
+            tensors |= {place: items[key] for key, place in rest.items()}
+            described[name][part] = {"plain": _as_json(plain, "the optimizer"), "tensors": rest}
+    return described
+
+
+def load(ownership: Ownership, path: Any, optimizer: Optimizer | None) -> Any:
+    """Names and shapes are checked on every rank before any tensor changes."""
+    links, source = ownership.links, list[_Source]()
+
+    def check(position: int) -> None:
+        source.append(_Source(ownership, Path(path), optimizer))
+
+    links.each(f"opening {path}", check)
+    links.each(f"loading {path}", lambda position: source[0].load())
+    return source[0].manifest.get("extra")
+
+
+class _Source:
+    def __init__(self, ownership: Ownership, path: Path, optimizer: Optimizer | None) -> None:
+        self._ownership, self._optimizer = ownership, optimizer
+        self.manifest = _manifest(path)
+        ranks = self.manifest.get("ranks", ())
+        folders = [path / self.manifest["folder"] / f"rank-{rank}" for rank in ranks] or [path]
+        self._index = {
+            key: each for folder in folders for key, each in stores.index(folder).items()
+        }
+        weights = ownership.weights
+        aliases: dict[int, tuple[Tensor, list[str]]] = {}
+        for name, tensor in weights.entries().items():
+            if torch.is_tensor(tensor):
+                aliases.setdefault(id(tensor), (tensor, []))[1].append(name)
+        found = [(t, self._find(t, names, path)) for t, names in aliases.values()]
+        others = weights.numbers.keys() - {id(weights.tensors[n]) for n in ownership.held}
+        self._wanted = [(tensor, entry) for tensor, entry in found if id(tensor) not in others]
+        self._stored = aliases.keys()
+        if optimizer and self.manifest.get("optimizer") is None:
+            raise ArgumentError(f"{path} has no optimizer state")
+
+    def _find(self, tensor: Tensor, names: list[str], path: Path) -> stores.Entry:
+        """A file may be that of a wrapper around the model, or of the model's body alone."""
+        spellings = ("model.{}", "{}") if self.manifest else ("{}", "model.{}")
+        keys = [spelling.format(name) for spelling in spellings for name in names]
+        keys += [name.partition(".")[2] for name in names if name.count(".") > 1]
+        entry = next((self._index[key] for key in keys if key in self._index), None)
+        if entry is None:
+            raise ArgumentError(f"{path} has no tensor {names[0]}")
+        if entry.shape != tensor.shape:
+            raise ArgumentError(
+                f"{names[0]} has the shape {list(tensor.shape)}, but {list(entry.shape)} in {path}"
+            )
+        return entry
+
+    def load(self) -> None:
+        rebuild_buffers(self._ownership.weights, self._stored)
+        with torch.no_grad():
+            for tensor, entry in self._wanted:
+                if type(tensor) is Absent:
+                    become(tensor, TensorType.of(tensor).empty().copy_(stores.read(entry)))
+                else:
+                    tensor.copy_(stores.read(entry))
+        if self._optimizer:
+            self._load_optimizer(self._optimizer)
+            self._load_generators()
+
+    def _load_generators(self) -> None:
+        links, saved = self._ownership.links, self.manifest["ranks"]
+        rank = links.rank if saved == links.everyone else saved[0]
+        for kind, generator in _generators(self._ownership).items():
+            if entry := self._index.get(f"random.{rank}.{kind}"):
+                generator.set_state(stores.read(entry))
+
+    def _load_optimizer(self, optimizer: Optimizer) -> None:
+        weights, saved = self._ownership.weights, self.manifest["optimizer"]
+        held = {id(weights.tensors[n]): weights.names[n] for n in self._ownership.held}
+
+        def items(part: Mapping[str, Any]) -> dict[str, Any]:
+            tensors = {
+                key: stores.read(self._index[place]) for key, place in part["tensors"].items()
+            }
+            return part["plain"] | tensors
+
+        whole = optimizer.state_dict()
+        whole["state"] = {}
+        for group, packed in zip(optimizer.param_groups, whole["param_groups"]):
+            for parameter, key in zip(group["params"], packed["params"]):
+                if entry := saved.get(held.get(id(parameter))):
+                    whole["state"] |= {key: state} if (state := items(entry["state"])) else {}
+                    for option, item in items(entry["options"]).items():
+                        packed[option] = tuple(item) if type(group.get(option)) is tuple else item
+        optimizer.load_state_dict(whole)
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    if not (path / _MANIFEST).is_file():
+        return {}
+    with stores.reading(path / _MANIFEST):
+        manifest = json.loads((path / _MANIFEST).read_text())
+        if manifest["version"] != VERSION:
+            raise ArgumentError(
+                f"{path} has version {manifest['version']}; this lowtide reads {VERSION}"
+            )
+        if not _SAVE.fullmatch(manifest["folder"]) or not all(
+            type(r) is int for r in manifest["ranks"]
+        ):
+            raise ArgumentError(f"{path / _MANIFEST} is damaged")
+        return manifest

@@ -1,0 +1,217 @@
+"""Connections between the ranks. They carry JSON and raw bytes, and no wait is endless.
+
+They are lowtide's own, apart from the user's process group. A rank that fails leaves a message in
+the store and hangs up. That wakes those who wait for it, and they hang up in turn.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lowtide.errors import ArgumentError, PipelineError
+from lowtide.record.placeholder import start_of
+
+_CONTROL, _DATA, _UNANSWERED = range(3)
+_FAULT = "fault"
+_LONGEST_JSON = 1 << 28
+_GRACE = timedelta(seconds=2)
+"""The first rank knows whom all are waiting for, so its time runs out first."""
+_CPU = torch.device("cpu")
+
+
+def grid_of(group: Any) -> list[list[int]]:
+    """The ranks of each replica's pipeline."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ArgumentError(
+            "a pipeline needs torch.distributed: start the program with torchrun, and call "
+            "torch.distributed.init_process_group() first"
+        )
+    if isinstance(group, dist.DeviceMesh):
+        names = group.mesh_dim_names or ()
+        mesh = group.mesh.movedim(names.index("pp") if "pp" in names else -1, -1)
+        grid = mesh.reshape(-1, mesh.shape[-1]).tolist()
+    elif group is None or isinstance(group, dist.ProcessGroup):
+        grid = [dist.get_process_group_ranks(group or dist.group.WORLD)]
+    else:
+        raise ArgumentError(f"group= must be a process group or a DeviceMesh, not {group!r}")
+    if not any(dist.get_rank() in ranks for ranks in grid):
+        raise ArgumentError(f"rank {dist.get_rank()} is not in the pipeline's group")
+    return grid
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    """The bytes from its first element to its last."""
+    extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
+    size = extent * tensor.itemsize if tensor.numel() else 0
+    blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return blank.set_(tensor.untyped_storage(), start_of(tensor), [size], [1])
+
+
+class Links:
+    """Ranks are those of the default process group."""
+
+    def __init__(self, grid: list[list[int]], seconds: float) -> None:
+        self.grid, self.rank = grid, dist.get_rank()
+        self.everyone = [rank for ranks in grid for rank in ranks]
+        self.replica = next(i for i, ranks in enumerate(grid) if self.rank in ranks)
+        self.pipeline = grid[self.replica]
+        self.position = self.pipeline.index(self.rank)
+        self._timeout = timedelta(seconds=seconds)
+        self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
+        self._store: Any = None
+
+    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
+        """What `work` gives on each rank, for its position. A failure is raised on all of them."""
+        failure = None
+        try:
+            answer = {"value": work(self.position)}
+        except Exception as error:
+            failure, answer = error, {"error": f"{type(error).__name__}: {error}"}
+        except BaseException as error:
+            self._hang_up(f"rank {self.rank} was stopped by {type(error).__name__} while {doing}")
+            raise
+        answers = self._gather(answer, doing)
+        if failure and all(each == answer for each in answers):
+            failure.add_note(f"Raised on every rank while {doing}.")
+            raise failure
+        for rank, each in zip(self.everyone, answers):
+            if "error" in each:
+                raise PipelineError(
+                    f"rank {rank} failed while {doing}: {each['error']}"
+                ) from failure
+        return [each["value"] for each in answers]
+
+    def _gather(self, answer: Any, doing: str) -> list[Any]:
+        first, *others = self.everyone
+        if self.rank != first:
+            self._send_json(answer, first, doing)
+            return self._receive_json(first, doing)
+        answers = [answer, *(self._receive_json(rank, doing) for rank in others)]
+        for rank in others:
+            self._send_json(answers, rank, doing)
+        return answers
+
+    def _send_json(self, item: Any, peer: int, doing: str) -> None:
+        text = bytearray(json.dumps(item).encode())
+        for part in (bytearray(len(text).to_bytes(8)), text):
+            self._exchange("send", part, peer, doing)
+
+    def _receive_json(self, peer: int, doing: str) -> Any:
+        self._exchange("recv", length := bytearray(8), peer, doing)
+        if not 0 < int.from_bytes(length) < _LONGEST_JSON:
+            self._fail(f"rank {peer} sent no valid message while {doing}")
+        self._exchange("recv", text := bytearray(int.from_bytes(length)), peer, doing)
+        return json.loads(text)
+
+    def _exchange(self, verb: str, data: bytearray, peer: int, doing: str) -> None:
+        grace = _GRACE if peer == self.everyone[0] else timedelta()
+        with self._waiting([peer], f"while {doing}"):
+            tensor, group = torch.frombuffer(data, dtype=torch.uint8), self._group(self.everyone)
+            work = getattr(group, verb)([tensor], self.everyone.index(peer), _CONTROL)
+            work.wait(self._timeout + grace)
+
+    def begin(
+        self, verb: str, tensors: Sequence[Tensor], peer: int, what: str
+    ) -> Callable[[], None]:
+        """Start to "send" or "recv". Returns what waits for the end."""
+        with self._waiting([peer], what):
+            place, filled = self.everyone.index(peer), [_raw(t) for t in tensors if t.numel()]
+            groups = [self._group(self.everyone, tensor.device) for tensor in filled]
+            works = [getattr(g, verb)([tensor], place, _DATA) for g, tensor in zip(groups, filled)]
+
+        def wait() -> None:
+            with self._waiting([peer], what):
+                for work in works:
+                    work.wait(self._timeout)
+            works.clear()
+
+        return wait
+
+    def spread(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
+        """Give the others of `ranks` the first one's contents."""
+        if self.rank == ranks[0]:
+            for peer in ranks[1:]:
+                self.begin("send", tensors, peer, what)()
+        elif self.rank in ranks:
+            self.begin("recv", tensors, ranks[0], what)()
+
+    def add_up(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
+        """Replace dense tensors by their sums over `ranks`."""
+        with self._waiting([rank for rank in ranks if rank != self.rank], what):
+            flat = [
+                _raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()
+            ]
+            for work in [self._group(ranks, tensor.device).allreduce([tensor]) for tensor in flat]:
+                work.wait(self._timeout)
+
+    @contextmanager
+    def running(self, describe: Callable[[], str]) -> Iterator[None]:
+        """Around work in which other ranks may be waiting for this one."""
+        try:
+            yield
+        except BaseException as error:
+            if self._store is None:  # Already hung up.
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            message = self._hang_up(f"rank {self.rank} failed in {describe()}: {cause}")
+            if isinstance(error, Exception):
+                raise PipelineError(message) from error
+            raise
+
+    def _group(self, ranks: Sequence[int], device: torch.device = _CPU) -> Any:
+        if self._store is None:
+            world = dist.PrefixStore(f"lowtide{self.grid}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+            self._store = dist.PrefixStore(str(world.add(f"links of {self.rank}", 1)), world)
+        key = (tuple(ranks), device.type)
+        if key not in self._groups:
+            place = dist.PrefixStore(str(key), self._store), ranks.index(self.rank), len(ranks)
+            backend: Any = getattr(
+                dist, "ProcessGroupGloo" if device == _CPU else "ProcessGroupNCCL"
+            )
+            self._groups[key] = backend(*place, self._timeout)
+        return self._groups[key]
+
+    @contextmanager
+    def _waiting(self, peers: Sequence[int], what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if (tuple(self.everyone), _CPU.type) not in self._groups:
+                peers = [rank for rank in self.everyone if rank != self.rank]
+            who = " or ".join(f"rank {peer}" for peer in peers)
+            is_late = "time" in str(error).lower()
+            fault = (
+                f"did not answer in {self._timeout.total_seconds():g} s" if is_late else "is gone"
+            )
+            self._fail(f"{who} {fault}: rank {self.rank} was waiting for it {what}", error)
+        except BaseException as error:
+            self._hang_up(f"rank {self.rank} was stopped by {type(error).__name__} {what}")
+            raise
+
+    def _fail(self, message: str, cause: Exception | None = None) -> NoReturn:
+        raise PipelineError(self._hang_up(message)) from cause
+
+    def _hang_up(self, message: str) -> str:
+        """Returns the message of the first rank that failed. The next use connects anew."""
+        if self._store is not None:
+            with suppress(RuntimeError):  # The store may have gone with its rank.
+                message = self._store.compare_set(_FAULT, "", message).decode()
+        for (ranks, kind), group in self._groups.items():
+            if kind != _CPU.type:
+                group.abort()
+                continue
+            # Gloo has no call to close its sockets, but does so when a wait runs out.
+            for place in (i for i, rank in enumerate(ranks) if rank != self.rank):
+                with suppress(RuntimeError):
+                    silence = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+                    group.recv([silence], place, _UNANSWERED).wait(timedelta(milliseconds=1))
+        self._groups, self._store = {}, None
+        return message

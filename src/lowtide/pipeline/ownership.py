@@ -1,0 +1,88 @@
+"""Which ranks hold which weights, and what they do with all of them together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.errors import ArgumentError
+from lowtide.ir import TensorType
+from lowtide.pipeline.layout import Layout
+from lowtide.pipeline.links import Links
+from lowtide.pipeline.weights import Absent, Weights
+
+
+class Ownership:
+    def __init__(self, weights: Weights, layout: Layout, links: Links) -> None:
+        self.weights, self.links, self.placement = weights, links, layout.placement
+        self.holders = layout.holders(len(weights.names))
+        """The stages of each weight."""
+        positions = [sorted({self.placement[s] for s in stages}) for stages in self.holders]
+        self.sharers = [[ranks[i] for ranks in links.grid for i in own] for own in positions]
+        """The ranks of each weight. The first one's copy counts."""
+        self.held = [number for number, ranks in enumerate(self.sharers) if links.rank in ranks]
+        self.led = [number for number in self.held if self.sharers[number][0] == links.rank]
+        self._is_ready = False
+
+    def make_ready(self) -> None:
+        """Before the first use, make all copies of a weight or buffer equal, as DDP does."""
+        if self._is_ready:
+            return
+        weights, links = self.weights, self.links
+        own = {weights.names[n]: weights.tensors[n] for n in self.held} | weights.buffers()
+
+        def check(position: int) -> None:
+            if any(type(tensor) is Absent for tensor in own.values()):
+                raise ArgumentError(
+                    "the model was built on the meta device and has no weights yet: call "
+                    "step.load(path) after step.prepare"
+                )
+
+        links.each("looking for its weights", check)
+        with links.running(lambda: "copying shared weights"), _torch.plain_dispatch():
+            for number in self.held:
+                links.spread([weights.tensors[number]], self.sharers[number], "to copy a weight")
+            buffers = [each for each in weights.buffers().values() if each.layout == torch.strided]
+            links.spread(buffers, links.everyone, "to copy the buffers")
+        self._is_ready = True
+
+    def clip(self, max_norm: float, norm_type: float) -> Tensor:
+        tensors = self.weights.tensors
+
+        def own_norm(position: int) -> float | None:
+            gradients = [g for number in self.led if (g := tensors[number].grad) is not None]
+            norms = [torch.linalg.vector_norm(each, norm_type).double().cpu() for each in gradients]
+            return float(torch.linalg.vector_norm(torch.stack(norms), norm_type)) if norms else None
+
+        norms = [
+            each for each in self.links.each("clipping gradients", own_norm) if each is not None
+        ]
+        total = torch.linalg.vector_norm(
+            torch.tensor(norms or [0.0], dtype=torch.float64), norm_type
+        )
+        torch.nn.utils.clip_grads_with_norm_([tensors[n] for n in self.held], max_norm, total)
+        return total.float()
+
+    def gather(self) -> dict[str, Any]:
+        self.make_ready()
+        links, weights, first = self.links, self.weights, self.links.everyone[0]
+        copies: dict[int, Tensor] = {}
+        with links.running(lambda: "gathering the weights"), torch.no_grad():
+            for tensor, (source, *_) in zip(weights.tensors, self.sharers):
+                if links.rank in (first, source):
+                    copy = (
+                        TensorType.of(tensor).packed()._replace(device=torch.device("cpu")).empty()
+                    )
+                    if links.rank == source:
+                        copy.copy_(tensor)
+                    links.spread([copy], list(dict.fromkeys([source, first])), "to send a weight")
+                    copies |= {id(tensor): copy} if links.rank == first else {}
+        if links.rank != first:
+            return {}
+        for entry in weights.entries().values():
+            if isinstance(entry, Tensor) and id(entry) not in copies:
+                copies[id(entry)] = entry.detach().to("cpu", copy=True)
+        return {name: copies.get(id(entry), entry) for name, entry in weights.entries().items()}

@@ -1,0 +1,75 @@
+"""What users see of a pipelined step."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from lowtide.schedules.simulation import Chronicle
+from lowtide.sizes import format_size
+
+_MOST_RANKS_SHOWN = 8
+
+
+class RankPlan(NamedTuple):
+    peak_bytes: int
+    budget_bytes: int | None
+    weight_bytes: int
+    stages: list[str]
+    """The first and last module of each."""
+    split: list[str]
+    recompute_share: float
+    """Of the time for which the rank works."""
+
+
+@dataclass(frozen=True, repr=False)
+class PipelinePlan:
+    peak_bytes: int
+    """The most that a step allocates on this rank; in a simulation, on any."""
+    schedule: str
+    micro_batches: int
+    ranks: list[RankPlan]
+    _chronicle: Chronicle
+
+    @property
+    def seconds(self) -> float:
+        return self._chronicle.seconds
+
+    @property
+    def idle_share(self) -> float:
+        """The share of the step for which the average rank waits."""
+        return self._chronicle.idle_share
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the simulated step as a Chrome trace."""
+        save_trace(self._chronicle, path)
+
+    def __repr__(self) -> str:
+        figures = f"peak_bytes={self.peak_bytes}, seconds={self.seconds:.4g}"
+        return f"PipelinePlan(schedule={self.schedule!r}, {figures})"
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.schedule} on {len(self.ranks)} ranks with {self.micro_batches} micro-batches",
+            f"time {self.seconds:.3g} s, {self.idle_share:.1%} of it idle",
+        ]
+        hidden = range(_MOST_RANKS_SHOWN // 2, len(self.ranks) - _MOST_RANKS_SHOWN // 2)
+        for number, rank in enumerate(self.ranks):
+            if number in hidden:
+                lines += [f"... {len(hidden)} more ranks"] * (number == hidden[0])
+                continue
+            budget = f" of {format_size(rank.budget_bytes)}" if rank.budget_bytes else ""
+            lines.append(
+                f"rank {number}: peak {format_size(rank.peak_bytes)}{budget}, weights "
+                f"{format_size(rank.weight_bytes)}, {rank.recompute_share:.1%} recomputing"
+            )
+            lines += [f"  {stage}" for stage in rank.stages]
+            lines += [f"  split: {row}" for row in rank.split[:1]]
+        return "\n".join(lines)
+
+
+def save_trace(chronicle: Chronicle, path: str | os.PathLike[str]) -> None:
+    Path(path).write_text(json.dumps(chronicle.as_chrome_trace()))

@@ -1,0 +1,241 @@
+"""From a batch to every rank's plan. The first rank proposes layouts, and each tries its share."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from lowtide import _torch
+from lowtide.autodiff.templates import registered_rules
+from lowtide.caching import BoundedCache
+from lowtide.collector import collection_paused
+from lowtide.cost.store import kernel_settings
+from lowtide.driver.optimizer import PromptOptimizer
+from lowtide.errors import BudgetError
+from lowtide.ir.placement import main_device
+from lowtide.lower import Code
+from lowtide.pipeline.batch import Batch, Model
+from lowtide.pipeline.bodies import Body
+from lowtide.pipeline.fitting import Price
+from lowtide.pipeline.itinerary import Itinerary
+from lowtide.pipeline.layout import Layout
+from lowtide.pipeline.plan import PipelinePlan, RankPlan
+from lowtide.pipeline.profile import Hardware
+from lowtide.pipeline.search import Search
+from lowtide.pipeline.share import Share
+from lowtide.pipeline.stages import Backbone
+from lowtide.schedules.simulation import simulate
+from lowtide.sizes import format_size
+from lowtide.split import Split
+
+_log = logging.getLogger("lowtide")
+_LEANER = {"fthenb": "1f1b", "eager1f1b": "1f1b", "zbh1": "1f1b", "zbv": "vhalf"}
+"""With the same stages on the same ranks."""
+
+
+class Team(Protocol):
+    """The ranks: real ones, of which this process is one, or simulated ones."""
+
+    grid: list[list[int]]
+    replica: int
+
+    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
+        """For all ranks, replica by replica, what `work` gives for their positions."""
+
+
+class Machine(Protocol):
+    def hardware(self, device: torch.device) -> Hardware: ...
+
+    def memory(self, device: torch.device) -> list[tuple[int, int]]:
+        """For each position: the free bytes, and those with the model's counted as free."""
+
+    def price(self, batch: Batch, room: float, hurry: bool) -> Price: ...
+
+
+@dataclass
+class Trial:
+    """One layout on one kind of batch. It holds no tensor of a step."""
+
+    itinerary: Itinerary
+    reports: dict[int, dict[str, Any]] = field(default_factory=dict)
+    codes: dict[tuple[Body, int], Code] = field(default_factory=dict)
+    plan: PipelinePlan | None = None
+
+
+class Planned(NamedTuple):
+    itinerary: Itinerary
+    codes: dict[tuple[Body, int], Code]
+    plan: PipelinePlan
+    reached: set[int]
+    """The weights that get a gradient on any rank."""
+
+
+class Planner:
+    def __init__(
+        self, model: Model, optimizer: PromptOptimizer | None, team: Team, machine: Machine
+    ) -> None:
+        self._options, self._weights = model.options, model.weights
+        self._budget, self._exact = model.compiler.budget, model.compiler.exact
+        self._optimizer, self._team, self._machine = optimizer, team, machine
+        self._ranks = len(team.grid[0])
+        self.layout: Layout | None = None
+        self._budgets: dict[int, int | None] = {}
+        self._splits: dict[tuple[int, bool], list[Split]] = {}
+        self._trials: BoundedCache[Trial] = BoundedCache(16)
+
+    def plan(self, batch: Batch, position: int | None) -> Planned:
+        """`position` is this process's, if it is to run the plan."""
+        with _torch.plain_dispatch(), collection_paused():
+            device = main_device(batch.micro_batches[0].body.program)
+            memory = [] if self.layout else self._machine.memory(device)
+            for layout in self._layouts(batch, device, memory):
+                trial, reports = self._try(layout, batch, device, memory, position)
+                if not any(report["floor"] for report in reports):
+                    break
+            else:
+                raise self._over_budget(reports)
+        own = reports[self._team.replica * self._ranks :][: self._ranks]
+        if not self.layout:
+            self.layout, self._weights.is_final = layout, True
+            self._budgets = {i: RankPlan(*r["summary"]).budget_bytes for i, r in enumerate(own)}
+            self._budget.bytes = self._budgets[position or 0]
+        if not trial.plan:
+            trial.plan = _summarise(
+                layout, trial.itinerary, own, self._machine.hardware(device), position
+            )
+            _log.info("planned a pipelined step: %r", trial.plan)
+        reached = {number for report in reports for number in report["reached"]}
+        return Planned(trial.itinerary, trial.codes, trial.plan, reached)
+
+    def _layouts(
+        self, batch: Batch, device: torch.device, memory: Sequence[tuple[int, int]]
+    ) -> list[Layout]:
+        if self.layout:
+            leaner = self._options.schedule == "auto" and _LEANER.get(self.layout.schedule)
+            return [self.layout, *([self.layout._replace(schedule=leaner)] if leaner else [])]
+
+        def propose(position: int) -> list[Layout]:
+            if position or self._team.replica:
+                return []
+            return Search(
+                Backbone(batch.micro_batches[0].body),
+                self._options,
+                len(batch.micro_batches),
+                self._machine.hardware(device),
+                [self._budget.bytes or math.inf] * self._ranks,
+                [capacity for _, capacity in memory],
+            ).layouts(self._budget.is_lowest)
+
+        return [Layout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
+
+    def _try(
+        self,
+        layout: Layout,
+        batch: Batch,
+        device: torch.device,
+        memory: Sequence[tuple[int, int]],
+        own_position: int | None,
+    ) -> tuple[Trial, list[Any]]:
+        bodies = [each.body for each in batch.micro_batches]
+        born = sum(part.recording.born_bytes for part in batch.parts)
+        read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
+        key: Hashable = (
+            repr(layout),
+            *bodies,
+            born,
+            read_peak,
+            kernel_settings(),
+            *registered_rules.values(),
+        )
+        shares: dict[int, Share] = {}
+
+        def trial() -> Trial:
+            if known := self._trials.get(key):
+                return known
+            hardware = self._machine.hardware(device)
+            return self._trials.put(
+                key, Trial(Itinerary(bodies, layout, self._weights.names, hardware))
+            )
+
+        def share(position: int) -> Share:
+            if position not in shares:
+                held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
+                price = self._machine.price(
+                    batch, self._budget.limit(device) - born, bool(self.layout)
+                )
+                shares[position] = Share(
+                    trial().itinerary,
+                    position,
+                    held,
+                    price,
+                    self._exact,
+                    self._optimizer,
+                    born,
+                    read_peak,
+                )
+            return shares[position]
+
+        plain_peak = 0
+        if self._budget.share and not self.layout:
+            plain_peak = max(self._team.each("planning", lambda at: share(at).plain_peak()))
+
+        def fit(position: int) -> dict[str, Any]:
+            if position not in trial().reports:
+                own, mode = share(position), (position, bool(bodies[0].trained))
+                if self.layout:
+                    budget = self._budgets[position]
+                else:
+                    free, capacity = memory[position]
+                    free = min(free, capacity - own.weight_bytes)
+                    budget = self._budget.resolved(free, plain_peak, own.trainable_bytes)
+                report = own.fit(budget, self._splits.get(mode) if self.layout else None)
+                if not report["floor"]:
+                    self._splits[mode] = own.splits
+                    trial().codes = own.codes() if position == own_position else {}
+                trial().reports[position] = report
+                del shares[position]
+            return trial().reports[position]
+
+        reports = self._team.each("planning", fit)
+        return trial(), reports
+
+    def held(self, layout: Layout, position: int) -> list[int]:
+        holders, placement = layout.holders(len(self._weights.names)), layout.placement
+        return [n for n, stages in enumerate(holders) if position in (placement[s] for s in stages)]
+
+    def _over_budget(self, reports: Sequence[Any]) -> BudgetError:
+        ranks = [rank for pipeline in self._team.grid for rank in pipeline]
+        plans = [RankPlan(*report["summary"]) for report in reports]
+        over = [i for i, report in enumerate(reports) if report["floor"]]
+        worst = max(over, key=lambda i: plans[i].peak_bytes)
+        peak = max(plan.peak_bytes for plan in plans)
+        return BudgetError(
+            f"the step does not fit in {format_size(plans[worst].budget_bytes or 0)} on rank "
+            f"{ranks[worst]}. The lowest peak found is {format_size(peak)}, so memory={peak} "
+            f"works.\n{reports[worst]['floor']}",
+            peak,
+        )
+
+
+def _summarise(
+    layout: Layout,
+    itinerary: Itinerary,
+    reports: Sequence[Any],
+    hardware: Hardware,
+    position: int | None,
+) -> PipelinePlan:
+    """With the times of the ways that the ranks chose."""
+    seconds: dict[Body, dict[tuple[str, int], float]] = {body: {} for body in itinerary.stages}
+    for body, stage, times in (row for report in reports for row in report["seconds"]):
+        list(seconds.values())[body].update(((kind, stage), t) for kind, t in zip("FBW", times))
+    pairs = zip(itinerary.bodies, itinerary.loads)
+    loads = [load._replace(seconds=seconds[body]) for body, load in pairs]
+    ranks = [RankPlan(*report["summary"]) for report in reports]
+    peak = max(each.peak_bytes for each in (ranks if position is None else [ranks[position]]))
+    chronicle = simulate(itinerary.table, loads, hardware.link)
+    return PipelinePlan(peak, layout.schedule, len(loads), ranks, chronicle)

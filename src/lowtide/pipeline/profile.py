@@ -1,0 +1,96 @@
+"""Estimates of what any stretch of a forward takes as a stage, without building it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from lowtide.cost.estimate import Rates, likely, multiplications
+from lowtide.errors import ArgumentError
+from lowtide.ir import Value
+from lowtide.pipeline.stages import Backbone
+from lowtide.schedules import BACKWARD, FORWARD, WEIGHTS, Link
+
+_KINDS = (FORWARD, BACKWARD, WEIGHTS)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Speeds that are reached in practice, which are about half of a data sheet's."""
+
+    flops: float
+    memory_bandwidth: float
+    """Bytes a second."""
+    link_bandwidth: float
+    link_latency: float = 2e-5
+    """Seconds."""
+
+    def __post_init__(self) -> None:
+        for name, speed in vars(self).items():
+            if not isinstance(speed, int | float) or not (
+                speed > 0 or (speed, name) == (0, "link_latency")
+            ):
+                raise ArgumentError(f"{name}={speed!r} must be a positive number")
+
+    @staticmethod
+    def usual(device: torch.device) -> Hardware:
+        rates = Rates.usual(device)
+        link = (1e9, 2e-4) if device.type == "cpu" else (2e10, 2e-5)
+        return Hardware(2 / rates.per_multiplication, 1 / rates.per_byte, *link)
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(1 / self.memory_bandwidth, 2 / self.flops)
+
+    @property
+    def link(self) -> Link:
+        return Link(self.link_latency, 1 / self.link_bandwidth)
+
+
+class Profile:
+    """A gradient is taken to cost what its op did, for each operand that gets one."""
+
+    def __init__(self, backbone: Backbone, hardware: Hardware) -> None:
+        roots, rates = backbone.body.program.storage_roots(), hardware.rates
+        seconds = np.zeros((len(backbone.ops) + 1, len(_KINDS)))
+        saved, counted = np.zeros(len(seconds)), set[Value]()
+        for at, op in enumerate(backbone.ops, 1):
+            if op.operator.mark:
+                continue
+            forward = likely(op, rates).seconds
+            wanted = [value for value in op.operands if value in backbone.active]
+            if backbone.active.isdisjoint(op.defined):
+                wanted = []
+            inner = [value for value in wanted if roots.get(value) in backbone.position]
+            is_heavy = multiplications(op) > 0
+            weights = len(wanted) > len(inner) and is_heavy
+            inputs = min(len(inner), 2.5) if is_heavy else min(len(wanted), 1.5)
+            seconds[at] = forward * np.array([1, inputs, weights])
+            if wanted and op.operator.affine != "in all":
+                is_product = is_heavy or op.operator.affine
+                kept = {roots[v] for v in op.operands if wanted != [v] or not is_product} - counted
+                saved[at] = sum(value.type.nbytes for value in kept if value in backbone.position)
+                counted |= kept
+        self._seconds, self._saved = seconds.cumsum(0), saved.cumsum()
+        self._widths, self._rates = backbone.widths, rates
+
+    def elapsed(self, positions: Sequence[int]) -> np.ndarray:
+        """The time of all work for the ops before each position."""
+        return self._seconds[positions].sum(1)
+
+    def seconds(self, borders: Sequence[int]) -> dict[tuple[str, int], float]:
+        edges = [0, *borders, len(self._saved) - 1]
+        # A value is copied to be sent, and the transport copies it on both sides.
+        handling = 4 * self._rates.per_byte * self._widths[edges]
+        spans = np.diff(self._seconds[edges], axis=0)
+        spans[:, :2] += (handling[:-1] + handling[1:])[:, None]
+        return {(k, s): t for s, row in enumerate(spans.tolist()) for k, t in zip(_KINDS, row)}
+
+    def saved(self, borders: Sequence[int]) -> list[float]:
+        """What each stage keeps of a micro-batch for its backward, if it recomputes nothing."""
+        edges = [0, *borders, len(self._saved) - 1]
+        return [self._saved[end] - self._saved[start] for start, end in pairwise(edges)]

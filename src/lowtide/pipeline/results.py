@@ -1,0 +1,111 @@
+"""What a step returns and writes, put together from micro-batches and given to every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver.execution import write_back
+from lowtide.ir import TensorType, kernels
+from lowtide.pipeline.batch import Batch
+from lowtide.pipeline.bodies import Body
+from lowtide.pipeline.itinerary import Itinerary, size_of
+from lowtide.pipeline.links import Links
+from lowtide.record.placeholder import make_real
+
+
+def result_bytes(bodies: Sequence[Body]) -> int:
+    """The most that `Results` holds: every micro-batch's values, and two copies of the batch's."""
+    each = [[*body.program.outputs, *body.program.writes.values()] for body in bodies]
+    return 3 * sum(size_of(value.type.packed() for value in values) for values in each)
+
+
+class Results:
+    """Buffers change only when the step has ended."""
+
+    def __init__(self, batch: Batch, itinerary: Itinerary) -> None:
+        self._batch, self._itinerary = batch, itinerary
+        self._outputs: dict[tuple[int, int], Tensor] = {}
+        """By micro-batch and position."""
+        self._written: dict[Hashable, Tensor] = {}
+
+    def inputs(self, part: int) -> list[Tensor]:
+        """Micro-batches that were recorded apart see each other's writes."""
+        program = self._batch.parts[part].recording.program
+        if not part:
+            return list(program.state.values())
+        pairs = program.state.items()
+        return [self._written.get(_place(t), t) if v in program.writes else t for v, t in pairs]
+
+    def _targets(self, micro_batch: int) -> list[Tensor]:
+        program = self._batch.parts[self._batch.micro_batches[micro_batch].part].recording.program
+        return [program.state[value] for value in program.writes]
+
+    def add(self, micro_batch: int, values: Mapping[int, Tensor]) -> None:
+        count, targets = len(self._itinerary.bodies[micro_batch].joins), self._targets(micro_batch)
+        for position, tensor in values.items():
+            if position < count:
+                copy = kernels.copy_as(tensor, TensorType.of(tensor).packed())
+                self._outputs[micro_batch, position] = copy
+            else:
+                target = targets[position - count]
+                self._written[_place(target)] = kernels.copy_as(tensor, TensorType.of(target))
+
+    def loss(self) -> float | None:
+        """On the last stage's rank. A micro-batch without labels has no share, and a NaN."""
+        if (0, 0) not in self._outputs:
+            return None
+        shares = enumerate(each.share for each in self._batch.micro_batches)
+        return sum(share * float(self._outputs[j, 0]) for j, share in shares if share)
+
+    def publish(self, links: Links, loss: float) -> None:
+        """Make the returned placeholders real, and carry out the writes, on every rank."""
+        itinerary, writes = self._itinerary, {}
+        for j, body in enumerate(itinerary.bodies):
+            for holder, stage in zip(itinerary.table.placement, itinerary.stages[body]):
+                source, outputs = links.pipeline[holder], []
+                for position, value in stage.results.items():
+                    if position >= len(body.joins):
+                        target = self._targets(j)[position - len(body.joins)]
+                        writes[_place(target)] = source, target
+                    elif position:
+                        blank = value.type.packed()
+                        outputs.append(self._outputs.setdefault((j, position), blank.empty()))
+                _spread(links, outputs, source)
+        for source in links.pipeline:
+            own = {place: target for place, (rank, target) in writes.items() if rank == source}
+            if source != links.rank:
+                self._written |= {place: TensorType.of(t).empty() for place, t in own.items()}
+            _spread(links, [self._written[place] for place in own], source)
+            for place, target in own.items():
+                write_back(target, self._written[place])
+        first, *others = self._batch.parts[-1].returned
+        make_real(first, TensorType.of(first).packed().empty().fill_(loss))
+        for position, placeholder in enumerate(others, 1):
+            make_real(placeholder, self._joined(position))
+
+    def _joined(self, position: int) -> Tensor:
+        micro_batches = self._batch.micro_batches
+        join = micro_batches[0].body.joins[position]
+        pieces = [self._outputs.pop((j, position)) for j in range(len(micro_batches))]
+        if isinstance(join, int):
+            return torch.cat(pieces, join)
+        if join == "same":
+            return pieces[0]
+        total = torch.zeros_like(pieces[0])
+        for piece, each in zip(pieces, micro_batches):
+            if each.share:
+                total.add_(piece, alpha=each.share if join == "mean" else 1)
+        return total
+
+
+def _spread(links: Links, tensors: Sequence[Tensor], source: int) -> None:
+    others = [rank for rank in links.pipeline if rank != source]
+    links.spread(tensors, [source, *others], "to share the step's results")
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return _torch.storage_id(tensor), tensor.storage_offset(), TensorType.of(tensor)

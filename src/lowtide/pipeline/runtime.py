@@ -1,0 +1,139 @@
+"""Carries out one rank's instructions. The same for every schedule."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Value, kernels
+from lowtide.lower import Code, Run
+from lowtide.pipeline.batch import Batch
+from lowtide.pipeline.bodies import Body
+from lowtide.pipeline.itinerary import Itinerary
+from lowtide.pipeline.links import Links
+from lowtide.pipeline.results import Results
+from lowtide.pipeline.stages import Stage
+from lowtide.pipeline.streams import mixed
+from lowtide.schedules import BACKWARD, FORWARD, Job
+from lowtide.schedules.instructions import Verb
+
+
+class Runtime:
+    """`seeds` are those of each recording, and `scale` multiplies the gradients."""
+
+    def __init__(
+        self,
+        itinerary: Itinerary,
+        codes: Mapping[tuple[Body, int], Code],
+        batch: Batch,
+        links: Links,
+        totals: Mapping[int, Tensor],
+        seeds: Sequence[Sequence[int]],
+        scale: float,
+    ) -> None:
+        self._itinerary, self._codes, self._batch, self._links = itinerary, codes, batch, links
+        self._totals, self._seeds, self._scale = totals, seeds, scale
+        self._paused: dict[tuple[int, int], Run] = {}
+        self._mail: dict[tuple[Job, Job], list[Tensor]] = {}
+        self._transfers: dict[tuple[Job, Job], Callable[[], None]] = {}
+        self.results = Results(batch, itinerary)
+        self.job = Job(FORWARD, itinerary.table.placement.index(links.position))
+        """The one that is running, or ran last."""
+        self.times: list[tuple[Job, float, float]] = []
+
+    def run(self) -> None:
+        links = self._links
+        peers = [links.pipeline[position] for position in self._itinerary.table.placement]
+        try:
+            for verb, subject in self._itinerary.instructions[links.position]:
+                if verb is Verb.RUN:
+                    self.job, start = subject, time.perf_counter()
+                    self._run(subject)
+                    self.times.append((subject, start, time.perf_counter()))
+                    continue
+                source, target = key = subject[:2]
+                if verb is Verb.SEND:
+                    what = f"to take the results of {source}"
+                    self._transfers[key] = links.begin(
+                        "send", self._mail.pop(key), peers[target.stage], what
+                    )
+                elif verb is Verb.RECEIVE:
+                    self._mail[key] = [kind.empty() for kind in self._itinerary.contents(subject)]
+                    what = f"to end {source}"
+                    self._transfers[key] = links.begin(
+                        "recv", self._mail[key], peers[source.stage], what
+                    )
+                else:
+                    self._transfers.pop(key)()
+        finally:
+            for run in self._paused.values():
+                run.close()
+            self._mail, self._transfers = {}, {}
+
+    def _run(self, job: Job) -> None:
+        body, place = self._itinerary.bodies[job.micro_batch], (job.stage, job.micro_batch)
+        stage = self._itinerary.stages[body][job.stage]
+        if job.kind == FORWARD:
+            self._paused[place] = Run(self._codes[body, job.stage], self._inputs(job, stage))
+        run = self._paused[place]
+        if job.kind == FORWARD:
+            run.resume()
+            self._export(job, stage, run.resume(_drained(self._imports(job, stage)))[1])
+            run.resume()
+        elif job.kind == BACKWARD:
+            self._return(job, stage, run.resume(_drained(self._gradients(job, stage)))[1])
+            run.resume()
+        if job.kind == self._itinerary.table.kinds[-1]:
+            while run.resume()[0] is not None:
+                pass
+            self._paused.pop(place).close()
+
+    def _inputs(self, job: Job, stage: Stage) -> list[Tensor | None]:
+        body, part, rows, share = self._batch.micro_batches[job.micro_batch]
+        seeds = [mixed(seed, self._links.replica) for seed in self._seeds[part]]
+        own_seeds = [mixed(seed, job.micro_batch) for seed in seeds]
+        inputs: list[Tensor | None] = [*self.results.inputs(part)]
+        inputs += [torch.tensor(each, dtype=torch.int64) for each in (seeds, own_seeds, [*rows])]
+        inputs += [self._totals.get(body.weights[value]) for value in body.trained]
+        if stage.loss and body.trained:
+            inputs.append(stage.loss.type.packed().empty().fill_(self._scale * share))
+        return inputs
+
+    def _imports(self, job: Job, stage: Stage) -> list[Tensor]:
+        sources = [job._replace(stage=edge.source) for edge in stage.imports if edge.values]
+        return [tensor for source in sources for tensor in self._mail.pop((source, job))]
+
+    def _gradients(self, job: Job, stage: Stage) -> list[Tensor]:
+        sums: dict[Value, Tensor] = {}
+        for edge in (edge for edge in stage.exports if edge.gradients):
+            parts = self._mail.pop((job._replace(stage=edge.target), job))
+            for value, part in zip(edge.gradients, parts):
+                sums[value] = sums[value].add_(part) if value in sums else part
+        return list(sums.values())
+
+    def _export(self, job: Job, stage: Stage, handed: Sequence[Tensor]) -> None:
+        """Messages are copies, since both their sender and their reader may work in place."""
+        tensors = iter(handed)
+        with _torch.below_autograd(), torch.no_grad():
+            for edge in (edge for edge in stage.exports if edge.values):
+                copies = [kernels.copy_as(next(tensors), value.type) for value in edge.values]
+                self._mail[job, job._replace(stage=edge.target)] = copies
+            self.results.add(job.micro_batch, dict(zip(stage.results, tensors)))
+
+    def _return(self, job: Job, stage: Stage, handed: Sequence[Tensor]) -> None:
+        tensors = iter(handed)
+        with _torch.below_autograd(), torch.no_grad():
+            for edge in (edge for edge in stage.imports if edge.gradients):
+                copies = [kernels.copy_as(next(tensors), v.type.packed()) for v in edge.gradients]
+                self._mail[job, job._replace(stage=edge.source)] = copies
+
+
+def _drained(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Once a program has taken them, nothing else refers to them."""
+    tensors.reverse()
+    while tensors:
+        yield tensors.pop()

@@ -1,0 +1,82 @@
+"""One stage on one micro-batch, as a program that pauses between its jobs.
+
+    IMPORT  forward  EXPORT  PAUSE  backward  EXPORT  PAUSE  weight gradients
+
+`IMPORT` gets the earlier stages' values, and the first `PAUSE` the later stages' gradients. What
+one job leaves for another stays in the paused program, which frees it at its last use.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowtide.driver import joint
+from lowtide.driver.handover import Receiver, publication
+from lowtide.errors import CaptureError
+from lowtide.ir import Builder, Op, Program, Value, primitives
+from lowtide.pipeline.bodies import Body
+from lowtide.pipeline.sinks import into_totals
+from lowtide.pipeline.stages import Stage
+from lowtide.pipeline.totals import total_type
+from lowtide.split import Split
+
+IMPORT, EXPORT, PAUSE = "import", "export", "pause"
+
+
+@dataclass
+class StageJob(joint.Job):
+    """It takes the body's inputs, a total for each trained weight, and on the last stage a seed."""
+
+    returned: int
+    """The receivers are so many imports, and then the trained weights."""
+
+    @staticmethod
+    def of(body: Body, stage: Stage) -> StageJob:
+        imports = tuple(value for edge in stage.imports for value in edge.values)
+        returned = [value for edge in stage.imports for value in edge.gradients]
+        builder = Builder()
+        for value in stage.hollow:
+            builder.blank(value.type)
+            builder.ops[-1] = Op(builder.ops[-1].operator, builder.ops[-1].args, (value,))
+        request = {"request": IMPORT, "operands": (), "types": tuple(v.type for v in imports)}
+        ops = [Op(primitives.host, request, (imports,)), *builder.ops, *stage.ops]
+        totals = [Value(total_type(value.type), stop_gradient=True) for value in body.trained]
+        exports = [value for edge in stage.exports for value in edge.values]
+        targets = dict.fromkeys(value for edge in stage.exports for value in edge.gradients)
+        is_seeded = bool(stage.loss and body.trained)
+        return StageJob(
+            forward=Program((*body.program.inputs, *totals), ops, ()),
+            transient=(*exports, *stage.results.values()),
+            targets=(stage.loss,) if stage.loss and is_seeded else tuple(targets),
+            is_seeded=is_seeded,
+            receivers=tuple(Receiver(value, False, False) for value in (*returned, *body.trained)),
+            returned=len(returned),
+        )
+
+    def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
+        for gradient in program.outputs:
+            if gradient.type.is_sparse:
+                origin = program.producers()[gradient].origin
+                raise CaptureError(f"a pipeline cannot sum the sparse gradient from {origin}.")
+        totals = self.forward.inputs[::-1]
+        into = {
+            at: totals[len(self.receivers) - 1 - index]
+            for at, index in enumerate(reached)
+            if index >= self.returned
+        }
+        return into_totals(program, into, publication(program))
+
+    def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
+        at = publication(program)
+        publish, builder = program.ops[at], Builder(program.ops[:at])
+        builder.call(primitives.host, EXPORT, publish.args["operands"], ())
+        pause = {**publish.args, "request": PAUSE, "operands": ()}
+        builder.ops += [Op(primitives.host, pause, publish.results), *program.ops[at + 1 :]]
+        found = {index: v for index, v in zip(reached, program.outputs) if index < self.returned}
+        gradients = [
+            found.get(index) or builder.full(receiver.value.type, 0)
+            for index, receiver in enumerate(self.receivers[: self.returned])
+        ]
+        builder.call(primitives.host, EXPORT, gradients, ())
+        builder.call(primitives.host, PAUSE, (), ())
+        return Program(program.inputs, builder.ops, ()), list(program.outputs[len(found) :])

@@ -1,0 +1,226 @@
+"""`train_step` on one rank of a pipeline."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver.loss import checked_scale
+from lowtide.driver.optimizer import PromptOptimizer
+from lowtide.driver.options import Options
+from lowtide.errors import ArgumentError, PipelineError
+from lowtide.pipeline import checkpoints
+from lowtide.pipeline.batch import Batch, Model
+from lowtide.pipeline.links import Links, grid_of
+from lowtide.pipeline.machine import RealMachine
+from lowtide.pipeline.options import Pipeline
+from lowtide.pipeline.ownership import Ownership
+from lowtide.pipeline.plan import PipelinePlan, save_trace
+from lowtide.pipeline.planner import Planned, Planner
+from lowtide.pipeline.runtime import Runtime
+from lowtide.pipeline.totals import Totals
+from lowtide.schedules.jobs import UPDATE, Job
+from lowtide.schedules.simulation import Chronicle, Span
+
+Path = str | os.PathLike[str]
+_ADVICE = {
+    "batch shapes": "Give all ranks of a pipeline the same batch.",
+    "operations": "Their models, modes and Python random seeds must be the same.",
+    "batch contents": "Give all ranks of a pipeline the same batch.",
+    "settings": "All must make the same call, with the same model and Pipeline.",
+}
+
+
+class PipelinedStep:
+    """All ranks must call the same methods in the same order."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        loss: Callable[[Any], Any],
+        optimizer: torch.optim.Optimizer | None,
+        options: Options,
+        pipeline: Pipeline,
+    ) -> None:
+        self._model = Model.of(model, loss, options, pipeline)
+        self._optimizer = None if optimizer is None else PromptOptimizer(optimizer)
+        self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
+        pipeline.candidates(len(links.pipeline))
+        machine = RealMachine(links, self._model.weights, pipeline.device_bytes)
+        self._planner = Planner(self._model, self._optimizer, links, machine)
+        self._known_ownership: Ownership | None = None
+        self._chronicle: Chronicle | None = None
+        self.loss_scale: float | Tensor = 1.0
+        """Multiplies the gradients, not the returned loss."""
+        self.plan: PipelinePlan | None = None
+        """The plan last used."""
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> PipelinePlan:
+        """Cut the model and plan a step for these arguments, without running it."""
+        batch, _, planned = self._plan("prepare", args, kwargs)
+        batch.undo()
+        return planned.plan
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Add the gradients into `.grad` of this rank's parameters. Under `no_grad`, evaluate."""
+        batch, reports, planned = self._plan("step", args, kwargs)
+        try:
+            self._ownership.make_ready()
+            with _torch.plain_dispatch(), torch.no_grad():
+                self._run(batch, reports, planned)
+        except BaseException:
+            batch.undo()
+            raise
+        return batch.parts[-1].recording.result
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the forward alone, and return what a step would."""
+        with torch.no_grad():
+            return self(*args, **kwargs)
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's share. A tied weight is on each rank that reads it."""
+        weights = self._model.weights
+        return ((weights.names[n], weights.tensors[n]) for n in self._ownership.held)
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (tensor for _, tensor in self.named_parameters())
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of all ranks' gradients together, which is returned."""
+        return self._ownership.clip(max_norm, float(norm_type))
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the first rank, the whole model's, on the CPU. Empty on the others."""
+        return self._ownership.gather()
+
+    def save(
+        self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+    ) -> None:
+        """Write a checkpoint into a folder that all ranks see. `extra` is any JSON value."""
+        checkpoints.save(self._ownership, path, optimizer, extra)
+
+    def load(self, path: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        """Read this rank's share from safetensors or a checkpoint. Returns the saved `extra`."""
+        return checkpoints.load(self._ownership, path, optimizer)
+
+    def save_trace(self, path: Path) -> None:
+        """Write the last step as a Chrome trace. One rank may call this alone."""
+        if not self._chronicle:
+            raise ArgumentError("no step has run yet; plan.save_trace writes a simulated one")
+        save_trace(self._chronicle, path)
+
+    @property
+    def _ownership(self) -> Ownership:
+        if not self._planner.layout:
+            raise ArgumentError(
+                "the model is not cut yet: call step.prepare(...) with a batch first"
+            )
+        if not self._known_ownership:
+            self._known_ownership = Ownership(
+                self._model.weights, self._planner.layout, self._links
+            )
+        return self._known_ownership
+
+    def _plan(
+        self, purpose: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Batch, list[Any], Planned]:
+        links, options = self._links, self._model.options
+        batches: list[Batch] = []
+
+        def record(position: int) -> dict[str, Any]:
+            checked_scale(self.loss_scale, self._optimizer is not None)
+            if self._optimizer:
+                self._optimizer.refresh()
+            batches.append(batch := Batch(self._model, args, kwargs, len(links.pipeline)))
+            chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
+            mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
+            return batch.describe() | {
+                "settings": f"{mode} of {len(self._model.weights.names)} parameters by {chosen}",
+                "seeds": [part.seeds for part in batch.parts],
+                "amount": batch.amount() if len(links.grid) > 1 else (None, 1),
+            }
+
+        try:
+            reports = links.each("recording the step", record)
+            _check_agreement(links, reports)
+            planned = self._planner.plan(batches[0], links.position)
+        except BaseException:
+            for batch in batches:
+                batch.undo()
+            raise
+        self.plan = planned.plan
+        return batches[0], reports, planned
+
+    def _run(self, batch: Batch, reports: list[Any], planned: Planned) -> None:
+        links, ownership, start = self._links, self._ownership, time.perf_counter()
+        firsts = reports[:: len(links.pipeline)]
+        labels, samples = zip(*(report["amount"] for report in firsts))
+        amounts = samples if None in labels or not any(labels) else labels
+        shares = [amount / sum(amounts) for amount in amounts]
+        trained = {n: ownership.weights.tensors[n] for n in ownership.held if n in planned.reached}
+        with links.running(lambda: "making room for its gradients"):
+            totals = Totals(trained, {n: ownership.sharers[n][0] == links.rank for n in trained})
+        scale, seeds = (
+            float(self.loss_scale) * shares[links.replica],
+            firsts[links.replica]["seeds"],
+        )
+        runtime = Runtime(
+            planned.itinerary, planned.codes, batch, links, totals.tensors, seeds, scale
+        )
+        try:
+            with links.running(lambda: str(runtime.job)):
+                runtime.run()
+                # No weight changes unless every rank has got this far.
+                losses = links.each("running its last jobs", lambda _: runtime.results.loss())
+                if planned.reached:
+                    self._update(runtime, totals)
+        except BaseException:
+            totals.discard()
+            raise
+        found = [loss for loss in losses if loss is not None]
+        with links.running(lambda: "sharing the step's results"):
+            runtime.results.publish(links, sum(s * loss for s, loss in zip(shares, found) if s))
+        times = [(job, begun - start, ended - start) for job, begun, ended in runtime.times]
+        ranks = links.each("ending the step", lambda _: times)
+        spans = [Span(Job(*job), i, *span) for i, own in enumerate(ranks) for job, *span in own]
+        self._chronicle = Chronicle(spans, len(ranks))
+
+    def _update(self, runtime: Runtime, totals: Totals) -> None:
+        """The optimizer's turn for each chunk. Ranks take shared weights in one order."""
+        ownership = self._ownership
+        groups = defaultdict(list)
+        for number in totals.tensors:
+            stages = ownership.holders[number]
+            groups[len(stages) > 1, *stages].append(number)
+        for (_, *stages), numbers in sorted(groups.items()):
+            stage = next(s for s in stages if ownership.placement[s] == self._links.position)
+            runtime.job, start = Job(UPDATE, stage), time.perf_counter()
+            if len(sharers := ownership.sharers[numbers[0]]) > 1:
+                self._links.add_up(
+                    [totals.tensors[n] for n in numbers], sharers, f"in {runtime.job}"
+                )
+            for number in numbers:
+                totals.settle(number)
+                if self._optimizer:
+                    self._optimizer.update([ownership.weights.tensors[number]])
+            runtime.times.append((runtime.job, start, time.perf_counter()))
+
+
+def _check_agreement(links: Links, reports: Sequence[Any]) -> None:
+    by_rank = dict(zip(links.everyone, reports))
+    for topic, advice in _ADVICE.items():
+        for first, *others in [links.everyone] if topic == "settings" else links.grid:
+            for rank in others:
+                if (found := by_rank[rank][topic]) != by_rank[first][topic]:
+                    raise PipelineError(
+                        f"the ranks recorded different {topic} before the first job: rank {first} "
+                        f"has {by_rank[first][topic]}, and rank {rank} has {found}. {advice}"
+                    )

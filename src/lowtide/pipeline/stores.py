@@ -1,0 +1,126 @@
+"""Files of named tensors, from which a rank reads only those that it needs."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from lowtide.errors import ArgumentError
+
+_METADATA = ".metadata"
+_PLAIN_GLOBALS = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    *(
+        ("pathlib" + inner, f"{kind}Path")
+        for inner in ("", "._local")
+        for kind in ("Posix", "Windows")
+    ),
+}
+_METADATA_MODULES = tuple(f"torch.distributed.checkpoint.{n}" for n in ("metadata", "filesystem"))
+_METADATA_CLASSES = {
+    *("Metadata", "MetadataIndex", "StorageMeta", "_StorageInfo", "_MEM_FORMAT_ENCODING"),
+    *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
+}
+
+
+class Entry(NamedTuple):
+    path: Path
+    """A safetensors file, or a folder of `torch.distributed.checkpoint`."""
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """That format's index is a pickle, which may name nothing but the format's own records."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_record = module in _METADATA_MODULES and name in _METADATA_CLASSES
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not (is_record or is_dtype or (module, name) in _PLAIN_GLOBALS):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with open(Path(self.path) / _METADATA, "rb") as file:
+            return _MetadataUnpickler(file).load()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except ArgumentError:
+        raise
+    except (Exception, dcp.CheckpointException) as error:
+        raise ArgumentError(
+            f"cannot read {path}: {str(error).strip().splitlines()[-1:]}"
+        ) from error
+
+
+def index(path: Path) -> dict[str, Entry]:
+    """The tensors in a safetensors file, a folder of them, or a distributed checkpoint."""
+    with reading(path):
+        if (path / _METADATA).is_file():
+            records = _Reader(path).read_metadata().state_dict_metadata.items()
+            tensors = [
+                (k, each) for k, each in records if isinstance(each, dcp.TensorStorageMetadata)
+            ]
+            return {
+                k: Entry(path, k, tuple(each.size), each.properties.dtype) for k, each in tensors
+            }
+        entries = {}
+        for file in _safetensors_files(path):
+            with safetensors.safe_open(file, "pt") as opened:
+                for key in opened.keys():  # noqa: SIM118
+                    entries[key] = Entry(file, key, tuple(opened.get_slice(key).get_shape()))
+        return entries
+
+
+def _safetensors_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    # A folder may also hold adapters, other precisions, or shards from an earlier save.
+    if (listing := path / "model.safetensors.index.json").is_file():
+        return [
+            path / name
+            for name in sorted({*json.loads(listing.read_text())["weight_map"].values()})
+        ]
+    if files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors")):
+        return files
+    raise ArgumentError(f"there are neither safetensors nor a checkpoint at {path}")
+
+
+def read(entry: Entry) -> Tensor:
+    with reading(entry.path):
+        if entry.dtype is None:
+            with safetensors.safe_open(entry.path, "pt") as opened:
+                return opened.get_tensor(entry.key)
+        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        dcp.load({entry.key: tensor}, storage_reader=_Reader(entry.path), no_dist=True)
+        return tensor
+
+
+def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Each rank writes a checkpoint of its own: to write one together, they would trade pickles."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.save(dict(tensors), checkpoint_id=folder, no_dist=True)
+    except dcp.CheckpointException as error:  # It is no `Exception`.
+        raise next(iter(error.failures.values()))[0] from None

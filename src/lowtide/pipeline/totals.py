@@ -1,0 +1,57 @@
+"""The sums of a step's weight gradients, over micro-batches, stages and replicas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lowtide.cost.estimate import allocated
+from lowtide.ir import TensorType, kernels
+
+
+def total_type(weight: TensorType) -> TensorType:
+    """Half precision is added up in float32."""
+    kind = weight if weight.is_dense else weight.packed()
+    return kind._replace(dtype=torch.promote_types(kind.dtype, torch.float32))
+
+
+def gradient_bytes(weight: TensorType) -> int:
+    """The most that a step allocates for one weight's gradient."""
+    total = total_type(weight)
+    narrow = weight.packed().nbytes if total.dtype != weight.dtype else 0
+    return allocated(total.nbytes, total.device) + allocated(narrow, total.device)
+
+
+class Totals:
+    """Where it can be, a total is `.grad` itself.
+
+    Ranks that share a weight have equal gradients from earlier steps, so only one of them, which
+    `leads`, keeps these for the sum over the ranks.
+    """
+
+    def __init__(self, weights: Mapping[int, Tensor], leads: Mapping[int, bool]) -> None:
+        self._weights = weights
+        self.tensors: dict[int, Tensor] = {}
+        for number, weight in weights.items():
+            kind, earlier = total_type(TensorType.of(weight)), weight.grad
+            if earlier is None or kind.dtype != weight.dtype:
+                total = kind.zeros()
+            else:
+                total = kernels.laid_out(earlier.detach().to_dense(), kind)
+                total = total if leads[number] else total.zero_()
+            self.tensors[number] = total
+
+    def settle(self, number: int) -> None:
+        """Make the finished total the weight's `.grad`."""
+        weight, total = self._weights[number], self.tensors.pop(number)
+        if weight.grad is not None and total.dtype != weight.dtype:
+            weight.grad.add_(total)
+        else:
+            weight.grad = total.to(weight.dtype)
+
+    def discard(self) -> None:
+        """After a failure: a gradient that lacks some micro-batches must not pass for whole."""
+        for weight in self._weights.values():
+            weight.grad = None

@@ -1,0 +1,45 @@
+"""`train_step`, on one device or as a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowtide.driver.loss import default_loss
+from lowtide.driver.options import Options
+from lowtide.driver.step import TrainStep
+from lowtide.errors import ArgumentError
+from lowtide.pipeline.options import Pipeline
+
+
+def train_step(
+    model: Callable[..., Any],
+    memory: int | str = "auto",
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    pipeline: Pipeline | None = None,
+    fuse: bool | str = "auto",
+    exact: bool = False,
+    static: bool = False,
+) -> Any:
+    """A function that runs `model` forward and backward within `memory`, and returns the loss.
+
+    `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
+    output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
+    model's Python does the same for arguments of the same shapes, so that it need not run again.
+    With an `optimizer`, each parameter is updated, and its gradient freed, within the step. With a
+    `pipeline`, the ranks share the model, and `memory` is for each.
+    """
+    options, loss = Options(memory, fuse, exact, static), loss or default_loss
+    if not callable(loss):
+        raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
+    if pipeline is None:
+        return TrainStep(model, loss, optimizer, options)
+    if not isinstance(pipeline, Pipeline):
+        raise ArgumentError(f"pipeline= must be a lowtide.Pipeline, not {type(pipeline).__name__}")
+    from lowtide.pipeline.step import PipelinedStep  # Its checkpoints take a second to import.
+
+    return PipelinedStep(model, loss, optimizer, options, pipeline)
