@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo bench bench-planning bench-shapes conformance clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes conformance clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -13,8 +14,14 @@ test: $(READY)
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)
 
+demo-pipeline: $(READY)
+	$(TWO_RANKS) -m examples.pipeline $(ARGS)
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+bench-pipelines: $(READY)
+	$(TWO_RANKS) -m benchmarks.pipelines $(ARGS)
 
 bench-planning: $(READY)
 	$(BIN)/python -m benchmarks.planning

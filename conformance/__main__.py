@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from conformance import Verdict
 
-LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0, "budgets": 1.0}
+LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0, "budgets": 1.0, "pipelines": 0.9}
 
 
 def run(suite: str, chosen: list[str]) -> bool:

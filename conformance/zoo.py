@@ -146,10 +146,13 @@ def names() -> list[str]:
     return list(ARCHITECTURES)
 
 
-def _train(name: str, make_step) -> list[object]:
-    auto, batch = ARCHITECTURES[name]
+def build(name: str) -> torch.nn.Module:
     hf.set_seed(0)
-    model = auto.from_config(_small(name, **CHANGES.get(name, dict)())).train()
+    return ARCHITECTURES[name][0].from_config(_small(name, **CHANGES.get(name, dict)())).train()
+
+
+def _train(name: str, make_step) -> list[object]:
+    model, batch = build(name), ARCHITECTURES[name][1]
     step, seen = make_step(model), []
     for _ in range(2):
         loss = step(batch())

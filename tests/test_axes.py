@@ -59,6 +59,7 @@ SAMPLES = [
     lambda x, y: (x[:, 1:], *x.split(2, 2), *x.split([1, 3], 1), *x.unsafe_split(2, -1)),
     lambda x, y: (
         torch.cat([x, y], 1),
+        torch.cat([x.new_empty(0), y], 2),
         torch.stack([x, y], -1),
         torch.stack([x, y], 1),
         *x.unbind(2),

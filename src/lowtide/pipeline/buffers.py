@@ -45,19 +45,26 @@ def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
 def _set(
     module: Any, lost: Mapping[str, Tensor], setters: list[Any], flag: bool
 ) -> dict[str, Tensor]:
-    """What the module's initialisation leaves in the `lost` buffers. It works on a stand-in."""
-    stand_in = copy.copy(module)
-    for table in _torch.MODULE_TABLES:
-        vars(stand_in)[table] = dict(vars(module)[table])
-    for name, parameter in module.named_parameters(recurse=False):
-        setattr(stand_in, name, torch.nn.Parameter(TensorType.of(parameter).zeros(), False))
-    for name, buffer in module.named_buffers(recurse=False):
-        setattr(stand_in, name, TensorType.of(buffer).empty().fill_(flag))
+    """What the module's initialisation leaves in the `lost` buffers."""
+    stand_in = _blank(module, flag)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         if setters:
             setters[0](stand_in)
         elif hasattr(stand_in, "reset_parameters"):
             stand_in.reset_parameters()
-    return {
-        name: TensorType.of(t).empty().copy_(getattr(stand_in, name)) for name, t in lost.items()
-    }
+    made = {name: getattr(stand_in, name) for name in lost}
+    return {name: TensorType.of(t).empty().copy_(made[name]) for name, t in lost.items()}
+
+
+def _blank(module: Any, flag: bool) -> Any:
+    """A stand-in that initialisation may change at will. Its buffers are filled with `flag`."""
+    stand_in = copy.copy(module)
+    for table in _torch.MODULE_TABLES:
+        vars(stand_in)[table] = dict(vars(module)[table])
+    for name, child in module.named_children():
+        setattr(stand_in, name, _blank(child, flag))
+    for name, parameter in module.named_parameters(recurse=False):
+        setattr(stand_in, name, torch.nn.Parameter(torch.empty(parameter.shape, device="meta")))
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(stand_in, name, TensorType.of(buffer).empty().fill_(flag))
+    return stand_in

@@ -31,9 +31,8 @@ class Hardware:
 
     def __post_init__(self) -> None:
         for name, speed in vars(self).items():
-            if not isinstance(speed, int | float) or not (
-                speed > 0 or (speed, name) == (0, "link_latency")
-            ):
+            is_instant = (name, speed) == ("link_latency", 0)
+            if not isinstance(speed, int | float) or not (speed > 0 or is_instant):
                 raise ArgumentError(f"{name}={speed!r} must be a positive number")
 
     @staticmethod

@@ -40,6 +40,12 @@ _ELEMENTWISE_DRAWS = {
 """Each element is a draw of its own."""
 
 
+def is_reshape(op: Op) -> bool:
+    if op.operator is primitives.window:  # Kernels set the strides of axes of length one so.
+        return not op.args["offset"] and op.operands[0].type.same_layout(op.defined[0].type)
+    return op.operator in RESHAPES
+
+
 def axes_of(op: Op) -> Axes | None:
     if RNG in op.args:
         return _drawn(op)
@@ -125,11 +131,15 @@ def _permuted(op: Op) -> Axes:
 def _along_one_axis(op: Op) -> Axes | None:
     shape = op.defined[0].type.shape
     labels = _without(len(shape), _dims(op, "dim", len(shape)))
-    for value in op.operands:
+    # `cat` skips an empty vector, with which caches begin.
+    joined = [value for value in op.operands if value.type.shape != (0,)]
+    for value in joined:
         sizes = zip(value.type.shape, shape, labels)
         if _rank(value) != len(shape) or any(a != b for a, b, label in sizes if label is not None):
             return None
-    return Axes([labels] * len(op.operands), [labels] * len(op.defined))
+    return Axes(
+        [labels if v in joined else (None,) for v in op.operands], [labels] * len(op.defined)
+    )
 
 
 @_fact("flip roll")

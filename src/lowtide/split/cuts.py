@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lowtide.caching import BoundedCache
 from lowtide.ir import Op
 from lowtide.ir.operators import RNG
-from lowtide.split.axes import RESHAPES, Labels, axes_of
+from lowtide.split.axes import Labels, axes_of, is_reshape
 
 
 class Cut(NamedTuple):
@@ -55,7 +55,7 @@ def passage(op: Op, position: int, cut: Cut, draws: bool = False) -> Passage | N
 
 def _find(op: Op, position: int, cut: Cut) -> Passage | None:
     shapes = [value.type.shape for value in (*op.operands, *op.defined)]
-    if op.operator in RESHAPES:
+    if is_reshape(op):
         both = [_reshaped(cut, shapes[position], shape) for shape in shapes]
         return Passage((both[0],), (both[1],), None) if all(both) else None
     axes = axes_of(op)

@@ -10,7 +10,7 @@ from lowtide.ir import Builder, Op, Origin, Value, operator, primitives
 from lowtide.ir.facts import MEAN
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
-from lowtide.split.axes import RESHAPES
+from lowtide.split.axes import is_reshape
 from lowtide.split.cuts import Cut, Passage
 from lowtide.split.regions import Region
 
@@ -38,8 +38,8 @@ def piece_of(
 
     args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
     first, cut = op.defined[0], way.results[0]
-    if cut and op.operator in RESHAPES:
-        results = [reshape(builder, args["self"], cut.piece(first.type.shape, units))]
+    if cut and is_reshape(op):
+        results = [reshape(builder, args[op.operator.slots[0]], cut.piece(first.type.shape, units))]
     else:
         if cut and "size" in args:
             args["size"] = cut.piece(first.type.shape, units)
