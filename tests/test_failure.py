@@ -139,3 +139,16 @@ def test_a_step_does_not_hold_on_to_its_batch(form, static):
             assert reference() is None
     finally:
         gc.enable()
+
+
+def test_prepare_takes_back_a_hook_that_the_forward_installed_once():
+    def install(self, h):
+        if not hasattr(self, "is_hooked"):
+            self.is_hooked = self.upper.register_forward_hook(lambda m, args, out: 2 * out)
+        return h
+
+    model, x = Sandwich(install), features()
+    step = lowtide.train_step(model)
+    step.prepare(x)
+    torch.testing.assert_close(step(x), model(x).detach())
+    assert len(model.upper._forward_hooks) == 1

@@ -121,6 +121,75 @@ def test_a_model_that_couples_samples_needs_consent():
         pipelined(contrastive)(x)
 
 
+class Scored(Language):
+    def __init__(self, score):
+        super().__init__(2)
+        self.score = score
+
+    def forward(self, ids, labels):
+        unproven = self.logits(ids)[torch.arange(len(ids))]
+        return self.score(self, unproven.mT, labels)
+
+
+SCORES = [
+    lambda _, x, labels: F.cross_entropy(x, labels, reduction="sum"),
+    lambda _, x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
+    lambda _, x, labels: (x[:, 0] * (labels >= 0)).sum() / (labels >= 0).sum(),
+    lambda self, x, labels: 2 * F.cross_entropy(x, labels) + self.head.weight.square().mean(),
+    lambda _, x, labels: x.square().mean(),
+]
+
+
+@on_ranks(2)
+def test_parts_that_run_on_their_own_are_weighted_as_their_loss_demands():
+    for score in SCORES:
+        assert_like_one_process(Scored(score), [tokens()], 1e-4, per_micro_batch=True)
+    mixed = Scored(lambda _, x, labels: x.mean() + F.cross_entropy(x, labels))
+    with pytest.warns(match="may not give the whole batch's loss"):
+        pipelined(mixed, per_micro_batch=True)(*tokens())
+
+
+class Recurrent(nn.Module):
+    """The sequence comes first, and the positions are as many as the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.cell, self.head = nn.Embedding(4, 16), nn.GRU(16, 16), mlp(1)
+
+    def forward(self, x, positions):
+        return energy(self.head(self.cell(x + self.places(positions))[0]))
+
+
+@on_ranks(2)
+def test_the_batch_s_axis_is_found_among_others_of_its_length():
+    batch = [torch.randn(4, 8, 16)[:, ::2], torch.arange(4)[:, None].expand(4, 4)]
+    assert assert_like_one_process(Recurrent(), [batch]).plan.micro_batches == 4
+    model = Sandwich(
+        lambda self, h: (h + self.places(self.at)).cumsum(1), places=nn.Embedding(4, 16)
+    )
+
+    def placed(x, positions):
+        model.at = positions
+        return model(x)
+
+    for samples in (1, 4):
+        batch = torch.randn(samples, 4, 16), torch.arange(4)
+        assert_close(pipelined(placed)(*batch), placed(*batch).detach())
+
+
+@on_ranks(2)
+def test_tensors_left_on_the_model_become_the_whole_batch_s():
+    def remember(self, h):
+        self.last, self.level = h.detach(), 0.9 * self.level + h.detach().mean()
+        return h
+
+    model = Sandwich(remember, level=torch.ones(()))
+    reference, step = copy.deepcopy(model), pipelined(model, memory="90%", schedule="fthenb")
+    for run in (step.evaluate, step, step):
+        assert_close(run(x := features(4096)), reference(x).detach())
+        assert_close((model.last, model.level), (reference.last, reference.level))
+
+
 @on_ranks(2)
 def test_further_results_are_the_whole_batch_s():
     model, (ids, labels) = Language(), tokens()
@@ -165,14 +234,15 @@ def test_the_optimizer_and_clipping():
 @on_ranks(4)
 def test_two_replicas_of_two_stages():
     mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
-    model = Language()
-    reference, step = copy.deepcopy(model), pipelined(model, group=mesh, micro_batches=2)
-    for _ in range(2):
-        batch = tokens(8)
-        loss = step(*(each.split([5, 3])[mesh.get_local_rank("dp")] for each in batch))
-        (expected := reference(*batch)).backward()
-        assert_close(loss, expected.detach())
-        assert_gradients(step, reference)
+    for model in (Language(), *map(Scored, SCORES[:3])):
+        reference = copy.deepcopy(model)
+        step = pipelined(model, group=mesh, micro_batches=2, per_micro_batch=True)
+        for sizes in ([5, 3], [6, 2]):
+            batch = tokens(8)
+            loss = step(*(each.split(sizes)[mesh.get_local_rank("dp")] for each in batch))
+            (expected := reference(*batch)).backward()
+            assert_close(loss, expected.detach())
+            assert_gradients(step, reference, 1e-4)
 
 
 @on_ranks(2)

@@ -63,12 +63,22 @@ def test_training_resumes_on_another_number_of_ranks(tmp_path):
     assert len(list((tmp_path / "resumed").iterdir())) == 2
 
 
+class Counting(Language):
+    count = 3
+
+    def get_extra_state(self):
+        return {"count": self.count}
+
+    def set_extra_state(self, state):
+        self.count = state["count"]
+
+
 @on_ranks(2)
 def test_a_failed_save_leaves_the_last_one_and_bad_files_are_named(tmp_path):
-    model = Language()
+    model = Counting()
     step = pipelined(model)
     step.prepare(*tokens())
-    step.save(tmp_path, extra="first")
+    step.save(tmp_path, extra={2: "first"})
     before = step.state_dict()
     with torch.no_grad():
         for parameter in step.parameters():
@@ -77,7 +87,8 @@ def test_a_failed_save_leaves_the_last_one_and_bad_files_are_named(tmp_path):
     stores.write = lambda *args: (write(*args), 1 / dist.get_rank())
     with pytest.raises(lowtide.PipelineError, match="rank 0 failed while saving"):
         step.save(tmp_path, extra="second")
-    assert step.load(tmp_path) == "first"
+    model.count = 7
+    assert step.load(tmp_path) == {2: "first"} and model.count == 3
     assert_close(step.state_dict(), before)
 
     def fails(subject, path, message):

@@ -205,18 +205,18 @@ MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def members(module: torch.nn.Module) -> list[Any]:
     """Its attributes, tensors, submodules and hooks."""
     attributes = vars(module)
-    tables = (attributes, *(attributes[name] for name in (*MODULE_TABLES, *_HOOK_TABLES)))
+    tables = (attributes, *(attributes[name] for name in (*MODULE_TABLES, *HOOK_TABLES)))
     return [member for table in tables for member in table.values()]
 
 
 def global_module_hooks() -> list[Any]:
-    tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+    tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
     return [hook for table in tables for hook in table.values()]
 
 

@@ -98,7 +98,12 @@ class Call:
 
     @property
     def recording_peak(self) -> int:
-        return max(self._read_peak, self.recording.peak_bytes)
+        """Where no meta kernel is right, the recording runs the real one on zeros."""
+        typed = [op for op in self.recording.program.ops if op.operator.sized_by_kernel(op.args)]
+        trial = max(
+            (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
+        )
+        return max(self._read_peak, self.recording.peak_bytes + 2 * trial)
 
     def compile(self, job: Job) -> Compiled:
         return self.compiler.step(job, self.held(job), self.recording_peak)

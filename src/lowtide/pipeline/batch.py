@@ -21,13 +21,17 @@ from lowtide.driver.options import Options
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.types import CPU
-from lowtide.pipeline.batch_axis import Coupling
-from lowtide.pipeline.bodies import Body, Forward
+from lowtide.pipeline import weighting
+from lowtide.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.pipeline.options import Pipeline
 from lowtide.pipeline.weights import Absent, Weights
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import raw_bytes
+from lowtide.split.tiles import shares
+
+CHECKED_BYTES = 32 << 10
+"""The most that comparing the ranks' batches copies at once."""
 
 
 class Part(NamedTuple):
@@ -36,7 +40,7 @@ class Part(NamedTuple):
     recording: Recording
     forward: Forward
     returned: list[Tensor]
-    """The placeholders in the result, the loss first."""
+    """The placeholders in the result, the loss first, and those that the model left behind."""
     seeds: list[int]
     peak_bytes: int
 
@@ -78,17 +82,17 @@ class Batch:
     """Until it has run, `undo` leaves no trace of it."""
 
     def __init__(
-        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: int
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], grid: list[list[int]]
     ) -> None:
-        self._model = model
+        self._model, self._is_part = model, len(grid) > 1
         self._leaves, self._tree = _torch.tree_flatten((tuple(args), dict(kwargs)))
         self.parts: list[Part] = []
         self.micro_batches: list[MicroBatch] = []
-        self.samples = next((len(t) for t in self._leaves if _rows(t) > 1), 1)
+        self.samples = sample_count(t.shape for t in self._leaves if isinstance(t, Tensor))
         devices = [leaf.device for leaf in self._leaves if isinstance(leaf, Tensor)]
         model.weights.leave_meta(next((d for d in devices if d != CPU), CPU))
         try:
-            self._divide(model.options.most_micro_batches(ranks))
+            self._divide(model.options.most_micro_batches(len(grid[0])))
         except BaseException:
             self.undo()
             raise
@@ -106,32 +110,38 @@ class Batch:
             if not self._model.options.per_micro_batch:
                 raise CaptureError(
                     f"micro-batches may not give the whole batch's result: {reason}. Pass "
-                    "Pipeline(per_micro_batch=True) to let the model see each on its own."
+                    "Pipeline(per_micro_batch=True) to let the model see each on its own, if the "
+                    f"{self.samples} samples lie along the first axis of the arguments."
                 ) from None
+            read = set(map(id, part.recording.program.state.values()))
+            arguments = [leaf for leaf in self._leaves if id(leaf) in read]
             self.undo()
-            self._record_apart(min(most, self.samples))
+            self._record_apart(
+                min(most, self.samples), {id(arguments[i]) for i in reason.unbatched}
+            )
             return
         edges = [0, *accumulate(body.program.inputs[-1].type.numel for body in bodies)]
+        self.samples = edges[-1] or self.samples
         for body, rows in zip(bodies, (range(*span) for span in pairwise(edges))):
             self.micro_batches.append(
                 MicroBatch(body, 0, rows, len(rows) / edges[-1] if rows else 1)
             )
 
-    def _record_apart(self, count: int) -> None:
-        sizes = [self.samples // count + (i < self.samples % count) for i in range(count)]
+    def _record_apart(self, count: int, unbatched: set[int]) -> None:
+        sizes, self._is_part = shares(self.samples, count), True
+        batched = {id(t) for t in self._leaves if _rows(t) == self.samples} - unbatched
         for start, end in pairwise([0, *accumulate(sizes)]):
-            leaves = [t[start:end] if _rows(t) == self.samples else t for t in self._leaves]
-            self._refuse_stale_reads(self._record(leaves).recording)
-        counts = [self._label_count(part) for part in self.parts]
-        amounts = sizes if None in counts or not any(counts) else [each or 0 for each in counts]
+            part = self._record([t[start:end] if id(t) in batched else t for t in self._leaves])
+            _refuse_stale(part.recording)
+        weights = weighting.shares([self._terms(part) for part in self.parts], sizes)
         is_sampled = tuple(
             i > 0 and all(_rows(part.returned[i]) == size for part, size in zip(self.parts, sizes))
             for i in range(len(self.parts[0].returned))
         )
-        for number, (part, amount) in enumerate(zip(self.parts, amounts)):
+        for number, (part, weight) in enumerate(zip(self.parts, weights)):
             key, bodies = (part.forward, is_sampled), self._model.bodies
             body = bodies.get(key) or bodies.put(key, part.forward.on_its_own(is_sampled))
-            self.micro_batches.append(MicroBatch(body, number, range(0), amount / sum(amounts)))
+            self.micro_batches.append(MicroBatch(body, number, range(0), weight))
 
     def _record(self, leaves: Sequence[Any]) -> Part:
         model = self._model
@@ -142,9 +152,8 @@ class Batch:
         try:
             _refuse_unfit(recording, leaves)
             model.weights.learn(recording)
-            results = {
-                id(t): t for t in _torch.tree_leaves(recording.result) if type(t) is Placeholder
-            }
+            kept = [*_torch.tree_leaves(recording.result), *recording.escaped]
+            results = {id(tensor): tensor for tensor in kept if type(tensor) is Placeholder}
             with _torch.plain_dispatch(), collection_paused():
                 forward = self._forward(recording, list(results), leaves)
                 seeds = _draw_seeds(recording, forward)
@@ -161,29 +170,24 @@ class Batch:
         weights = {v: numbers[id(t)] for v, t in program.state.items() if id(t) in numbers}
         inputs = {id(tensor): value for value, tensor in program.state.items()}
         arguments = tuple(inputs[id(leaf)] for leaf in leaves if id(leaf) in inputs)
-        roles = (tuple(recording.receivers), arguments, tuple(recording.generator_ends.values()))
-        key: Hashable = (bare.key((tuple(weights), *roles)), tuple(weights.values()))
+        trained = tuple(recording.receivers) if torch.is_grad_enabled() else ()
+        roles = (trained, arguments, tuple(recording.generator_ends.values()))
+        key: Hashable = (bare.key((tuple(weights), *roles)), tuple(weights.values()), self._is_part)
         forwards = self._model.forwards
-        return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles))
+        return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles, self._is_part))
 
-    def _refuse_stale_reads(self, recording: Recording) -> None:
-        for read in recording.reads:
-            cone = recording.program.cone(values_in(read.args.values()))
-            if not recording.overwritten.isdisjoint(cone.inputs):
-                raise _refusal("Python's read of a buffer that each micro-batch changes", cone.ops)
-
-    def _label_count(self, part: Part) -> float | None:
+    def _terms(self, part: Part) -> list[weighting.Term]:
+        assert part.forward.terms
+        known, program, _ = part.forward.terms
+        state = dict(zip(program.inputs, part.recording.program.state.values()))
         with _torch.plain_dispatch():
-            if not (program := part.forward.label_count):
-                return None
-            state = dict(zip(program.inputs, part.recording.program.state.values()))
             answer = self._model.compiler.reader.read(replace(program, state=state), 0, False)
-            return float(answer[0][0]) if answer else None
+            assert answer
+            return [*known, *map(float, answer[0])]
 
-    def amount(self) -> tuple[float | None, int]:
-        """The labels that the loss is a mean over, if it is such a mean, and the samples."""
-        counts = [self._label_count(part) for part in self.parts]
-        return None if None in counts else sum(filter(None, counts)), self.samples
+    def terms(self) -> list[weighting.Term]:
+        """Of the loss, for a batch that is one replica's."""
+        return weighting.merged([self._terms(part) for part in self.parts])
 
     def describe(self) -> dict[str, Any]:
         """What all ranks of a pipeline must agree on."""
@@ -196,7 +200,7 @@ class Batch:
                 for position, tensor in enumerate(part.recording.program.state.values()):
                     is_data = position not in states and id(tensor) not in resident
                     if is_data and not (tensor.is_meta or type(tensor) is Absent):
-                        contents = zlib.crc32(raw_bytes(tensor), contents)
+                        contents = _checksum(tensor, contents)
         return {
             "batch shapes": ", ".join(str(list(tensor.shape)) for tensor in tensors),
             "operations": [part.forward.digest[:12] for part in self.parts],
@@ -206,6 +210,18 @@ class Batch:
 
 def _rows(leaf: object) -> int:
     return len(leaf) if isinstance(leaf, Tensor) and leaf.dim() else 0
+
+
+def _checksum(tensor: Tensor, start: int) -> int:
+    """In pieces, since each is copied unless it is contiguous and on the CPU."""
+    pending = [tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]]
+    while pending:
+        piece = pending.pop()
+        if piece.nbytes > CHECKED_BYTES and piece.is_cpu and not piece.is_contiguous():
+            pending += piece.squeeze().chunk(2)
+        else:
+            start = zlib.crc32(raw_bytes(piece), start)
+    return start
 
 
 def _draw_seeds(recording: Recording, forward: Forward) -> list[int]:
@@ -247,6 +263,17 @@ def _refuse_unfit(recording: Recording, leaves: Sequence[Any]) -> None:
             data.update(() if data.isdisjoint(op.defined) else op.data_operands)
         if not trained.isdisjoint(data):
             raise _refusal("Python's read of a value that depends on trained weights", cone.ops)
+
+
+def _refuse_stale(recording: Recording) -> None:
+    """All micro-batches are recorded before the first one runs."""
+    returned = set(map(id, _torch.tree_leaves(recording.result)))
+    if not returned.issuperset(map(id, recording.escaped)):
+        raise _refusal("a forward that leaves a tensor behind with per_micro_batch=True", [])
+    for read in recording.reads:
+        cone = recording.program.cone(values_in(read.args.values()))
+        if not recording.overwritten.isdisjoint(cone.inputs):
+            raise _refusal("Python's read of a buffer that each micro-batch changes", cone.ops)
 
 
 def _refusal(what: str, ops: Sequence[Any]) -> CaptureError:

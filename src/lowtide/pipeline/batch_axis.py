@@ -11,8 +11,8 @@ from lowtide.ir.operators import RNG
 from lowtide.split.cuts import Cut, Passage, passage
 
 
-class Coupling(Exception):
-    """Says why micro-batches may not give the whole batch's result."""
+class _Coupling(Exception):
+    pass
 
 
 class BatchAxis:
@@ -33,10 +33,22 @@ class BatchAxis:
         self._hints, self._learned = dict(hints), set(weights)
         self._results = [*program.outputs, *program.writes.values()]
         self._reads = Counter([*self._results, *(v for op in program.ops for v in op.operands)])
+        self.coupling = ""
+        """Why micro-batches may not give the whole batch's result, if so."""
+        self.progress = 0
+        """How many ops were followed."""
+        try:
+            self._prove(program)
+        except _Coupling as reason:
+            self.coupling = str(reason)
+
+    def _prove(self, program: Program) -> None:
         for op in program.ops:
             self._follow(op)
+            self.progress += 1
         if not self.members:
-            raise Coupling("no layer works along the first axis of the arguments")
+            self.progress = 0
+            raise _Coupling("no layer works along the first axis of the arguments")
         for value in program.writes.values():
             if value in self.cuts or value in self.totals:
                 raise _coupling(program.producers()[value], "changes a buffer from the samples")
@@ -112,7 +124,7 @@ def _is_affine(op: Op, totals: list[Value]) -> bool:
     return op.operator.affine == "in all" or (op.operator.affine == "in each" and len(totals) == 1)
 
 
-def _coupling(op: Op, what: str) -> Coupling:
+def _coupling(op: Op, what: str) -> _Coupling:
     is_custom = op.operator is primitives.custom
     name = "the backward of an autograd.Function" if is_custom else op.operator.name
-    return Coupling(f"{name} at {op.origin} {what}")
+    return _Coupling(f"{name} at {op.origin} {what}")

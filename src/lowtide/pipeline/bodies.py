@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -11,18 +12,28 @@ from typing import Literal
 import torch
 
 from lowtide.errors import CaptureError
-from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
+from lowtide.ir import Builder, Op, Program, TensorType, Value
 from lowtide.ir.facts import SUM
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
-from lowtide.pipeline.batch_axis import BatchAxis, Coupling
+from lowtide.pipeline.batch_axis import BatchAxis
 from lowtide.pipeline.streams import with_streams
+from lowtide.pipeline.weighting import terms_of, without_zero_divisors
 from lowtide.split.cuts import Cut
-from lowtide.split.prepare import is_mean_of_picked_losses, label_count, prepare
-from lowtide.split.tiles import piece_of, reshape
+from lowtide.split.prepare import prepare
+from lowtide.split.tiles import piece_of, reshape, shares
 
 Join = Literal["mean", "sum", "same"] | int
 """How the micro-batches' values give the batch's. A number is an axis to concatenate along."""
+
+
+class Coupling(Exception):
+    """Says why micro-batches may not give the whole batch's result."""
+
+    def __init__(self, reason: str, unbatched: Sequence[int]) -> None:
+        super().__init__(reason)
+        self.unbatched = unbatched
+        """The positions of the arguments that only seem to have the batch's axis."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +57,19 @@ class Forward:
         trained: Sequence[Value],
         arguments: Sequence[Value],
         generator_ends: Sequence[Value],
+        is_part: bool,
     ) -> None:
+        """It `is_part` if its loss is weighted with those of other recordings."""
         self._weights, self._trained, self._arguments = weights, trained, arguments
-        self._program, self.roots, root_of = with_streams(program)
-        self._program = self._program.pruned()
+        program, self.roots, root_of = with_streams(program)
+        self._program = program = program.pruned()
+        self.terms = None
+        if is_part:
+            self.terms = terms_of(program, [v for v in arguments if v.type.shape], weights)
+            self._program = without_zero_divisors(program, self.terms.divisions)
         self.final_roots = [root_of.get(value) for value in generator_ends]
         """For each generator that was drawn from, the root at which it was last set."""
-        self._divisions: dict[int, list[Body] | str] = {}
+        self._divisions: dict[int, list[Body] | tuple[str, Sequence[int]]] = {}
 
     @cached_property
     def digest(self) -> str:
@@ -63,26 +80,6 @@ class Forward:
         ]
         types = [(v.type.shape, v.type.dtype, v.stop_gradient) for v in self._program.values()]
         return hashlib.sha256(repr((lines, types)).encode()).hexdigest()
-
-    @cached_property
-    def label_count(self) -> Program | None:
-        """Computes what the loss is a mean over, if it is a mean over labels."""
-        producers, value = self._program.producers(), self._program.outputs[0]
-        while (op := producers.get(value)) and not is_mean_of_picked_losses(op):
-            is_scaled = op.operator.affine in ("in each", "in the first")
-            if len(op.operands) != 1 or not (
-                is_scaled or op.operator.view_of or op.operator is _CAST
-            ):
-                return None
-            value = op.operands[0]
-        if op is None:
-            return None
-        builder = Builder(self._program.ops)
-        cone = self._program.with_ops(builder.ops).cone([label_count(builder, op)])
-        is_known = self._weights.keys().isdisjoint(cone.inputs)
-        if not is_known or self._program.inputs[-1] in cone.inputs:
-            return None
-        return replace(cone, inputs=self._program.inputs[:-1])
 
     @cached_property
     def whole(self) -> Body:
@@ -105,30 +102,34 @@ class Forward:
             try:
                 self._divisions[most] = self._divide(most)
             except Coupling as reason:
-                self._divisions[most] = str(reason)
-        if isinstance(known := self._divisions[most], str):
-            raise Coupling(known)
+                self._divisions[most] = (str(reason), reason.unbatched)
+        if isinstance(known := self._divisions[most], tuple):
+            raise Coupling(*known)
         return known
 
     def _divide(self, most: int) -> list[Body]:
-        shapes = [value.type.shape for value in self._arguments if value.type.shape]
-        if most == 1 or not shapes or max(shape[0] for shape in shapes) <= 1:
+        if most == 1:
             return [self.whole]
-        program, reasons = prepare(self._program), []
-        samples = next(shape[0] for shape in shapes if shape[0] > 1)
+        program, reasons = prepare(self._program), list[tuple[int, Coupling]]()
+        shapes = [value.type.shape for value in self._arguments]
+        samples = sample_count(shapes)
+        first = next((shape for shape in shapes if shape), ())
         # Some models take the sequence first.
-        for cut in [Cut(0, 1, samples), *(Cut(1, 1, n) for n in shapes[0][1:2] if n > 1)]:
-            hints = {v: cut for v in self._arguments if v.type.shape[cut.dim :][:1] == (cut.units,)}
-            try:
+        for cut in [Cut(0, 1, samples), *(Cut(1, 1, n) for n in first[1:2] if samples > 1)]:
+            alike = [i for i, shape in enumerate(shapes) if shape[cut.dim :][:1] == (cut.units,)]
+            # An argument such as the positions may have the batch's length by chance.
+            for unbatched in [[], *([i] for i in alike[1:]), alike[1:]] if cut.units > 1 else ():
+                hints = {self._arguments[i]: cut for i in alike if i not in unbatched}
                 axis = BatchAxis(program, hints, self._weights)
-            except Coupling as reason:
-                reasons.append(reason)
-                continue
-            count = min(most, cut.units)
-            sizes = [cut.units // count + (i < cut.units % count) for i in range(count)]
-            bodies = {size: self._piece(program, axis, size, cut.units) for size in set(sizes)}
-            return [bodies[size] for size in sizes]
-        raise reasons[0]
+                if axis.coupling:
+                    reasons += [(axis.progress, Coupling(axis.coupling, unbatched))] * (not cut.dim)
+                    continue
+                sizes = shares(cut.units, min(most, cut.units))
+                bodies = {size: self._piece(program, axis, size, cut.units) for size in set(sizes)}
+                return [bodies[size] for size in sizes]
+        if samples == 1:
+            return [self.whole]
+        raise max(reasons, key=lambda pair: pair[0])[1]
 
     def _piece(self, program: Program, axis: BatchAxis, size: int, samples: int) -> Body:
         builder, (own_seeds, rows) = Builder(), _extra_inputs(program, size)
@@ -179,7 +180,9 @@ class Forward:
         return Body(program, joins, self._weights, self._trained)
 
 
-_CAST = operator("aten._to_copy")
+def sample_count(shapes: Iterable[Sequence[int]]) -> int:
+    """The length of the first argument that has more than one element."""
+    return next((shape[0] for shape in shapes if math.prod(shape) > 1), 1)
 
 
 def _extra_inputs(program: Program, samples: int) -> tuple[Value, Value]:
@@ -198,6 +201,6 @@ def _rows_of(builder: Builder, value: Value, cut: Cut, rows: Value) -> Value:
 
 def _unjoinable(value: Value) -> CaptureError:
     return CaptureError(
-        f"loss= returns a tensor of type {value.type.packed()} that cannot be put together from "
-        "micro-batches. Return means, or tensors whose first axis is the batch."
+        f"the step returns, or leaves behind, a tensor of type {value.type.packed()} that cannot "
+        "be put together from micro-batches. Keep to means, and tensors with the batch first."
     )

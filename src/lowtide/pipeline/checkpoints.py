@@ -11,7 +11,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ from lowtide.pipeline.weights import Absent, become
 
 VERSION = 1
 _MANIFEST = "lowtide.json"
+_PAIRS, _ATOMS = "lowtide pairs", (str, int, float, type(None))
+_EXTRA_STATE = "_extra_state"
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 
 
@@ -47,11 +50,8 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
         led = {weights.names[n]: weights.tensors[n] for n in ownership.led}
         tensors = {f"model.{key}": tensor.detach() for key, tensor in led.items()}
         if is_first:
-            entries = weights.entries().items()
-            buffers = {
-                k: t for k, t in entries if id(t) not in weights.numbers and torch.is_tensor(t)
-            }
-            tensors |= {f"model.{key}": tensor.detach() for key, tensor in buffers.items()}
+            others = {k: t for k, t in weights.entries().items() if id(t) not in weights.numbers}
+            tensors |= {f"model.{k}": t.detach() for k, t in others.items() if torch.is_tensor(t)}
         tensors |= {
             f"random.{links.rank}.{k}": g.get_state() for k, g in _generators(ownership).items()
         }
@@ -66,7 +66,9 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
             return
         if unseen := [r for r in links.everyone if not (folder / name / f"rank-{r}").is_dir()]:
             raise ArgumentError(f"rank {unseen[0]} does not see the same folder {folder}")
-        manifest = {"version": VERSION, "folder": name, "ranks": links.everyone, "extra": extra}
+        manifest = {"version": VERSION, "folder": name, "ranks": links.everyone}
+        plain = {k: item for k, item in weights.entries().items() if not torch.is_tensor(item)}
+        manifest |= {"extra": _as_json(extra, "extra="), "model": _as_json(plain, "extra state")}
         draft = folder / name / _MANIFEST
         with open(draft, "w") as file:
             json.dump(manifest | {"optimizer": states if optimizer else None}, file)
@@ -86,10 +88,21 @@ def _generators(ownership: Ownership) -> dict[str, torch.Generator]:
 
 
 def _as_json(item: Any, what: str) -> Any:
-    try:
-        return json.loads(json.dumps(item))
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"{what} cannot be saved: {error}") from None
+    """JSON would turn the keys of a scheduler's milestones into strings."""
+    if isinstance(item, Mapping):
+        if all(type(key) is str and key != _PAIRS for key in item):
+            return {key: _as_json(each, what) for key, each in item.items()}
+        if all(isinstance(key, _ATOMS) for key in item):
+            return {_PAIRS: _as_json(list(item.items()), what)}
+    if isinstance(item, list | tuple):
+        return [_as_json(each, what) for each in item]
+    if not isinstance(item, _ATOMS):
+        raise ArgumentError(f"{what} cannot be saved: a {type(item).__name__} is no JSON value")
+    return item
+
+
+def _from_json(table: dict[str, Any]) -> Any:
+    return dict(table[_PAIRS]) if _PAIRS in table else table
 
 
 def _optimizer_entries(
@@ -137,21 +150,31 @@ class _Source:
         weights = ownership.weights
         aliases: dict[int, tuple[Tensor, list[str]]] = {}
         for name, tensor in weights.entries().items():
-            if torch.is_tensor(tensor):
+            if torch.is_tensor(tensor) and not name.endswith(_EXTRA_STATE):
                 aliases.setdefault(id(tensor), (tensor, []))[1].append(name)
-        found = [(t, self._find(t, names, path)) for t, names in aliases.values()]
+        spell = self._spelling([names for _, names in aliases.values()])
+        found = [(t, self._find(t, names, spell, path)) for t, names in aliases.values()]
         others = weights.numbers.keys() - {id(weights.tensors[n]) for n in ownership.held}
         self._wanted = [(tensor, entry) for tensor, entry in found if id(tensor) not in others]
         self._stored = aliases.keys()
         if optimizer and self.manifest.get("optimizer") is None:
             raise ArgumentError(f"{path} has no optimizer state")
 
-    def _find(self, tensor: Tensor, names: list[str], path: Path) -> stores.Entry:
+    def _spelling(self, tensors: list[list[str]]) -> Callable[[str], str]:
         """A file may be that of a wrapper around the model, or of the model's body alone."""
-        spellings = ("model.{}", "{}") if self.manifest else ("{}", "model.{}")
-        keys = [spelling.format(name) for spelling in spellings for name in names]
-        keys += [name.partition(".")[2] for name in names if name.count(".") > 1]
-        entry = next((self._index[key] for key in keys if key in self._index), None)
+        prefixes = sorted({name.partition(".")[0] + "." for names in tensors for name in names})
+        spellings: list[Callable[[str], str]] = ["model.{}".format]
+        if not self.manifest:
+            spellings = [str, *spellings, *(partial(_within, prefix) for prefix in prefixes)]
+        return max(
+            spellings,
+            key=lambda spell: sum(any(spell(n) in self._index for n in names) for names in tensors),
+        )
+
+    def _find(
+        self, tensor: Tensor, names: list[str], spell: Callable[[str], str], path: Path
+    ) -> stores.Entry:
+        entry = next(filter(None, map(self._index.get, map(spell, names))), None)
         if entry is None:
             raise ArgumentError(f"{path} has no tensor {names[0]}")
         if entry.shape != tensor.shape:
@@ -168,9 +191,19 @@ class _Source:
                     become(tensor, TensorType.of(tensor).empty().copy_(stores.read(entry)))
                 else:
                     tensor.copy_(stores.read(entry))
+        self._load_extra_states()
         if self._optimizer:
             self._load_optimizer(self._optimizer)
             self._load_generators()
+
+    def _load_extra_states(self) -> None:
+        for prefix, root in self._ownership.weights.roots.items():
+            for path, module in root.named_modules(prefix=prefix.rstrip(".")):
+                name = f"{path}.{_EXTRA_STATE}".lstrip(".")
+                if name in self.manifest.get("model", ()):
+                    module.set_extra_state(self.manifest["model"][name])
+                elif entry := self._index.get(f"model.{name}") or self._index.get(name):
+                    module.set_extra_state(stores.read(entry))
 
     def _load_generators(self) -> None:
         links, saved = self._ownership.links, self.manifest["ranks"]
@@ -200,11 +233,15 @@ class _Source:
         optimizer.load_state_dict(whole)
 
 
+def _within(prefix: str, name: str) -> str:
+    return name.removeprefix(prefix) if name.startswith(prefix) else ""
+
+
 def _manifest(path: Path) -> dict[str, Any]:
     if not (path / _MANIFEST).is_file():
         return {}
     with stores.reading(path / _MANIFEST):
-        manifest = json.loads((path / _MANIFEST).read_text())
+        manifest = json.loads((path / _MANIFEST).read_text(), object_hook=_from_json)
         if manifest["version"] != VERSION:
             raise ArgumentError(
                 f"{path} has version {manifest['version']}; this lowtide reads {VERSION}"

@@ -45,7 +45,10 @@ class Ownership:
         with links.running(lambda: "copying shared weights"), _torch.plain_dispatch():
             for number in self.held:
                 links.spread([weights.tensors[number]], self.sharers[number], "to copy a weight")
-            buffers = [each for each in weights.buffers().values() if each.layout == torch.strided]
+            # One that the step being recorded has replaced is a placeholder, and will be shared.
+            buffers = [
+                t for t in weights.buffers().values() if type(t) is Tensor and not t.is_sparse
+            ]
             links.spread(buffers, links.everyone, "to copy the buffers")
         self._is_ready = True
 

@@ -19,7 +19,7 @@ from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
-from lowtide.pipeline.batch import Batch, Model
+from lowtide.pipeline.batch import CHECKED_BYTES, Batch, Model
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.fitting import Price
 from lowtide.pipeline.itinerary import Itinerary
@@ -92,7 +92,7 @@ class Planner:
         """`position` is this process's, if it is to run the plan."""
         with _torch.plain_dispatch(), collection_paused():
             device = main_device(batch.micro_batches[0].body.program)
-            memory = [] if self.layout else self._machine.memory(device)
+            memory = [] if self._budgets else self._machine.memory(device)
             for layout in self._layouts(batch, device, memory):
                 trial, reports = self._try(layout, batch, device, memory, position)
                 if not any(report["floor"] for report in reports):
@@ -102,6 +102,7 @@ class Planner:
         own = reports[self._team.replica * self._ranks :][: self._ranks]
         if not self.layout:
             self.layout, self._weights.is_final = layout, True
+        if not self._budgets and batch.micro_batches[0].body.trained:
             self._budgets = {i: RankPlan(*r["summary"]).budget_bytes for i, r in enumerate(own)}
             self._budget.bytes = self._budgets[position or 0]
         if not trial.plan:
@@ -144,6 +145,7 @@ class Planner:
         bodies = [each.body for each in batch.micro_batches]
         born = sum(part.recording.born_bytes for part in batch.parts)
         read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
+        read_peak += CHECKED_BYTES
         key: Hashable = (
             repr(layout),
             *bodies,
@@ -181,18 +183,20 @@ class Planner:
             return shares[position]
 
         plain_peak = 0
-        if self._budget.share and not self.layout:
+        if self._budget.share and not self._budgets:
             plain_peak = max(self._team.each("planning", lambda at: share(at).plain_peak()))
 
         def fit(position: int) -> dict[str, Any]:
             if position not in trial().reports:
                 own, mode = share(position), (position, bool(bodies[0].trained))
-                if self.layout:
+                if self._budgets:
                     budget = self._budgets[position]
                 else:
                     free, capacity = memory[position]
                     free = min(free, capacity - own.weight_bytes)
                     budget = self._budget.resolved(free, plain_peak, own.trainable_bytes)
+                    if self._budget.share and not bodies[0].trained:
+                        budget = plain_peak  # The share is of a training step's peak.
                 report = own.fit(budget, self._splits.get(mode) if self.layout else None)
                 if not report["floor"]:
                     self._splits[mode] = own.splits

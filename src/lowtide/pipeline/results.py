@@ -96,9 +96,10 @@ class Results:
         if join == "same":
             return pieces[0]
         total = torch.zeros_like(pieces[0])
+        whole = sum(each.share for each in micro_batches)
         for piece, each in zip(pieces, micro_batches):
             if each.share:
-                total.add_(piece, alpha=each.share if join == "mean" else 1)
+                total.add_(piece, alpha=each.share / whole if join == "mean" else 1)
         return total
 
 

@@ -48,7 +48,7 @@ def simulate(
     world = _World(ranks, hardware, pipeline.device_bytes or _UNBOUNDED)
     try:
         with torch.enable_grad():
-            recorded = Batch(subject, args, kwargs, ranks)
+            recorded = Batch(subject, args, kwargs, world.grid)
         try:
             return Planner(subject, None, world, world).plan(recorded, None).plan
         finally:

@@ -16,7 +16,7 @@ from lowtide.driver.loss import checked_scale
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.options import Options
 from lowtide.errors import ArgumentError, PipelineError
-from lowtide.pipeline import checkpoints
+from lowtide.pipeline import checkpoints, weighting
 from lowtide.pipeline.batch import Batch, Model
 from lowtide.pipeline.links import Links, grid_of
 from lowtide.pipeline.machine import RealMachine
@@ -139,13 +139,14 @@ class PipelinedStep:
             checked_scale(self.loss_scale, self._optimizer is not None)
             if self._optimizer:
                 self._optimizer.refresh()
-            batches.append(batch := Batch(self._model, args, kwargs, len(links.pipeline)))
+            batches.append(batch := Batch(self._model, args, kwargs, links.grid))
             chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
             mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
             return batch.describe() | {
                 "settings": f"{mode} of {len(self._model.weights.names)} parameters by {chosen}",
                 "seeds": [part.seeds for part in batch.parts],
-                "amount": batch.amount() if len(links.grid) > 1 else (None, 1),
+                "terms": batch.terms() if len(links.grid) > 1 else [],
+                "samples": batch.samples,
             }
 
         try:
@@ -162,9 +163,7 @@ class PipelinedStep:
     def _run(self, batch: Batch, reports: list[Any], planned: Planned) -> None:
         links, ownership, start = self._links, self._ownership, time.perf_counter()
         firsts = reports[:: len(links.pipeline)]
-        labels, samples = zip(*(report["amount"] for report in firsts))
-        amounts = samples if None in labels or not any(labels) else labels
-        shares = [amount / sum(amounts) for amount in amounts]
+        shares = weighting.shares(*([each[key] for each in firsts] for key in ("terms", "samples")))
         trained = {n: ownership.weights.tensors[n] for n in ownership.held if n in planned.reached}
         with links.running(lambda: "making room for its gradients"):
             totals = Totals(trained, {n: ownership.sharers[n][0] == links.rank for n in trained})

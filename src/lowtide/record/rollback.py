@@ -13,7 +13,8 @@ from torch import nn
 
 from lowtide import _torch
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {*_torch.MODULE_TABLES}
+_MODULE_TABLES = frozenset([*_torch.MODULE_TABLES, *_torch.HOOK_TABLES])
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ATOMS = (bool, int, float, str, type(None))
 _DEPTH = 3
 """How far containers and plain objects are followed from a module or an argument."""
@@ -41,8 +42,8 @@ class Rollback:
         self.modules.append(module)
         self._copies[id(attributes)] = (attributes, attributes.copy())
         for name, item in attributes.items():
-            if name in _torch.MODULE_TABLES:
-                self._copies[id(item)] = (item, item.copy())
+            if name in _MODULE_TABLES:
+                self._copies[id(item)] = (item, dict(item) if item else {})
             elif name not in _MODULE_INTERNALS and not isinstance(item, _ATOMS):
                 self.watch([item])
 

@@ -142,6 +142,22 @@ def _along_one_axis(op: Op) -> Axes | None:
     )
 
 
+@_fact("", primitives.scatter)
+def _within_rows(op: Op) -> Axes | None:
+    """A write through a view, such as a recurrent cell's to its gates, that keeps to each row."""
+    base, stride = op.args["base"].type, op.args["stride"]
+    shape = op.args["source"].type.shape
+    if not (
+        shape
+        and base.is_contiguous
+        and (shape[0], stride[0]) == (*base.shape[:1], *base.strides[:1])
+    ):
+        return None
+    if op.args["offset"] + sum((n - 1) * s for n, s in zip(shape[1:], stride[1:])) >= stride[0]:
+        return None
+    return Axes([_leading(value, 1) for value in op.operands], [_leading(op.defined[0], 1)])
+
+
 @_fact("flip roll")
 def _along_some_axes(op: Op) -> Axes:
     rank = _rank(op.defined[0])
