@@ -122,7 +122,8 @@ class Forward:
                 hints = {self._arguments[i]: cut for i in alike if i not in unbatched}
                 axis = BatchAxis(program, hints, self._weights)
                 if axis.coupling:
-                    reasons += [(axis.progress, Coupling(axis.coupling, unbatched))] * (not cut.dim)
+                    if not cut.dim and all(len(shapes[i]) == 1 for i in unbatched):
+                        reasons.append((axis.progress, Coupling(axis.coupling, unbatched)))
                     continue
                 sizes = shares(cut.units, min(most, cut.units))
                 bodies = {size: self._piece(program, axis, size, cut.units) for size in set(sizes)}

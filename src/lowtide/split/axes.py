@@ -142,11 +142,11 @@ def _along_one_axis(op: Op) -> Axes | None:
     )
 
 
-@_fact("", primitives.scatter)
+@_fact("", primitives.window, primitives.scatter)
 def _within_rows(op: Op) -> Axes | None:
     """A write through a view, such as a recurrent cell's to its gates, that keeps to each row."""
     base, stride = op.args["base"].type, op.args["stride"]
-    shape = op.args["source"].type.shape
+    shape = (op.args.get("source") or op.defined[0]).type.shape
     if not (
         shape
         and base.is_contiguous

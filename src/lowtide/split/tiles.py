@@ -41,7 +41,10 @@ def piece_of(
     if cut and is_reshape(op):
         results = [reshape(builder, args[op.operator.slots[0]], cut.piece(first.type.shape, units))]
     else:
-        if op.operator is primitives.scatter:  # Its elements are addressed by strides.
+        if op.operator in (
+            primitives.window,
+            primitives.scatter,
+        ):  # Its elements are addressed by strides.
             args["base"] = builder.with_strides(args["base"], op.args["base"].type.strides)
         if cut and "size" in args:
             args["size"] = cut.piece(first.type.shape, units)
