@@ -244,3 +244,53 @@ def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
     if device.type == "cpu":
         return [event.cpu_memory_usage() for event in events]
     return [event.cuda_memory_usage() for event in events]
+
+
+# Inductor, which takes seconds to import
+
+_INDUCTOR_SETTINGS = {
+    "fallback_random": True,
+    "compile_threads": 1,  # We have threads of our own, and need no pool of processes.
+    "benchmark_harness": False,
+    "size_asserts": False,  # The generated step holds every kernel to its types.
+    "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.
+    "deterministic": True,
+}
+
+
+def inductor_source(
+    function: Callable[..., list[Tensor]],
+    examples: Callable[[], list[Tensor]],
+    strides: list[tuple[int, ...]],
+) -> str:
+    """A module whose `call` takes a list like `examples()`, and gives results of these strides."""
+    from torch._inductor import compile_fx, config, decomposition
+    from torch._inductor.debug import DebugContext
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shapes = ShapeEnv()
+    mode = fake_tensor.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    with config.patch(_INDUCTOR_SETTINGS), torch.no_grad():
+        with mode:
+            inputs = examples()
+            module = make_fx(function, decomposition.select_decomp_table())(*inputs)
+        module.graph.eliminate_dead_code()
+        compile_fx.view_to_reshape(module)
+        (output,) = module.graph.find_nodes(op="output")
+        output.meta["user_visible_output_idxs"] = list(range(len(strides)))
+        output.meta["original_output_strides"] = strides
+        with V.set_fake_mode(mode), DebugContext():
+            graph = GraphLowering(module, inputs, shapes, is_inference=True)
+            with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+                graph.run(*inputs)
+                return graph.codegen()[0].value
+
+
+def load_inductor_source(source: str) -> Callable[[list[Tensor]], Any]:
+    """Compiles the kernels, unless Inductor's own cache has them."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return PyCodeCache.load(source).call

@@ -32,6 +32,13 @@ def _identity(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bo
     return tangents
 
 
+@_rule(primitives.relayout)
+def _relayout(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    kind = op.args["source"].type
+    strides = (kind if kind.is_dense else kind.packed()).strides
+    return [tangent and builder.with_strides(tangent, strides) for tangent in tangents]
+
+
 @_rule(primitives.graft)
 def _graft(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     return [None, tangents[0]]

@@ -80,6 +80,8 @@ def work_seconds(op: Op, rates: Rates | None = None) -> float:
 
 
 def _workspace(op: Op) -> int:
+    if op.operator.scratch is not None:
+        return op.operator.scratch
     # A kernel may copy each operand into another layout and a wider dtype, and each result back.
     widest = max([4, *(value.type.dtype.itemsize for value in (*op.operands, *op.defined))])
     copies = sum(max(v.type.numel * widest, v.type.nbytes) for v in (*op.operands, *op.defined))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
@@ -12,15 +13,18 @@ from lowtide.collector import collection_paused
 from lowtide.cost.store import kernel_settings
 from lowtide.driver import plan
 from lowtide.driver.budget import Budget
+from lowtide.driver.fusing import Fusing
 from lowtide.driver.handover import PUBLISH
 from lowtide.driver.joint import Job
 from lowtide.driver.planning import Decision, Planning
 from lowtide.driver.reader import Reader
 from lowtide.driver.scheduler import Scheduler
+from lowtide.driver.variants import Variants
 from lowtide.errors import BudgetError
 from lowtide.ir import values_in
 from lowtide.lower import Code, StorageGraph, generate
 from lowtide.planner import Schedule
+from lowtide.progress import progress
 from lowtide.record.replay import Replays
 from lowtide.sizes import format_size
 from lowtide.split import WHOLE
@@ -45,33 +49,51 @@ class Compiled:
 class Compiler:
     """Of the budget, `held` bytes are taken throughout, and the recording needed `read_peak`."""
 
-    def __init__(self, budget: Budget, exact: bool = False, static: bool = False) -> None:
+    def __init__(
+        self, budget: Budget, exact: bool = False, static: bool = False, fuse: bool | str = False
+    ) -> None:
         self.reader = Reader(budget)
         self.replays = Replays() if static else None
         self.budget, self.exact = budget, exact
+        self.fusing = Fusing(fuse)
         self._scheduler = Scheduler()
         self._steps: BoundedCache[Compiled] = BoundedCache(16)
         self._decisions: BoundedCache[Decision] = BoundedCache(64)
 
     def step(self, job: Job, held: int, read_peak: int) -> Compiled:
-        key = (job.key(), held, read_peak, kernel_settings(), *registered_rules.values())
+        shape, *flags = job.key()
         with _torch.plain_dispatch(), collection_paused():
-            return self._steps.get(key) or self._steps.put(key, self._compile(job, held, read_peak))
+            gains = self.fusing.choices(job.forward, shape)
+            settings = (gains[0], kernel_settings(), *registered_rules.values())
+            key = (shape, *flags, held, read_peak, *settings)
+            if known := self._steps.get(key):
+                return known
+            with progress("planning a step"):
+                compiled = self.fusing.first_that_fits(
+                    gains, partial(self._compile, job, held, read_peak)
+                )
+            return self._steps.put(key, compiled)
 
     def frontier(self, job: Job, held: int, read_peak: int) -> list[plan.Point]:
-        with _torch.plain_dispatch():
-            schedules = self._planning(job, held, read_peak).frontier()
+        def search(gain: float | None) -> list[Schedule]:
+            return self._planning(job, held, read_peak, gain).frontier()
+
+        with _torch.plain_dispatch(), progress("planning for all budgets"):
+            schedules = self.fusing.first_that_fits(
+                self.fusing.choices(job.forward, job.key()[0]), search
+            )
         # Of those that the recording's peak hides, the last is the fastest.
         times = {max(each.peak + held, read_peak): each.cost for each in schedules}
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
 
-    def _planning(self, job: Job, held: int, read_peak: int) -> Planning:
-        planning = Planning(job, held, self.budget, self._scheduler, self.exact)
+    def _planning(self, job: Job, held: int, read_peak: int, gain: float | None) -> Planning:
+        planning = Planning(Variants(job, gain), held, self.budget, self._scheduler, self.exact)
         planning.settle_budget(read_peak)
         return planning
 
-    def _compile(self, job: Job, held: int, read_peak: int) -> Compiled:
-        planning, structure = self._planning(job, held, read_peak), job.forward.structure()
+    def _compile(self, job: Job, held: int, read_peak: int, gain: float | None) -> Compiled:
+        planning = self._planning(job, held, read_peak, gain)
+        structure = (job.forward.structure(), gain)
         decision = self._decisions.get(structure)
         planned = planning.as_decided(decision) if decision else None
         if not (decision and planned):

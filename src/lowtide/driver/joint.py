@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lowtide.autodiff import backpropagate
 from lowtide.driver.handover import PUBLISH, Receiver, publication, with_handovers
+from lowtide.fuse import channels_last, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
 from lowtide.passes.marked import recompute_marked
@@ -45,7 +46,7 @@ class Job:
     """Those gradients are known from the start, as the last inputs."""
     receivers: tuple[Receiver, ...]
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
         flags = tuple((each.keeps, each.has_hooks, each.step_bytes) for each in self.receivers)
         return self.forward.key((self.transient, self.targets, values)), flags, self.is_seeded
@@ -76,9 +77,12 @@ class Joint(NamedTuple):
     """The receivers that get a gradient."""
 
 
-def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
+def build(job: Job, split: Split, compact: bool, least_gain: float | None) -> Joint:
+    """`least_gain` is that of `fuse`, or None for no fusion."""
     wrt = [receiver.value for receiver in job.receivers]
     forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split, wrt)
+    if least_gain is not None:
+        forward = channels_last(forward, wrt)
     program, reached = _differentiate(job, forward, wrt)
     program = job.sum_gradients(run_passes(program, _PASSES), reached, split)
     if split.tile_bytes:
@@ -93,6 +97,8 @@ def build(job: Job, split: Split = WHOLE, compact: bool = False) -> Joint:
         program = keeps.compact(program, sites)
     if pieces:
         program = interleave(program, publication(program) + 1)
+    if least_gain is not None:
+        program = fuse(program, least_gain)
     return Joint(*job.hand_over(program, reached), pieces, bool(sites), reached)
 
 

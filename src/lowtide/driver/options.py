@@ -24,8 +24,8 @@ class Options:
         for name, flag in (("exact", self.exact), ("static", self.static)):
             if not isinstance(flag, bool):
                 raise ArgumentError(f"{name}={flag!r} must be True or False")
-        if self.fuse is True:
-            raise ArgumentError('this lowtide has no fusion; pass fuse="auto" or fuse=False')
-        if self.fuse is not False and self.fuse != "auto":
+        if not isinstance(self.fuse, bool) and self.fuse != "auto":
             raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
-        return Compiler(Budget(self.memory), self.exact, self.static)
+        if self.fuse is True and self.exact:
+            raise ArgumentError("fuse=True changes rounding, which exact=True rules out")
+        return Compiler(Budget(self.memory), self.exact, self.static, not self.exact and self.fuse)

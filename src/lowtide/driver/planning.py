@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowtide.driver.budget import Budget, free_bytes
-from lowtide.driver.joint import Job
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
 from lowtide.lower import StepGraph
@@ -40,11 +39,11 @@ class Planning:
     """Of the budget, `held` bytes are taken throughout."""
 
     def __init__(
-        self, job: Job, held: int, budget: Budget, scheduler: Scheduler, exact: bool
+        self, variants: Variants, held: int, budget: Budget, scheduler: Scheduler, exact: bool
     ) -> None:
-        self._job, self._held, self._budget = job, held, budget
+        self._job, self._held, self._budget = variants.job, held, budget
         self._scheduler, self._exact = scheduler, exact
-        self._variants = Variants(job)
+        self._variants = variants
 
     @property
     def room(self) -> int | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowtide.caching import BoundedCache
 from lowtide.cost import op_costs
+from lowtide.fuse import build_kernels
 from lowtide.ir import Value
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
@@ -27,6 +28,7 @@ def costed(
     storage: StorageGraph, tensors: Mapping[Value, Tensor], room: float, hurry: bool
 ) -> StepGraph:
     """The planner's graph, with costs measured within `room`. `tensors` are the inputs."""
+    build_kernels(storage.nodes)
     resident = partial(storage.resident_operands, tensors=tensors)
     return storage.graph(op_costs(storage.nodes, storage.device, room, resident, hurry))
 

@@ -42,8 +42,8 @@ class Variant(NamedTuple):
 class Variants:
     """The programs that would do one job."""
 
-    def __init__(self, job: joint.Job) -> None:
-        self._job = job
+    def __init__(self, job: joint.Job, least_gain: float | None) -> None:
+        self.job, self._least_gain = job, least_gain
         self._built: dict[tuple[Split, bool], Variant] = {}
         self._estimated: dict[Split, StepGraph] = {}
         self._outlooks: dict[Split, list[Schedule]] = {}
@@ -52,10 +52,10 @@ class Variants:
 
     def get(self, split: Split, compact: bool = False) -> Variant:
         if (split, compact) not in self._built:
-            built = joint.build(self._job, split, compact)
+            built = joint.build(self.job, split, compact, self._least_gain)
             storage = StorageGraph(built.program, main_device(built.program), built.kept)
             storage.stale_after = {
-                op: self._job.receivers[op.args["request"][1]].stepped
+                op: self.job.receivers[op.args["request"][1]].stepped
                 for op in storage.nodes
                 if _is_delivery(op)
             }
@@ -89,8 +89,8 @@ class Variants:
     def _slicings(self, factor: int) -> Iterator[int]:
         """Rising numbers of slices, as even as they can be."""
         yield 1
-        batch, wanted, last = batch_size(self._job.needed), 1, 1
-        most = min(batch, _MOST_FORWARD_OPS // (len(self._job.needed.ops) + 1))
+        batch, wanted, last = batch_size(self.job.needed), 1, 1
+        most = min(batch, _MOST_FORWARD_OPS // (len(self.job.needed.ops) + 1))
         while wanted < most:
             wanted = min(wanted * factor, most)
             if (slices := -(-batch // -(-batch // wanted))) > last:

@@ -69,6 +69,8 @@ class Operator:
     """Slots whose rows along `dim` give the result's rows, each on its own."""
     pieces: int = 0
     """The kernel works through its result a few rows at a time, in so many buffers."""
+    scratch: int | None = None
+    """The most workspace that the kernel could need, if that is known."""
     work: Work = Work.UNKNOWN
     sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
     """The meta kernel gives wrong types, so they are read off a run on zeros."""

@@ -35,6 +35,12 @@ def restride(source: Tensor, stride: Sequence[int]) -> Tensor:
     return source.new_empty_strided(source.shape, stride).copy_(source)
 
 
+@primitive(work=Work.STREAM)
+def relayout(source: Tensor, stride: Sequence[int]) -> Tensor:
+    """`restride`, with a gradient that has the layout of `source`."""
+    return restride.kernel(source, stride)
+
+
 # Sparse gradients
 
 

@@ -51,15 +51,21 @@ def unpack_bits(bits: Tensor) -> Tensor:
 
 def packed(builder: Builder, mask: Value) -> Callable[[Builder], Value]:
     """Append what packs a fresh boolean `mask`. Returns what appends its unpacking."""
-    shape = mask.type.shape
-    axes = [i for i in range(len(shape)) if math.prod(shape[i:]) % 8 == 0]
-    if not (axes and mask.type.is_contiguous and sys.byteorder == "little"):
+    if not (shape := packed_shape(mask.type)):
         return lambda builder: mask
-    rows = builder.call("aten.view", mask, (*shape[: axes[-1]], -1))
-    bits = builder.call(pack_bits, rows)
+    bits = builder.call(pack_bits, builder.call("aten.view", mask, (*shape[:-1], -1)))
+    return lambda builder: unpacked(builder, bits, mask.type)
 
-    def unpack(builder: Builder) -> Value:
-        whole = builder.call("aten.view", builder.call(unpack_bits, bits), shape)
-        return builder.with_strides(whole, mask.type.strides)
 
-    return unpack
+def packed_shape(mask: TensorType) -> tuple[int, ...] | None:
+    """As many axes as can be stay, so that a piece can unpack its own part."""
+    shape = mask.shape
+    axes = [i for i in range(len(shape)) if math.prod(shape[i:]) % 8 == 0]
+    if not (axes and mask.is_contiguous and sys.byteorder == "little"):
+        return None
+    return (*shape[: axes[-1]], math.prod(shape[axes[-1] :]) // 8)
+
+
+def unpacked(builder: Builder, bits: Value, like: TensorType) -> Value:
+    whole = builder.call("aten.view", builder.call(unpack_bits, bits), like.shape)
+    return builder.with_strides(whole, like.strides)

@@ -12,8 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from lowtide.ir import Builder, Op, Operator, Program, Value, operator
-from lowtide.passes.bits import packed
+from lowtide.ir.operators import RNG
+from lowtide.passes.bits import packed, packed_shape, unpacked
 from lowtide.passes.rewrite import keeping_stop, rewrite
+from lowtide.passes.twister import draw_bits, matches_aten
 
 _WORTHWHILE_BYTES = 32 << 10
 Restore = Callable[[Builder], Value]
@@ -36,9 +38,14 @@ def draw_masks_as_bits(forward: Program) -> Program:
         is_plain = kind.dtype.is_floating_point and kind.is_dense and kind.device.type == "cpu"
         if target.differentiable or not is_plain or kind.nbytes < _WORTHWHILE_BYTES:
             return None
-        blank = builder.blank(kind._replace(dtype=torch.bool))
-        mask, state = builder.append(op.operator, {**op.args, "self": blank}).results
-        floats = _typed_like(builder, packed(builder, mask)(builder), target)
+        if (shape := packed_shape(kind)) and 0 <= op.arg("p") <= 1 and matches_aten():
+            bits, state = builder.call(draw_bits, shape, op.arg("p"), rng=op.args[RNG])
+            mask = unpacked(builder, bits, kind)
+        else:
+            blank = builder.blank(kind._replace(dtype=torch.bool))
+            mask, state = builder.append(op.operator, {**op.args, "self": blank}).results
+            mask = packed(builder, mask)(builder)
+        floats = _typed_like(builder, mask, target)
         return [keeping_stop(builder, op.defined[0], floats), state]
 
     return rewrite(forward, narrow)

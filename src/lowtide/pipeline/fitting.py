@@ -42,7 +42,7 @@ class Fitting:
         self.programs = list(itinerary.programs(rank))
         self.ledger = itinerary.ledger(rank)
         self.jobs = [StageJob.of(body, itinerary.stages[body][s]) for body, s in self.programs]
-        self.variants = [Variants(job) for job in self.jobs]
+        self.variants = [Variants(job, None) for job in self.jobs]
         self._defers, self._price, self._exact = WEIGHTS in itinerary.table.kinds, price, exact
 
     def plain(self) -> list[Way]:

@@ -7,15 +7,16 @@ functions are compiled with Numba: local search makes millions of changes.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from lowtide.jit import jit
 from lowtide.planner.graph import Graph
 
-entry_point = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+entry_point = partial(jit, error_model="numpy", _nrt=False)
 compiled = register_jitable(error_model="numpy", _nrt=False)
 """For what only compiled code calls. With `njit`, compiling would take much longer."""
 

@@ -1,0 +1,59 @@
+"""Text files in the user's cache folder. One that cannot be read or written is done without.
+
+Each begins with a checksum of its name and contents, and appears whole or not at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+MOST_BYTES = 128 << 20
+_SUFFIX = ".lowtide"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("LOWTIDE_CACHE_DIR") or platformdirs.user_cache_dir("lowtide"))
+
+
+def path_for(kind: str, identity: object) -> Path:
+    """`identity` spells all that the contents depend on."""
+    return folder() / f"{kind}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}{_SUFFIX}"
+
+
+def read(path: Path) -> str | None:
+    try:
+        digest, _, body = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if digest != _digest(path, body):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # The files that were used last stay.
+    return body.decode()
+
+
+def write(path: Path, text: str) -> None:
+    body, draft = text.encode(), path.with_name(f"draft-{uuid.uuid4().hex}{_SUFFIX}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(_digest(path, body) + b"\n" + body)
+        draft.replace(path)
+        _trim(path.parent)
+
+
+def _digest(path: Path, body: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + body).hexdigest().encode()
+
+
+def _trim(cache: Path) -> None:
+    files, total = [(path.stat(), path) for path in cache.glob(f"*{_SUFFIX}")], 0
+    for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
+        total += status.st_size
+        if total > MOST_BYTES:
+            path.unlink(missing_ok=True)

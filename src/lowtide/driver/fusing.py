@@ -1,0 +1,69 @@
+"""Whether a step is fused. This follows from bytes and counts, never from timings."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from lowtide.caching import BoundedCache
+from lowtide.cost.estimate import likely
+from lowtide.errors import BudgetError
+from lowtide.fuse import CompilerFailure
+from lowtide.ir import Program
+from lowtide.split.recipe import storage_bytes
+
+T = TypeVar("T")
+
+_log = logging.getLogger("lowtide")
+_LEAST_ACTIVATION_BYTES = 128 << 20
+_LEAST_GAIN = 0.002
+"""The share of a step's time that is worth compiling one more kernel."""
+_SECONDS_THAT_PAY = 40.0
+"""Once the forwards of one shape have taken this long, fusion would have paid for compiling."""
+
+
+class Fusing:
+    """Under "auto", the first large step is fused. One of another shape must first recur."""
+
+    _has_failed = False
+
+    def __init__(self, mode: bool | str) -> None:
+        self._mode = mode
+        self._shapes: BoundedCache[tuple[float, float]] = BoundedCache(4096)
+        """The estimated time of one forward, and of those that are left to run unfused."""
+        self._is_first = True
+
+    def choices(self, forward: Program, shape: Hashable) -> list[float | None]:
+        """The `least_gain`s to try until one fits, with None for no fusion. Counts one step."""
+        if self._mode is True:
+            return [0.0]
+        if not self._mode or Fusing._has_failed:
+            return [None]
+        key = hash(shape)
+        seconds, left = self._shapes.get(key) or self._new_shape(forward)
+        self._shapes.put(key, (seconds, left - seconds))
+        if not seconds:
+            return [None]
+        return [_LEAST_GAIN, None] if left <= 0 else [None, _LEAST_GAIN]
+
+    def _new_shape(self, forward: Program) -> tuple[float, float]:
+        kernels = [op for op in forward.ops if storage_bytes(op)]
+        if sum(map(storage_bytes, kernels)) < _LEAST_ACTIVATION_BYTES:
+            return 0.0, 0.0
+        wait, self._is_first = 0.0 if self._is_first else _SECONDS_THAT_PAY, False
+        return sum(likely(op).seconds for op in kernels), wait
+
+    def first_that_fits(self, gains: list[float | None], plan: Callable[[float | None], T]) -> T:
+        errors = []
+        for gain in gains:
+            try:
+                return plan(gain)
+            except BudgetError as error:
+                errors.append(error)
+            except CompilerFailure as failure:
+                if self._mode is True:
+                    raise
+                Fusing._has_failed = True
+                _log.warning("lowtide %s. Steps run unfused, which is slower.", failure)
+        raise min(errors, key=lambda error: error.minimum_bytes)

@@ -1,0 +1,58 @@
+"""Compiles the kernels of regions: each once, side by side, and from cached text where it can."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from lowtide import _torch, disk
+from lowtide.cost.store import machine
+from lowtide.errors import LowtideError
+from lowtide.fuse.kernels import Kernel
+from lowtide.ir import Op
+from lowtide.progress import progress
+
+_lock = threading.Lock()
+
+
+class CompilerFailure(LowtideError):
+    """Inductor, or the compiler behind it, is missing or failed."""
+
+
+def build_kernels(ops: Iterable[Op]) -> None:
+    used = dict.fromkeys(op.operator.kernel for op in ops)
+    kernels = [kernel for kernel in used if isinstance(kernel, Kernel) and not kernel.is_built]
+    if not kernels:
+        return
+    try:
+        with _lock, _torch.plain_dispatch():
+            _build(kernels)
+    except Exception as error:
+        cause = "".join(str(error).strip().splitlines()[:1])
+        raise CompilerFailure(
+            f"cannot compile fused kernels: {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _build(kernels: list[Kernel]) -> None:
+    """Inductor writes one kernel's text at a time, while compilers work on the earlier ones."""
+    with (
+        progress("compiling fused kernels", len(kernels)) as advance,
+        ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="lowtide-compile") as pool,
+    ):
+
+        def load(kernel: Kernel, source: str) -> None:
+            kernel.compiled = _torch.load_inductor_source(source)
+            advance()
+
+        for loading in [pool.submit(load, kernel, _source(kernel)) for kernel in kernels]:
+            loading.result()
+
+
+def _source(kernel: Kernel) -> str:
+    path = disk.path_for("region", (kernel.digest, machine(kernel.device)))
+    if (source := disk.read(path)) is None:
+        disk.write(path, source := kernel.source())
+    return source

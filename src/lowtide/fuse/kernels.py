@@ -1,0 +1,125 @@
+"""A region as an operator, whose kernel is compiled before its cost is measured."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.cost.store import kernel_settings
+from lowtide.fuse import members
+from lowtide.ir import Op, Operator, Program, TensorType, Value
+from lowtide.ir.program import map_values
+
+_VERSION = 1
+"""Changes with the spelling of any member, and with Inductor's settings."""
+_NAMED_OPS = 4
+
+_operators: BoundedCache[Operator] = BoundedCache(1024)
+
+
+class Kernel:
+    """The input at `overwritten` becomes the result. `aligned` ones begin where a storage does."""
+
+    def __init__(self, region: Program, overwritten: int | None, aligned: Sequence[bool]) -> None:
+        self._region, self._overwritten, self._aligned = region, overwritten, aligned
+        self.device = region.outputs[0].type.device
+        # The CPU's code loads booleans one by one, and bytes in vectors.
+        self._as_bytes = [
+            value.type.dtype == torch.bool and self.device.type == "cpu" and at != overwritten
+            for at, value in enumerate(region.inputs)
+        ]
+        identity = (_VERSION, str(region), overwritten, aligned, torch.get_num_threads())
+        self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        self.compiled: Callable[[list[Tensor]], Sequence[Tensor]]
+
+    @property
+    def is_built(self) -> bool:
+        return hasattr(self, "compiled")
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        given = [t.view(torch.uint8) if flag else t for t, flag in zip(operands, self._as_bytes)]
+        results = self.compiled(given)
+        if self._overwritten is None:
+            return results[0]
+        target = operands[self._overwritten]
+        return target.copy_(results[0]) if results else target
+
+    def source(self) -> str:
+        """Inductor's Python module, with the text of its kernels."""
+        if self._overwritten is not None:
+            with suppress(KeyError):  # It loses track of some rows that it keeps beside a write.
+                return self._source(self._overwritten)
+        return self._source(None)
+
+    def _source(self, overwritten: int | None) -> str:
+        region = self._region
+
+        def spelled(*operands: Tensor) -> list[Tensor]:
+            given = [t.float() != 0 if flag else t for t, flag in zip(operands, self._as_bytes)]
+            tensors = dict(zip(region.inputs, given))
+            for op in region.ops:
+                tensors[op.defined[0]] = result = members.apply(op, tensors)
+            if overwritten is None:
+                return [result.clone()]  # It could be an operand, which a result must not be.
+            operands[overwritten].copy_(result)
+            return []
+
+        def examples() -> list[Tensor]:
+            blanks = [_blank(v.type, flag) for v, flag in zip(region.inputs, self._aligned)]
+            return [t.view(torch.uint8) if flag else t for t, flag in zip(blanks, self._as_bytes)]
+
+        strides = [region.outputs[0].type.strides] if overwritten is None else []
+        return _torch.inductor_source(spelled, examples, strides)
+
+
+def _blank(kind: TensorType, is_aligned: bool) -> Tensor:
+    flat = torch.empty(kind.extent + 1, dtype=kind.dtype, device=kind.device)
+    return flat.as_strided(kind.shape, kind.strides, int(not is_aligned))
+
+
+def region_key(region: Program) -> Hashable:
+    number = {value: i for i, value in enumerate(region.values())}.__getitem__
+    return tuple([(op.signature, *map(number, op.operands)) for op in region.ops])
+
+
+def fused_operator(region: Program, overwritten: int | None, aligned: Sequence[bool]) -> Operator:
+    kind = region.outputs[0].type
+    aligned = [True] * len(aligned) if kind.device.type == "cpu" else aligned
+    key = (region_key(region), overwritten, *aligned, kernel_settings())
+    if known := _operators.get(key):
+        return known
+    kernel = Kernel(_anonymous(region), overwritten, aligned)
+    names = [
+        op.operator.name.split(".")[1].strip("_") for op in region.ops if not op.operator.view_of
+    ]
+    slots = tuple(f"x{i}" for i in range(len(region.inputs)))
+    written = None if overwritten is None else slots[overwritten]
+    fused = Operator(
+        name="_".join(["fused", *[*dict.fromkeys(names)][-_NAMED_OPS:], kernel.digest]),
+        kernel=kernel,
+        slots=slots,
+        positional=len(slots),
+        returned_slots=(written,),
+        writes=(written,) if written else (),
+        result_types=lambda **_: (kind,),
+        scratch=sum(op.defined[0].type.packed().nbytes for op in region.ops),
+    )
+    return _operators.put(key, fused)
+
+
+def _anonymous(region: Program) -> Program:
+    """Without the names and places of one of its occurrences."""
+    fresh = {value: Value(value.type) for value in region.values()}
+
+    def renamed(item: Any) -> Any:
+        return map_values(fresh.__getitem__, item)
+
+    ops = [Op(op.operator, op.reading(fresh).args, renamed(op.results)) for op in region.ops]
+    return Program(renamed(region.inputs), ops, renamed(region.outputs))

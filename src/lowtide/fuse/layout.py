@@ -1,0 +1,81 @@
+"""Runs convolutions, and the ops between them, with the channels last in memory.
+
+Their kernels work in that layout, and otherwise copy each operand into it and each result back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from lowtide.cost.estimate import multiplications
+from lowtide.ir import Builder, Op, Program, Value, operator, primitives, substitute
+from lowtide.ir.operators import RNG
+from lowtide.passes.rewrite import rewrite
+
+_CONVOLUTION = operator("aten.convolution")
+_KEEPS_THE_LAYOUT = {
+    operator(f"aten.{name}")
+    for name in (
+        *("native_batch_norm", "max_pool2d_with_indices", "avg_pool2d", "constant_pad_nd"),
+        *("upsample_nearest2d", "upsample_bilinear2d", "cat", "_to_copy"),
+    )
+}
+_LEAST_CHANNELS = 64
+"""With fewer, the weights' gradients lose more than the copies cost."""
+
+
+def channels_last(forward: Program, wrt: Collection[Value]) -> Program:
+    convolutions = [op for op in forward.ops if _is_plane_convolution(op)]
+    suited = sum(multiplications(op) for op in convolutions if _gains(op))
+    is_watched = any(op.operator.mark and op.operator.effect for op in forward.ops)
+    if is_watched or 4 * suited <= 3 * sum(map(multiplications, convolutions)):
+        return forward
+    watched = set(wrt)
+    turned: dict[Value, Value] = {}
+    """For a value in the model's layout, the same with the channels last."""
+
+    def turn(builder: Builder, op: Op) -> Sequence[Value] | None:
+        follows = op.operator.pointwise or op.operator in _KEEPS_THE_LAYOUT
+        if RNG in op.args or not watched.isdisjoint(op.defined):
+            return None
+        if _is_plane_convolution(op):
+            if (image := op.args["input"]) not in turned:
+                turned[image] = _laid_out(builder, image, _strides(image.type.shape))
+        elif not follows or turned.keys().isdisjoint(op.operands):
+            return None
+        args = {slot: substitute(arg, turned) for slot, arg in op.args.items()}
+        results = []
+        for old, new in zip(op.defined, builder.append(op.operator, args).defined):
+            new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+            results.append(back := _laid_out(builder, new, old.type.strides))
+            if back is not new:
+                turned[back] = new
+        return results
+
+    return rewrite(forward, turn).pruned()
+
+
+def _is_plane_convolution(op: Op) -> bool:
+    return op.operator is _CONVOLUTION and len(op.args["weight"].type.shape) == 4
+
+
+def _gains(op: Op) -> bool:
+    image, result = op.args["input"].type, op.defined[0].type
+    is_half = image.dtype in (torch.float16, torch.bfloat16)
+    has_kernel = image.dtype == torch.float32 if image.device.type == "cpu" else is_half
+    return has_kernel and min(image.shape[1], result.shape[1]) >= _LEAST_CHANNELS
+
+
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    return (height * width * channels, 1, width * channels, channels)
+
+
+def _laid_out(builder: Builder, value: Value, strides: tuple[int, ...]) -> Value:
+    if value.type.strides == strides:
+        return value
+    copy = builder.call(primitives.relayout, value, strides)
+    copy.stop_gradient, copy.differentiable = value.stop_gradient, value.differentiable
+    return copy

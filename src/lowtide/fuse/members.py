@@ -1,0 +1,180 @@
+"""The ops that a region can have, and how each is spelled there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
+from lowtide.ir.facts import MEAN, NO_REDUCTION
+from lowtide.ir.registry import functional_variant
+from lowtide.passes.lean import cross_entropy_backward
+from lowtide.split.axes import is_reshape
+
+aten = torch.ops.aten
+_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
+_BLOCK_ROWS = (16, 64)
+_TANH_IS_ONE, _TANH_DEPTH = 8.0, 13
+
+
+class Member(NamedTuple):
+    spell: Callable[..., Tensor] | None = None
+    """Takes the op's arguments by name. None for the op itself."""
+    reduces: bool = False
+    passes: int = 1
+    """How often ATen's kernel goes over its operands."""
+    keeps_rows: bool = False
+    """It holds a row between two passes. Behind a broadcast, Inductor would hold all rows."""
+
+
+def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
+    return self.to(dtype or self.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _divide(self: Any, other: Any) -> Tensor:
+    is_ordinary = isinstance(other, int | float) and 1e-30 < abs(other) < 1e30
+    return self * (1 / other) if is_ordinary and self.is_floating_point() else self / other
+
+
+def _lambert(depth: int) -> tuple[Polynomial, Polynomial]:
+    """tanh(x) / x as a ratio of polynomials in x squared, from its continued fraction."""
+    above, below = Polynomial([1.0]), Polynomial([2.0 * depth + 1])
+    for odd in range(2 * depth - 1, 0, -2):
+        above, below = below, odd * below + Polynomial([0, 1]) * above
+    return above / below.coef[0], below / below.coef[0]
+
+
+def _tanh(self: Tensor) -> Tensor:
+    """Within four units of the last place, in a quarter of the library function's time."""
+    if not self.is_cpu or self.dtype == torch.float64:
+        return self.tanh()
+    x = _wide(self).clamp(-_TANH_IS_ONE, _TANH_IS_ONE)
+    square = x * x
+    above, below = (
+        reduce(lambda total, c: total * square + c, each.coef[::-1].tolist())
+        for each in _lambert(_TANH_DEPTH)
+    )
+    return torch.where(x.abs() == _TANH_IS_ONE, x / _TANH_IS_ONE, (x * above / below).clamp(-1, 1))
+
+
+def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    """Compiled for the CPU, a sum of rows would walk down each column. Blocks stay in the cache."""
+    dims = sorted(each % self.dim() for each in dim or ()) if self.dim() else []
+    rows = math.prod(self.shape[: len(dims)])
+    block = next((n for n in range(*_BLOCK_ROWS) if rows % n == 0), 0)
+    is_of_rows = dims == list(range(len(dims))) and 0 < len(dims) < self.dim()
+    if not (self.is_cpu and is_of_rows and block and self.is_floating_point() and dtype is None):
+        return aten.sum.dim_IntList(self, dim, keepdim, dtype=dtype)
+    return _wide(self).reshape(rows // block, block, -1).sum(1).sum(0)
+
+
+def _safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A row that is masked out gives zeros."""
+    x = _wide(self.to(dtype or self.dtype))
+    top = x.amax(dim, keepdim=True)
+    is_empty = top == -math.inf
+    weights = (x - torch.where(is_empty, 0, top)).exp()
+    return weights * torch.where(is_empty, 0, weights.sum(dim, keepdim=True).reciprocal())
+
+
+def _cross_entropy_backward(
+    log_probs: Tensor,
+    grad: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    counts = target.long() != ignore_index
+    scale = _wide(grad) / total_weight if reduction == MEAN else _wide(grad)
+    scale = scale if reduction == NO_REDUCTION else scale.reshape(())
+    if weight is not None:
+        scale = scale * weight[torch.where(counts, target.long(), 0)]
+    classes = torch.arange(log_probs.shape[1], dtype=torch.int32, device=target.device)
+    chances = _wide(log_probs).exp()
+    errors = torch.where(classes == target.int()[:, None], chances - 1, chances)
+    return errors * torch.where(counts, scale, 0)[:, None]
+
+
+def _members(names: str, member: Member) -> dict[Operator, Member]:
+    return {operator(f"aten.{name}"): member for name in names.split()}
+
+
+_MEMBERS = {
+    **_members(
+        "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
+        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
+        "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
+        "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
+        "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward gelu_backward "
+        "silu_backward tanh_backward sigmoid_backward leaky_relu_backward hardtanh_backward "
+        "hardswish_backward hardsigmoid_backward native_dropout_backward full scalar_tensor "
+        "slice_backward cat",
+        Member(),
+    ),
+    **_members("_to_copy clone", Member(_cast)),
+    **_members("div.Tensor div.Scalar", Member(_divide)),
+    **_members("tanh", Member(_tanh)),
+    **_members(
+        "mean.dim amax _log_softmax _softmax_backward_data _log_softmax_backward_data",
+        Member(reduces=True),
+    ),
+    **_members("_softmax", Member(reduces=True, keeps_rows=True)),
+    **_members("sum.dim_IntList", Member(_sum, reduces=True)),
+    **_members("_safe_softmax", Member(_safe_softmax, reduces=True, passes=3, keeps_rows=True)),
+    cross_entropy_backward: Member(_cross_entropy_backward, passes=3),
+    primitives.restride: Member(lambda source, stride: source),
+}
+_BY_INDEX = {
+    operator(f"aten.{name}")
+    for name in ("t", "transpose.int", "permute", "expand", "slice.Tensor", "select.int", "alias")
+}
+
+
+def _functional(op: Op) -> Operator:
+    is_in_place = op.operator.writes == ("self",) and op.operator.overload
+    return (functional_variant(op.operator) if is_in_place else None) or op.operator
+
+
+def _is_plain(kind: TensorType) -> bool:
+    return kind.dtype in _DTYPES and kind.numel > 0 and not (kind.neg or kind.is_sparse)
+
+
+def member_of(op: Op) -> Member | None:
+    """No draw is among them, and no op that the user marked."""
+    member = _MEMBERS.get(_functional(op))
+    if member is None or op.origin.region or len(op.operands) > 4:
+        return None
+    kinds = [value.type for value in (*op.operands, *op.defined)]
+    return member if all(_is_plain(k) and k.device == kinds[0].device for k in kinds) else None
+
+
+def is_inner_view(op: Op) -> bool:
+    """Whether a view picks the same elements under any strides."""
+    return op.operator in _BY_INDEX or is_reshape(op)
+
+
+def apply(op: Op, tensors: dict[Value, Tensor]) -> Tensor:
+    """The result of a member or an inner view, under any strides."""
+    args = {
+        slot: [tensors[v] for v in arg] if slot == "tensors" else tensors.get(arg, arg)
+        for slot, arg in op.args.items()
+    }
+    kind, target = op.defined[0].type, _functional(op)
+    if is_reshape(op):
+        return tensors[op.operands[0]].reshape(kind.shape)
+    if target in _MEMBERS and (spell := _MEMBERS[target].spell):
+        return spell(**args).to(kind.dtype).reshape(kind.shape)
+    ordered, named = target.split(args)
+    return target.overload(*ordered, **named).to(kind.dtype)

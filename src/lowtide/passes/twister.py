@@ -1,0 +1,99 @@
+"""Eager's dropout masks on the CPU, drawn straight into bits in a fraction of ATen's time.
+
+ATen takes two outputs of a Mersenne twister for each element, one call at a time. Here the twister
+runs in vectors. Builds of PyTorch differ, so this is used only after it has matched ATen's draws.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import TensorType
+from lowtide.ir.registry import primitive
+from lowtide.jit import jit
+
+_WORDS, _SHIFT = 624, 397
+_LEFT, _NEXT, _STATE = 2, 2, 3
+"""Places in a generator's state: the first among its 32-bit words, the others among 64-bit ones."""
+_BLOCK = 1024
+
+
+@jit
+def _twist(state: Any) -> None:
+    """In stretches that depend on none of their own results."""
+    old = np.append(state, np.uint32(0))
+    for start in range(0, _WORDS, _WORDS - _SHIFT):
+        count = min(_WORDS - _SHIFT, _WORDS - start)
+        far = old[_SHIFT:] if start == 0 else state[start + _SHIFT - _WORDS :]
+        this, following, new = old[start:], old[start + 1 :], state[start:]
+        for i in range(count):
+            y = np.uint32(this[i] & 0x80000000 | following[i] & 0x7FFFFFFF)
+            new[i] = far[i] ^ np.uint32(y >> 1) ^ np.uint32((y & 1) * 0x9908B0DF)
+        old[_WORDS] = state[0]
+
+
+@jit
+def _temper(source: Any, target: Any) -> None:
+    for i in range(len(target)):
+        y = np.uint32(source[i] ^ source[i] >> 11)
+        y = np.uint32(y ^ y << 7 & 0x9D2C5680)
+        y = np.uint32(y ^ y << 15 & 0xEFC60000)
+        target[i] = y ^ y >> 18
+
+
+@jit
+def _draw(state: Any, used: int, limit: int, bits: Any) -> int:
+    outputs, flags = np.empty(16 * _BLOCK, np.uint32), np.empty(8 * _BLOCK, np.uint8)
+    for first in range(0, len(bits), _BLOCK):
+        block, filled = bits[first : first + _BLOCK], 0
+        while filled < 16 * len(block):
+            if used == _WORDS:
+                _twist(state)
+                used = 0
+            count = min(_WORDS - used, 16 * len(block) - filled)
+            _temper(state[used:], outputs[filled : filled + count])
+            used, filled = used + count, filled + count
+        pairs, words = outputs.view(np.int64), flags.view(np.int64)
+        for i in range(8 * len(block)):
+            flags[i] = ((pairs[i] & 0x1FFFFF) << 32 | pairs[i] >> 32 & 0xFFFFFFFF) < limit
+        for i in range(len(block)):
+            block[i] = words[i] * 0x0102040810204080 >> 56
+    return used
+
+
+def _types(shape: Sequence[int], rng: Any, **_: Any) -> tuple[TensorType, TensorType]:
+    return TensorType.contiguous(shape, torch.uint8), rng.type
+
+
+@primitive(draws=True, result_types=_types)
+def draw_bits(shape: Sequence[int], p: float, generator: torch.Generator) -> Tensor:
+    """What `bernoulli_(p)` would draw, at eight elements a byte."""
+    bits, whole = torch.empty(shape, dtype=torch.uint8, device="cpu"), generator.get_state()
+    narrow, wide = whole.numpy().view(np.int32), whole.numpy().view(np.uint64)
+    state, used = wide[_STATE:][:_WORDS].astype(np.uint32), _WORDS + 1 - int(narrow[_LEFT])
+    used = _draw(state, used, math.ceil(p * 2**53), bits.numpy().reshape(-1))
+    narrow[_LEFT], wide[_NEXT], wide[_STATE:][:_WORDS] = _WORDS + 1 - used, used, state
+    generator.set_state(whole)
+    return bits
+
+
+@cache
+def matches_aten() -> bool:
+    ours, theirs = (torch.Generator().manual_seed(5) for _ in range(2))
+    with _torch.plain_dispatch():
+        for count in (3, 200):
+            mask = torch.empty(8 * count, dtype=torch.bool, device="cpu").bernoulli_(
+                0.7, generator=theirs
+            )
+            bits = draw_bits.kernel([count], 0.7, ours)
+            if (np.packbits(mask.numpy(), bitorder="little") != bits.numpy()).any():
+                return False
+        return torch.equal(ours.get_state(), theirs.get_state())
