@@ -3,13 +3,13 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes conformance clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance clean
 
 test: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)
@@ -28,6 +28,14 @@ bench-planning: $(READY)
 
 bench-shapes: $(READY)
 	$(BIN)/python -m benchmarks.shapes $(ARGS)
+
+bench-resident: $(READY)
+	$(BIN)/python -m benchmarks.resident $(ARGS)
+
+# Installs nothing, so that it runs on a GPU machine's own Python with no network.
+gpu-check: export PYTHONPATH := src
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu --with-tests
 
 conformance: $(READY)
 	$(BIN)/python -m conformance $(ARGS)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 MIB = 2**20
@@ -31,6 +32,19 @@ def peak_bytes(run: Callable[[], object]) -> int:
     events.sort(key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events)
     return max(accumulate(changes, lambda held, change: max(held + change, 0), initial=0))
+
+
+def device_peaks(run: Callable[[], object]) -> tuple[int, int]:
+    """The most bytes that CUDA's allocator handed out, and reserved, beyond those before."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    run()
+    return (
+        torch.cuda.max_memory_allocated() - allocated,
+        torch.cuda.max_memory_reserved() - reserved,
+    )
 
 
 def resident_growth(run: Callable[[], object]) -> int:

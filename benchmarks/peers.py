@@ -61,7 +61,6 @@ def accumulated(workload: Workload) -> Step:
 
 
 def torch_compiled(workload: Workload, activation_budget: float) -> Step:
-    torch.compiler.reset()
     torch._functorch.config.activation_memory_budget = activation_budget
     # Returning the loss alone lets the compiler drop the logits: the peer at its best.
     return eager(workload, torch.compile(lambda **batch: {"loss": workload.model(**batch)["loss"]}))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import lowtide
 from benchmarks.hand_cut import hand_cut
 from benchmarks.meter import MIB, peak_bytes, seconds
-from benchmarks.steps import show
+from benchmarks.report import line
 from benchmarks.workloads import Workload, load
 
 SETTINGS = {"llama": (4, 150, 1.85), "vit": (8, 90, 1.8)}
@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    row = show if dist.get_rank() == 0 else lambda *_: None
+    row = lambda *cells: dist.get_rank() or print(line(*cells), flush=True)  # noqa: E731
     row("workload", "runner", "speed-up", "peak MiB a rank", "notes")
     row(*["---"] * 5)
     for name in args.workloads:

@@ -1,116 +1,108 @@
-"""Peak memory and step time of lowtide and its peers, as a Markdown table."""
+"""Peak memory and step time of lowtide and its peers, as a Markdown table and a plot."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import statistics
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import transformers
 
 import lowtide
 from benchmarks import peers
-from benchmarks.meter import MIB, peak_bytes, seconds, time_ratio
-from benchmarks.workloads import WORKLOADS, load
+from benchmarks.meter import MIB, peak_bytes, seconds
+from benchmarks.report import Row, plot, table
+from benchmarks.workloads import Workload, load
 
 TARGETS = {
-    "gpt": {214: 1.2, 107: 1.3},
-    "llama": {520: 1.05, 140: 1.05},
-    "long": {105: 1.3},
-    "vit": {228: 1.08, 75: 1.25},
-    "t5": {608: 1.05, 125: 1.25},
-    "resnet": {370: 1.12},
-    "unet": {392: 1.05, 125: 0.95},
-    "distilgpt2": {616: 1.25, 420: 1.25},
-    "lora": {160: 1.4},
+    "gpt": (107, 1.0),
+    "llama": (140, 0.8),
+    "long": (105, 1.05),
+    "t5": (80, 1.05),
+    "vit": (75, 1.0),
+    "resnet": (370, 0.85),
+    "unet": (67, 0.85),
+    "lora": (160, 1.15),
+    "distilgpt2": (420, 1.25),
 }
-"""For each workload, budgets in MiB and the most time at each, as a multiple of eager's."""
-WITH_OPTIMIZER = {"distilgpt2": [300]}
-COLUMNS = ("workload", "runner", "peak MiB", "time / eager", "first step s", "notes")
+"""For each workload, a budget in MiB and the most time at it, as a multiple of eager's."""
 
 
-def show(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def measure(step: peers.Step, baseline: peers.Step, pairs: int) -> tuple[int, float, float]:
-    first = seconds(step)
-    return peak_bytes(step), time_ratio(step, baseline, pairs), first
-
-
-def run_peer(name: str, peer: str, baseline: peers.Step, pairs: int) -> None:
-    try:
-        peak, ratio, first = measure(peers.PEERS[peer](load(name)), baseline, pairs)
-    except peers.NotApplicable as reason:
-        show(name, peer, "", "", "", reason)
-    else:
-        show(name, peer, round(peak / MIB), f"{ratio:.2f}", f"{first:.1f}", "")
-
-
-def run_lowtide(name: str, budget: int, baseline: peers.Step, pairs: int) -> bool:
-    """Whether the budget held."""
-    workload = load(name)
-    train = lowtide.train_step(workload.model, memory=budget * MIB)
+def lowtide_step(workload: Workload, memory: int | str, **options: object) -> peers.Step:
+    train = lowtide.train_step(workload.model, memory, **options)
 
     def step() -> None:
         train(**workload.batch)
         workload.model.zero_grad()
 
-    with tempfile.TemporaryDirectory() as os.environ["LOWTIDE_CACHE_DIR"]:
-        peak, ratio, first = measure(step, baseline, pairs)
-    plan, target = train.plan, TARGETS[name].get(budget)
-    took = min(seconds(step) for _ in range(2))
-    notes = (
-        f"predicted {plan.peak_bytes / peak:.3f} of the peak, {plan.seconds / took:.2f} of the time"
+    return step
+
+
+def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
+    """Each round runs every runner once, so that the machine's drift cancels."""
+    steps, rows = {}, {}
+
+    def add(runner: str, step: peers.Step, budget: int | None = None) -> None:
+        steps[runner], first = step, seconds(step)
+        rows[runner] = Row(name, runner, peak_bytes(step) / MIB, 0.0, first)
+        if budget and rows[runner].peak > budget:
+            sys.exit(f"{name} took {rows[runner].peak} MiB of a budget of {budget}")
+
+    torch.compiler.reset()
+    add("eager", peers.eager(load(name)))
+    for peer in chosen:
+        try:
+            add(peer, peers.PEERS[peer](load(name)))
+        except peers.NotApplicable:
+            continue
+    budgets = {"lowtide": TARGETS[name][0]}
+    if "compile" in rows:
+        budgets["lowtide at compile's peak"] = int(rows["compile"].peak)
+    for runner, budget in budgets.items():
+        add(runner, lowtide_step(load(name), budget * MIB), budget)
+    times = [{runner: seconds(step) for runner, step in steps.items()} for _ in range(rounds)]
+    return [
+        row._replace(time=statistics.median(each[runner] / each["eager"] for each in times))
+        for runner, row in rows.items()
+    ]
+
+
+def with_optimizer() -> None:
+    workload = load("distilgpt2")
+    step = lowtide_step(
+        workload, "300MiB", optimizer=torch.optim.AdamW(workload.model.parameters())
     )
-    if target:
-        notes += f"; target {target}" + " MISSED" * (ratio > target)
-    show(name, f"lowtide at {budget}", round(peak / MIB), f"{ratio:.2f}", f"{first:.1f}", notes)
-    return peak <= budget * MIB
-
-
-def run_with_optimizer(name: str, budget: int) -> bool:
-    workload = load(name)
-    optimizer = torch.optim.AdamW(workload.model.parameters())
-    train = lowtide.train_step(workload.model, memory=budget * MIB, optimizer=optimizer)
-    train(**workload.batch)  # The optimizer makes its state.
-    peak = peak_bytes(lambda: train(**workload.batch))
+    step()  # The optimizer makes its state.
     gradients = sum(p.nbytes for p in workload.model.parameters()) / MIB
-    notes = f"the gradients alone take {gradients:.0f}"
-    show(name, f"lowtide at {budget}, AdamW inside", round(peak / MIB), "", "", notes)
-    return peak <= budget * MIB
+    print(f"{peak_bytes(step) / MIB:.0f} of 300 MiB; the gradients alone take {gradients:.0f}")
 
 
-def main() -> int:
-    runners = ["lowtide", "optimizer", *peers.PEERS]
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="+", choices=runners, default=runners)
-    parser.add_argument("--budgets", nargs="+", type=int, help="MiB; by default the targets'")
-    parser.add_argument("--pairs", type=int, default=5, help="alternating timings for each ratio")
+    parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS)[:-1])
+    parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
+    parser.add_argument("--optimizer", action="store_true", help="only distilgpt2, AdamW inside")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-    show(*COLUMNS)
-    show(*["---"] * len(COLUMNS))
-    held = []
-    for name in args.workloads:
-        baseline = peers.eager(load(name))
-        first, peak = seconds(baseline), peak_bytes(baseline)
-        show(name, "eager", round(peak / MIB), "1.00", f"{first:.1f}", f"{seconds(baseline):.2f} s")
-        for peer in args.peers:
-            if peer == "lowtide":
-                budgets = args.budgets or TARGETS[name]
-                held += [run_lowtide(name, budget, baseline, args.pairs) for budget in budgets]
-            elif peer == "optimizer":
-                held += [run_with_optimizer(name, each) for each in WITH_OPTIMIZER.get(name, ())]
-            else:
-                run_peer(name, peer, baseline, args.pairs)
-    return 0 if all(held) else 1
+    if args.optimizer:
+        return with_optimizer()
+    rows = []
+    with tempfile.TemporaryDirectory() as cold:
+        os.environ.update(LOWTIDE_CACHE_DIR=cold, TORCHINDUCTOR_CACHE_DIR=cold)
+        for name in args.workloads:
+            rows += (new := compare(name, args.peers, args.rounds))
+            print(*new, sep="\n", file=sys.stderr, flush=True)
+    print(table(rows, {name: target for name, (_, target) in TARGETS.items()}))
+    if args.plot:
+        plot(rows, args.plot)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from enum import Enum
 from typing import NamedTuple
+
+FUSE = "LOWTIDE_CONFORMANCE_FUSE"
+
+
+def fuse() -> bool | str:
+    """The `fuse=` of every step. It is in the environment, which a pipeline's ranks inherit."""
+    return FUSE in os.environ or "auto"
 
 
 class Verdict(Enum):

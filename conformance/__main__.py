@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 from collections import Counter
 
 from tqdm import tqdm
 
-from conformance import Verdict
+from conformance import FUSE, Verdict
 
 LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0, "budgets": 1.0, "pipelines": 0.9}
 
@@ -33,7 +34,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="conformance", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=LEAST_EQUAL)
     parser.add_argument("cases", nargs="*")
+    parser.add_argument("--fuse", action="store_true", help="with fuse=True, which is slow")
     args = parser.parse_args()
+    if args.fuse:
+        os.environ[FUSE] = "1"
     warnings.simplefilter("ignore")
     held = [run(suite, args.cases) for suite in ([args.suite] if args.suite else LEAST_EQUAL)]
     return 0 if all(held) else 1

@@ -9,7 +9,7 @@ from torch import nn
 import lowtide
 from benchmarks.meter import peak_bytes
 from benchmarks.workloads import UNet
-from conformance import Outcome
+from conformance import Outcome, fuse
 from conformance.judge import OverBudget, judge, worst
 
 WIDTH = 32
@@ -54,14 +54,15 @@ def check(name: str) -> Outcome:
 
     def gradients(budget: int) -> list[torch.Tensor]:
         model.zero_grad()
-        step = lowtide.train_step(model, budget, exact=bool(exact))
+        step = lowtide.train_step(model, budget, exact=bool(exact), fuse=not exact and fuse())
         peak = peak_bytes(lambda: step(*batch))
         if not peak <= step.plan.peak_bytes <= min(budget, 1.02 * peak):
             raise OverBudget(f"{peak} bytes of {budget}, and {step.plan.peak_bytes} predicted")
         return [parameter.grad for parameter in model.parameters()]
 
     ends = [
-        lowtide.train_step(model, m, exact=bool(exact)).prepare(*batch) for m in ("min", "100%")
+        lowtide.train_step(model, m, exact=bool(exact), fuse=not exact and fuse()).prepare(*batch)
+        for m in ("min", "100%")
     ]
     budgets = np.linspace(*(plan.peak_bytes for plan in ends), 20, dtype=int).tolist()
     return worst([judge(lambda b=budget: gradients(b), list(expected)) for budget in budgets])

@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import lowtide
-from conformance import Outcome, Verdict
+from conformance import Outcome, Verdict, fuse
 from conformance.audit import Audit
 from conformance.judge import judge, worst
 
@@ -66,7 +66,7 @@ def _check_sample(function, tensors) -> list[Outcome]:
         return *lowtide.run(program, *tensors), *lowtide.run(gradients, *tensors)
 
     def as_a_step():
-        return lowtide.train_step(model, "min")(*tensors), *(x.grad for x in tensors)
+        return lowtide.train_step(model, "min", fuse=fuse())(*tensors), *(x.grad for x in tensors)
 
     loss = model(*tensors)
     expected = (loss, *torch.autograd.grad(loss, tensors, allow_unused=True))

@@ -7,7 +7,7 @@ import transformers as hf
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from conformance import Outcome, zoo
+from conformance import Outcome, fuse, zoo
 from conformance.judge import OverBudget, judge, worst
 from conformance.ranks import run_ranks
 
@@ -31,7 +31,7 @@ def _on_one_rank(name: str) -> Outcome:
 
     def run() -> object:
         pipeline, losses = lowtide.Pipeline("zbv", 2, per_micro_batch=name in UNPROVEN), []
-        step = lowtide.train_step(zoo.build(name).eval(), pipeline=pipeline)
+        step = lowtide.train_step(zoo.build(name).eval(), pipeline=pipeline, fuse=fuse())
         peak = peak_bytes(lambda: losses.append(step(**batch)))
         if peak > step.plan.peak_bytes:
             raise OverBudget(f"{peak} bytes, and {step.plan.peak_bytes} were predicted")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from conformance import Outcome
+from conformance import Outcome, fuse
 from conformance.judge import OverBudget, judge, worst
 
 ROWS, WIDTH = 96, 32
@@ -147,7 +148,7 @@ def check(name: str) -> Outcome:
 
     expected = _train(seed, lambda model, x: lambda: _backward(model(x)))
     runs = [
-        within_a_budget(lowtide.train_step, torch.detach),
-        within_a_budget(lowtide.compile, _backward),
+        within_a_budget(partial(lowtide.train_step, fuse=fuse()), torch.detach),
+        within_a_budget(partial(lowtide.compile, fuse=fuse()), _backward),
     ]
     return worst([judge(run, expected, 1e-9) for run in runs])

@@ -7,7 +7,7 @@ import transformers as hf
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from conformance import Outcome
+from conformance import Outcome, fuse
 from conformance.judge import OverBudget, judge, worst
 
 VOCABULARY, BATCH, LENGTH, IMAGE = 99, 3, 12, 32
@@ -176,7 +176,7 @@ def _by_backward(module):
 
 
 def _whole(model):
-    planned = lowtide.train_step(model, "min")
+    planned = lowtide.train_step(model, "min", fuse=fuse())
 
     def step(batch):
         losses = []
@@ -191,5 +191,5 @@ def _whole(model):
 def check(name: str) -> Outcome:
     hf.logging.set_verbosity_error()
     expected = _train(name, _by_backward)
-    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min")))
+    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min", fuse=fuse())))
     return worst([judge(lambda form=form: _train(name, form), expected) for form in forms])

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
-from lowtide.driver import budget
+from lowtide.driver import budget, planning
 from lowtide.driver.budget import Budget
 
 
@@ -87,7 +87,8 @@ def test_a_share_becomes_bytes_once():
 
 
 def test_auto_leaves_room_for_the_optimizer(monkeypatch):
-    monkeypatch.setattr(budget, "free_bytes", lambda device: 5 * MIB)
+    for module in (budget, planning):
+        monkeypatch.setattr(module, "free_bytes", lambda device: 5 * MIB)
     model, x = stack()
     weights = sum(p.nbytes for p in model.parameters())
     assert lowtide.train_step(model, loss=energy).prepare(x).peak_bytes < 5 * MIB - 2 * weights

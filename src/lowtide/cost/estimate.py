@@ -18,6 +18,7 @@ _STEP_SECONDS = 1e-5
 """What an op takes beside its kernel: its views, its checks, and waking the threads."""
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
+_MIB = 1 << 20
 
 
 class Rates(NamedTuple):
@@ -41,8 +42,18 @@ class Cost(NamedTuple):
 
 
 def allocated(nbytes: int, device: torch.device) -> int:
-    """What the device's allocator counts for a request."""
-    return nbytes if device.type == "cpu" else -(-nbytes // 512) * 512
+    """The most that the device's allocator counts for a request."""
+    if device.type == "cpu":
+        return nbytes
+    # CUDA's rounds to 512 bytes, and does not split a large block for a rest of up to 1 MiB.
+    return -(-nbytes // 512) * 512 + _MIB * (nbytes > _MIB)
+
+
+def library_bytes(device: torch.device) -> int:
+    """cuBLAS keeps a workspace for the caller's thread, autograd's and the measuring one."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 0
+    return 3 * (34 if torch.cuda.get_device_capability(device)[0] >= 9 else 10) * _MIB
 
 
 def typed_result_bytes(op: Op) -> tuple[int, ...]:

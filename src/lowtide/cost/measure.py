@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -76,12 +76,10 @@ def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None, repe
     timings: list[float] = []
 
     def timed() -> None:
-        _synchronize(device)
-        start = time.perf_counter()
+        stop = _stopwatch(device)
         with _torch.below_autograd():
             sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
-        _synchronize(device)
-        timings.append(time.perf_counter() - start)
+        timings.append(stop())
 
     peak = max(accumulate(_torch.allocations(timed, device), initial=0))
     most = _MOST_TIMINGS if repeat else 1
@@ -98,6 +96,18 @@ def _storage_bytes(tensor: Tensor | None) -> int:
     return allocated(tensor.untyped_storage().nbytes(), tensor.device)
 
 
-def _synchronize(device: torch.device) -> None:
-    if device.type not in ("cpu", "meta"):
-        torch.accelerator.synchronize(device)
+def _stopwatch(device: torch.device) -> Callable[[], float]:
+    """Returns what gives the seconds of work since. Events leave out the wait for a device."""
+    if device.type in ("cpu", "meta"):
+        start = time.perf_counter()
+        return lambda: time.perf_counter() - start
+    stream = torch.accelerator.current_stream(device)
+    first, last = (torch.Event(device, enable_timing=True) for _ in range(2))
+    first.record(stream)
+
+    def stop() -> float:
+        last.record(stream)
+        last.synchronize()
+        return first.elapsed_time(last) / 1000
+
+    return stop

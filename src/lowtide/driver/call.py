@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.cost.estimate import allocated, library_bytes
 from lowtide.driver.compiler import Compiled, Compiler
 from lowtide.driver.execution import Execution, write_back
 from lowtide.driver.handover import Receiver
@@ -19,6 +20,7 @@ from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.outputs import Outputs
 from lowtide.driver.plan import Point
 from lowtide.ir import Program, Value, kernels
+from lowtide.ir.kernels import result_device
 from lowtide.record import Recording, record
 from lowtide.record.placeholder import make_real
 
@@ -94,7 +96,12 @@ class Call:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in job.targets if target.type.numel == 1]
         copies = [*self.recording.overwritten, *seeds]
-        return self.recording.born_bytes + sum(value.type.nbytes for value in copies)
+        libraries = library_bytes(result_device([value.type for value in job.forward.inputs]))
+        return (
+            self.recording.born_bytes
+            + libraries
+            + sum(allocated(v.type.nbytes, v.type.device) for v in copies)
+        )
 
     @property
     def recording_peak(self) -> int:

@@ -63,7 +63,7 @@ class Compiler:
     def step(self, job: Job, held: int, read_peak: int) -> Compiled:
         shape, *flags = job.key()
         with _torch.plain_dispatch(), collection_paused():
-            gains = self.fusing.choices(job.forward, shape)
+            gains = self.fusing.choices(shape, [job.forward])
             settings = (gains[0], kernel_settings(), *registered_rules.values())
             key = (shape, *flags, held, read_peak, *settings)
             if known := self._steps.get(key):
@@ -80,7 +80,7 @@ class Compiler:
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
             schedules = self.fusing.first_that_fits(
-                self.fusing.choices(job.forward, job.key()[0]), search
+                self.fusing.choices(job.key()[0], [job.forward]), search
             )
         # Of those that the recording's peak hides, the last is the fastest.
         times = {max(each.peak + held, read_peak): each.cost for each in schedules}

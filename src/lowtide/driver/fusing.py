@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from lowtide.caching import BoundedCache
@@ -34,21 +34,21 @@ class Fusing:
         """The estimated time of one forward, and of those that are left to run unfused."""
         self._is_first = True
 
-    def choices(self, forward: Program, shape: Hashable) -> list[float | None]:
+    def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[float | None]:
         """The `least_gain`s to try until one fits, with None for no fusion. Counts one step."""
         if self._mode is True:
             return [0.0]
-        if not self._mode or Fusing._has_failed:
+        if not self._mode:
             return [None]
         key = hash(shape)
-        seconds, left = self._shapes.get(key) or self._new_shape(forward)
+        seconds, left = self._shapes.get(key) or self._new_shape(forwards)
         self._shapes.put(key, (seconds, left - seconds))
         if not seconds:
             return [None]
         return [_LEAST_GAIN, None] if left <= 0 else [None, _LEAST_GAIN]
 
-    def _new_shape(self, forward: Program) -> tuple[float, float]:
-        kernels = [op for op in forward.ops if storage_bytes(op)]
+    def _new_shape(self, forwards: Sequence[Program]) -> tuple[float, float]:
+        kernels = [op for forward in forwards for op in forward.ops if storage_bytes(op)]
         if sum(map(storage_bytes, kernels)) < _LEAST_ACTIVATION_BYTES:
             return 0.0, 0.0
         wait, self._is_first = 0.0 if self._is_first else _SECONDS_THAT_PAY, False
@@ -56,6 +56,7 @@ class Fusing:
 
     def first_that_fits(self, gains: list[float | None], plan: Callable[[float | None], T]) -> T:
         errors = []
+        gains = [None] if Fusing._has_failed and self._mode is not True else gains
         for gain in gains:
             try:
                 return plan(gain)

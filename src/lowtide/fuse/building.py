@@ -52,7 +52,7 @@ def _build(kernels: list[Kernel]) -> None:
 
 
 def _source(kernel: Kernel) -> str:
-    path = disk.path_for("region", (kernel.digest, machine(kernel.device)))
+    path = disk.path_for("region", (kernel.digest, machine(kernel.result_type.device)))
     if (source := disk.read(path)) is None:
         disk.write(path, source := kernel.source())
     return source

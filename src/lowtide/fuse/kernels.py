@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import suppress
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from lowtide.cost.store import kernel_settings
 from lowtide.fuse import members
 from lowtide.ir import Op, Operator, Program, TensorType, Value
 from lowtide.ir.program import map_values
+from lowtide.passes.bits import unpack_bits
 
-_VERSION = 1
+_VERSION = 2
 """Changes with the spelling of any member, and with Inductor's settings."""
 _NAMED_OPS = 4
 
@@ -29,11 +30,9 @@ class Kernel:
 
     def __init__(self, region: Program, overwritten: int | None, aligned: Sequence[bool]) -> None:
         self._region, self._overwritten, self._aligned = region, overwritten, aligned
-        self.device = region.outputs[0].type.device
-        # The CPU's code loads booleans one by one, and bytes in vectors.
-        self._as_bytes = [
-            value.type.dtype == torch.bool and self.device.type == "cpu" and at != overwritten
-            for at, value in enumerate(region.inputs)
+        self.result_type: TensorType = region.outputs[0].type
+        self._views = [
+            None if i == overwritten else _read_as(region, v) for i, v in enumerate(region.inputs)
         ]
         identity = (_VERSION, str(region), overwritten, aligned, torch.get_num_threads())
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
@@ -44,12 +43,14 @@ class Kernel:
         return hasattr(self, "compiled")
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        given = [t.view(torch.uint8) if flag else t for t, flag in zip(operands, self._as_bytes)]
-        results = self.compiled(given)
+        results = self.compiled(self._viewed(operands))
         if self._overwritten is None:
             return results[0]
         target = operands[self._overwritten]
         return target.copy_(results[0]) if results else target
+
+    def _viewed(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        return [t.view(dtype) if dtype else t for t, dtype in zip(operands, self._views)]
 
     def source(self) -> str:
         """Inductor's Python module, with the text of its kernels."""
@@ -59,24 +60,37 @@ class Kernel:
         return self._source(None)
 
     def _source(self, overwritten: int | None) -> str:
-        region = self._region
-
-        def spelled(*operands: Tensor) -> list[Tensor]:
-            given = [t.float() != 0 if flag else t for t, flag in zip(operands, self._as_bytes)]
-            tensors = dict(zip(region.inputs, given))
-            for op in region.ops:
-                tensors[op.defined[0]] = result = members.apply(op, tensors)
+        def function(*operands: Tensor) -> list[Tensor]:
+            result = self.spelled(*operands)
             if overwritten is None:
                 return [result.clone()]  # It could be an operand, which a result must not be.
             operands[overwritten].copy_(result)
             return []
 
         def examples() -> list[Tensor]:
-            blanks = [_blank(v.type, flag) for v, flag in zip(region.inputs, self._aligned)]
-            return [t.view(torch.uint8) if flag else t for t, flag in zip(blanks, self._as_bytes)]
+            pairs = zip(self._region.inputs, self._aligned)
+            return self._viewed([_blank(value.type, is_aligned) for value, is_aligned in pairs])
 
-        strides = [region.outputs[0].type.strides] if overwritten is None else []
-        return _torch.inductor_source(spelled, examples, strides)
+        strides = [self.result_type.strides] if overwritten is None else []
+        return _torch.inductor_source(function, examples, strides)
+
+    def spelled(self, *viewed: Tensor) -> Tensor:
+        given = [t.float() != 0 if to is torch.uint8 else t for t, to in zip(viewed, self._views)]
+        tensors = dict(zip(self._region.inputs, given))
+        for op in self._region.ops:
+            tensors[op.defined[0]] = result = members.apply(op, tensors)
+        return result
+
+
+def _read_as(region: Program, value: Value) -> torch.dtype | None:
+    """The CPU's code loads booleans one by one. A word of bits serves a vector of any width."""
+    kind = value.type
+    if kind.device.type != "cpu":
+        return None
+    if all(op.operator is unpack_bits for op in region.ops if value in op.operands):
+        is_in_words = not any(n % 4 for n in (kind.shape[-1], *kind.strides[:-1]))
+        return torch.int32 if is_in_words and kind.strides[-1] == 1 else None
+    return torch.uint8 if kind.dtype == torch.bool else None
 
 
 def _blank(kind: TensorType, is_aligned: bool) -> Tensor:

@@ -14,11 +14,20 @@ from torch import Tensor
 from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
+from lowtide.passes.bits import unpack_bits
 from lowtide.passes.lean import cross_entropy_backward
 from lowtide.split.axes import is_reshape
 
 aten = torch.ops.aten
-_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
+_DTYPES = {
+    torch.float64,
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.bool,
+    torch.uint8,
+}
 _BLOCK_ROWS = (16, 64)
 _TANH_IS_ONE, _TANH_DEPTH = 8.0, 13
 
@@ -107,6 +116,11 @@ def _cross_entropy_backward(
     return errors * torch.where(counts, scale, 0)[:, None]
 
 
+def _unpack_bits(bits: Tensor) -> Tensor:
+    places = torch.arange(8 * bits.itemsize, dtype=torch.int32, device=bits.device)
+    return (bits.int()[..., None] >> places & 1) != 0
+
+
 def _members(names: str, member: Member) -> dict[Operator, Member]:
     return {operator(f"aten.{name}"): member for name in names.split()}
 
@@ -134,6 +148,7 @@ _MEMBERS = {
     **_members("sum.dim_IntList", Member(_sum, reduces=True)),
     **_members("_safe_softmax", Member(_safe_softmax, reduces=True, passes=3, keeps_rows=True)),
     cross_entropy_backward: Member(_cross_entropy_backward, passes=3),
+    unpack_bits: Member(_unpack_bits, passes=3),
     primitives.restride: Member(lambda source, stride: source),
 }
 _BY_INDEX = {

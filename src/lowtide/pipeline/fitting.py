@@ -38,11 +38,13 @@ def _searched(variant: Variant, graph: StepGraph) -> list[np.ndarray]:
 
 
 class Fitting:
-    def __init__(self, itinerary: Itinerary, rank: int, price: Price, exact: bool) -> None:
+    def __init__(
+        self, itinerary: Itinerary, rank: int, price: Price, exact: bool, least_gain: float | None
+    ) -> None:
         self.programs = list(itinerary.programs(rank))
         self.ledger = itinerary.ledger(rank)
         self.jobs = [StageJob.of(body, itinerary.stages[body][s]) for body, s in self.programs]
-        self.variants = [Variants(job, None) for job in self.jobs]
+        self.variants = [Variants(job, least_gain) for job in self.jobs]
         self._defers, self._price, self._exact = WEIGHTS in itinerary.table.kinds, price, exact
 
     def plain(self) -> list[Way]:

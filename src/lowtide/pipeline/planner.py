@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.caching import BoundedCache
 from lowtide.collector import collection_paused
+from lowtide.cost.estimate import library_bytes
 from lowtide.cost.store import kernel_settings
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
@@ -21,7 +23,7 @@ from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.pipeline.batch import CHECKED_BYTES, Batch, Model
 from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.fitting import Price
+from lowtide.pipeline.fitting import Fitting, Price
 from lowtide.pipeline.itinerary import Itinerary
 from lowtide.pipeline.layout import Layout
 from lowtide.pipeline.plan import PipelinePlan, RankPlan
@@ -75,6 +77,12 @@ class Planned(NamedTuple):
     """The weights that get a gradient on any rank."""
 
 
+class _Unfit(BudgetError):
+    def __init__(self, report: dict[str, Any]) -> None:
+        super().__init__(report["floor"], report["summary"].peak_bytes)
+        self.report = report
+
+
 class Planner:
     def __init__(
         self, model: Model, optimizer: PromptOptimizer | None, team: Team, machine: Machine
@@ -82,6 +90,7 @@ class Planner:
         self._options, self._weights = model.options, model.weights
         self._budget, self._exact = model.compiler.budget, model.compiler.exact
         self._optimizer, self._team, self._machine = optimizer, team, machine
+        self._fusing = model.compiler.fusing
         self._ranks = len(team.grid[0])
         self.layout: Layout | None = None
         self._budgets: dict[int, int | None] = {}
@@ -91,10 +100,12 @@ class Planner:
     def plan(self, batch: Batch, position: int | None) -> Planned:
         """`position` is this process's, if it is to run the plan."""
         with _torch.plain_dispatch(), collection_paused():
+            bodies = tuple(each.body for each in batch.micro_batches)
+            gains = self._fusing.choices(bodies, [body.program for body in bodies])
             device = main_device(batch.micro_batches[0].body.program)
             memory = [] if self._budgets else self._machine.memory(device)
             for layout in self._layouts(batch, device, memory):
-                trial, reports = self._try(layout, batch, device, memory, position)
+                trial, reports = self._try(layout, batch, device, memory, position, gains)
                 if not any(report["floor"] for report in reports):
                     break
             else:
@@ -141,20 +152,22 @@ class Planner:
         device: torch.device,
         memory: Sequence[tuple[int, int]],
         own_position: int | None,
+        gains: list[float | None],
     ) -> tuple[Trial, list[Any]]:
         bodies = [each.body for each in batch.micro_batches]
         born = sum(part.recording.born_bytes for part in batch.parts)
         read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
         read_peak += CHECKED_BYTES
+        born += library_bytes(device)
         key: Hashable = (
             repr(layout),
+            gains[0],
             *bodies,
             born,
             read_peak,
             kernel_settings(),
             *registered_rules.values(),
         )
-        shares: dict[int, Share] = {}
 
         def trial() -> Trial:
             if known := self._trials.get(key):
@@ -164,46 +177,44 @@ class Planner:
                 key, Trial(Itinerary(bodies, layout, self._weights.names, hardware))
             )
 
-        def share(position: int) -> Share:
-            if position not in shares:
-                held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
-                price = self._machine.price(
-                    batch, self._budget.limit(device) - born, bool(self.layout)
-                )
-                shares[position] = Share(
-                    trial().itinerary,
-                    position,
-                    held,
-                    price,
-                    self._exact,
-                    self._optimizer,
-                    born,
-                    read_peak,
-                )
-            return shares[position]
+        def share(position: int, gain: float | None) -> Share:
+            held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
+            room, itinerary = self._budget.limit(device) - born, trial().itinerary
+            price = self._machine.price(batch, room, bool(self.layout))
+            fitting = Fitting(itinerary, position, price, self._exact, gain)
+            return Share(itinerary, fitting, held, self._optimizer, born, read_peak)
 
         plain_peak = 0
         if self._budget.share and not self._budgets:
-            plain_peak = max(self._team.each("planning", lambda at: share(at).plain_peak()))
+            plain_peak = max(self._team.each("planning", lambda at: share(at, None).plain_peak()))
+
+        def budget(position: int, own: Share) -> int | None:
+            if self._budgets:
+                return self._budgets[position]
+            if self._budget.share and not bodies[0].trained:
+                return plain_peak  # The share is of a training step's peak.
+            free, capacity = memory[position]
+            free = min(free, capacity - own.weight_bytes)
+            return self._budget.resolved(free, plain_peak, own.trainable_bytes)
+
+        def attempt(position: int, gain: float | None) -> dict[str, Any]:
+            own, mode = share(position, gain), (position, bool(bodies[0].trained))
+            report = own.fit(budget(position, own), self._splits.get(mode) if self.layout else None)
+            if report["floor"]:
+                raise _Unfit(report)
+            self._splits[mode] = own.splits
+            trial().codes = own.codes() if position == own_position else {}
+            return report
 
         def fit(position: int) -> dict[str, Any]:
-            if position not in trial().reports:
-                own, mode = share(position), (position, bool(bodies[0].trained))
-                if self._budgets:
-                    budget = self._budgets[position]
-                else:
-                    free, capacity = memory[position]
-                    free = min(free, capacity - own.weight_bytes)
-                    budget = self._budget.resolved(free, plain_peak, own.trainable_bytes)
-                    if self._budget.share and not bodies[0].trained:
-                        budget = plain_peak  # The share is of a training step's peak.
-                report = own.fit(budget, self._splits.get(mode) if self.layout else None)
-                if not report["floor"]:
-                    self._splits[mode] = own.splits
-                    trial().codes = own.codes() if position == own_position else {}
-                trial().reports[position] = report
-                del shares[position]
-            return trial().reports[position]
+            if position not in (known := trial().reports):
+                try:
+                    known[position] = self._fusing.first_that_fits(
+                        gains, partial(attempt, position)
+                    )
+                except _Unfit as unfit:
+                    known[position] = unfit.report
+            return known[position]
 
         reports = self._team.each("planning", fit)
         return trial(), reports

@@ -14,7 +14,7 @@ from lowtide.ir import TensorType
 from lowtide.lower import Code, generate
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.choices import Way
-from lowtide.pipeline.fitting import Fitting, Price
+from lowtide.pipeline.fitting import Fitting
 from lowtide.pipeline.itinerary import Itinerary
 from lowtide.pipeline.plan import RankPlan
 from lowtide.pipeline.results import result_bytes
@@ -29,21 +29,19 @@ _SMALL_INPUTS = 2048
 
 
 class Share:
-    """`held` are the rank's weights. The recording holds `born` bytes, and needed `read_peak`."""
+    """`held` are the rank's weights. The host holds `born` bytes, and needed `read_peak`."""
 
     def __init__(
         self,
         itinerary: Itinerary,
-        rank: int,
+        fitting: Fitting,
         held: dict[int, Tensor],
-        price: Price,
-        exact: bool,
         optimizer: PromptOptimizer | None,
         born: int,
         read_peak: int,
     ) -> None:
         self._itinerary, self._read_peak = itinerary, read_peak
-        self._fitting = Fitting(itinerary, rank, price, exact)
+        self._fitting = fitting
         trained = {body.weights[value] for body in itinerary.bodies for value in body.trained}
         tensors = [tensor for number, tensor in held.items() if number in trained]
         self.trainable_bytes = sum(tensor.nbytes for tensor in tensors)

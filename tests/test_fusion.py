@@ -1,0 +1,153 @@
+import logging
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import Sandwich, assert_like_eager, energy, features, whole_step
+from pipelined import Language, assert_gradients, tokens
+from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from benchmarks.meter import peak_bytes
+from conformance import FUSE, Verdict, programs, zoo
+from conformance.ranks import on_ranks
+from lowtide import _torch
+from lowtide.driver import fusing
+from lowtide.fuse import building, kernels, members
+from lowtide.passes import twister
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Regions run op by op, as they are spelled for Inductor, which takes a second for each."""
+    monkeypatch.setattr(kernels, "_operators", kernels.BoundedCache(1024))
+    monkeypatch.setattr(fusing.Fusing, "_has_failed", False)
+
+    def build(waiting):
+        for kernel in waiting:
+            kernel.compiled = lambda given, kernel=kernel: [
+                kernel.result_type.empty().copy_(kernel.spelled(*given))
+            ]
+
+    monkeypatch.setattr(building, "_build", build)
+    monkeypatch.setattr(kernels, "_VERSION", "interpreted")
+
+
+class Attentive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.head = nn.Linear(32, 32), nn.Linear(32, 64)
+        self.gain = nn.Parameter(torch.rand(32))
+
+    def forward(self, x, labels):
+        h = self.up(x)
+        h = self.gain * h * h.square().mean(-1, keepdim=True).rsqrt()
+        seen = torch.ones(64, 64, dtype=torch.bool).tril(-1)  # The first row sees nothing.
+        h = F.scaled_dot_product_attention(*[h[:, None]] * 3, seen, dropout_p=0.2)[:, 0]
+        logits = self.head(h * (1 + h.tanh())).flatten(0, 1)
+        return F.cross_entropy(logits, labels, torch.linspace(1, 2, 64), ignore_index=3)
+
+
+def attentive_batch():
+    return torch.randn(4, 64, 32), torch.randint(64, (256,))
+
+
+def test_compiled_regions_give_eager_s_results_and_draws_within_the_plan():
+    assert_like_eager(Attentive, attentive_batch, [whole_step], fuse=True, memory="100%")
+    step, batch = lowtide.train_step(Attentive(), "100%", fuse=True), attentive_batch()
+    assert peak_bytes(lambda: step(*batch)) <= step.plan.peak_bytes
+    assert "aten_tanh" not in step.plan.code and "unpack_bits(" not in step.plan.code
+
+
+@pytest.mark.parametrize(
+    ("suite", "name"),
+    [(zoo, "llama"), (zoo, "gpt2"), *((programs, n) for n in programs.names()[:4])],
+)
+def test_regions_keep_a_program_s_meaning(interpreted, monkeypatch, suite, name):
+    monkeypatch.setenv(FUSE, "1")
+    verdict, detail = suite.check(name)
+    assert verdict is Verdict.EQUAL, detail
+
+
+def test_a_recomputation_within_its_reader_is_never_written():
+    def plain_peak(fuse):
+        model = Sandwich(lambda _, h: (h.sin() * 2).exp().cos().tanh().sqrt().square() * h)
+        return lowtide.train_step(model, fuse=fuse).prepare(features(1024)).plain_peak_bytes
+
+    assert plain_peak(True) <= plain_peak(False) - 3 * features(1024).nbytes
+
+
+def test_convolutions_run_with_the_channels_last(interpreted):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layers = [nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ELU(True)]
+            self.body, self.head = nn.Sequential(*layers, nn.Dropout(0.1)), nn.Conv2d(64, 64, 1)
+
+        def forward(self, x):
+            h = self.head(F.max_pool2d(x + self.body(x), 2))
+            return energy(h.view(len(h), -1).cumsum(1) / 300)
+
+    def batch():
+        return [torch.randn(2, 64, 6, 6, requires_grad=True)]
+
+    assert_like_eager(Network, batch, fuse=True)
+    assert "relayout" in lowtide.train_step(Network(), fuse=True).prepare(*batch()).code
+
+
+def test_auto_leaves_tiny_steps_and_one_off_shapes_alone(interpreted, monkeypatch):
+    def is_fused(step, rows):
+        return "fused" in step.prepare(features(rows)).code
+
+    assert not is_fused(lowtide.train_step(Sandwich()), 512)
+    monkeypatch.setattr(fusing, "_LEAST_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(fusing, "_SECONDS_THAT_PAY", 0.003)
+    step = lowtide.train_step(Sandwich())
+    assert is_fused(step, 512) and not is_fused(step, 500) and is_fused(step, 512)
+    assert any(is_fused(step, 500) for _ in range(30))
+    assert not is_fused(lowtide.train_step(Sandwich(), exact=True), 512)
+
+
+def test_without_a_compiler_auto_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(fusing, "_LEAST_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(fusing.Fusing, "_has_failed", False)
+    monkeypatch.setattr(_torch, "load_inductor_source", lambda _: open("no such compiler"))  # noqa: SIM115
+    with caplog.at_level(logging.WARNING, "lowtide"):
+        assert_like_eager(Sandwich, lambda: [features(333)])
+    assert caplog.text.count("Steps run unfused") == 1
+    with pytest.raises(lowtide.LowtideError, match="cannot compile fused kernels"):
+        lowtide.train_step(Sandwich(), fuse=True)(features(333))
+    with pytest.raises(lowtide.ArgumentError, match="exact=True rules out"):
+        lowtide.train_step(Sandwich(), fuse=True, exact=True)
+
+
+@on_ranks(2)
+def test_a_pipeline_s_stages_are_fused():
+    model, reference, batch = Language(1), Language(1), tokens(4, 8)
+    reference.load_state_dict(model.state_dict())
+    pipeline = lowtide.Pipeline("zbh1", 2)
+    step = lowtide.train_step(model, pipeline=pipeline, fuse=True)
+    (expected := reference(*batch)).backward()
+    assert_close(step(*batch), expected.detach())
+    assert_gradients(step, reference)
+
+
+def test_tanh_is_within_four_units_of_the_last_place():
+    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 3, 999)])
+    x = torch.cat([x, torch.tensor([math.nan, math.inf, -math.inf])])
+    assert_close(members._tanh(x), x.double().tanh().float(), rtol=2**-21, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(not twister.matches_aten(), reason="this build of PyTorch draws otherwise")
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.9, 1.0])
+def test_bits_are_drawn_as_aten_draws_them(p):
+    ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
+    for skipped, count in ((0, 39), (1, 1), (622, 2500)):
+        for generator in (ours, theirs):
+            torch.rand(skipped, generator=generator)
+        bits = twister.draw_bits.kernel([count], p, ours)
+        mask = torch.empty(count, 8).bernoulli_(p, generator=theirs)
+        assert torch.equal(mask @ 2.0 ** torch.arange(8), bits.float())
+        assert torch.equal(ours.get_state(), theirs.get_state())
