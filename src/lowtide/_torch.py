@@ -250,7 +250,6 @@ def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
 
 _INDUCTOR_SETTINGS = {
     "fallback_random": True,
-    "compile_threads": 1,  # We have threads of our own, and need no pool of processes.
     "benchmark_harness": False,
     "size_asserts": False,  # The generated step holds every kernel to its types.
     "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.

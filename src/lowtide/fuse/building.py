@@ -47,7 +47,9 @@ def _build(kernels: list[Kernel]) -> None:
             kernel.compiled = _torch.load_inductor_source(source)
             advance()
 
-        for loading in [pool.submit(load, kernel, _source(kernel)) for kernel in kernels]:
+        first, *others = kernels
+        load(first, _source(first))  # Inductor sets itself up, which is not safe in two threads.
+        for loading in [pool.submit(load, kernel, _source(kernel)) for kernel in others]:
             loading.result()
 
 
