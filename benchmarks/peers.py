@@ -62,8 +62,13 @@ def accumulated(workload: Workload) -> Step:
 
 def torch_compiled(workload: Workload, activation_budget: float) -> Step:
     torch._functorch.config.activation_memory_budget = activation_budget
-    # Returning the loss alone lets the compiler drop the logits: the peer at its best.
-    return eager(workload, torch.compile(lambda **batch: {"loss": workload.model(**batch)["loss"]}))
+
+    def loss(**batch: object) -> dict[str, object]:
+        # Returning the loss alone lets the compiler drop the logits: the peer at its best.
+        return {"loss": workload.model(**batch)["loss"]}
+
+    loss.__code__ = loss.__code__.replace()  # Or it would reuse what it compiled at another budget.
+    return eager(workload, torch.compile(loss))
 
 
 PEERS: dict[str, Callable[[Workload], Step]] = {

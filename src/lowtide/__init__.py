@@ -16,6 +16,7 @@ from lowtide.errors import (
     KernelError,
     LowtideError,
     PipelineError,
+    VerificationError,
 )
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ __all__ = [
     "Plan",
     "Program",
     "Value",
+    "VerificationError",
     "always_recompute",
     "capture",
     "compile",
@@ -86,6 +88,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf":  # It needs transformers, and so is not in `__all__`.
+        return importlib.import_module("lowtide.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
     return getattr(importlib.import_module(f"lowtide.{_HOMES[name]}"), name)

@@ -215,6 +215,19 @@ def members(module: torch.nn.Module) -> list[Any]:
     return [member for table in tables for member in table.values()]
 
 
+def has_sharded_parameters(module: torch.nn.Module) -> bool:
+    return any(type(each).__name__ == "DTensor" for each in module._parameters.values())
+
+
+def ddp_begin(wrapper: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    args, kwargs = wrapper._pre_forward(*args, **kwargs)
+    return args, kwargs
+
+
+def ddp_end(wrapper: Any, output: Tensor) -> Tensor:
+    return wrapper._post_forward(output)
+
+
 def global_module_hooks() -> list[Any]:
     tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
     return [hook for table in tables for hook in table.values()]

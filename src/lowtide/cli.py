@@ -7,6 +7,8 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
+from typing import NoReturn
 
 from lowtide import __version__
 from lowtide.errors import ArgumentError, BudgetError, LowtideError
@@ -18,19 +20,26 @@ _MOST_BYTES = 64 << 20
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        args.command(args)
+        return args.command(args) or 0
     except LowtideError as error:
         print(f"lowtide: {error}", file=sys.stderr)
-        return 1
-    return 0
+        return 2 if args.command is _plan else 1  # For a plan, 1 says that it does not fit.
+    except KeyboardInterrupt:
+        return 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="lowtide", description="A compiler for PyTorch training steps."
-    )
+    parser = _Parser(prog="lowtide", description="A compiler for PyTorch training steps.")
     parser.add_argument("--version", action="version", version=f"lowtide {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _describe_plan(
+        commands.add_parser("plan", help="tell whether a model's training step will fit")
+    )
 
     opt = commands.add_parser("opt", help="run passes on IR text")
     opt.description = "Read a program, verify it, run passes on it and print the result."
@@ -52,6 +61,62 @@ def _parser() -> argparse.ArgumentParser:
     solve.add_argument("--json", action="store_true", help="print the order and figures as JSON")
     solve.set_defaults(command=_solve)
     return parser
+
+
+def _describe_plan(plan: argparse.ArgumentParser) -> None:
+    plan.description = "Tell whether training a model will fit, and at what cost. Loads no weights."
+    plan.epilog = (
+        "Example: lowtide plan HuggingFaceTB/SmolLM2-135M-Instruct --batch 8 --memory 4GiB. "
+        "The exit status is 0 if it fits, 1 if not, and 2 for an error."
+    )
+    option = plan.add_argument
+    option(
+        "model",
+        help="a name on the Hugging Face hub, a folder, a config.json, or module:function for a "
+        "function that returns a model and a dict of its arguments",
+    )
+    option("--memory", type=_size, help="of one device, such as 24GiB (default: what is free here)")
+    option("--batch", type=_count, metavar="N", help="samples (default: one for each stage)")
+    option("--length", type=_count, metavar="N", help="tokens (default: 1024), or an image's side")
+    option("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the model's own")
+    option("--lora", type=_count, metavar="RANK", help="train only adapters on all linear layers")
+    option(
+        "--optimizer",
+        choices=("adamw", "adamw8bit", "momentum", "sgd"),
+        default="adamw",
+        help="default: %(default)s",
+    )
+    option("--stages", type=_count, default=1, metavar="N", help="devices in a pipeline")
+    option("--json", action="store_true", help="print the figures as JSON")
+    option("--html", type=_new_file, metavar="FILE", help="also write a page with plots")
+    option("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    option("--version", action="version", version=f"lowtide {__version__}")
+    plan.set_defaults(command=_plan)
+
+
+def _size(text: str) -> int:
+    size = parse_size(text)
+    if not size or (size < 1 << 16 and text.strip()[-1].isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 24GiB")
+    return size
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+    return int(text)
+
+
+def _new_file(text: str) -> Path:
+    if (path := Path(text)).is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
+    return path
+
+
+def _plan(args: argparse.Namespace) -> int:
+    from lowtide.sizing.answer import answer
+
+    return 0 if answer(args) else 1
 
 
 def _read(name: str) -> str:

@@ -27,6 +27,10 @@ class PipelineError(LowtideError, RuntimeError):
     """A rank failed, is gone or disagrees with the others. The message names it and its job."""
 
 
+class VerificationError(LowtideError):
+    """`verify` found a step to differ from eager's."""
+
+
 class BudgetError(LowtideError):
     """No plan was found within the budget. `minimum_bytes` is a budget that works."""
 

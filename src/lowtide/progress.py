@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ _TICK = 0.5
 @contextmanager
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], object]]:
     """Gives what counts one of `total` items as done. Of a machine's ranks, the first speaks."""
+    if os.environ.get("LOCAL_RANK", "0") != "0" or not (sys.stderr and sys.stderr.isatty()):
+        yield lambda: None
+        return
     bar = tqdm(
         desc=f"lowtide: {doing}",
         total=total,
@@ -24,7 +28,6 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], obje
         delay=PATIENCE,
         miniters=0,
         leave=False,
-        disable=True if os.environ.get("LOCAL_RANK", "0") != "0" else None,
     )
     is_over = threading.Event()
 
@@ -33,12 +36,10 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], obje
             bar.update(0)
 
     clock = threading.Thread(target=tick, name="lowtide-progress", daemon=True)
-    if not bar.disable:
-        clock.start()
+    clock.start()
     try:
         yield bar.update
     finally:
         is_over.set()
-        if clock.is_alive():
-            clock.join()
+        clock.join()
         bar.close()

@@ -24,6 +24,7 @@ def train_step(
     fuse: bool | str = "auto",
     exact: bool = False,
     static: bool = False,
+    find_nan: bool = False,
 ) -> Any:
     """A function that runs `model` forward and backward within `memory`, and returns the loss.
 
@@ -31,9 +32,10 @@ def train_step(
     output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
     model's Python does the same for arguments of the same shapes, so that it need not run again.
     With an `optimizer`, each parameter is updated, and its gradient freed, within the step. With a
-    `pipeline`, the ranks share the model, and `memory` is for each.
+    `pipeline`, the ranks share the model, and `memory` is for each. With `find_nan`, the first op
+    to give a NaN raises an error that names it.
     """
-    options, loss = Options(memory, fuse, exact, static), loss or default_loss
+    options, loss = Options(memory, fuse, exact, static, find_nan), loss or default_loss
     if not callable(loss):
         raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
     if pipeline is None:

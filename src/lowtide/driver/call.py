@@ -21,6 +21,7 @@ from lowtide.driver.outputs import Outputs
 from lowtide.driver.plan import Point
 from lowtide.ir import Program, Value, kernels
 from lowtide.ir.kernels import result_device
+from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record import Recording, record
 from lowtide.record.placeholder import make_real
 
@@ -83,6 +84,10 @@ class Call:
             receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
         )
 
+    def value_of(self, placeholder: Tensor) -> Value:
+        pairs = zip(self.recording.escaped, self.recording.program.outputs)
+        return next(value for tensor, value in pairs if tensor is placeholder)
+
     def is_foreseen(self) -> bool:
         """Whether the program is all of the backward: hooks, or a history, may read any weight."""
         return not self.recording.callbacks and not any(
@@ -96,10 +101,11 @@ class Call:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in job.targets if target.type.numel == 1]
         copies = [*self.recording.overwritten, *seeds]
-        libraries = library_bytes(result_device([value.type for value in job.forward.inputs]))
+        fixed = library_bytes(result_device([value.type for value in job.forward.inputs]))
+        fixed += NAN_CHECK_BYTES * self.compiler.find_nan
         return (
             self.recording.born_bytes
-            + libraries
+            + fixed
             + sum(allocated(v.type.nbytes, v.type.device) for v in copies)
         )
 

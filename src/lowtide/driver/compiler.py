@@ -11,8 +11,9 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.caching import BoundedCache
 from lowtide.collector import collection_paused
 from lowtide.cost.store import kernel_settings
-from lowtide.driver import plan
+from lowtide.driver import describe, plan
 from lowtide.driver.budget import Budget
+from lowtide.driver.changes import Circumstances
 from lowtide.driver.fusing import Fusing
 from lowtide.driver.handover import PUBLISH
 from lowtide.driver.joint import Job
@@ -50,8 +51,17 @@ class Compiler:
     """Of the budget, `held` bytes are taken throughout, and the recording needed `read_peak`."""
 
     def __init__(
-        self, budget: Budget, exact: bool = False, static: bool = False, fuse: bool | str = False
+        self,
+        budget: Budget,
+        exact: bool = False,
+        static: bool = False,
+        fuse: bool | str = False,
+        find_nan: bool = False,
+        estimates: bool = False,
     ) -> None:
+        """With `estimates`, no kernel is measured, and a plan is not fit to run."""
+        self.find_nan, self._estimates = find_nan, estimates
+        self._last: Circumstances | None = None
         self.reader = Reader(budget)
         self.replays = Replays() if static else None
         self.budget, self.exact = budget, exact
@@ -68,6 +78,10 @@ class Compiler:
             key = (shape, *flags, held, read_peak, *settings)
             if known := self._steps.get(key):
                 return known
+            now = Circumstances.of(job, gains[0] is not None, settings[1:])
+            if self._last:
+                _log.info("planning the step again, as %s", now.since(self._last))
+            self._last = now
             with progress("planning a step"):
                 compiled = self.fusing.first_that_fits(
                     gains, partial(self._compile, job, held, read_peak)
@@ -87,7 +101,8 @@ class Compiler:
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
 
     def _planning(self, job: Job, held: int, read_peak: int, gain: float | None) -> Planning:
-        planning = Planning(Variants(job, gain), held, self.budget, self._scheduler, self.exact)
+        variants, options = Variants(job, gain), (self.exact, self._estimates)
+        planning = Planning(variants, held, self.budget, self._scheduler, *options)
         planning.settle_budget(read_peak)
         return planning
 
@@ -100,21 +115,22 @@ class Compiler:
             planned, decision = planning.search()
         (split, _, built, storage), graph, schedule, plain = planned
         limit, peak = self.budget.bytes, max(schedule.peak + held, read_peak)
+        running, alive = describe.at_the_peak(storage, graph, schedule, held)
         if limit is not None and peak > limit:
-            floor = plan.floor_report(storage, graph, schedule, held)
+            floor = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
             raise _over_budget(limit, peak, floor, read_peak)
         self._decisions.put(structure, decision)
-
-        code = generate(storage, graph, schedule.order)
+        code = generate(storage, graph, schedule.order, self.find_nan)
         plain_peak = plain.peak if split == WHOLE else planning.plain_peak(decision)
-        rows = plan.split(built.pieces), plan.recomputed(storage, graph, schedule)
+        rows = describe.split(built.pieces), describe.recomputed(storage, graph, schedule), alive
+        unsplit = (None, 1.0) if split == WHOLE else (decision.unsplit, decision.slowdown)
         summary = plan.Plan(
             peak_bytes=peak,
             seconds=schedule.cost + _recording_seconds(job),
             budget_bytes=limit,
             plain_peak_bytes=max(plain_peak + held, read_peak),
             recompute_seconds=schedule.cost - plain.cost,
-            _details=plan.Details(*rows, code, graph, planning.room or schedule.peak),
+            _details=plan.Details(*rows, code, graph, schedule, held, *unsplit),
         )
         _log.info("planned a step of %d ops: %r", len(built.program.ops), summary)
         return Compiled(code, summary, *_traffic(storage, schedule, len(job.forward.outputs)))

@@ -28,6 +28,7 @@ def compile(
     fuse: bool | str = "auto",
     exact: bool = False,
     static: bool = False,
+    find_nan: bool = False,
 ) -> Any:
     """A drop-in for `model`, on the same parameters, whose forward and backward fit `memory`.
 
@@ -36,7 +37,7 @@ def compile(
     entries = (outputs,) if isinstance(outputs, str) else outputs and tuple(outputs)
     if outputs is not None and not entries:
         raise ArgumentError("outputs= names nothing to keep")
-    return _drop_in(model, Options(memory, fuse, exact, static), entries)
+    return _drop_in(model, Options(memory, fuse, exact, static, find_nan), entries)
 
 
 def _drop_in(model: Any, options: Options, entries: Any) -> Any:

@@ -15,17 +15,19 @@ class Options:
     fuse: bool | str
     exact: bool
     static: bool
+    find_nan: bool = False
 
     def compiler(self, model: object) -> Compiler:
         if not callable(model):
             raise ArgumentError(
                 f"the model must be a module or a function, not {type(model).__name__}"
             )
-        for name, flag in (("exact", self.exact), ("static", self.static)):
-            if not isinstance(flag, bool):
+        for name in ("exact", "static", "find_nan"):
+            if not isinstance(flag := getattr(self, name), bool):
                 raise ArgumentError(f"{name}={flag!r} must be True or False")
         if not isinstance(self.fuse, bool) and self.fuse != "auto":
             raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
         if self.fuse is True and self.exact:
             raise ArgumentError("fuse=True changes rounding, which exact=True rules out")
-        return Compiler(Budget(self.memory), self.exact, self.static, not self.exact and self.fuse)
+        fuse = not (self.exact or self.find_nan) and self.fuse  # A region would hide its ops.
+        return Compiler(Budget(self.memory), self.exact, self.static, fuse, self.find_nan)

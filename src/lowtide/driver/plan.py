@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,15 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.ir import Origin
-from lowtide.lower import Code, StepGraph, StorageGraph
+from lowtide.driver.describe import MOST_ROWS, Alive, Rerun, shortened
+from lowtide.driver.scheduler import searched_frontier
+from lowtide.lower import Code
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.bound import least_extra_cost
-from lowtide.planner.schedule import Timeline
+from lowtide.planner.schedule import Timeline, pareto
+from lowtide.planner.search import NO_SEARCH, frontier
+from lowtide.progress import progress
+from lowtide.report.page import Page
 from lowtide.sizes import format_size
-from lowtide.split.recipe import Piece
 
-_MOST_ROWS = 6
+_MOST_ROWS_ON_A_PAGE = 25
+_MOST_POINTS = 1500
 
 
 class Point(NamedTuple):
@@ -31,10 +34,15 @@ class Point(NamedTuple):
 
 class Details(NamedTuple):
     split: list[str]
-    recomputed: list[str]
+    recomputed: list[Rerun]
+    alive: list[Alive]
     code: Code
     graph: Graph
-    room: int
+    schedule: Schedule
+    held: int
+    unsplit: Graph | None
+    """If the plan splits, an estimate of the step that does not, perhaps at another size."""
+    split_slowdown: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,81 +61,97 @@ class Plan:
     @cached_property
     def least_recompute_seconds(self) -> float:
         """No order of this plan's ops recomputes for less time within the budget."""
-        bound = least_extra_cost(self._details.graph, self._details.room)
-        return min(bound, self.recompute_seconds)
+        details = self._details
+        room = self.budget_bytes - details.held if self.budget_bytes else details.schedule.peak
+        return min(least_extra_cost(details.graph, room), self.recompute_seconds)
 
     @property
     def code(self) -> str:
         """The Python that runs the step."""
         return str(self._details.code)
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that needs no network."""
+        self._page().save(path)
+
+    def _repr_html_(self) -> str:
+        return self._page().framed()
+
     def __repr__(self) -> str:
         return f"Plan(peak_bytes={self.peak_bytes}, seconds={self.seconds:.4g})"
 
     def __str__(self) -> str:
+        reruns = [
+            f"{1e3 * seconds:8.1f} ms  {ops:4} ops  {module}"
+            for module, ops, seconds in self._details.recomputed
+        ]
+        lines = [" ".join(row) for row in self._summary()]
+        return "\n".join(
+            [*lines, *listed("split", self._details.split), *listed("recomputed", reruns)]
+        )
+
+    def _summary(self) -> list[tuple[str, str]]:
         budget = f"of {format_size(self.budget_bytes)}" if self.budget_bytes else "at the least"
         peak, plain = format_size(self.peak_bytes), format_size(self.plain_peak_bytes)
-        lines = [f"peak {peak} {budget} ({plain} with no saving)", f"time {self.seconds:.3g} s"]
+        time = f"{self.seconds:.3g} s"
         if self._details.recomputed:
             gap = (self.recompute_seconds - self.least_recompute_seconds) / self.seconds
             share = self.recompute_seconds / self.seconds
-            lines[-1] += f", {share:.1%} of it recomputing; no order saves more than {gap:.1%}"
-        for title, rows in (
-            ("split", self._details.split),
-            ("recomputed", self._details.recomputed),
-        ):
-            more = [f"and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
-            lines += [f"{title}:"] * bool(rows) + [f"  {row}" for row in rows[:_MOST_ROWS] + more]
-        return "\n".join(lines)
+            time += f", {share:.1%} of it recomputing; no order saves more than {gap:.1%}"
+        return [("peak", f"{peak} {budget} ({plain} with no saving)"), ("time", time)]
+
+    def _page(self) -> Page:
+        page = Page("lowtide plan")
+        page.table("", (), self._summary())
+        describe_on(page, self)
+        return page
 
 
-def _place(origin: Origin) -> str:
-    """The module, with numbered layers taken together."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", origin.module) or "(top level)"
+def listed(title: str, rows: Sequence[str]) -> list[str]:
+    more = [f"and {len(rows) - MOST_ROWS} more"] * (len(rows) > MOST_ROWS)
+    return [f"{title}:"] * bool(rows) + [f"  {row}" for row in (*rows[:MOST_ROWS], *more)]
 
 
-def split(pieces: Sequence[Piece]) -> list[str]:
-    rows = [
-        f"{_place(origin)} in {count} tiles, along an axis of {units}"
-        if origin
-        else f"the whole step in {count} slices, along an axis of {units}"
-        for origin, count, units in pieces
-    ]
-    return list(dict.fromkeys(rows))
+def show_alive(page: Page, heading: str, rows: Sequence[Alive]) -> None:
+    cells = [(format_size(size), *rest) for size, *rest in shortened(rows, _MOST_ROWS_ON_A_PAGE)]
+    page.table(heading, ("Size", "Tensors", "Module", "Made at"), cells)
 
 
-def recomputed(storage: StorageGraph, graph: Graph, schedule: Schedule) -> list[str]:
-    reruns = np.bincount(schedule.order, minlength=len(graph)) - 1
-    counts: Counter[str] = Counter()
-    seconds: dict[str, float] = {}
-    for node in np.flatnonzero(reruns).tolist():
-        module = _place(storage.nodes[node].origin)
-        counts[module] += int(reruns[node])
-        seconds[module] = seconds.get(module, 0) + float(reruns[node] * graph.cost[node])
-    return [
-        f"{1e3 * seconds[module]:8.1f} ms  {counts[module]:4} ops  {module}"
-        for module in sorted(seconds, key=lambda module: -seconds[module])
-    ]
+def describe_on(page: Page, plan: Plan) -> None:
+    from lowtide.report import charts  # Matplotlib takes a second to import.
 
+    details = plan._details
+    graph, schedule, held = details.graph, details.schedule, details.held
+    whole, overhead = details.unsplit or graph, plan.seconds - schedule.cost
+    plain = Schedule.plain(whole)
+    time_scale = float(graph.cost.sum()) / details.split_slowdown / plain.cost
+    size_scale = (plan.plain_peak_bytes - held) / max(plain.peak, 1) if details.unsplit else 1
 
-def floor_report(storage: StorageGraph, graph: StepGraph, schedule: Schedule, held: int) -> str:
-    """The tensors that are alive at the schedule's peak."""
-    life = Timeline(graph, schedule.order)
-    step = int(np.argmax(life.memory))
-    node, alive = schedule.order[step], life.alive_at(step)
-    running, kept = storage.nodes[node], graph.kept[alive]
-    waiting = sorted(alive[~kept].tolist(), key=lambda buffer: -graph.size[buffer])
-    rows = [(graph.size[alive[kept]].sum(), "new gradients and returned tensors")]
-    for buffer in waiting[:_MOST_ROWS]:
-        if value := graph.buffers[buffer]:
-            op = storage.nodes[graph.producer[buffer]]
-            what = f"{value.type.packed()} from {op.operator.name} at {op.origin}"
-            rows.append((graph.size[buffer], what))
-    rows += [
-        (graph.size[waiting[_MOST_ROWS:]].sum(), f"{len(waiting) - _MOST_ROWS} smaller tensors"),
-        (graph.workspace[node], "that kernel's workspace"),
-        (held, "constants, generator states and copies of tensors that the model changes"),
-    ]
-    lines = [f"  {format_size(int(size)):>10}  {what}" for size, what in rows if size]
-    heading = f"At that peak, {running.operator.name} runs at {running.origin} with:"
-    return "\n".join([heading, *lines])
+    def over_time(graph: Graph, order: np.ndarray, time: float, size: float) -> charts.Curve:
+        firsts = np.arange(0, len(order), -(-len(order) // _MOST_POINTS))
+        highest = np.maximum.reduceat(Timeline(graph, order).memory, firsts)
+        return (time * graph.cost[order].cumsum()[firsts]).tolist(), (
+            held + size * highest
+        ).tolist()
+
+    def front(schedules: list[Schedule], time: float, size: float) -> charts.Curve:
+        points = [(overhead + time * each.cost, held + size * each.peak) for each in schedules]
+        return [seconds for seconds, _ in points], [peak for _, peak in points]
+
+    with progress("drawing the plan"):
+        curves = (
+            over_time(graph, schedule.order, 1, 1),
+            over_time(whole, plain.order, time_scale, size_scale),
+        )
+        page.chart("Memory over time", charts.memory_over_time(*curves, plan.budget_bytes))
+        show_alive(page, "Alive at the peak", details.alive)
+        ours = front(pareto([schedule, *searched_frontier(graph)]), 1, 1)
+        unsplit = (
+            front(frontier(whole, NO_SEARCH), time_scale, size_scale) if details.unsplit else None
+        )
+        page.chart(
+            "Time against memory", charts.frontier(ours, unsplit, plan.seconds, plan.peak_bytes)
+        )
+    page.table("Split", (), [[row] for row in details.split])
+    reruns = [(f"{1e3 * seconds:.1f} ms", ops, name) for name, ops, seconds in details.recomputed]
+    page.table("Recomputed", ("Time", "Ops", "Module"), reruns[:_MOST_ROWS_ON_A_PAGE])

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowtide.cost.estimate import likely
 from lowtide.driver.budget import Budget, free_bytes
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
 from lowtide.lower import StepGraph
-from lowtide.planner import Schedule
+from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import pareto
 from lowtide.split import WHOLE, Split
 
@@ -33,17 +34,26 @@ class Decision(NamedTuple):
     plain_peak: int
     split: Split
     compact: bool
+    unsplit: Graph
+    slowdown: float
+    """Of the split, by estimates."""
 
 
 class Planning:
     """Of the budget, `held` bytes are taken throughout."""
 
     def __init__(
-        self, variants: Variants, held: int, budget: Budget, scheduler: Scheduler, exact: bool
+        self,
+        variants: Variants,
+        held: int,
+        budget: Budget,
+        scheduler: Scheduler,
+        exact: bool,
+        estimates: bool,
     ) -> None:
         self._job, self._held, self._budget = variants.job, held, budget
         self._scheduler, self._exact = scheduler, exact
-        self._variants = variants
+        self._variants, self._estimates = variants, estimates
 
     @property
     def room(self) -> int | None:
@@ -80,10 +90,11 @@ class Planning:
 
     def search(self) -> tuple[Planned, Decision]:
         """The fastest plan that fits. If none does, one whose peak is a budget that works."""
-        plain_peak = self._variants.plain.peak
-        planned = self._search()
+        variants, planned = self._variants, self._search()
         split, compact = planned.variant[:2]
-        return planned, Decision(self._variants.activation_bytes, plain_peak, split, compact)
+        sizes = variants.activation_bytes, variants.plain.peak
+        unsplit = variants.estimated(WHOLE), variants.slowdown(split)
+        return planned, Decision(*sizes, split, compact, *unsplit)
 
     def _search(self) -> Planned:
         tried: dict[Split, list[Planned]] = {}
@@ -131,5 +142,7 @@ class Planning:
         return Planned(variant, graph, schedule, plain)
 
     def _costed(self, variant: Variant, hurry: bool = False) -> StepGraph:
+        if self._estimates:
+            return variant.storage.graph([likely(op) for op in variant.storage.nodes])
         room = self._budget.limit(variant.storage.device) - self._held
         return costed(variant.storage, self._job.forward.state, room, hurry)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from lowtide.driver.loss import checked, checked_scale, scalar_in
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.options import Options
 from lowtide.driver.plan import Plan, Point
+from lowtide.driver.replicas import Replicas
+from lowtide.driver.verification import Comparison, Verification
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 
@@ -29,13 +33,23 @@ class TrainStep:
         loss: Callable[[Any], Any],
         optimizer: torch.optim.Optimizer | None,
         options: Options,
+        apply: Callable[..., Any] = operator.call,
     ) -> None:
+        """`apply` is given the model and a call's arguments."""
         self._compiler = options.compiler(model)
-        self._model = model
+        self.model, self._replicas, self._apply = model, Replicas(model), apply
+        self._model = self._replicas.module
+        if self._replicas and optimizer is not None:
+            raise ArgumentError(
+                "optimizer= cannot honour DistributedDataParallel, whose gradients are whole only "
+                "after the backward. Step the optimizer after the call instead."
+            )
         self._loss = loss
         self._optimizer = None if optimizer is None else PromptOptimizer(optimizer)
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
+        self.tolerance: float | None = None
+        """For `verify`. By default it follows from the lowest precision in the step."""
         self.plan: Plan | None = None
         """The plan last used."""
 
@@ -43,7 +57,7 @@ class TrainStep:
         """Plan a step for these arguments, and leave the model as it was."""
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         try:
-            return self._compile(call)[1].plan
+            return self._compile(call, self._optimizer)[1].plan
         finally:
             call.recording.undo()
 
@@ -51,18 +65,40 @@ class TrainStep:
         """Peak against time over all budgets, from the lowest peak up. Changes nothing."""
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         try:
-            return call.frontier(self._job(call))
+            return call.frontier(self._job(call, self._optimizer))
         finally:
             call.recording.undo()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
+        return self._run(*self._replicas.begin(args, kwargs), self._optimizer, self._replicas)
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Run one step here and one in eager, which takes eager's memory, and undo both.
+
+        Raises `VerificationError` if they differ by more than `self.tolerance`.
+        """
+
+        def eager() -> Any:
+            result = self._forward(*args, **kwargs)
+            with _torch.no_autocast():
+                (scalar_in(result) * self.loss_scale).backward()
+            return result
+
+        recording = Call(self._compiler, self._model, self._forward, args, kwargs).recording
+        recording.undo()
+        ours = partial(self._run, args, kwargs, None, Replicas(None))
+        return Comparison(recording, (args, kwargs)).run(eager, ours, self.tolerance)
+
+    def _run(
+        self, args: Any, kwargs: Any, optimizer: PromptOptimizer | None, replicas: Replicas
+    ) -> Any:
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         execution = None
         try:
             with _torch.plain_dispatch():
                 try:
-                    job, compiled = self._compile(call)
+                    job, compiled = self._compile(call, optimizer)
                     seed = self._seed(job.targets[0])
                     execution = Execution(
                         compiled, [*call.inputs(), seed], call.recording.callbacks
@@ -72,15 +108,15 @@ class TrainStep:
                 except BaseException:
                     call.recording.undo()
                     raise
-                prompt = self._optimizer if self._optimizer and call.is_foreseen() else None
+                prompt = optimizer if optimizer and call.is_foreseen() else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, job.receivers, compiled.deliveries
                 )
             with _torch.no_autocast():
-                end.backward(seed)
-                if self._optimizer:
-                    self._optimizer.finish()
+                replicas.expect_backward(end).backward(seed)
+                if optimizer:
+                    optimizer.finish()
         finally:
             if execution:
                 execution.close()
@@ -89,18 +125,15 @@ class TrainStep:
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             raise ArgumentError("a training step was called under no_grad or inference_mode")
-        return checked(self._loss(self._model(*args, **kwargs)))
+        return checked(self._loss(self._apply(self._model, *args, **kwargs)))
 
-    def _job(self, call: Call) -> Job:
-        recording = call.recording
-        loss = scalar_in(recording.result)
-        index = next(i for i, tensor in enumerate(recording.escaped) if tensor is loss)
-        if self._optimizer:
-            self._optimizer.refresh()
-        return call.job([recording.program.outputs[index]], True, self._optimizer)
+    def _job(self, call: Call, optimizer: PromptOptimizer | None) -> Job:
+        if optimizer:
+            optimizer.refresh()
+        return call.job([call.value_of(scalar_in(call.recording.result))], True, optimizer)
 
-    def _compile(self, call: Call) -> tuple[Job, Compiled]:
-        job = self._job(call)
+    def _compile(self, call: Call, optimizer: PromptOptimizer | None) -> tuple[Job, Compiled]:
+        job = self._job(call, optimizer)
         compiled = call.compile(job)
         self.plan = compiled.plan
         return job, compiled

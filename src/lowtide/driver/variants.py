@@ -90,7 +90,7 @@ class Variants:
         """Rising numbers of slices, as even as they can be."""
         yield 1
         batch, wanted, last = batch_size(self.job.needed), 1, 1
-        most = min(batch, _MOST_FORWARD_OPS // (len(self.job.needed.ops) + 1))
+        most = min(batch, _most_unrolled(self.job))
         while wanted < most:
             wanted = min(wanted * factor, most)
             if (slices := -(-batch // -(-batch // wanted))) > last:
@@ -136,14 +136,13 @@ class Variants:
         others = sorted(fitting, key=costs.__getitem__)[:2]
         return list(dict.fromkeys([best, *others, WHOLE]))
 
+    def lowest_peak(self, split: Split) -> float:
+        allowed = LOWEST_SLOWDOWN * self.plain.cost
+        return min((s.peak for s in self._outlook(split) if s.cost <= allowed), default=math.inf)
+
     @cached_property
     def lowest(self) -> Split:
-        def peak(split: Split) -> float:
-            allowed = LOWEST_SLOWDOWN * self.plain.cost
-            return min(
-                (s.peak for s in self._outlook(split) if s.cost <= allowed), default=math.inf
-            )
-
+        peak = self.lowest_peak
         best = WHOLE
         if peak(WHOLE) < _NOT_WORTH_LOWERING:
             return WHOLE
@@ -162,6 +161,15 @@ class Variants:
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""
         return self._outlook(split)[-1].cost / self.plain.cost if split != WHOLE else 1.0
+
+
+def _most_unrolled(job: joint.Job) -> int:
+    return max(_MOST_FORWARD_OPS // (len(job.needed.ops) + 1), 1)
+
+
+def most_slices(job: joint.Job) -> int:
+    """Of a step like this with any number of samples."""
+    return _most_unrolled(job) if batch_size(job.needed) > 1 else 1
 
 
 def _is_delivery(op: Op) -> bool:

@@ -83,6 +83,8 @@ _declare(
 )
 _declare("convolution_backward", shape_only=_input_unless_weight_gradient)
 
+_declare("empty empty_like empty_strided new_empty new_empty_strided", leaves_unset=True)
+
 # Devices
 
 _declare("_to_copy", any_device=("self",))

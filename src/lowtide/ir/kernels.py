@@ -72,6 +72,14 @@ def laid_out(tensor: Tensor, type: TensorType) -> Tensor:
     return copy_as(tensor, type)
 
 
+def refuse_nan(tensor: Tensor) -> None:
+    """A maximum passes a NaN on, and needs no mask."""
+    numbers = tensor.coalesce().values() if tensor.is_sparse else tensor.detach()
+    numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
+    if numbers.numel() and numbers.amax().isnan():
+        raise FloatingPointError("it is the first op of the step to give a NaN")
+
+
 def result_device(types: list[TensorType]) -> torch.device:
     """The device on which an op with these results runs."""
     return next((type.device for type in types if type.device != CPU), CPU)

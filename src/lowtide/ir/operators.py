@@ -60,6 +60,8 @@ class Operator:
     """Runs exactly once, even if no result is used."""
     mark: bool = False
     """Speaks only to differentiation, and is gone before lowering."""
+    leaves_unset: bool = False
+    """Its result holds whatever its memory did."""
     pointwise: bool = False
     affine: Literal["in all", "in each", "in the first"] | None = None
     """In which operands the op is linear but for a constant: all together, each alone, or one."""

@@ -16,7 +16,13 @@ from lowtide.ir.program import NOWHERE
 
 _ALSO_EAGERS: dict[type, type[KernelError]] = {
     cause: type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
-    for cause in (IndexError, ValueError, torch.OutOfMemoryError, torch.linalg.LinAlgError)
+    for cause in (
+        FloatingPointError,
+        IndexError,
+        ValueError,
+        torch.OutOfMemoryError,
+        torch.linalg.LinAlgError,
+    )
 }
 """Handlers for eager's error, such as running out of memory, keep working."""
 

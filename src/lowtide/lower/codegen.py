@@ -17,8 +17,12 @@ from lowtide.lower.code import Code
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner.schedule import Timeline
 
+NAN_CHECK_BYTES = 4 << 10
 
-def generate(storage: StorageGraph, graph: StepGraph, order: np.ndarray) -> Code:
+
+def generate(
+    storage: StorageGraph, graph: StepGraph, order: np.ndarray, find_nan: bool = False
+) -> Code:
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
@@ -26,7 +30,7 @@ def generate(storage: StorageGraph, graph: StepGraph, order: np.ndarray) -> Code
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
-    writer = _Writer(storage)
+    writer = _Writer(storage, find_nan)
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
         writer.run(op, graph.overwritten[op] if in_place else None, dying[step])
@@ -34,8 +38,10 @@ def generate(storage: StorageGraph, graph: StepGraph, order: np.ndarray) -> Code
 
 
 class _Writer:
-    def __init__(self, storage: StorageGraph) -> None:
-        self._storage = storage
+    def __init__(self, storage: StorageGraph, find_nan: bool) -> None:
+        self._storage, self._find_nan = storage, find_nan
+        self._unset: set[Value] = set()
+        """The storages that may hold anything in places."""
         program = storage.program
         self._names = {value: f"v{i}" for i, value in enumerate(program.values())}
         self._used = {value for op in program.ops for value in op.data_operands} | storage.kept
@@ -53,7 +59,13 @@ class _Writer:
         for value in (*values_in(program.outputs), *program.writes.values()):
             self._make_views(value)
         self._line(f"yield None, {self._term(results)}", None)
-        helpers = (kernels.copy_as, kernels.draw, kernels.laid_out, kernels.stand_in)
+        helpers = (
+            kernels.copy_as,
+            kernels.draw,
+            kernels.laid_out,
+            kernels.stand_in,
+            kernels.refuse_nan,
+        )
         namespace = {helper.__name__: helper for helper in helpers}
         for item, name in self._constants.items():
             namespace[name] = item.kernel if isinstance(item, Operator) else item[-1]
@@ -69,11 +81,22 @@ class _Writer:
             self._kernel(overwriting(op, overwritten), op.args[overwritten])
         else:
             self._kernel(op, None)
+        if self._find_nan:
+            self._look_for_nan(op)
         self._at_hand.update(op.defined)
         freed = [value for root in dying for value in (root, *self._views.pop(root, ()))]
         if freed:
             self._at_hand.difference_update(freed)
             self._line(f"del {self._list(freed)}", op)
+
+    def _look_for_nan(self, op: Op) -> None:
+        written = values_in(op.args[slot] for slot in op.operator.written_slots(op.args))
+        kept = {self._storage.roots[value] for value in written if value in op.data_operands}
+        if op.operator.leaves_unset or not self._unset.isdisjoint(kept):
+            self._unset.update(op.defined)
+        for value in op.defined:
+            if value.type.is_inexact and value in self._used and value not in self._unset:
+                self._line(f"refuse_nan({self._names[value]})", op)
 
     def _make_views(self, value: Value) -> None:
         for view in self._storage.view_chain(value, self._at_hand):

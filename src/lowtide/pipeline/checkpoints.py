@@ -27,6 +27,7 @@ from lowtide.pipeline import stores
 from lowtide.pipeline.buffers import rebuild_buffers
 from lowtide.pipeline.ownership import Ownership
 from lowtide.pipeline.weights import Absent, become
+from lowtide.progress import progress
 
 VERSION = 1
 _MANIFEST = "lowtide.json"
@@ -59,7 +60,8 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
         stores.write(tensors, folder / name / f"rank-{links.rank}")
         return described
 
-    states = {key: each for own in links.each("saving", write) for key, each in own.items()}
+    with progress("saving"):
+        states = {key: each for own in links.each("saving", write) for key, each in own.items()}
 
     def commit(position: int) -> None:
         if not is_first:
@@ -134,7 +136,8 @@ def load(ownership: Ownership, path: Any, optimizer: Optimizer | None) -> Any:
         source.append(_Source(ownership, Path(path), optimizer))
 
     links.each(f"opening {path}", check)
-    links.each(f"loading {path}", lambda position: source[0].load())
+    with progress("loading"):
+        links.each(f"loading {path}", lambda position: source[0].load())
     return source[0].manifest.get("extra")
 
 

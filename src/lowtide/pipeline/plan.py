@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from lowtide.driver.describe import Alive
+from lowtide.driver.plan import show_alive
+from lowtide.report.page import Page
 from lowtide.schedules.simulation import Chronicle
 from lowtide.sizes import format_size
 
@@ -23,6 +26,7 @@ class RankPlan(NamedTuple):
     split: list[str]
     recompute_share: float
     """Of the time for which the rank works."""
+    alive: list[Alive]
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +51,19 @@ class PipelinePlan:
         """Write the simulated step as a Chrome trace."""
         save_trace(self._chronicle, path)
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that needs no network."""
+        self._page().save(path)
+
+    def _repr_html_(self) -> str:
+        return self._page().framed()
+
+    def _page(self) -> Page:
+        page = Page("lowtide pipeline plan")
+        page.table("", (), [[line] for line in str(self).splitlines()[:2]])
+        describe_on(page, self)
+        return page
+
     def __repr__(self) -> str:
         figures = f"peak_bytes={self.peak_bytes}, seconds={self.seconds:.4g}"
         return f"PipelinePlan(schedule={self.schedule!r}, {figures})"
@@ -69,6 +86,22 @@ class PipelinePlan:
             lines += [f"  {stage}" for stage in rank.stages]
             lines += [f"  split: {row}" for row in rank.split[:1]]
         return "\n".join(lines)
+
+
+def describe_on(page: Page, plan: PipelinePlan) -> None:
+    from lowtide.report import charts  # Matplotlib takes a second to import.
+
+    peaks, budgets = zip(*((rank.peak_bytes, rank.budget_bytes) for rank in plan.ranks))
+    page.chart("Timeline", charts.timeline(plan._chronicle))
+    page.chart("Peak of each rank", charts.peaks_by_rank(peaks, budgets))
+    rows = [
+        (i, format_size(r.weight_bytes), f"{r.recompute_share:.1%}", "; ".join(r.stages + r.split))
+        for i, r in enumerate(plan.ranks)
+    ]
+    page.table("Stages", ("Rank", "Weights", "Recomputing", "Modules"), rows)
+    fullest = peaks.index(max(peaks))
+    alive = [Alive(*row) for row in plan.ranks[fullest].alive]
+    show_alive(page, f"Alive at the peak of rank {fullest}", alive)
 
 
 def save_trace(chronicle: Chronicle, path: str | os.PathLike[str]) -> None:

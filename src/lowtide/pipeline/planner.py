@@ -21,6 +21,7 @@ from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
+from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.pipeline.batch import CHECKED_BYTES, Batch, Model
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.fitting import Fitting, Price
@@ -31,6 +32,7 @@ from lowtide.pipeline.profile import Hardware
 from lowtide.pipeline.search import Search
 from lowtide.pipeline.share import Share
 from lowtide.pipeline.stages import Backbone
+from lowtide.progress import progress
 from lowtide.schedules.simulation import simulate
 from lowtide.sizes import format_size
 from lowtide.split import Split
@@ -90,7 +92,7 @@ class Planner:
         self._options, self._weights = model.options, model.weights
         self._budget, self._exact = model.compiler.budget, model.compiler.exact
         self._optimizer, self._team, self._machine = optimizer, team, machine
-        self._fusing = model.compiler.fusing
+        self._fusing, self._find_nan = model.compiler.fusing, model.compiler.find_nan
         self._ranks = len(team.grid[0])
         self.layout: Layout | None = None
         self._budgets: dict[int, int | None] = {}
@@ -143,7 +145,8 @@ class Planner:
                 [capacity for _, capacity in memory],
             ).layouts(self._budget.is_lowest)
 
-        return [Layout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
+        with progress("choosing the cuts"):
+            return [Layout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
 
     def _try(
         self,
@@ -158,7 +161,7 @@ class Planner:
         born = sum(part.recording.born_bytes for part in batch.parts)
         read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
         read_peak += CHECKED_BYTES
-        born += library_bytes(device)
+        born += library_bytes(device) + NAN_CHECK_BYTES * self._find_nan
         key: Hashable = (
             repr(layout),
             gains[0],
@@ -203,15 +206,16 @@ class Planner:
             if report["floor"]:
                 raise _Unfit(report)
             self._splits[mode] = own.splits
-            trial().codes = own.codes() if position == own_position else {}
+            trial().codes = own.codes(self._find_nan) if position == own_position else {}
             return report
 
         def fit(position: int) -> dict[str, Any]:
             if position not in (known := trial().reports):
                 try:
-                    known[position] = self._fusing.first_that_fits(
-                        gains, partial(attempt, position)
-                    )
+                    with progress("planning a step"):
+                        known[position] = self._fusing.first_that_fits(
+                            gains, partial(attempt, position)
+                        )
                 except _Unfit as unfit:
                     known[position] = unfit.report
             return known[position]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lowtide.driver import plan
+from lowtide.driver import describe
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.ir import TensorType
 from lowtide.lower import Code, generate
@@ -21,9 +21,9 @@ from lowtide.pipeline.results import result_bytes
 from lowtide.pipeline.stages import Stage
 from lowtide.pipeline.totals import gradient_bytes
 from lowtide.planner import Schedule
-from lowtide.sizes import format_size
 from lowtide.split import Split
 
+_MOST_ALIVE = 20
 _SMALL_INPUTS = 2048
 """The seeds and rows of one run."""
 
@@ -78,8 +78,9 @@ class Share:
             budget_bytes=budget,
             weight_bytes=self.weight_bytes,
             stages=[f"stage {s}: {_extent(self._itinerary.stages[bodies[0]][s])}" for s in stages],
-            split=plan.split([piece for way in chosen for piece in way.variant.joint.pieces]),
+            split=describe.split([piece for way in chosen for piece in way.variant.joint.pieces]),
             recompute_share=max(float(1 - once / total), 0.0),
+            alive=self._alive(),
         )
         reached = {
             body.weights[job.receivers[index].value]
@@ -95,20 +96,27 @@ class Share:
         floor = self._floor() if is_over else None
         return {"summary": summary, "reached": sorted(reached), "seconds": seconds, "floor": floor}
 
-    def _floor(self) -> str:
-        if self._peak(self._chosen) == self._read_peak:
-            return "That peak comes from computing a value that the model's Python reads."
+    def _alive(self) -> list[describe.Alive]:
+        """At the peak of the largest job."""
         way = max(self._chosen, key=lambda way: np.max(way.nbytes))
         alone = Schedule.of(way.graph, way.order)
         waiting = self._fitting.ledger.peak(self._chosen) - alone.peak
-        return (
-            f"Gradients take {format_size(self._gradients)}, and messages and other micro-batches "
-            f"{format_size(waiting)}. {plan.floor_report(way.variant.storage, way.graph, alone, 0)}"
-        )
+        rows = describe.at_the_peak(way.variant.storage, way.graph, alone, 0)[1]
+        rows += [describe.Alive(self._gradients, "gradients")]
+        rows += [describe.Alive(waiting, "messages and other micro-batches")] * (waiting > 0)
+        return describe.shortened(sorted(rows, reverse=True), _MOST_ALIVE)
 
-    def codes(self) -> dict[tuple[Body, int], Code]:
+    def _floor(self) -> str:
+        if self._peak(self._chosen) == self._read_peak:
+            return "That peak comes from computing a value that the model's Python reads."
+        return f"At that peak it holds:\n{describe.as_lines(self._alive())}"
+
+    def codes(self, find_nan: bool) -> dict[tuple[Body, int], Code]:
         pairs = zip(self._fitting.programs, self._chosen)
-        return {each: generate(way.variant.storage, way.graph, way.order) for each, way in pairs}
+        return {
+            each: generate(way.variant.storage, way.graph, way.order, find_nan)
+            for each, way in pairs
+        }
 
 
 def _extent(stage: Stage) -> str:

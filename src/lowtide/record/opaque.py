@@ -9,12 +9,25 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, Program, TensorType, Value, primitives, values_in
+from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
 from lowtide.record.recorder import Recorder
 
 
-def record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
+def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
+    """A function that says it has no backward is an error only if a gradient reaches it."""
+    try:
+        return [_record_backward(recorder, node, unfinished)]
+    except (NotImplementedError, AssertionError) as error:
+        builder, reason = Builder(), f"{node.name()}, which raises {error!r}"
+    builder.origin, sources = unfinished.origin, tuple(unfinished.operands)
+    for carrier in unfinished.defined:
+        args = {"like": builder.blank(carrier.type), "sources": sources, "reason": reason}
+        builder.ops.append(Op(primitives.undifferentiable, args, (carrier,), unfinished.origin))
+    return builder.ops
+
+
+def _record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
     """The `custom` op for `node`, complete. The recorder's modes must be active."""
     builder, inputs = recorder.builder, unfinished.args["inputs"]
     first = len(builder.ops)
@@ -41,9 +54,9 @@ def record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
         recorder.draws.read_live = None
         resume_draws()
         recorder.rewind()
-    ops = builder.ops[first:]
-    del builder.ops[first:]
-    recorder.reads.forget(first)
+        ops = builder.ops[first:]
+        del builder.ops[first:]
+        recorder.reads.forget(first)
 
     own = {*tangents, *(value for op in ops for value in op.defined)}
     read = [*(value for op in ops for value in op.operands), *values_in(outputs)]

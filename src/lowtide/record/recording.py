@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -17,7 +18,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_regions
 from lowtide.record.interceptor import Interceptor
-from lowtide.record.opaque import record_backward
+from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.process import is_recording, recording_settings
@@ -81,6 +82,7 @@ def _watched_modules(model: object, rollback: Rollback) -> Iterator[dict[int, st
 
     def watch(root: nn.Module, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
+            _refuse_wrappers(module)
             paths.setdefault(id(module), path)
             rollback.watch_module(module)
 
@@ -95,6 +97,24 @@ def _watched_modules(model: object, rollback: Rollback) -> Iterator[dict[int, st
     else:
         with nn.modules.module.register_module_forward_pre_hook(watch_when_called):
             yield paths
+
+
+def _refuse_wrappers(module: nn.Module) -> None:
+    """Their hooks communicate, and swap weights, in ways that no recording can follow."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise CaptureError(
+            "lowtide cannot capture DistributedDataParallel inside a model. Give the wrapper "
+            "itself to train_step, or wrap what lowtide.compile returns."
+        )
+    sharding = sys.modules.get("torch.distributed.fsdp")
+    if sharding and (
+        isinstance(module, sharding.FSDPModule | sharding.FullyShardedDataParallel)
+        or _torch.has_sharded_parameters(module)
+    ):
+        raise CaptureError(
+            "lowtide does not work with FSDP, or other sharded parameters. To spread a model's "
+            "weights over several devices, pass pipeline= to train_step."
+        )
 
 
 def _record(
@@ -203,8 +223,8 @@ def _with_backwards(recorder: Recorder) -> list[Op]:
     opaque = recorder.gradients.opaque
     if not opaque:
         return ops
-    finished = {op: record_backward(recorder, node, op) for node, op in reversed(opaque)}
-    ops = [finished.get(op, op) for op in ops]
+    finished = {op: finish(recorder, node, op) for node, op in reversed(opaque)}
+    ops = [each for op in ops for each in finished.get(op, [op])]
     defined = set(recorder.inputs.sources)
     for op in ops:
         if not defined.issuperset(op.operands):

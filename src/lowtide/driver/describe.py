@@ -1,0 +1,106 @@
+"""A schedule in terms of the user's modules and lines."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lowtide.ir import Origin
+from lowtide.lower import StepGraph, StorageGraph
+from lowtide.planner import Graph, Schedule
+from lowtide.planner.schedule import Timeline
+from lowtide.sizes import format_size
+from lowtide.split.recipe import Piece
+
+MOST_ROWS = 6
+
+
+class Rerun(NamedTuple):
+    module: str
+    ops: int
+    seconds: float
+
+
+class Alive(NamedTuple):
+    """Tensors that one line made."""
+
+    nbytes: int
+    what: str
+    module: str = ""
+    line: str = ""
+
+
+def _place(origin: Origin) -> str:
+    """The module, with numbered layers taken together."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", origin.module) or "(top level)"
+
+
+def split(pieces: Sequence[Piece]) -> list[str]:
+    rows = [
+        f"{_place(origin)} in {count} tiles, along an axis of {units}"
+        if origin
+        else f"the whole step in {count} slices, along an axis of {units}"
+        for origin, count, units in pieces
+    ]
+    return list(dict.fromkeys(rows))
+
+
+def recomputed(storage: StorageGraph, graph: Graph, schedule: Schedule) -> list[Rerun]:
+    reruns = np.bincount(schedule.order, minlength=len(graph)) - 1
+    rows: dict[str, Rerun] = {}
+    for node in np.flatnonzero(reruns).tolist():
+        module, count = _place(storage.nodes[node].origin), int(reruns[node])
+        _, ops, seconds = rows.get(module, (module, 0, 0.0))
+        rows[module] = Rerun(module, ops + count, seconds + count * float(graph.cost[node]))
+    return sorted(rows.values(), key=lambda row: -row.seconds)
+
+
+def at_the_peak(
+    storage: StorageGraph, graph: StepGraph, schedule: Schedule, held: int
+) -> tuple[str, list[Alive]]:
+    """What runs there, and what is alive, from the largest."""
+    life = Timeline(graph, schedule.order)
+    step = int(np.argmax(life.memory))
+    node, alive = schedule.order[step], life.alive_at(step)
+    sizes, counts = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
+    for buffer in alive[~graph.kept[alive]].tolist():
+        if value := graph.buffers[buffer]:
+            op = storage.nodes[graph.producer[buffer]]
+            name = re.sub(r"_[0-9a-f]{16}$", "", op.operator.name)
+            key = (
+                f"{value.type.packed()} from {name}",
+                _place(op.origin),
+                str(Origin(*op.origin[:2])),
+            )
+            sizes[key] += int(graph.size[buffer])
+            counts[key] += 1
+    rows = [
+        Alive(size, f"{counts[key]} of " * (counts[key] > 1) + key[0], *key[1:])
+        for key, size in sizes.items()
+    ]
+    rows += [
+        Alive(
+            int(graph.size[alive[graph.kept[alive]]].sum()), "new gradients and returned tensors"
+        ),
+        Alive(int(graph.workspace[node]), "the running kernel's workspace"),
+        Alive(held, "constants, generator states and copies of tensors that the model changes"),
+    ]
+    running = storage.nodes[node]
+    largest = sorted((row for row in rows if row.nbytes), key=lambda row: -row.nbytes)
+    return f"{running.operator.name} runs at {running.origin}", largest
+
+
+def shortened(rows: Sequence[Alive], most: int) -> list[Alive]:
+    rest = Alive(sum(row.nbytes for row in rows[most:]), "smaller tensors")
+    return [*rows[:most], rest] if rest.nbytes else list(rows)
+
+
+def as_lines(rows: Sequence[Alive]) -> str:
+    return "\n".join(
+        f"  {format_size(nbytes):>10}  {what}" + f" at {line} (in {module})" * bool(line)
+        for nbytes, what, module, line in shortened(rows, MOST_ROWS + 2)
+    )

@@ -1,0 +1,32 @@
+"""Steps of a model that is wrapped for data parallelism."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lowtide import _torch
+
+
+class Replicas:
+    """The wrapper's work before and after the forward is not recorded, but done around it.
+
+    Its hooks then see each gradient arrive in `.grad`, and reduce it while the backward goes on.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._wrapper = model if isinstance(model, DistributedDataParallel) else None
+        self.module = model.module if self._wrapper else model
+
+    def __bool__(self) -> bool:
+        return self._wrapper is not None
+
+    def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The arguments, on the wrapper's device."""
+        return _torch.ddp_begin(self._wrapper, args, kwargs) if self._wrapper else (args, kwargs)
+
+    def expect_backward(self, loss: Tensor) -> Tensor:
+        return _torch.ddp_end(self._wrapper, loss) if self._wrapper else loss

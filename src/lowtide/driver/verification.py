@@ -1,0 +1,124 @@
+"""One step of the user's own model, held against eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.driver.loss import scalar_in
+from lowtide.errors import VerificationError
+from lowtide.ir import TensorType, kernels
+from lowtide.record import Recording
+from lowtide.record.placeholder import Placeholder
+from lowtide.record.rollback import Rollback
+
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-3, torch.float64: 1e-8}
+_NOISE = 1e-2
+"""A gradient that is zero but for rounding is held against this share of the largest one."""
+
+Outcome = dict[str, Tensor | None]
+
+
+class Verification(NamedTuple):
+    errors: dict[str, float]
+    """For the loss, each gradient and each changed tensor: the difference over eager's norm."""
+    tolerance: float
+
+    def __str__(self) -> str:
+        worst = max(self.errors, key=self.errors.__getitem__)
+        over = sum(error > self.tolerance for error in self.errors.values())
+        return (
+            f"{len(self.errors) - over} of {len(self.errors)} results are within "
+            f"{self.tolerance:g} of eager's. The {worst} differs most, by {self.errors[worst]:.1e}."
+        )
+
+
+class Comparison:
+    """`recording` is one of the step, undone. It tells which tensors a step can change."""
+
+    def __init__(self, recording: Recording, arguments: object) -> None:
+        self._recording, self._arguments = recording, arguments
+        names: dict[int, str] = {}
+        for module in recording.modules:
+            for path, tensor in (*module.named_parameters(), *module.named_buffers()):
+                names.setdefault(id(tensor), path)
+
+        def name(tensor: Tensor, number: int) -> str:
+            return names.get(id(tensor)) or f"input {number} ({TensorType.of(tensor)})"
+
+        leaves = [t for t in recording.receivers.values() if type(t) is not Placeholder]
+        self._trained = {name(t, i): t for i, t in enumerate(leaves) if t.is_leaf}
+        changed = [recording.program.state[value] for value in recording.program.writes]
+        self._changed = {name(tensor, i): tensor for i, tensor in enumerate(changed)}
+
+    def run(
+        self, eager: Callable[[], Any], step: Callable[[], Any], tolerance: float | None
+    ) -> Verification:
+        expected, actual = self._outcome(eager), self._outcome(step)
+        norms = {key: _norm(t) for key, t in expected.items() if t is not None}
+        noise = _NOISE * max((n for key, n in norms.items() if "gradient" in key), default=0)
+        errors = {
+            key: _error(expected[key], actual[key], noise * key.startswith("gradient"))
+            for key in expected
+        }
+        dtypes = {value.type.dtype for value in self._recording.program.values()}
+        usual = max((_TOLERANCES.get(dtype, 0) for dtype in dtypes), default=0)
+        result = Verification(errors, usual if tolerance is None else tolerance)
+        if max(errors.values()) > result.tolerance:
+            raise VerificationError(str(result))
+        return result
+
+    def _outcome(self, run: Callable[[], Any]) -> Outcome:
+        with self._restored():
+            outcome: Outcome = {"loss": scalar_in(run()).detach()}
+            outcome |= {f"gradient of {name}": t.grad for name, t in self._trained.items()}
+            return outcome | {f"new {k}": t.detach().clone() for k, t in self._changed.items()}
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
+        rollback = Rollback()
+        for module in self._recording.modules:
+            rollback.watch_module(module)
+        rollback.watch([self._arguments])
+        generators = {kernels.default_generator(torch.device("cpu"))}
+        states = {g: g.get_state() for g in {*generators, *self._recording.generator_ends}}
+        gradients = {name: tensor.grad for name, tensor in self._trained.items()}
+        contents = {name: tensor.detach().clone() for name, tensor in self._changed.items()}
+        _set_gradients(self._trained, {})
+        try:
+            yield
+        finally:
+            rollback.run()
+            _set_gradients(self._trained, gradients)
+            for generator, state in states.items():
+                generator.set_state(state)
+            with torch.no_grad(), _torch.plain_dispatch():
+                for name, tensor in self._changed.items():
+                    tensor.copy_(contents[name])
+
+
+def _set_gradients(tensors: Mapping[str, Tensor], gradients: Mapping[str, Any]) -> None:
+    for name, tensor in tensors.items():
+        tensor.grad = gradients.get(name)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor).nan_to_num(0, 0, 0)))
+
+
+def _error(expected: Tensor | None, actual: Tensor | None, noise: float) -> float:
+    if expected is None or actual is None:
+        return 0.0 if expected is actual else float("inf")
+    expected, actual = _wide(expected), _wide(actual)
+    if not torch.equal(expected.isfinite(), actual.isfinite()):
+        return float("inf")
+    return _norm(expected - actual) / max(_norm(expected), noise, 1e-30)

@@ -1,0 +1,1 @@
+"""Plans as self-contained HTML. It is given figures, and knows nothing of programs."""

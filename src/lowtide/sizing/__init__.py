@@ -1,0 +1,1 @@
+"""`lowtide plan`: whether a model will fit, told without its weights."""

@@ -1,0 +1,122 @@
+"""A forecast as text, as JSON and as a page."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+import torch
+
+from lowtide.driver import plan as single
+from lowtide.driver.budget import free_bytes
+from lowtide.pipeline import plan as pipelined
+from lowtide.progress import progress
+from lowtide.report.page import Page
+from lowtide.sizes import format_size
+from lowtide.sizing import subjects
+from lowtide.sizing.forecast import Forecast, forecast
+
+VERSION = 1
+_ESTIMATES = ("step_bytes", "plain_step_bytes", "slowdown", "largest_batch")
+_CAVEAT = (
+    "Figures marked ~ are estimates from shapes and the CPU's choice of kernels. They leave out "
+    "fusion, and the memory that a GPU's driver takes."
+)
+
+
+def answer(args: argparse.Namespace) -> bool:
+    """Print it. Returns whether the model fits."""
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    device_bytes = args.memory or free_bytes(accelerator or torch.device("cpu"))
+    with progress("planning"):
+        subject = subjects.load(
+            args.model, args.length, args.dtype, args.lora, args.trust_remote_code
+        )
+        subject = subject._replace(samples=args.batch or max(subject.samples, args.stages))
+        result = forecast(subject, args.optimizer, device_bytes, args.stages)
+    figures = _figures(args, subject, result)
+    title, rows = f"{args.model} {'fits' if result.plan else 'does not fit'}", _rows(figures)
+    if args.html:
+        page = Page(title)
+        page.table("", (), [*rows, ("", _CAVEAT)])
+        if isinstance(result.plan, single.Plan):
+            single.describe_on(page, result.plan)
+        elif result.plan:
+            pipelined.describe_on(page, result.plan)
+        page.save(args.html)
+    if args.json:
+        print(json.dumps(figures))
+    else:
+        lists = [
+            line for key in ("split", "recomputed") for line in single.listed(key, figures[key])
+        ]
+        print(title, *(f"{name:17}{text}" for name, text in rows), *lists, _CAVEAT, sep="\n")
+    return bool(result.plan)
+
+
+def _figures(
+    args: argparse.Namespace, subject: subjects.Subject, result: Forecast
+) -> dict[str, Any]:
+    plan, parameters = result.plan, list(subject.model.parameters())
+    split, recomputed, plain = list[str](), list[str](), None
+    if isinstance(plan, single.Plan):
+        split, plain = plan._details.split, plan.plain_peak_bytes
+        recomputed = [row.module for row in plan._details.recomputed]
+    elif plan:
+        split = list(dict.fromkeys(row for rank in plan.ranks for row in rank.split))
+        shares = enumerate(rank.recompute_share for rank in plan.ranks)
+        recomputed = [
+            f"{share:.0%} of the work of rank {i}" for i, share in shares if share > 0.005
+        ]
+    return {
+        "version": VERSION,
+        "model": args.model,
+        "fits": plan is not None,
+        "parameters": sum(p.numel() for p in parameters),
+        "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+        "dtype": str(max(parameters, key=torch.numel).dtype).removeprefix("torch."),
+        "optimizer": args.optimizer,
+        "batch": subject.samples,
+        "length": subject.length,
+        "stages": args.stages,
+        **{key: figure for key, figure in vars(result).items() if key != "plan"},
+        "plain_step_bytes": plain,
+        "split": split,
+        "recomputed": recomputed,
+        "estimates": _ESTIMATES,
+    }
+
+
+def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
+    sizes = {key: format_size(n) for key, n in figures.items() if "_bytes" in key and n is not None}
+    counts = f"{figures['parameters']:,} parameters in {figures['dtype']}"
+    if "step_bytes" not in sizes:
+        step = "no room is left; try --lora, a leaner --optimizer, or more --stages"
+    elif not figures["fits"]:
+        step = f"~{sizes['step_bytes']} at the least, gradients included"
+    else:
+        plain = (
+            f" (~{sizes['plain_step_bytes']} with no saving)" if "plain_step_bytes" in sizes else ""
+        )
+        step = f"~{sizes['step_bytes']}, gradients included{plain}"
+    largest, stages = figures["largest_batch"], figures["stages"]
+    rows = [
+        ("model", f"{counts}, {figures['trainable_parameters']:,} of them trained"),
+        (
+            "batch",
+            f"{figures['batch']}" + f" of length {figures['length']}" * bool(figures["length"]),
+        ),
+        ("device", sizes["device_bytes"] + f", the fullest of {stages}" * (stages > 1)),
+        ("weights", sizes["weight_bytes"]),
+        ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}"),
+        ("step", step),
+        ("slowdown", figures["slowdown"] and f"~{figures['slowdown']:.2f} times"),
+        (
+            "largest batch",
+            "any, in more micro-batches" if largest is None else largest and f"~{largest}",
+        ),
+    ]
+    return [(name, text) for name, text in rows if text]

@@ -1,0 +1,54 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from oracle import Sandwich, features
+
+import lowtide
+from lowtide import disk
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+
+
+def test_a_damaged_or_misplaced_file_is_not_read():
+    path, other = disk.path_for("costs", 1), disk.path_for("costs", 2)
+    disk.write(path, "é 123")
+    whole = path.read_bytes()
+    assert disk.read(path) == "é 123"
+    for target, damaged in (
+        (path, whole[:-1]),
+        (path, b"\xff" + whole),
+        (path, b""),
+        (other, whole),
+    ):
+        target.write_bytes(damaged)
+        assert disk.read(target) is None
+
+
+def test_readers_see_whole_files_while_several_write():
+    path, texts = disk.path_for("costs", 1), [str(i) * 100_000 for i in range(4)]
+
+    def work(text):
+        return {disk.write(path, text) or disk.read(path) for _ in range(30)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set().union(*pool.map(work, texts)) <= set(texts)
+
+
+def test_the_folder_is_bounded_and_loses_what_a_killed_write_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "MOST_BYTES", 5000)
+    (draft := tmp_path / "draft-0.lowtide").write_bytes(bytes(4500))
+    (foreign := tmp_path / "notes.txt").write_bytes(bytes(9000))
+    for number in range(20):
+        disk.write(disk.path_for("region", number), "x" * 1000)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.lowtide")) <= 5000
+    assert foreign.exists() and not draft.exists()
+
+
+def test_a_step_needs_no_folder_that_it_can_write(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "file/cache"))
+    model, x = Sandwich(), features()
+    assert lowtide.train_step(model)(x) == model(x)

@@ -1,0 +1,91 @@
+import io
+import logging
+import sys
+import time
+
+import pytest
+import torch
+from oracle import Sandwich, features, state_of
+from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from lowtide import progress
+from lowtide.autodiff.templates import registered_rules
+
+
+def test_verify_compares_with_eager_and_leaves_no_trace():
+    model = Sandwich(
+        lambda self, h: self.drop(self.norm(h)), norm=nn.BatchNorm1d(16), drop=nn.Dropout()
+    )
+    step, x = lowtide.train_step(model, "min"), features()
+    step(x)
+    before, draws = state_of(model), torch.get_rng_state()
+    result = step.verify(x)
+    assert {"loss", "gradient of lower.0.1.weight", "new norm.running_var"} < result.errors.keys()
+    assert max(result.errors.values()) < 1e-5
+    assert_close((state_of(model), torch.get_rng_state()), (before, draws), rtol=0, atol=0)
+
+
+def test_verify_names_a_wrong_gradient():
+    step = lowtide.train_step(Sandwich(lambda _, h: h.sin()))
+    lowtide.register_rule("aten.sin")(lambda grad, result, x: grad)
+    try:
+        with pytest.raises(lowtide.VerificationError, match=r"gradient of lower\..* differs most"):
+            step.verify(features())
+    finally:
+        registered_rules.clear()
+
+
+@pytest.mark.parametrize(
+    ("middle", "op"), [(lambda _, h: h.log(), "log"), (lambda _, h: (h * 0).sqrt(), "mul")]
+)
+def test_the_first_op_to_give_a_nan_is_named(middle, op):
+    with pytest.raises(FloatingPointError, match=rf"aten\.{op}.* at .*test_debugging.py:\d+.* NaN"):
+        lowtide.train_step(Sandwich(middle), find_nan=True)(features())
+
+
+def test_memory_that_is_not_set_yet_is_no_nan():
+    def middle(_, h):
+        torch.full((32, 16), torch.nan, device="cpu").numpy()
+        out = h.new_empty(h.shape)
+        out[:8], out[8:] = h[:8], h[8:]
+        return out
+
+    model, x = Sandwich(middle), features()
+    assert_close(lowtide.compile(model, find_nan=True)(x), model(x))
+
+
+def test_planning_again_is_logged_with_its_reason(caplog):
+    model = Sandwich(lambda self, h: self.act(h * self.gain), gain=2.0, act=torch.sin)
+    step = lowtide.train_step(model)
+
+    def reason(rows=8):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "lowtide"):
+            step.prepare(features(rows))
+        return "".join(line for line in caplog.messages if "again" in line)
+
+    assert reason() == reason() == ""
+    assert "float32[8, 16] has become float32[9, 16]" in reason(9)
+    model.gain = 3.0
+    assert "aten.mul.Tensor at" in reason(9)
+    model.act = torch.cos
+    assert "it runs aten.cos at" in reason(9)
+    model.lower.requires_grad_(False)
+    assert "12 tensors need a gradient, and 24 did" in reason(9)
+
+
+@pytest.mark.parametrize(("is_terminal", "seconds"), [(True, 0.4), (True, 0), (False, 0.4)])
+def test_only_a_long_wait_on_a_terminal_shows(monkeypatch, is_terminal, seconds):
+    monkeypatch.setattr(progress, "PATIENCE", 0.15)
+    monkeypatch.setattr(progress, "_TICK", 0.02)
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: is_terminal
+    with progress.progress("planning"):
+        time.sleep(seconds)
+    assert (
+        ("lowtide: planning" in screen.getvalue())
+        == bool(screen.getvalue())
+        == bool(is_terminal and seconds)
+    )

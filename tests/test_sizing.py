@@ -1,0 +1,106 @@
+"""`lowtide plan`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from oracle import Sandwich, features
+
+import lowtide
+from benchmarks.meter import MIB
+from lowtide.cli import main
+
+SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+CONFIG = hf.LlamaConfig(num_hidden_layers=2, vocab_size=2048, **SIZES)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    CONFIG.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*args):
+        try:
+            status = main(["plan", *map(str, args)])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in args and out else out + err
+
+    return run
+
+
+def test_the_forecast_holds_for_the_real_model(plan, folder):
+    status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
+    model = hf.LlamaForCausalLM(CONFIG)
+    weights = sum(p.nbytes for p in model.parameters())
+    assert status == 0 and said["fits"] and said["split"] and said["slowdown"] >= 1
+    assert said["optimizer_bytes"] == 2 * weights == pytest.approx(2 * said["weight_bytes"], 1e-3)
+    room, ids = 12 * MIB - 3 * weights, torch.ones(4, 256, dtype=torch.long)
+    real = lowtide.train_step(model, room).prepare(input_ids=ids, labels=ids, use_cache=False)
+    assert said["plain_step_bytes"] == pytest.approx(real.plain_peak_bytes, 0.1)
+    assert said["step_bytes"] <= room and said["largest_batch"] > 4
+
+
+def test_text_a_page_lora_and_stages(plan, folder):
+    options = ("--length", 32, "--memory", "1gb", "--html", folder / "plan.html")
+    status, text = plan(folder / "config.json", "--lora", 4, "--dtype", "bfloat16", *options)
+    assert status == 0 and "in bfloat16, 11,776 of them trained" in text and "estimates" in text
+    assert "Memory over time" in (folder / "plan.html").read_text()
+    status, text = plan(folder, "--stages", 2, "--batch", 4, *options)
+    assert status == 0 and "the fullest of 2" in text
+    assert "Timeline" in (folder / "plan.html").read_text()
+    status, text = plan(folder, "--memory", "2MiB")
+    assert status == 1 and "does not fit" in text and "no room is left" in text
+
+
+def coupled():
+    model = Sandwich(lambda self, h: self.norm(h), norm=torch.nn.BatchNorm1d(16))
+    return model, {"x": features(64)}
+
+
+def test_the_largest_batch_of_a_function_s_model_fits_and_is_not_far_off(plan):
+    status, said = plan("test_sizing:coupled", "--memory", "4MiB", "--json")
+    model, room = coupled()[0], 4 * MIB - said["weight_bytes"] - said["optimizer_bytes"]
+    step = lowtide.train_step(model, room)
+    assert status == 0 and step.prepare(features(said["largest_batch"])).peak_bytes <= room
+    with pytest.raises(lowtide.BudgetError):
+        step.prepare(features(3 * said["largest_batch"]))
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["./no/such/folder"], "no file or folder"),
+        (["no_such_module:build"], "No module named"),
+        (["test_sizing:features"], "must return a module and a dict"),
+        (["x", "--memory", "24"], "no size such as 24GiB"),
+        (["x", "--batch", "0"], "no positive whole number"),
+        (["x", "--html", "no/such/plan.html"], "cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_line(plan, args, cause):
+    status, text = plan(*args)
+    assert status == 2 and cause in text and text.count("\n") == 1
+
+
+def test_a_folder_s_code_runs_only_if_asked(plan, tmp_path):
+    entries = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    (tmp_path / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    status, text = plan(tmp_path)
+    assert status == 2 and "--trust-remote-code" in text and not (tmp_path / "ran").exists()
+    (tmp_path / "config.json").write_text("{")
+    assert plan(tmp_path)[1].count("\n") == 1
+
+
+def test_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "lowtide", "plan", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--stages" in done.stdout and "torch" not in done.stderr
