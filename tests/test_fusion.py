@@ -71,6 +71,16 @@ def test_regions_keep_a_program_s_meaning(interpreted, monkeypatch, suite, name)
     assert verdict is Verdict.EQUAL, detail
 
 
+def test_roundings_and_exact_quotients_stay():
+    def middle(_, h):
+        steps = ((40 * h.sigmoid()).round() * 41 / 41).floor()
+        return (h - h.bfloat16().float().detach()) * 256 + steps
+
+    model, x = Sandwich(middle), features()
+    model.lower = nn.Linear(16, 16)
+    assert lowtide.train_step(model, fuse=True).verify(x).errors["loss"] < 1e-6
+
+
 def test_a_recomputation_within_its_reader_is_never_written():
     def plain_peak(fuse):
         model = Sandwich(lambda _, h: (h.sin() * 2).exp().cos().tanh().sqrt().square() * h)

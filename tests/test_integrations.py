@@ -83,6 +83,23 @@ def test_trainer_trains_evaluates_saves_and_resumes(tmp_path, bf16, tolerance):
     assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance)
 
 
+def test_an_override_of_training_step_sees_the_gradients(tmp_path):
+    class Halving(hf.Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            next(p for p in model.parameters() if p.requires_grad).grad /= 2
+            return loss
+
+    class Lean(Halving, lowtide.hf.Trainer):
+        lowtide_options = {"memory": "1GiB"}  # noqa: RUF012
+
+    subject = trainer(Lean, tmp_path)
+    assert_close(outcome(subject), outcome(trainer(Halving, tmp_path)), rtol=1e-4, atol=1e-5)
+    assert subject.plan.budget_bytes == 2**30
+    with pytest.raises(lowtide.ArgumentError, match="Halving overrides training_step"):
+        trainer(type("Wrong", (lowtide.hf.Trainer, Halving), {}), tmp_path)
+
+
 @on_ranks(2)
 def test_trainer_on_two_ranks(tmp_path):
     rank = str(dist.get_rank())

@@ -35,7 +35,7 @@ def test_a_page_stands_alone_and_names_stay_text(pages):
         text = path.read_text()
         assert f"<h2>{heading}</h2>" in text and text.count("<svg") == 2
         assert html.escape(HOSTILE) in text and "<img" not in text and "<script" not in text
-        assert "oracle.py:" in text and 'href="http' not in text
+        assert "test_report.py:" in text and 'href="http' not in text
         assert len(str(plan).splitlines()) <= 24
     assert pages[0][0]._repr_html_().startswith("<iframe sandbox")
     with pytest.raises(lowtide.ArgumentError, match="cannot write"):

@@ -100,6 +100,19 @@ def test_a_folder_s_code_runs_only_if_asked(plan, tmp_path):
     assert plan(tmp_path)[1].count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (hf.GPT2Config(n_layer=1, n_positions=32), "only 32 positions"),
+        (hf.ViTConfig(num_hidden_layers=1, image_size=32), "cannot run on such a batch"),
+    ],
+)
+def test_a_length_that_the_model_cannot_take(plan, tmp_path, config, cause):
+    config.save_pretrained(tmp_path)
+    status, text = plan(tmp_path, "--length", 64)
+    assert status == 2 and cause in text and text.count("\n") == 1
+
+
 def test_help_needs_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "lowtide", "plan", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

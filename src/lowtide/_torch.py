@@ -263,6 +263,7 @@ def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
 
 _INDUCTOR_SETTINGS = {
     "fallback_random": True,
+    "emulate_precision_casts": True,  # A model may count on a rounding, as fake quantisation does.
     "benchmark_harness": False,
     "size_asserts": False,  # The generated step holds every kernel to its types.
     "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.

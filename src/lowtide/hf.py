@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -16,23 +16,29 @@ from lowtide.errors import ArgumentError
 
 __all__ = ["Trainer"]
 
+_DEFAULTS: dict[str, Any] = {"memory": "auto", "fuse": "auto", "exact": False, "find_nan": False}
+
 
 class Trainer(transformers.Trainer):
-    """Takes Trainer's arguments, and those of `lowtide.train_step` that are named here.
+    """Takes Trainer's arguments, and `memory`, `fuse`, `exact` and `find_nan`.
 
-    To add it to a subclass: `class Lean(lowtide.hf.Trainer, SFTTrainer)`.
+    A class that overrides `training_step` must come before this one. If it does not hand these
+    arguments on, set `lowtide_options` instead.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        memory: int | str = "auto",
-        fuse: bool | str = "auto",
-        exact: bool = False,
-        find_nan: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        self._lowtide_options = Options(memory, fuse, exact, False, find_nan)
+    lowtide_options: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = _DEFAULTS | self.lowtide_options
+        options |= {name: kwargs.pop(name) for name in _DEFAULTS if name in kwargs}
+        self._lowtide_options = Options(static=False, **options)
+        bases = type(self).__mro__
+        for base in bases[bases.index(Trainer) + 1 : bases.index(transformers.Trainer)]:
+            if "training_step" in vars(base):  # It would find no gradients after its backward.
+                raise ArgumentError(
+                    f"{base.__name__} overrides training_step, and so must come first: "
+                    f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
+                )
         self._lowtide_options.compiler(print)  # A bad option is named before anything loads.
         self._lowtide_step: TrainStep | None = None
         super().__init__(*args, **kwargs)
@@ -74,6 +80,4 @@ class Trainer(transformers.Trainer):
             super().training_step(model, inputs, num_items_in_batch)
         finally:
             del self.accelerator.backward
-        if len(losses) != 1:
-            raise ArgumentError(f"training_step must call backward once, not {len(losses)} times")
         return losses.pop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,6 +33,8 @@ from lowtide.split import WHOLE
 
 _log = logging.getLogger("lowtide")
 _RECORDING_SECONDS_PER_OP = 8e-5
+_FORECAST_OPS = 40_000
+"""With these, a forecast for a large model takes under a minute."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,10 @@ class Compiler:
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
 
     def _planning(self, job: Job, held: int, read_peak: int, gain: float | None) -> Planning:
-        variants, options = Variants(job, gain), (self.exact, self._estimates)
+        variants, options = (
+            Variants(job, gain, _FORECAST_OPS if self._estimates else math.inf),
+            (self.exact, self._estimates),
+        )
         planning = Planning(variants, held, self.budget, self._scheduler, *options)
         planning.settle_budget(read_peak)
         return planning

@@ -39,6 +39,10 @@ def _place(origin: Origin) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", origin.module) or "(top level)"
 
 
+def _line(origin: Origin) -> str:
+    return str(Origin(re.sub(r".*site-packages[/\\]", "", origin.file), origin.line))
+
+
 def split(pieces: Sequence[Piece]) -> list[str]:
     rows = [
         f"{_place(origin)} in {count} tiles, along an axis of {units}"
@@ -74,7 +78,7 @@ def at_the_peak(
             key = (
                 f"{value.type.packed()} from {name}",
                 _place(op.origin),
-                str(Origin(*op.origin[:2])),
+                _line(op.origin),
             )
             sizes[key] += int(graph.size[buffer])
             counts[key] += 1

@@ -21,7 +21,7 @@ from lowtide.progress import progress
 from lowtide.report.page import Page
 from lowtide.sizes import format_size
 
-_MOST_ROWS_ON_A_PAGE = 25
+_MOST_ROWS_ON_A_PAGE = 12
 _MOST_POINTS = 1500
 
 

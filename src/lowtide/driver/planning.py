@@ -134,6 +134,7 @@ class Planning:
 
     def _plan(self, variant: Variant, slowdown: float, hurry: bool = False) -> Planned:
         graph = self._costed(variant, hurry)
+        hurry = hurry or self._estimates
         plain = Schedule.plain(graph)
         if self.room is None:
             schedule = self._scheduler.lowest(graph, plain, slowdown, hurry)

@@ -30,6 +30,8 @@ _MOST_FORWARD_OPS = 12_000
 _SMALLEST_TILE = 4 << 10
 _TILES_IN_THE_ROOM = 4
 _HALVINGS = 3
+_OPS_PER_TILE = 2
+"""For each large op, with its views."""
 
 
 class Variant(NamedTuple):
@@ -42,12 +44,16 @@ class Variant(NamedTuple):
 class Variants:
     """The programs that would do one job."""
 
-    def __init__(self, job: joint.Job, least_gain: float | None) -> None:
-        self.job, self._least_gain = job, least_gain
+    def __init__(
+        self, job: joint.Job, least_gain: float | None, most_ops: float = math.inf
+    ) -> None:
+        """No further split is tried once those that were have `most_ops` forward ops in all."""
+        self.job, self._least_gain, self._ops_left = job, least_gain, most_ops
+        self._tried: set[Split] = set()
         self._built: dict[tuple[Split, bool], Variant] = {}
         self._estimated: dict[Split, StepGraph] = {}
         self._outlooks: dict[Split, list[Schedule]] = {}
-        sizes = [storage_bytes(op) for op in job.needed.ops]
+        self._sizes = sizes = [storage_bytes(op) for op in job.needed.ops]
         self.activation_bytes, self._largest = max(sum(sizes), 1), max(sizes, default=0)
 
     def get(self, split: Split, compact: bool = False) -> Variant:
@@ -96,7 +102,21 @@ class Variants:
             if (slices := -(-batch // -(-batch // wanted))) > last:
                 yield (last := slices)
 
+    def forward_ops(self, split: Split) -> int:
+        """About how many there would be."""
+        piece = split.slices * (split.tile_bytes or self._largest + 1)
+        return split.slices * sum(1 + _OPS_PER_TILE * (size // piece) for size in self._sizes)
+
     def _tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
+        for split in self._all_tilings(slices, first, factor):
+            if split not in self._tried:
+                if (ops := self.forward_ops(split)) > self._ops_left:
+                    return
+                self._ops_left -= ops
+                self._tried.add(split)
+            yield split
+
+    def _all_tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
         """Ever smaller tiles. Only slices leave anything to try without tiles."""
         size, largest = 1 << int(math.log2(max(first, 1))), self._largest // slices
         if size >= largest and slices > 1:

@@ -50,11 +50,6 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _divide(self: Any, other: Any) -> Tensor:
-    is_ordinary = isinstance(other, int | float) and 1e-30 < abs(other) < 1e30
-    return self * (1 / other) if is_ordinary and self.is_floating_point() else self / other
-
-
 def _lambert(depth: int) -> tuple[Polynomial, Polynomial]:
     """tanh(x) / x as a ratio of polynomials in x squared, from its continued fraction."""
     above, below = Polynomial([1.0]), Polynomial([2.0 * depth + 1])
@@ -128,7 +123,7 @@ def _members(names: str, member: Member) -> dict[Operator, Member]:
 _MEMBERS = {
     **_members(
         "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
-        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
+        "div.Tensor div.Scalar neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
         "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
         "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
         "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward gelu_backward "
@@ -138,7 +133,6 @@ _MEMBERS = {
         Member(),
     ),
     **_members("_to_copy clone", Member(_cast)),
-    **_members("div.Tensor div.Scalar", Member(_divide)),
     **_members("tanh", Member(_tanh)),
     **_members(
         "mean.dim amax _log_softmax _softmax_backward_data _log_softmax_backward_data",

@@ -27,19 +27,19 @@ def _is_the_users(file: str) -> bool:
 
 
 def current_origin(module_paths: Mapping[int, str]) -> Origin:
-    """The innermost line outside PyTorch and lowtide, and the innermost module being called."""
+    """The innermost line outside PyTorch and lowtide, and the innermost named module being called."""
     frame: FrameType | None = sys._getframe(1)
-    file, line, module = "", 0, None
+    file, line, module, unnamed = "", 0, None, ""
     while frame and not (file and module is not None):
         code = frame.f_code
         if code is _torch.MODULE_CALL_CODE:
             if module is None:
                 called = frame.f_locals["self"]
-                module = module_paths.get(id(called), type(called).__name__)
+                module, unnamed = module_paths.get(id(called)), unnamed or type(called).__name__
         elif not file and _is_the_users(code.co_filename):
             file, line = code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return Origin(file, line, module or "")
+    return Origin(file, line, unnamed if module is None else module)
 
 
 def refusal(what: str, advice: str = "") -> CaptureError:

@@ -36,12 +36,13 @@ def answer(args: argparse.Namespace) -> bool:
             args.model, args.length, args.dtype, args.lora, args.trust_remote_code
         )
         subject = subject._replace(samples=args.batch or max(subject.samples, args.stages))
-        result = forecast(subject, args.optimizer, device_bytes, args.stages)
+        with subjects.failing_as(f"{args.model} cannot run on such a batch"):
+            result = forecast(subject, args.optimizer, device_bytes, args.stages)
     figures = _figures(args, subject, result)
     title, rows = f"{args.model} {'fits' if result.plan else 'does not fit'}", _rows(figures)
     if args.html:
         page = Page(title)
-        page.table("", (), [*rows, ("", _CAVEAT)])
+        page.table("", (), [*rows, ("", f"{_CAVEAT} Compare the seconds only with each other.")])
         if isinstance(result.plan, single.Plan):
             single.describe_on(page, result.plan)
         elif result.plan:

@@ -36,6 +36,7 @@ _STATE_BYTES = {
     "sgd": lambda p: 0,
 }
 _PROBES = 3
+_MOST_PROBED_OPS = 3000
 _TILES_IN_THE_ROOM = 8
 
 
@@ -111,7 +112,10 @@ def _largest_batch(subject: Subject, compiler: Compiler, room: int, gradients: i
     fitting, slices, samples, known = 0, 1, 2, (0, 0.0)
     for _ in range(_PROBES + 1):
         with _recorded(subject, samples, compiler) as (call, job):
-            peak = Variants(job, None).lowest_peak(Split(1, tile)) + call.held(job)
+            variants, split = Variants(job, None), Split(1, tile)
+            while variants.forward_ops(split) > _MOST_PROBED_OPS + len(job.needed.ops):
+                split = Split(1, 2 * (split.tile_bytes or 0))
+            peak = variants.lowest_peak(split) + call.held(job)
             if not known[0]:
                 slices = most_slices(job)
         if peak <= room:

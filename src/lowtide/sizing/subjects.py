@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowtide.errors import ArgumentError
+from lowtide.errors import ArgumentError, LowtideError
 
 _FUNCTION = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -39,7 +39,7 @@ def load(
         raise ArgumentError("--length is for Hugging Face models; a function gives its own batch")
     subject = _built(match[1], match[2], kind) if match else _configured(name, length, kind, trusts)
     if lora:
-        with _failing_as("cannot add LoRA"), torch.device("meta"):
+        with failing_as("cannot add LoRA"), torch.device("meta"):
             import peft
 
             config = peft.LoraConfig(r=lora, target_modules="all-linear")
@@ -49,11 +49,11 @@ def load(
 
 
 @contextmanager
-def _failing_as(what: str) -> Iterator[None]:
+def failing_as(what: str) -> Iterator[None]:
     """Other people's code fails with errors of any class, and at any length."""
     try:
         yield
-    except ArgumentError:
+    except LowtideError:
         raise
     except Exception as error:
         cause = "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
@@ -62,7 +62,7 @@ def _failing_as(what: str) -> Iterator[None]:
 
 def _built(module: str, function: str, dtype: torch.dtype | None) -> Subject:
     sys.path.insert(0, os.getcwd())
-    with _failing_as(f"cannot run {module}:{function}"):
+    with failing_as(f"cannot run {module}:{function}"):
         build = getattr(importlib.import_module(module), function)
         with torch.device("meta"):
             made = build()
@@ -92,10 +92,10 @@ def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts: bool) -> Subject:
     if not Path(name).exists() and (not _HUB_NAME.fullmatch(name) or name.endswith(".json")):
         raise ArgumentError(f"there is no file or folder {name}")
-    with _failing_as("a Hugging Face model needs `pip install lowtide[transformers]`"):
+    with failing_as("a Hugging Face model needs `pip install lowtide[transformers]`"):
         import transformers as hf
     hf.logging.set_verbosity_error()
-    with _failing_as(f"cannot read the config of {name}"):
+    with failing_as(f"cannot find or read the config of {name}"):
         entries, _ = hf.PretrainedConfig.get_config_dict(name)
         if (
             "auto_map" in entries
@@ -106,7 +106,7 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
         config = hf.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     dtype = dtype or config.dtype or torch.float32
     task = _task(config)
-    with _failing_as(f"cannot build {name}"), torch.device("meta"):
+    with failing_as(f"cannot build {name}"), torch.device("meta"):
         auto = getattr(hf, f"AutoModelFor{task}")
         model = auto.from_config(config, dtype=dtype, trust_remote_code=trusts)
     if task == "ImageClassification":
@@ -120,7 +120,11 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
             },
             length=side,
         )
-    length = length or min(_USUAL_LENGTH, getattr(config, "max_position_embeddings", _USUAL_LENGTH))
+    longest = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+    length = length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+    if length > longest and any(0 <= len(table.weight) - longest <= 2 for table in tables):
+        raise ArgumentError(f"{name} has only {longest} positions, and --length is {length}")
     options = {} if task == "MaskedLM" else {"use_cache": False}
 
     def tokens(count: int) -> dict[str, Any]:
