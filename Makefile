@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -39,6 +39,9 @@ gpu-check:
 
 conformance: $(READY)
 	$(BIN)/python -m conformance $(ARGS)
+
+packaging: $(READY)
+	.ci/packaging
 
 $(READY): pyproject.toml requirements-dev.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lowtide needs Python 3.11+")'

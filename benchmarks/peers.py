@@ -62,13 +62,11 @@ def accumulated(workload: Workload) -> Step:
 
 def torch_compiled(workload: Workload, activation_budget: float) -> Step:
     torch._functorch.config.activation_memory_budget = activation_budget
-
-    def loss(**batch: object) -> dict[str, object]:
-        # Returning the loss alone lets the compiler drop the logits: the peer at its best.
-        return {"loss": workload.model(**batch)["loss"]}
-
-    loss.__code__ = loss.__code__.replace()  # Or it would reuse what it compiled at another budget.
-    return eager(workload, torch.compile(loss))
+    # With a backend of its own, it reuses nothing that was compiled at another budget.
+    backend = partial(torch._dynamo.lookup_backend("inductor"))
+    # Returning the loss alone lets the compiler drop the logits: the peer at its best.
+    lean = torch.compile(lambda **batch: {"loss": workload.model(**batch)["loss"]}, backend=backend)
+    return eager(workload, lean)
 
 
 PEERS: dict[str, Callable[[Workload], Step]] = {

@@ -123,7 +123,8 @@ def _members(names: str, member: Member) -> dict[Operator, Member]:
 _MEMBERS = {
     **_members(
         "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
-        "div.Tensor div.Scalar neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
+        "div.Tensor div.Scalar "
+        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
         "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
         "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
         "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward gelu_backward "

@@ -27,7 +27,7 @@ def _is_the_users(file: str) -> bool:
 
 
 def current_origin(module_paths: Mapping[int, str]) -> Origin:
-    """The innermost line outside PyTorch and lowtide, and the innermost named module being called."""
+    """The innermost line outside PyTorch and lowtide, and the innermost of the model's modules."""
     frame: FrameType | None = sys._getframe(1)
     file, line, module, unnamed = "", 0, None, ""
     while frame and not (file and module is not None):
