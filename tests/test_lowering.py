@@ -101,3 +101,16 @@ def test_a_kernels_error_names_the_users_line():
         lowtide.train_step(model)(torch.tensor([9]))
     with pytest.raises(IndexError):
         lowtide.train_step(model)(torch.tensor([9]))
+
+
+def test_an_unfused_step_returns_the_gaps_that_outgrow_its_budget(monkeypatch):
+    from lowtide.lower import resident
+
+    sizes, trims = iter([500, 500, 590, 700, 540, 540]), []
+    monkeypatch.setattr(resident, "_resident", lambda: next(sizes) << 20)
+    monkeypatch.setattr(resident, "_trim", trims.append)
+    gaps = resident.Gaps(100 << 20)
+    counts = [gaps(live << 20, 8 << 20) or len(trims) for live in (0, 50, 40, 40)]
+    assert counts == [1, 1, 2, 2]
+    step = lowtide.train_step(torch.nn.Linear(8, 1024), loss=torch.sum, fuse=False)
+    assert "Gaps" in step.prepare(torch.ones(4096, 8)).code

@@ -126,7 +126,9 @@ class Compiler:
             floor = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
             raise _over_budget(limit, peak, floor, read_peak)
         self._decisions.put(structure, decision)
-        code = generate(storage, graph, schedule.order, self.find_nan)
+        # Fresh pages take time, which a fused step is not asked to spend.
+        resident = (limit or peak) if gain is None and storage.device.type == "cpu" else None
+        code = generate(storage, graph, schedule.order, self.find_nan, resident)
         plain_peak = plain.peak if split == WHOLE else planning.plain_peak(decision)
         rows = describe.split(built.pieces), describe.recomputed(storage, graph, schedule), alive
         unsplit = (None, 1.0) if split == WHOLE else (decision.unsplit, decision.slowdown)

@@ -14,6 +14,7 @@ from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.lower.code import Code
+from lowtide.lower.resident import STRIDE, Gaps
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner.schedule import Timeline
 
@@ -21,8 +22,13 @@ NAN_CHECK_BYTES = 4 << 10
 
 
 def generate(
-    storage: StorageGraph, graph: StepGraph, order: np.ndarray, find_nan: bool = False
+    storage: StorageGraph,
+    graph: StepGraph,
+    order: np.ndarray,
+    find_nan: bool = False,
+    resident: int | None = None,
 ) -> Code:
+    """With `resident`, the process grows by little more than so many bytes."""
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
@@ -30,9 +36,14 @@ def generate(
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
-    writer = _Writer(storage, find_nan)
+    writer, gaps, unwatched = _Writer(storage, find_nan), Gaps(resident or 0), 0
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
+        if resident and not in_place:
+            new = int(graph.workspace[node]) + sum(value.type.nbytes for value in op.defined)
+            if (unwatched := unwatched + new) > STRIDE:
+                writer.call(gaps, max(int(life.memory[step]) - new, 0), new)
+                unwatched = 0
         writer.run(op, graph.overwritten[op] if in_place else None, dying[step])
     return writer.finish()
 
@@ -88,6 +99,9 @@ class _Writer:
         if freed:
             self._at_hand.difference_update(freed)
             self._line(f"del {self._list(freed)}", op)
+
+    def call(self, function: object, *numbers: int) -> None:
+        self._line(f"{self._constant(function)}{numbers}", None)
 
     def _look_for_nan(self, op: Op) -> None:
         written = values_in(op.args[slot] for slot in op.operator.written_slots(op.args))
