@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import statistics
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -58,11 +57,6 @@ def resident_growth(run: Callable[[], object]) -> int:
 
 def _status(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0])
-
-
-def time_ratio(run: Callable[[], object], baseline: Callable[[], object], pairs: int = 5) -> float:
-    """The median of run / baseline over alternating pairs, which cancels the machine's drift."""
-    return statistics.median(seconds(run) / seconds(baseline) for _ in range(pairs))
 
 
 def seconds(run: Callable[[], object]) -> float:

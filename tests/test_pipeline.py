@@ -268,6 +268,14 @@ def test_a_model_without_weights_is_simulated_on_64_ranks(tmp_path):
     assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 64 * 257
 
 
+def test_a_heavy_tied_head_does_not_leave_all_weights_on_one_rank():
+    model = nn.Sequential(nn.Embedding(9000, 16), mlp(2), nn.Linear(16, 9000, bias=False))
+    model[2].weight, ids = model[0].weight, torch.zeros(4, 64, dtype=torch.long)
+    options = {"hardware": lowtide.Hardware(1e11, 1e10, 1e9), "pipeline": lowtide.Pipeline("1f1b")}
+    plan = lowtide.simulate(model, ids, ranks=2, loss=energy, **options)
+    assert plan.ranks[0].weight_bytes < sum(p.nbytes for p in model.parameters())
+
+
 def test_cuts_let_the_weights_fit_their_devices():
     model = nn.Sequential(nn.Embedding(4000, 64), *(nn.Linear(64, 64) for _ in range(48)))
 

@@ -101,13 +101,10 @@ class Call:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in job.targets if target.type.numel == 1]
         copies = [*self.recording.overwritten, *seeds]
-        fixed = library_bytes(result_device([value.type for value in job.forward.inputs]))
-        fixed += NAN_CHECK_BYTES * self.compiler.find_nan
-        return (
-            self.recording.born_bytes
-            + fixed
-            + sum(allocated(v.type.nbytes, v.type.device) for v in copies)
-        )
+        device = result_device([value.type for value in job.forward.inputs])
+        fixed = library_bytes(device) + NAN_CHECK_BYTES * self.compiler.find_nan
+        copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
+        return self.recording.born_bytes + fixed + copied
 
     @property
     def recording_peak(self) -> int:

@@ -72,11 +72,14 @@ class Search:
         backbone = self._backbone
         if self._options.cuts is not None:
             return named_firsts(backbone, self._options.cuts)
-        firsts = np.arange(1, len(backbone.readers))
+        most = self._ranks * max(chunks for _, chunks in self._options.candidates(self._ranks))
+        # A last stage of a tied head alone could leave all weights on one rank.
+        *earlier, last = backbone.reads or [[]]
+        is_tied = len(earlier) >= most and {n for read in earlier for n in read}.issuperset(last)
+        firsts = np.arange(1, len(backbone.readers) - is_tied)
         widths = backbone.widths[[backbone.border(first) for first in firsts.tolist()]]
         near = [widths[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS].min() for i in range(len(widths))]
         narrow = firsts[np.isfinite(widths) & (widths <= 2 * np.array(near))]
-        most = self._ranks * max(chunks for _, chunks in self._options.candidates(self._ranks))
         return (narrow if len(narrow) >= 2 * most else firsts[np.isfinite(widths)]).tolist()
 
     def layouts(self, wants_lowest: bool) -> list[Layout]:
