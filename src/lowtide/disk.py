@@ -7,14 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
+import time
 import uuid
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 MOST_BYTES = 128 << 20
 _SUFFIX = ".lowtide"
+_SECONDS_WORTH_A_FILE = 0.2
 
 
 def folder() -> Path:
@@ -45,6 +51,24 @@ def write(path: Path, text: str) -> None:
         draft.write_bytes(_digest(path, body) + b"\n" + body)
         draft.replace(path)
         _trim(path.parent)
+
+
+def remembered(kind: str, identity: object, search: Callable[[], Any]) -> Any:
+    """The JSON value that `search` gives, from a file if this very code has found it before."""
+    path = path_for(kind, (_own_code(), identity))
+    if (text := read(path)) is None:
+        start = time.perf_counter()
+        text = json.dumps(search())
+        if time.perf_counter() - start >= _SECONDS_WORTH_A_FILE:
+            write(path, text)
+    return json.loads(text)
+
+
+@cache
+def _own_code() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    code = b"".join(path.read_bytes() for path in sources) or uuid.uuid4().bytes
+    return hashlib.sha256(code).hexdigest()
 
 
 def _digest(path: Path, body: bytes) -> bytes:

@@ -104,11 +104,10 @@ class Compiler:
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
 
     def _planning(self, job: Job, held: int, read_peak: int, gain: float | None) -> Planning:
-        variants, options = (
-            Variants(job, gain, _FORECAST_OPS if self._estimates else math.inf),
-            (self.exact, self._estimates),
+        variants = Variants(job, gain, _FORECAST_OPS if self._estimates else math.inf)
+        planning = Planning(
+            variants, held, self.budget, self._scheduler, self.exact, self._estimates
         )
-        planning = Planning(variants, held, self.budget, self._scheduler, *options)
         planning.settle_budget(read_peak)
         return planning
 

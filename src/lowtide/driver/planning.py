@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lowtide.cost.estimate import likely
 from lowtide.driver.budget import Budget, free_bytes
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
@@ -144,6 +143,6 @@ class Planning:
 
     def _costed(self, variant: Variant, hurry: bool = False) -> StepGraph:
         if self._estimates:
-            return variant.storage.graph([likely(op) for op in variant.storage.nodes])
+            return variant.storage.estimated()
         room = self._budget.limit(variant.storage.device) - self._held
         return costed(variant.storage, self._job.forward.state, room, hurry)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from lowtide import disk
 from lowtide.caching import BoundedCache
 from lowtide.cost import op_costs
 from lowtide.fuse import build_kernels
@@ -34,8 +37,24 @@ def costed(
 
 
 def searched_frontier(graph: Graph) -> list[Schedule]:
-    known = _frontiers.get(graph.identity)
-    return known or _frontiers.put(graph.identity, frontier(graph, QUICK, LOWEST_SLOWDOWN))
+    def search() -> list[tuple[str, int, float]]:
+        found = frontier(graph, QUICK, LOWEST_SLOWDOWN)
+        return [(_as_text(order), peak, cost) for order, peak, cost in found]
+
+    if known := _frontiers.get(graph.identity):
+        return known
+    rows = disk.remembered("frontier", graph.identity, search)
+    return _frontiers.put(graph.identity, [Schedule(_as_order(text), *r) for text, *r in rows])
+
+
+def _as_text(order: np.ndarray) -> str:
+    """Most steps go on to the next node, so their differences pack well."""
+    steps = np.diff(order, prepend=0).astype("<i4")
+    return base64.b64encode(zlib.compress(steps.tobytes(), 1)).decode()
+
+
+def _as_order(text: str) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i4").cumsum(dtype=np.int32)
 
 
 class Scheduler:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from lowtide.cost.estimate import likely
+from lowtide import disk
+from lowtide.autodiff.templates import registered_rules
+from lowtide.cost.store import machine
 from lowtide.driver import joint
 from lowtide.driver.handover import DELIVER
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN
@@ -80,8 +82,7 @@ class Variants:
 
     def estimated(self, split: Split) -> StepGraph:
         if split not in self._estimated:
-            storage = self.get(split).storage
-            self._estimated[split] = storage.graph([likely(op) for op in storage.nodes])
+            self._estimated[split] = self.get(split).storage.estimated()
         return self._estimated[split]
 
     def _outlook(self, split: Split) -> list[Schedule]:
@@ -132,6 +133,17 @@ class Variants:
         """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
         if self.plain.peak <= room:
             return [WHOLE]
+        identity = (self._identity, room, self._ops_left)
+        return [
+            Split(*each) for each in disk.remembered("splits", identity, lambda: self._rank(room))
+        ]
+
+    @cached_property
+    def _identity(self) -> str:
+        device = self.get(WHOLE).storage.device
+        return repr((self.job.key(), self._least_gain, machine(device), [*registered_rules]))
+
+    def _rank(self, room: float) -> list[Split]:
         costs = {WHOLE: self._cost(WHOLE, room)}
         good_enough, best = (1 + _WORTH_SPLITTING) * self.plain.cost, WHOLE
         storage = self.get(WHOLE).storage

@@ -15,6 +15,7 @@ from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
 from lowtide.passes.bits import unpack_bits
+from lowtide.passes.decomposition import widened
 from lowtide.passes.lean import cross_entropy_backward
 from lowtide.split.axes import is_reshape
 
@@ -46,10 +47,6 @@ def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tens
     return self.to(dtype or self.dtype)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _lambert(depth: int) -> tuple[Polynomial, Polynomial]:
     """tanh(x) / x as a ratio of polynomials in x squared, from its continued fraction."""
     above, below = Polynomial([1.0]), Polynomial([2.0 * depth + 1])
@@ -59,10 +56,10 @@ def _lambert(depth: int) -> tuple[Polynomial, Polynomial]:
 
 
 def _tanh(self: Tensor) -> Tensor:
-    """Within four units of the last place, in a quarter of the library function's time."""
+    """Within four units of the last place, in a third of the library function's time."""
     if not self.is_cpu or self.dtype == torch.float64:
         return self.tanh()
-    x = _wide(self).clamp(-_TANH_IS_ONE, _TANH_IS_ONE)
+    x = widened(self).clamp(-_TANH_IS_ONE, _TANH_IS_ONE)
     square = x * x
     above, below = (
         reduce(lambda total, c: total * square + c, each.coef[::-1].tolist())
@@ -79,12 +76,12 @@ def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
     is_of_rows = dims == list(range(len(dims))) and 0 < len(dims) < self.dim()
     if not (self.is_cpu and is_of_rows and block and self.is_floating_point() and dtype is None):
         return aten.sum.dim_IntList(self, dim, keepdim, dtype=dtype)
-    return _wide(self).reshape(rows // block, block, -1).sum(1).sum(0)
+    return widened(self).reshape(rows // block, block, -1).sum(1).sum(0)
 
 
 def _safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A row that is masked out gives zeros."""
-    x = _wide(self.to(dtype or self.dtype))
+    x = widened(self.to(dtype or self.dtype))
     top = x.amax(dim, keepdim=True)
     is_empty = top == -math.inf
     weights = (x - torch.where(is_empty, 0, top)).exp()
@@ -101,12 +98,12 @@ def _cross_entropy_backward(
     total_weight: Tensor,
 ) -> Tensor:
     counts = target.long() != ignore_index
-    scale = _wide(grad) / total_weight if reduction == MEAN else _wide(grad)
+    scale = widened(grad) / total_weight if reduction == MEAN else widened(grad)
     scale = scale if reduction == NO_REDUCTION else scale.reshape(())
     if weight is not None:
         scale = scale * weight[torch.where(counts, target.long(), 0)]
     classes = torch.arange(log_probs.shape[1], dtype=torch.int32, device=target.device)
-    chances = _wide(log_probs).exp()
+    chances = widened(log_probs).exp()
     errors = torch.where(classes == target.int()[:, None], chances - 1, chances)
     return errors * torch.where(counts, scale, 0)[:, None]
 

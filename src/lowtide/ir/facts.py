@@ -35,6 +35,10 @@ def _input_unless_weight_gradient(args: Arguments) -> tuple[str, ...]:
 
 _declare("_unsafe_view unsafe_split unsafe_split_with_sizes", view_of="self")
 _declare(
+    "view.default _unsafe_view t transpose.int permute expand squeeze unsqueeze alias detach",
+    restrides=True,
+)
+_declare(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats "
     "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
     writes=_running_statistics,

@@ -48,6 +48,8 @@ class Operator:
 
     view_of: str | None = None
     """The slot whose storage all results share."""
+    restrides: bool = False
+    """A view that has its operand's first element, under other sizes and strides."""
     writes: Slots = ()
     shape_only: Slots = ()
     """Slots read for their type alone. A written one is overwritten whole."""

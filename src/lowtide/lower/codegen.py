@@ -5,6 +5,8 @@ from __future__ import annotations
 import keyword
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -37,15 +39,21 @@ def generate(
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
     writer, gaps, unwatched = _Writer(storage, find_nan), Gaps(resident or 0), 0
+    if resident and graph.size.sum() > STRIDE:
+        writer.call(gaps.begin)
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
         if resident and not in_place:
             new = int(graph.workspace[node]) + sum(value.type.nbytes for value in op.defined)
             if (unwatched := unwatched + new) > STRIDE:
-                writer.call(gaps, max(int(life.memory[step]) - new, 0), new)
+                writer.call(gaps.watch, max(int(life.memory[step]) - new, 0), new)
                 unwatched = 0
         writer.run(op, graph.overwritten[op] if in_place else None, dying[step])
     return writer.finish()
+
+
+def _only_restrides(view: Op) -> bool:
+    return view.operator.restrides and not view.operands[0].type.is_sparse
 
 
 class _Writer:
@@ -100,8 +108,9 @@ class _Writer:
             self._at_hand.difference_update(freed)
             self._line(f"del {self._list(freed)}", op)
 
-    def call(self, function: object, *numbers: int) -> None:
-        self._line(f"{self._constant(function)}{numbers}", None)
+    def call(self, function: Callable[..., None], *numbers: int) -> None:
+        name = function.__qualname__.replace(".", "_")
+        self._line(f"{self._constant(function, name)}{numbers}", None)
 
     def _look_for_nan(self, op: Op) -> None:
         written = values_in(op.args[slot] for slot in op.operator.written_slots(op.args))
@@ -113,19 +122,30 @@ class _Writer:
                 self._line(f"refuse_nan({self._names[value]})", op)
 
     def _make_views(self, value: Value) -> None:
-        for view in self._storage.view_chain(value, self._at_hand):
-            (result,) = view.results
-            self._line(f"{self._target(result)} = {self._call(view, {})}", view)
-            self._at_hand.update(view.defined)
-            self._views[self._storage.roots[value]] += view.defined
+        """A run of views that move no first element takes one call."""
+        chain = self._storage.view_chain(value, self._at_hand)
+        for is_one_call, run in groupby(chain, _only_restrides):
+            views = list(run)
+            if is_one_call:
+                base, kind = self._names[views[0].operands[0]], views[-1].defined[0].type
+                calls = {views[-1]: f"{base}.as_strided({kind.shape}, {kind.strides})"}
+            else:
+                calls = {view: self._call(view, {}) for view in views}
+            for view, call in calls.items():
+                self._line(f"{self._target(view.results[0])} = {call}", view)
+                self._at_hand.update(view.defined)
+                self._views[self._storage.roots[value]] += view.defined
 
     def _kernel(self, op: Op, reused: Value | None) -> None:
         operator = op.operator
         unread, written = operator.shape_slots(op.args), operator.written_slots(op.args)
         new = op.results[: sum(slot is None for slot in operator.returned_slots)]
         spelled = {slot: f"stand_in({self._constant(op.args[slot].type)})" for slot in unread}
+        resized = []
         for slot, result in zip(written, op.results[len(new) :]):
             for old, value in zip(values_in([op.args[slot]]), values_in([result])):
+                if value.type != old.type:
+                    resized.append(value)
                 if slot in unread:
                     source = f"{self._constant(old.type)}.empty()"
                 elif old is reused:
@@ -146,7 +166,7 @@ class _Writer:
         self._line(call if target == "_" else f"{target} = {call}", op)
         if target != "_" and "_" in target:
             self._line("del _", op)
-        for value in unchecked:
+        for value in (*unchecked, *resized):
             if value in self._used:
                 self._line(f"{self._names[value]} = {self._checked(self._names[value], value)}", op)
 

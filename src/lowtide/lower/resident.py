@@ -22,12 +22,21 @@ class Gaps:
     """One for each compiled step, which has `room` bytes."""
 
     def __init__(self, room: int) -> None:
-        self._room, self._limit = room, -math.inf
+        self._room, self._limit, self._foreseen = room, -math.inf, 0
 
-    def __call__(self, live: int, coming: int) -> None:
-        if _trim and _resident() + coming > self._limit:
+    def begin(self) -> None:
+        """What the process grew by between two steps is not theirs to return."""
+        if _trim:
+            self._limit += max(_resident() - self._foreseen, 0)
+
+    def watch(self, live: int, coming: int) -> None:
+        if not _trim:
+            return
+        if (resident := _resident()) + coming > self._limit:
             _trim(0)
-            self._limit = _resident() - live + self._room + _SLACK
+            resident = _resident()
+            self._limit = resident - live + self._room + _SLACK
+        self._foreseen = resident + coming + STRIDE
 
 
 def _resident() -> int:

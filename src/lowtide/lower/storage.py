@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.cost import Cost
-from lowtide.cost.estimate import allocated
+from lowtide.cost.estimate import Rates, allocated, likely
 from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
@@ -72,6 +72,10 @@ class StorageGraph:
             chain.append(op := self.views[value])
             value = op.args[op.operator.view_of or ""]
         return chain[::-1]
+
+    def estimated(self, rates: Rates | None = None) -> StepGraph:
+        """With costs to compare programs by, on which no plan that runs may rest."""
+        return self.graph([likely(op, rates) for op in self.nodes])
 
     def graph(self, costs: Sequence[Cost]) -> StepGraph:
         reads = [[self.roots[value] for value in op.data_operands] for op in self.nodes]

@@ -82,13 +82,13 @@ def _decomposition(kind: str, name: str) -> Callable[[Decomposition], Decomposit
     return register
 
 
-def _wide(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     """Half precision is computed in float32, as the kernels do."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
-    return _wide(x) - x.amax(dim, keepdim=True).detach() if x.numel() else _wide(x)
+    return widened(x) - x.amax(dim, keepdim=True).detach() if x.numel() else widened(x)
 
 
 def _normalised(x: Tensor, dim: int) -> Tensor:
@@ -115,7 +115,7 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> list[Tensor]:
 
 
 def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
-    mean = _wide(x).mean(dims, keepdim=True)
+    mean = widened(x).mean(dims, keepdim=True)
     return mean, (x - mean).square().mean(dims, keepdim=True)
 
 
@@ -139,8 +139,8 @@ def _layer_norm(
 
 @_decomposition("rms_norm", "aten._fused_rms_norm")
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> list[Tensor]:
-    eps = torch.finfo(_wide(x).dtype).eps if eps is None else eps
-    scale = (_wide(x).square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    eps = torch.finfo(widened(x).dtype).eps if eps is None else eps
+    scale = (widened(x).square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
     return [_affine(x * scale, weight, None, list(shape)), scale]
 
 
@@ -168,7 +168,7 @@ def _batch_norm(
 ) -> list[Tensor]:
     shape = _per_channel(x)
     if not training:
-        scale = (_wide(variances) + eps).rsqrt()
+        scale = (widened(variances) + eps).rsqrt()
         normal = (x - means.view(shape)) * scale.view(shape)
         statistics = [means, scale] if x.is_cuda else [x.new_empty(0)] * 2
         return [_affine(normal, weight, bias, shape), *statistics]
@@ -183,7 +183,7 @@ def _batch_norm(
 
 @_decomposition("gelu", "aten.gelu")
 def _gelu(x: Tensor, approximate: str) -> list[Tensor]:
-    x = _wide(x)
+    x = widened(x)
     if approximate == "tanh":
         return [0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())]
     return [0.5 * x * (1 + (x * math.sqrt(0.5)).erf())]
@@ -191,7 +191,7 @@ def _gelu(x: Tensor, approximate: str) -> list[Tensor]:
 
 @_decomposition("silu", "aten.silu")
 def _silu(x: Tensor) -> list[Tensor]:
-    return [_wide(x) * _wide(x).sigmoid()]
+    return [widened(x) * widened(x).sigmoid()]
 
 
 @_decomposition("dropout", "aten.native_dropout")
@@ -207,7 +207,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor] | None:
 def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> list[Tensor]:
     counts = target.long() != ignored
     classes, axis = torch.where(counts, target, 0).long(), min(1, x.dim() - 1)
-    picked = _wide(x.gather(axis, classes.unsqueeze(axis)).squeeze(axis))
+    picked = widened(x.gather(axis, classes.unsqueeze(axis)).squeeze(axis))
     weights = (counts if weight is None else weight.take(classes) * counts).to(picked.dtype)
     losses, total = torch.where(counts, -picked * weights, 0), weights.sum()
     if reduction == 0:

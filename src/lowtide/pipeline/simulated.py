@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from lowtide.cost.estimate import likely
 from lowtide.driver.loss import default_loss
 from lowtide.driver.options import Options
 from lowtide.errors import ArgumentError
@@ -75,5 +74,4 @@ class _World:
         return [(self._device_bytes, self._device_bytes)] * len(self.grid[0])
 
     def price(self, batch: Batch, room: float, hurry: bool) -> Price:
-        rates = self._hardware.rates
-        return lambda _, form: form.storage.graph([likely(op, rates) for op in form.storage.nodes])
+        return lambda _, form: form.storage.estimated(self._hardware.rates)

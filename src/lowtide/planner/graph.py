@@ -59,11 +59,12 @@ class Graph:
     @cached_property
     def structure(self) -> bytes:
         """Equal for graphs that have the same valid schedules."""
-        return _digest(self.first_write, self.first_read, self.read, self.once, self.awaited)
+        edges = (self.first_write, self.first_read, self.read, self.waiter, self.awaited)
+        return _digest(*edges, self.once)
 
     @cached_property
     def identity(self) -> bytes:
-        numbers = (self.cost, self.workspace, self.size, self.kept, self.overwrites)
+        numbers = (self.cost, self.workspace, self.size, self.kept, self.overwrites, self.slice)
         return self.structure + _digest(*numbers)
 
     @cached_property
