@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lowtide
+from lowtide.lower import resident
 from benchmarks.meter import MIB, peak_bytes
 from lowtide.cost.estimate import estimate
 from lowtide.ir.types import CPU
@@ -104,13 +105,23 @@ def test_a_kernels_error_names_the_users_line():
 
 
 def test_an_unfused_step_returns_the_gaps_that_outgrow_its_budget(monkeypatch):
-    from lowtide.lower import resident
-
-    sizes, trims = iter([500, 500, 590, 700, 540, 540]), []
-    monkeypatch.setattr(resident, "_resident", lambda: next(sizes) << 20)
+    trims, gaps = [], resident.Gaps(100 << 20)
     monkeypatch.setattr(resident, "_trim", trims.append)
-    gaps = resident.Gaps(100 << 20)
-    counts = [gaps(live << 20, 8 << 20) or len(trims) for live in (0, 50, 40, 40)]
-    assert counts == [1, 1, 2, 2]
-    step = lowtide.train_step(torch.nn.Linear(8, 1024), loss=torch.sum, fuse=False)
-    assert "Gaps" in step.prepare(torch.ones(4096, 8)).code
+
+    def step(*sizes):
+        before = len(trims)
+        for at, size in enumerate(sizes):
+            monkeypatch.setattr(
+                resident,
+                "_resident",
+                lambda size=size, count=len(trims): (size if len(trims) == count else 500) << 20,
+            )
+            gaps.watch(0, 8 << 20) if at else gaps.begin()
+        return len(trims) - before
+
+    assert step(520, 520, 590, 700, 600) == 2
+    assert [step(630, 600) + step(600, 620, 600) for _ in range(20)] == [0] * 20
+    assert step(600, 640, 600) == 1, "small growth between steps must not add up"
+    assert step(900, 850, 700) == 0
+    model = lowtide.train_step(torch.nn.Linear(8, 1024), loss=torch.sum, fuse=False)
+    assert "Gaps_watch" in model.prepare(torch.ones(4096, 8)).code

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._dynamo  # Every recording needs it, and would import it while holding a lock.
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload

@@ -19,23 +19,24 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 class Gaps:
-    """One for each compiled step, which has `room` bytes."""
+    """One for each compiled step, which has `room` bytes on top of the rest of the process."""
 
     def __init__(self, room: int) -> None:
-        self._room, self._limit, self._foreseen = room, -math.inf, 0
+        self._room = room + _SLACK
+        self._rest = self._most_rest = self._foreseen = -math.inf
 
     def begin(self) -> None:
-        """What the process grew by between two steps is not theirs to return."""
-        if _trim:
-            self._limit += max(_resident() - self._foreseen, 0)
+        """Pages that other work takes between two steps are not worth returning."""
+        if _trim and self._foreseen > 0:
+            self._most_rest = max(self._most_rest, self._rest + _resident() - self._foreseen)
 
     def watch(self, live: int, coming: int) -> None:
         if not _trim:
             return
-        if (resident := _resident()) + coming > self._limit:
+        if (resident := _resident()) + coming > max(self._rest, self._most_rest) + self._room:
             _trim(0)
             resident = _resident()
-            self._limit = resident - live + self._room + _SLACK
+            self._rest = resident - live
         self._foreseen = resident + coming + STRIDE
 
 
