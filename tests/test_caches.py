@@ -5,6 +5,7 @@ from oracle import Sandwich, features
 
 import lowtide
 from lowtide import disk
+from lowtide.driver import scheduler, variants
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +53,22 @@ def test_a_step_needs_no_folder_that_it_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "file/cache"))
     model, x = Sandwich(), features()
     assert lowtide.train_step(model)(x) == model(x)
+
+
+def test_a_new_process_takes_the_plan_that_this_code_found(monkeypatch):
+    def plan():
+        scheduler._frontiers.clear()
+        return lowtide.train_step(Sandwich(), "20%").prepare(features(4096))
+
+    def refuse(*_):
+        raise AssertionError("searched again")
+
+    monkeypatch.setattr(disk, "_SECONDS_WORTH_A_FILE", 0)
+    first = plan()
+    assert first._details.split and first._details.recomputed
+    monkeypatch.setattr(scheduler, "frontier", refuse)
+    monkeypatch.setattr(variants.Variants, "_rank", refuse)
+    assert plan().code == first.code
+    monkeypatch.setattr(disk, "_own_code", lambda: "another release")
+    with pytest.raises(AssertionError, match="searched again"):
+        plan()

@@ -1,5 +1,6 @@
 import logging
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
 from lowtide import _torch
 from lowtide.driver import fusing
-from lowtide.fuse import building, kernels, members
+from lowtide.fuse import building, curves, kernels
 from lowtide.passes import twister
 
 
@@ -147,7 +148,7 @@ def test_a_pipeline_s_stages_are_fused():
 def test_tanh_is_within_four_units_of_the_last_place():
     x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 3, 999)])
     x = torch.cat([x, torch.tensor([math.nan, math.inf, -math.inf])])
-    assert_close(members._tanh(x), x.double().tanh().float(), rtol=2**-21, atol=0, equal_nan=True)
+    assert_close(curves.tanh(x), x.double().tanh().float(), rtol=2**-21, atol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(not twister.matches_aten(), reason="this build of PyTorch draws otherwise")
@@ -161,3 +162,37 @@ def test_bits_are_drawn_as_aten_draws_them(p):
         mask = torch.empty(count, 8).bernoulli_(p, generator=theirs)
         assert torch.equal(mask @ 2.0 ** torch.arange(8), bits.float())
         assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+def test_gelu_and_its_slope_are_as_close_as_aten_s():
+    x = torch.cat([torch.linspace(-12, 12, 200_000), torch.logspace(-30, 30, 999)])
+    exact = x.double().requires_grad_()
+    (slope,) = torch.autograd.grad(F.gelu(exact).sum(), exact)
+    assert ((curves.gelu(x) - F.gelu(exact)) / x).abs().max() < 3e-7
+    assert (curves.gelu_backward(torch.ones(()), x) - slope).abs().max() < 5e-7
+    assert curves.gelu(-x[-1]) == 0 and curves.gelu(torch.tensor(math.nan)).isnan()
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_size": 1},
+        {"kernel_size": 1, "stride": 2, "bias": False},
+        {"kernel_size": 3, "padding": 1, "stride": 2},
+        {"kernel_size": (2, 3), "padding": (0, 2), "stride": (3, 1), "dilation": (1, 2)},
+        {"kernel_size": (7, 1), "padding": "valid"},
+    ],
+)
+def test_filter_gradients_as_products_equal_eager(interpreted, monkeypatch, geometry):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+
+    class Network(nn.Conv2d):
+        def forward(self, x):
+            return energy(super().forward(x))
+
+    def batch():
+        return [torch.randn(2, 128, 7, 6, requires_grad=True)]
+
+    build = partial(Network, 128, 136, **geometry)
+    assert_like_eager(build, batch, fuse=True, memory="1GiB")
+    assert "aten_mm" in lowtide.train_step(build(), fuse=True).prepare(*batch()).code

@@ -8,11 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import lowtide
-from lowtide.lower import resident
 from benchmarks.meter import MIB, peak_bytes
 from lowtide.cost.estimate import estimate
 from lowtide.ir.types import CPU
-from lowtide.lower import StorageGraph
+from lowtide.lower import StorageGraph, resident
 
 
 def planner_view(program):
@@ -111,11 +110,8 @@ def test_an_unfused_step_returns_the_gaps_that_outgrow_its_budget(monkeypatch):
     def step(*sizes):
         before = len(trims)
         for at, size in enumerate(sizes):
-            monkeypatch.setattr(
-                resident,
-                "_resident",
-                lambda size=size, count=len(trims): (size if len(trims) == count else 500) << 20,
-            )
+            readings = iter([size << 20, 500 << 20])  # The second follows a trim.
+            monkeypatch.setattr(resident, "_resident", readings.__next__)
             gaps.watch(0, 8 << 20) if at else gaps.begin()
         return len(trims) - before
 

@@ -29,7 +29,7 @@ class Fusing:
     _has_failed = False
 
     def __init__(self, mode: bool | str) -> None:
-        self._mode = mode
+        self._mode, self.is_on = mode, bool(mode)
         self._shapes: BoundedCache[tuple[float, float]] = BoundedCache(4096)
         """The estimated time of one forward, and of those that are left to run unfused."""
         self._is_first = True
@@ -38,7 +38,7 @@ class Fusing:
         """The `least_gain`s to try until one fits, with None for no fusion. Counts one step."""
         if self._mode is True:
             return [0.0]
-        if not self._mode:
+        if not self.is_on:
             return [None]
         key = hash(shape)
         seconds, left = self._shapes.get(key) or self._new_shape(forwards)

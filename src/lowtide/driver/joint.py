@@ -13,7 +13,7 @@ from lowtide.fuse import channels_last, filter_gradients_as_products, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
 from lowtide.passes.marked import recompute_marked
-from lowtide.split import WHOLE, Split, split_forward
+from lowtide.split import WHOLE, Split, narrow, split_forward
 from lowtide.split.order import interleave
 from lowtide.split.recipe import Piece
 from lowtide.split.slabs import in_slabs
@@ -58,6 +58,10 @@ class Job:
         outputs = (*forward.outputs, *forward.writes.values(), *self.transient, *self.targets)
         return keeps.draw_masks_as_bits(Program(forward.inputs, forward.ops, outputs).pruned())
 
+    @cached_property
+    def narrowed(self) -> Program:
+        return narrow(self.needed, [receiver.value for receiver in self.receivers])
+
     def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
         """`program` gives the gradients of the `reached` receivers."""
         return program if split == WHOLE else accumulate_in_place(program)
@@ -80,7 +84,8 @@ class Joint(NamedTuple):
 def build(job: Job, split: Split, compact: bool, least_gain: float | None) -> Joint:
     """`least_gain` is that of `fuse`, or None for no fusion."""
     wrt = [receiver.value for receiver in job.receivers]
-    forward, pieces = (job.needed, []) if split == WHOLE else split_forward(job.needed, split, wrt)
+    forward = job.needed if least_gain is None else job.narrowed
+    forward, pieces = (forward, []) if split == WHOLE else split_forward(forward, split, wrt)
     if least_gain is not None:
         forward = channels_last(forward, wrt)
     program, reached = _differentiate(job, forward, wrt)

@@ -18,7 +18,7 @@ from lowtide.ir import Op, Operator, Program, TensorType, Value
 from lowtide.ir.program import map_values
 from lowtide.passes.bits import unpack_bits
 
-_VERSION = 3
+_VERSION = 4
 """Changes with the spelling of any member, and with Inductor's settings."""
 _NAMED_OPS = 4
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
-from numpy.polynomial import Polynomial
 from torch import Tensor
 
+from lowtide.fuse import curves
 from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
@@ -30,7 +29,6 @@ _DTYPES = {
     torch.uint8,
 }
 _BLOCK_ROWS = (16, 64)
-_TANH_IS_ONE, _TANH_DEPTH = 8.0, 13
 
 
 class Member(NamedTuple):
@@ -38,34 +36,13 @@ class Member(NamedTuple):
     """Takes the op's arguments by name. None for the op itself."""
     reduces: bool = False
     passes: int = 1
-    """How often ATen's kernel goes over its operands."""
+    """The time of ATen's kernel, in passes over its operands."""
     keeps_rows: bool = False
     """It holds a row between two passes. Behind a broadcast, Inductor would hold all rows."""
 
 
 def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
     return self.to(dtype or self.dtype)
-
-
-def _lambert(depth: int) -> tuple[Polynomial, Polynomial]:
-    """tanh(x) / x as a ratio of polynomials in x squared, from its continued fraction."""
-    above, below = Polynomial([1.0]), Polynomial([2.0 * depth + 1])
-    for odd in range(2 * depth - 1, 0, -2):
-        above, below = below, odd * below + Polynomial([0, 1]) * above
-    return above / below.coef[0], below / below.coef[0]
-
-
-def _tanh(self: Tensor) -> Tensor:
-    """Within four units of the last place, in a third of the library function's time."""
-    if not self.is_cpu or self.dtype == torch.float64:
-        return self.tanh()
-    x = widened(self).clamp(-_TANH_IS_ONE, _TANH_IS_ONE)
-    square = x * x
-    above, below = (
-        reduce(lambda total, c: total * square + c, each.coef[::-1].tolist())
-        for each in _lambert(_TANH_DEPTH)
-    )
-    return torch.where(x.abs() == _TANH_IS_ONE, x / _TANH_IS_ONE, (x * above / below).clamp(-1, 1))
 
 
 def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -121,17 +98,19 @@ _MEMBERS = {
     **_members(
         "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
         "div.Tensor div.Scalar "
-        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu gelu silu "
+        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu silu "
         "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
         "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
-        "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward gelu_backward "
+        "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward "
         "silu_backward tanh_backward sigmoid_backward leaky_relu_backward hardtanh_backward "
         "hardswish_backward hardsigmoid_backward native_dropout_backward full scalar_tensor "
         "slice_backward cat",
         Member(),
     ),
     **_members("_to_copy clone", Member(_cast)),
-    **_members("tanh", Member(_tanh)),
+    **_members("tanh", Member(curves.tanh)),
+    **_members("gelu", Member(curves.gelu, passes=2)),
+    **_members("gelu_backward", Member(curves.gelu_backward, passes=2)),
     **_members(
         "mean.dim amax _log_softmax _softmax_backward_data _log_softmax_backward_data",
         Member(reduces=True),

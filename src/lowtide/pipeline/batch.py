@@ -173,8 +173,8 @@ class Batch:
         trained = tuple(recording.receivers) if torch.is_grad_enabled() else ()
         roles = (trained, arguments, tuple(recording.generator_ends.values()))
         key: Hashable = (bare.key((tuple(weights), *roles)), tuple(weights.values()), self._is_part)
-        forwards = self._model.forwards
-        return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles, self._is_part))
+        forwards, flags = self._model.forwards, (self._is_part, self._model.compiler.fusing.is_on)
+        return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles, *flags))
 
     def _terms(self, part: Part) -> list[weighting.Term]:
         assert part.forward.terms

@@ -19,6 +19,7 @@ from lowtide.ir.program import map_values
 from lowtide.pipeline.batch_axis import BatchAxis
 from lowtide.pipeline.streams import with_streams
 from lowtide.pipeline.weighting import terms_of, without_zero_divisors
+from lowtide.split import narrow
 from lowtide.split.cuts import Cut
 from lowtide.split.prepare import prepare
 from lowtide.split.tiles import piece_of, reshape, shares
@@ -58,8 +59,13 @@ class Forward:
         arguments: Sequence[Value],
         generator_ends: Sequence[Value],
         is_part: bool,
+        narrows: bool,
     ) -> None:
-        """It `is_part` if its loss is weighted with those of other recordings."""
+        """It `is_part` if its loss is weighted with those of other recordings.
+
+        If it `narrows`, it does so before it is cut, so that the stages' costs are known.
+        """
+        self._narrows = narrows
         self._weights, self._trained, self._arguments = weights, trained, arguments
         program, self.roots, root_of = with_streams(program)
         self._program = program = program.pruned()
@@ -178,6 +184,7 @@ class Forward:
 
     def _body(self, program: Program, extra: Sequence[Value], joins: tuple[Join, ...]) -> Body:
         program = replace(program, inputs=(*program.inputs, *extra))
+        program = narrow(program, self._trained) if self._narrows else program
         return Body(program, joins, self._weights, self._trained)
 
 

@@ -69,7 +69,7 @@ class Profile:
             weights = len(wanted) > len(inner) and is_heavy
             inputs = min(len(inner), 2.5) if is_heavy else min(len(wanted), 1.5)
             seconds[at] = forward * np.array([1, inputs, weights])
-            if wanted and op.operator.affine != "in all":
+            if wanted and op.operator.affine != "in all" and not op.operator.view_of:
                 is_product = is_heavy or op.operator.affine
                 kept = {roots[v] for v in op.operands if wanted != [v] or not is_product} - counted
                 saved[at] = sum(value.type.nbytes for value in kept if value in backbone.position)

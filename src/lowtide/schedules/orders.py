@@ -95,6 +95,6 @@ SCHEDULES = {
     "eager1f1b": Recipe(_twice_ahead),
     "zbh1": Recipe(_late_weights, "FBW"),
     "vpp": Recipe(_twice_ahead, chunks=None),
-    "vhalf": Recipe(_faster_v(v_shape.tight, lambda ranks: ranks + 2), "FBW", chunks=2, is_v=True),
     "zbv": Recipe(_faster_v(v_shape.even, lambda ranks: 2 * ranks), "FBW", chunks=2, is_v=True),
+    "vhalf": Recipe(_faster_v(v_shape.tight, lambda ranks: ranks + 2), "FBW", chunks=2, is_v=True),
 }
