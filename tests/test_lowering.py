@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import features, operators
+from oracle import Sandwich, assert_like_eager, features, operators
 from torch import nn
 from torch.testing import assert_close
 
@@ -121,3 +121,17 @@ def test_an_unfused_step_returns_the_gaps_that_outgrow_its_budget(monkeypatch):
     assert step(900, 850, 700) == 0
     model = lowtide.train_step(torch.nn.Linear(8, 1024), loss=torch.sum, fuse=False)
     assert "Gaps_watch" in model.prepare(torch.ones(4096, 8)).code
+
+
+def test_a_hook_may_give_a_weight_other_strides():
+    def middle(self, h):
+        def turn(_):
+            self.square.data = self.square.data.t().contiguous().t()
+
+        (h := h @ self.square).register_hook(turn)
+        return h
+
+    def build():
+        return Sandwich(middle, square=torch.nn.Parameter(torch.randn(16, 16) / 4))
+
+    assert_like_eager(build, memory="1GiB")

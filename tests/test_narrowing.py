@@ -79,6 +79,7 @@ PICKS = (
     lambda h: h[1].t().contiguous().t(),
     lambda h: h[:, 2, None].expand(-1, 3, -1),
     lambda h: h[:, 0] + h[:, 1],
+    lambda h: h[:, :, None].expand(-1, -1, 3, -1)[:, 0].repeat(1, 2, 1),
     lambda h: h[..., 5, None] * torch.ones(WIDTH),
     lambda h: h[:, 4].as_strided((2, WIDTH), (TOKENS * WIDTH, 1)) if h.is_contiguous() else h,
 )
@@ -104,8 +105,14 @@ def sequences(count=4):
 @pytest.mark.parametrize("seed", range(3 * len(LAYERS)))
 def test_narrowed_steps_equal_eager(seed):
     chance = random.Random(seed)
-    moves, pick = [*chance.choices(LAYERS, k=2), LAYERS[seed % len(LAYERS)]], chance.choice(PICKS)
+    moves = [*chance.choices(LAYERS, k=2), LAYERS[seed % len(LAYERS)]]
+    pick = PICKS[seed // 2 % len(PICKS)]
     assert_like_eager(lambda: Classifier(moves, pick), sequences, steps=2, memory="100%")
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_each_pick_equals_eager(pick):
+    assert_like_eager(lambda: Classifier(LAYERS[:1], pick), sequences, steps=1, memory="100%")
 
 
 def test_the_last_block_works_on_one_token():

@@ -29,10 +29,10 @@ def write_back(target: Tensor, contents: Tensor) -> None:
     _write_backs.put(_torch.storage_id(target), next(_write_back_numbers))
 
 
-def stamp(tensor: Tensor) -> tuple[int, int, int | None]:
+def stamp(tensor: Tensor) -> tuple[object, ...]:
     """Differs once the tensor's contents may have changed."""
     storage = _torch.storage_id(tensor)
-    return _torch.version(tensor), storage, _write_backs.get(storage)
+    return _torch.version(tensor), storage, tensor.stride(), _write_backs.get(storage)
 
 
 class Execution:
@@ -40,7 +40,9 @@ class Execution:
         self, compiled: Compiled, inputs: Sequence[Tensor], callbacks: Sequence[Callback]
     ) -> None:
         self.compiled = compiled
-        self._run = Run(compiled.code, inputs)
+        # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
+        with _torch.no_torch_function():
+            self._run = Run(compiled.code, [tensor.detach() for tensor in inputs])
         self._callbacks = callbacks
         self._answer: Sequence[Tensor | None] | None = None
         self._gradients: dict[int, Tensor] = {}

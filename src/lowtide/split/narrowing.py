@@ -51,6 +51,8 @@ def _picked(op: Op) -> _Part | None:
     """What `op` reads of its operand, if that is half at the most."""
     if op.operator not in (_SELECT, _SLICE) or op.operator in registered_rules:
         return None
+    if op.defined[0].type.overlaps:  # No copy can have its strides.
+        return None
     shape = op.args["self"].type.shape
     dim = op.arg("dim") % len(shape)
     every = range(shape[dim])
