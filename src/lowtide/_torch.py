@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -270,6 +271,12 @@ _INDUCTOR_SETTINGS = {
     "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.
     "deterministic": True,
 }
+
+
+def import_inductor() -> None:
+    """What its modules import. Two threads that did so at once could meet a partial module."""
+    for name in ("codecache", "async_compile", "select_algorithm"):
+        importlib.import_module(f"torch._inductor.{name}")
 
 
 def inductor_source(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from lowtide import _torch, disk
 from lowtide.cost.store import machine
@@ -38,18 +38,22 @@ def build_kernels(ops: Iterable[Op]) -> None:
 
 def _build(kernels: list[Kernel]) -> None:
     """Inductor writes one kernel's text at a time, while compilers work on the earlier ones."""
+    loadings: list[Future[None]] = []
     with (
         progress("compiling fused kernels", len(kernels)) as advance,
         ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="lowtide-compile") as pool,
     ):
 
         def load(kernel: Kernel, source: str) -> None:
+            if kernel is not kernels[0]:
+                loadings[0].result()  # It sets Inductor up, which is not safe in two threads.
             kernel.compiled = _torch.load_inductor_source(source)
             advance()
 
-        first, *others = kernels
-        load(first, _source(first))  # Inductor sets itself up, which is not safe in two threads.
-        for loading in [pool.submit(load, kernel, _source(kernel)) for kernel in others]:
+        _torch.import_inductor()
+        for kernel in kernels:
+            loadings.append(pool.submit(load, kernel, _source(kernel)))
+        for loading in loadings:
             loading.result()
 
 

@@ -19,15 +19,10 @@ from lowtide.passes.lean import cross_entropy_backward
 from lowtide.split.axes import is_reshape
 
 aten = torch.ops.aten
-_DTYPES = {
-    torch.float64,
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.int64,
-    torch.bool,
-    torch.uint8,
-}
+_HALVES = {torch.bfloat16, torch.float16}
+_DTYPES = {torch.float64, torch.float32, *_HALVES, torch.int64, torch.bool, torch.uint8}
+_SKIPS_ROUNDING = torch.__version__ < "2.13"
+"""Inductor's C++ then keeps in float32 what a model rounds to half precision."""
 _BLOCK_ROWS = (16, 64)
 
 
@@ -143,6 +138,8 @@ def member_of(op: Op) -> Member | None:
     if member is None or op.origin.region or len(op.operands) > 4:
         return None
     kinds = [value.type for value in (*op.operands, *op.defined)]
+    if _SKIPS_ROUNDING and kinds[-1].device.type == "cpu" and kinds[-1].dtype in _HALVES:
+        return None
     return member if all(_is_plain(k) and k.device == kinds[0].device for k in kinds) else None
 
 
