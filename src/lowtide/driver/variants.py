@@ -133,10 +133,10 @@ class Variants:
         """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
         if self.plain.peak <= room:
             return [WHOLE]
-        identity = (self._identity, room, self._ops_left)
-        return [
-            Split(*each) for each in disk.remembered("splits", identity, lambda: self._rank(room))
-        ]
+        if self._ops_left < math.inf:  # What is tried here counts against later tries.
+            return self._rank(room)
+        rows = disk.remembered("splits", (self._identity, room), lambda: self._rank(room))
+        return [Split(*row) for row in rows]
 
     @cached_property
     def _identity(self) -> str:
