@@ -196,3 +196,25 @@ def test_filter_gradients_as_products_equal_eager(interpreted, monkeypatch, geom
     build = partial(Network, 128, 136, **geometry)
     assert_like_eager(build, batch, fuse=True, memory="1GiB")
     assert "aten_mm" in lowtide.train_step(build(), fuse=True).prepare(*batch()).code
+
+
+@pytest.mark.parametrize(
+    ("tokens", "key_heads", "threads"), [(384, 6, 1), (450, 3, 2), (1100, 2, 2)]
+)
+def test_causal_attention_in_blocks_equals_eager(
+    interpreted, monkeypatch, tokens, key_heads, threads
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+    class Causal(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x).unflatten(-1, (-1, 8)).transpose(1, 2)
+            q, k, v = heads.split([6, key_heads, key_heads], 1)
+            seen = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=2, enable_gqa=True)
+            return energy(seen)
+
+    build, x = partial(Causal, 8, 8 * (6 + 2 * key_heads)), torch.randn(1, tokens, 8)
+    assert_like_eager(build, lambda: [x], fuse=True, memory="1GiB")
+    step = lowtide.train_step(build(), fuse=True)
+    assert "causal_attention_backward" in step.prepare(x).code
+    assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
