@@ -5,11 +5,12 @@ import time
 
 import pytest
 import torch
-from oracle import Sandwich, features, state_of
+from oracle import Sandwich, assert_like_eager, features, mlp, state_of
 from torch import nn
 from torch.testing import assert_close
 
 import lowtide
+from benchmarks.meter import peak_bytes
 from lowtide import progress
 from lowtide.autodiff.templates import registered_rules
 
@@ -89,3 +90,32 @@ def test_only_a_long_wait_on_a_terminal_shows(monkeypatch, is_terminal, seconds)
         == bool(screen.getvalue())
         == bool(is_terminal and seconds)
     )
+
+
+def labelled_and_read(self, h):
+    with torch.profiler.record_function("mine"):
+        return h * 2 if h.sum() > 0 else h
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_steps_run_under_a_profiler_that_records_shapes(static):
+    with torch.profiler.profile(record_shapes=True, with_stack=True) as profiler:
+        assert_like_eager(lambda: Sandwich(labelled_and_read), static=static)
+        layers = mlp()
+        whole, part = lowtide.compile(lambda x: ((h := layers(x)), h[1:]))(features())
+    assert_close(part, whole[1:])
+    assert "lowtide: recording" in {event.name for event in profiler.events()}
+
+
+def test_a_profiler_sees_the_kernels_that_ran_and_not_the_recorded_ones():
+    step = lowtide.train_step(Sandwich(lambda _, h: h.erf()))
+    step(features())
+    with torch.profiler.profile() as profiler:
+        step(features())
+    assert sum(event.name == "aten::erf" for event in profiler.events()) == 1
+
+
+def test_a_profiler_sees_the_memory_that_a_recording_takes():
+    model = Sandwich(lambda _, h: h * h.detach().repeat(512, 1).sin().sum().item())
+    step, x = lowtide.train_step(model), features()
+    assert peak_bytes(lambda: step.prepare(x)) >= 512 * x.nbytes

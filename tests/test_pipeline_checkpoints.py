@@ -106,3 +106,16 @@ def test_a_failed_save_leaves_the_last_one_and_bad_files_are_named(tmp_path):
     (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"version": 99}))
     dist.barrier()
     fails(step, tmp_path, "has version 99")
+
+
+@on_ranks(2)
+def test_a_profiler_that_records_shapes(tmp_path):
+    def loss(logits):
+        return logits.square().mean(), logits.mean()
+
+    model, (ids, _) = Language(), tokens()
+    with torch.profiler.profile(record_shapes=True):
+        assert_close(pipelined(model.logits, loss=loss)(ids), loss(model.logits(ids)))
+        train(tmp_path, 1)
+        with pytest.raises(lowtide.ArgumentError, match="Start profiling after"):
+            train(tmp_path, 1, resume=True)

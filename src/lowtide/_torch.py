@@ -133,7 +133,10 @@ def set_wrapper_geometry(wrapper: Tensor, shape: Any, strides: Any, offset: int)
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:
-    """Exchange all but the identity, attributes and class of two tensors."""
+    """Exchange all but the identity, attributes and class of two tensors.
+
+    Fails on a tensor that a profiled op has read: see `ops_unprofiled`.
+    """
     a._backward_hooks = b._backward_hooks = None
     _C._swap_tensor_impl(a, b)
 
@@ -241,6 +244,16 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 # Profiling
+
+
+@contextmanager
+def ops_unprofiled() -> Iterator[None]:
+    """A profiler that records shapes keeps weak references to operands. It still sees memory."""
+    _C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        _C._autograd._enable_record_function(True)
 
 
 def allocations(run: Callable[[], object], device: torch.device) -> list[int]:

@@ -25,6 +25,9 @@ from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record import Recording, record
 from lowtide.record.placeholder import make_real
 
+Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
+"""Gives the bases of the outputs their places in autograd's graph."""
+
 
 class Call:
     """Until `publish`, `recording.undo` leaves no trace of it."""
@@ -129,15 +132,8 @@ class Call:
             for value, tensor in self.recording.program.state.items()
         ]
 
-    def publish(
-        self,
-        execution: Execution,
-        attach: Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]],
-    ) -> None:
-        """Run the forward, carry out its writes, and make every escaped placeholder real.
-
-        `attach` gives the bases of the outputs their places in autograd's graph.
-        """
+    def publish(self, execution: Execution, attach: Attach) -> None:
+        """Run the forward, carry out its writes, and make every escaped placeholder real."""
         recording, program = self.recording, self.recording.program
         handed = iter(execution.forward())
         bases = {value: next(handed).detach() for value in self.outputs.bases}
@@ -146,7 +142,15 @@ class Call:
         with kernels.generator_lock:
             for generator in recording.generator_ends:
                 generator.set_state(next(handed))
+        with _torch.ops_unprofiled():
+            new_contents = self._make_escaped_real(bases, attach)
+        for rewritten, tensor in zip(recording.rewritten, new_contents):
+            if tensor.requires_grad:
+                rewritten.copy_(tensor)
 
+    def _make_escaped_real(self, bases: dict[Value, Tensor], attach: Attach) -> list[Tensor]:
+        """Returns the other outputs, which are what the rewritten arguments now hold."""
+        recording, program = self.recording, self.recording.program
         leaves = {id(tensor) for tensor in self.tensors}
         leaf_values = [
             v for v, tensor in zip(program.outputs, recording.escaped) if id(tensor) in leaves
@@ -163,6 +167,4 @@ class Call:
         for placeholder, tensor in zip(recording.escaped, tensors):
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
-        for rewritten, tensor in zip(recording.rewritten, tensors[len(recording.escaped) :]):
-            if tensor.requires_grad:
-                rewritten.copy_(tensor)
+        return tensors[len(recording.escaped) :]

@@ -83,9 +83,9 @@ class Results:
             for place, target in own.items():
                 write_back(target, self._written[place])
         first, *others = self._batch.parts[-1].returned
-        make_real(first, TensorType.of(first).packed().empty().fill_(loss))
+        make_real(first, TensorType.of(first).packed().empty().fill_(loss).detach())
         for position, placeholder in enumerate(others, 1):
-            make_real(placeholder, self._joined(position))
+            make_real(placeholder, self._joined(position).detach())
 
     def _joined(self, position: int) -> Tensor:
         micro_batches = self._batch.micro_batches

@@ -46,7 +46,14 @@ def _absent(kind: TensorType) -> Absent:
 def become(tensor: Tensor, other: Tensor) -> None:
     """Give `tensor` the contents of `other` wherever it is held, so that ties stay."""
     is_parameter = isinstance(tensor, nn.Parameter)
-    _torch.swap_contents(tensor, other.requires_grad_(tensor.requires_grad))
+    contents = other.detach().requires_grad_(tensor.requires_grad)
+    try:
+        _torch.swap_contents(tensor, contents)
+    except RuntimeError as error:
+        raise ArgumentError(
+            "a tensor that was built on the meta device cannot be filled while something refers "
+            "to it weakly, as a profiler with record_shapes does. Start profiling after step.load."
+        ) from error
     vars(tensor).pop("_is_param", None)
     tensor.__class__ = nn.Parameter if is_parameter and type(other) is Tensor else type(other)
     if is_parameter and type(other) is Absent:

@@ -67,7 +67,13 @@ def record(
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
     try:
-        with recording_settings(), own_regions(), _watched_modules(model, rollback) as module_paths:
+        with (
+            torch.profiler.record_function("lowtide: recording"),
+            _torch.ops_unprofiled(),
+            recording_settings(),
+            own_regions(),
+            _watched_modules(model, rollback) as module_paths,
+        ):
             rollback.watch([*args, *kwargs.values()])
             with closing(Recorder(evaluate, rollback, module_paths)) as recorder:
                 return _record(function, args, kwargs, recorder)
