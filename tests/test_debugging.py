@@ -5,9 +5,10 @@ import time
 
 import pytest
 import torch
-from oracle import Sandwich, assert_like_eager, features, mlp, state_of
+from oracle import FORMS, Sandwich, assert_like_eager, features, mlp, state_of
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowtide
 from benchmarks.meter import peak_bytes
@@ -119,3 +120,31 @@ def test_a_profiler_sees_the_memory_that_a_recording_takes():
     model = Sandwich(lambda _, h: h * h.detach().repeat(512, 1).sin().sum().item())
     step, x = lowtide.train_step(model), features()
     assert peak_bytes(lambda: step.prepare(x)) >= 512 * x.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:Error detected")
+def test_anomaly_detection_changes_no_result_and_still_finds_a_nan():
+    def with_inner_gradient(self, h):
+        return h + torch.autograd.grad(h.atan().sum(), h, create_graph=True)[0]
+
+    with torch.autograd.set_detect_anomaly(True):
+        assert_like_eager(lambda: Sandwich(with_inner_gradient), lambda: (features(37),))
+        for form in FORMS:
+            with pytest.raises(RuntimeError, match="returned nan values"):
+                form(Sandwich(lambda _, h: (h * 0).abs().sqrt()))(features())
+
+
+class CosineForSine(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return (torch.cos if func is torch.ops.aten.sin.default else func)(*args, **kwargs or {})
+
+
+def test_a_dispatch_mode_holds_inside_the_model_and_is_warned_of_around_it():
+    def under_mode(self, h):
+        with CosineForSine():
+            return h + h.detach().sin()
+
+    assert_like_eager(lambda: Sandwich(under_mode))
+    for form in FORMS:
+        with CosineForSine(), pytest.warns(UserWarning, match="CosineForSine misses ops"):
+            form(Sandwich())(features())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -40,6 +41,7 @@ class Call:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
+        _warn_of_dispatch_mode()
         self.compiler = compiler
         self._read_peak = 0
         obtain = compiler.replays.recording if compiler.replays else record
@@ -168,3 +170,13 @@ class Call:
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
         return tensors[len(recording.escaped) :]
+
+
+def _warn_of_dispatch_mode() -> None:
+    mode = _torch.innermost_dispatch_mode()
+    if mode is not None and not isinstance(mode, _torch.DispatchMode):
+        warnings.warn(
+            f"the dispatch mode {type(mode).__name__} misses ops of a lowtide step, so what it "
+            "counts or changes differs from eager. Enter it inside the model's forward.",
+            stacklevel=2,
+        )

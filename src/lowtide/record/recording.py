@@ -26,6 +26,7 @@ from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder, check_unchanged
 from lowtide.record.rollback import Rollback
 from lowtide.record.seen import Read
+from lowtide.record.tracer import traceable_autograd
 
 
 @dataclass
@@ -131,7 +132,7 @@ def _record(
     torch.clear_autocast_cache()  # It would hold real casts now, and placeholders afterwards.
     try:
         with (
-            torch.autograd.set_multithreading_enabled(False),
+            traceable_autograd(),
             torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack),
             interceptor,
             recorder,

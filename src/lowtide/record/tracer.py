@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 Handler = Callable[[Operator, dict[str, Any]], Any]
 
 
+@contextmanager
+def traceable_autograd() -> Iterator[None]:
+    """A backward stays on this thread, and anomaly detection does not read its values."""
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext(),
+    ):
+        yield
+
+
 class Tracer(_torch.DispatchMode):
     """Follows data only: views, writes and draws. `Recorder` adds the world around a model."""
 
@@ -46,8 +57,7 @@ class Tracer(_torch.DispatchMode):
 
     def trace(self, function: Callable[[], Any], inputs: tuple[Any, ...]) -> Program:
         """The program from `inputs` to the sequence that `function` returns."""
-        threads = torch.autograd.set_multithreading_enabled(False)
-        with _torch.plain_dispatch(), threads, self:
+        with _torch.plain_dispatch(), traceable_autograd(), self:
             returned = function()
         with _torch.plain_dispatch():
             outputs = self.convert(returned, self.data)
