@@ -15,8 +15,9 @@ from benchmarks.meter import peak_bytes
 from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
 from lowtide import _torch
+from lowtide.cost.estimate import estimate
 from lowtide.driver import fusing
-from lowtide.fuse import building, curves, kernels
+from lowtide.fuse import building, curves, kernels, products
 from lowtide.passes import twister
 
 
@@ -196,6 +197,51 @@ def test_filter_gradients_as_products_equal_eager(interpreted, monkeypatch, geom
     build = partial(Network, 128, 136, **geometry)
     assert_like_eager(build, batch, fuse=True, memory="1GiB")
     assert "aten_mm" in lowtide.train_step(build(), fuse=True).prepare(*batch()).code
+
+
+class Products(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(257, 300), nn.Linear(300, 260, bias=False)
+        self.square = nn.Parameter(torch.randn(261, 260) / 16)
+        self.shift = nn.Parameter(torch.rand(260))
+
+    def forward(self, x):
+        hidden = self.down(self.up(x).tanh())
+        at_an_offset = hidden @ self.square[1:]
+        scaled = torch.addmm(self.shift, hidden, self.square[1:], beta=2, alpha=0.5)
+        with_a_matrix = torch.addmm(scaled, hidden, self.square[:-1])
+        with_gaps = hidden[:, 1:] @ self.square[2:]
+        return energy(at_an_offset + with_a_matrix + with_gaps)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_products_in_onednn_equal_eager(interpreted, monkeypatch, dtype):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+
+    def build():
+        return Products().to(dtype)
+
+    def batch():
+        return [torch.randn(300, 257, dtype=dtype, requires_grad=True)]
+
+    assert_like_eager(build, batch, fuse=True, memory="1GiB")
+    step, (x,) = lowtide.train_step(build(), fuse=True), batch()
+    assert ("onednn_product" in step.prepare(x).code) == (dtype == torch.float32)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("shape", [(256, 256, 256), (16, 4096, 300), (4096, 16, 300)])
+def test_the_estimate_of_a_product_in_onednn_holds_its_workspace(monkeypatch, shape):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    rows, inner, columns = shape
+    left, right = torch.randn(rows, inner), torch.randn(inner, columns)
+    (op,) = products.products_in_onednn(lowtide.capture(torch.mm, left, right)).ops
+    assert op.operator is products.onednn_product
+    cost = estimate(op)
+    used = peak_bytes(lambda: op.operator.kernel(None, left, right))
+    assert used <= cost.workspace + sum(cost.result_bytes)
 
 
 @pytest.mark.parametrize(

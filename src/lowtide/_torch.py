@@ -63,6 +63,10 @@ def has_own_kernel(overload: OpOverload) -> bool:
     return any(_has_kernel(overload, key) for key in keys)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default._op(rows, weight, bias, "none", (), "")
+
+
 # Dispatch
 
 no_torch_function = _C.DisableTorchFunction

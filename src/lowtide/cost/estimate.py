@@ -70,7 +70,7 @@ def _patch(op: Op) -> tuple[int, int]:
 
 
 def multiplications(op: Op) -> int:
-    if op.operator.work is Work.MATMUL:
+    if op.operator.work in (Work.MATMUL, Work.BLOCKED_MATMUL):
         return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
     if op.operator.work is Work.CONVOLUTION:
         return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
@@ -101,6 +101,8 @@ def _workspace(op: Op) -> int:
         groups = op.args.get("groups") or op.args["geometry"][-1]
         columns = taps * elements * groups // max(op.args["weight"].type.shape[0], 1)
         return 2 * copies + columns * widest
+    if op.operator.work is Work.BLOCKED_MATMUL:
+        return copies + torch.get_num_threads() * _MIB  # Blocks fit a core's cache.
     return copies if op.operator.work is not Work.UNKNOWN else 2 * copies
 
 

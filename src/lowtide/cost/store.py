@@ -33,7 +33,8 @@ def kernel_settings() -> tuple[object, ...]:
 def machine(device: torch.device) -> tuple[object, ...]:
     """All that a kernel's code and cost depend on, beside its op."""
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    processor = (platform.machine(), os.cpu_count(), torch.backends.cpu.get_cpu_capability())
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    processor = (name, os.cpu_count(), torch.backends.cpu.get_cpu_capability())
     return torch.__version__, hardware, processor, kernel_settings()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lowtide.autodiff import backpropagate
 from lowtide.driver.handover import PUBLISH, Receiver, publication, with_handovers
-from lowtide.fuse import FASTER_BACKWARDS, channels_last, fuse
+from lowtide.fuse import FASTER_KERNELS, channels_last, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
 from lowtide.passes.marked import recompute_marked
@@ -94,7 +94,7 @@ def build(job: Job, split: Split, compact: bool, least_gain: float | None) -> Jo
         program, slabs = in_slabs(program, split.tile_bytes)
         pieces += slabs
     if least_gain is not None:
-        program = run_passes(program, FASTER_BACKWARDS)
+        program = run_passes(program, FASTER_KERNELS)
 
     in_forward = {value for op in program.ops[: publication(program)] for value in op.defined}
     program = keeps.read_the_side_that_is_kept(program, in_forward)

@@ -21,6 +21,8 @@ class Work(Enum):
     STREAM = auto()
     """One pass over operands and results; it needs a workspace at every size or at none."""
     MATMUL = auto()
+    BLOCKED_MATMUL = auto()
+    """A product whose threads each copy blocks of a factor, at some sizes only."""
     CONVOLUTION = auto()
     SLABS = auto()
     """A convolution, or its backward, in `slabs` parts."""
