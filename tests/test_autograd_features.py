@@ -165,6 +165,99 @@ def test_the_caller_may_use_other_outputs_than_last_time():
         assert_close(*results)
 
 
+def with_inner_outputs():
+    lower, upper = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def model(x):
+        hidden = lower(x)
+        aside = x @ upper.weight
+        logits = upper(hidden.tanh())
+        return energy(logits), logits, hidden, aside
+
+    return model, [*lower.parameters(), *upper.parameters()]
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("is_used_outside", [False, True])
+def test_no_part_of_an_outputs_gradient_passes_for_the_whole(with_weights, is_used_outside):
+    model, weights = with_inner_outputs()
+    loss, _, hidden, _ = lowtide.compile(model, "min")(features())
+    total = loss + hidden.sum() + energy(hidden) if is_used_outside else loss
+    gradient = torch.autograd.grad(total, [hidden, *weights * with_weights], allow_unused=True)[0]
+    for use in (torch.sum, torch.isnan, repr, lambda g: g + 1):
+        with pytest.raises(lowtide.LowtideError, match="an output that the model also used"):
+            use(gradient)
+
+
+@pytest.mark.parametrize("detects_anomalies", [False, True])
+def test_gradients_that_no_inner_use_adds_to_are_given(detects_anomalies):
+    (model, weights), x = with_inner_outputs(), features()
+
+    def gradients(module):
+        loss, logits, hidden, aside = module(x)
+        outside = energy(logits) + hidden.sum() + energy(hidden) + energy(aside)
+        with torch.autograd.set_detect_anomaly(detects_anomalies):
+            return [
+                *torch.autograd.grad(loss + outside, aside, retain_graph=True),
+                *torch.autograd.grad(outside, logits, retain_graph=True),
+                *torch.autograd.grad(loss + outside, weights),
+            ]
+
+    assert_close(gradients(lowtide.compile(model, "min")), gradients(model))
+
+
+@pytest.mark.parametrize("late", [torch.Tensor.retain_grad, lambda t: t.register_hook(print)])
+@pytest.mark.parametrize("watched", [0, 1], ids=["base", "view"])
+def test_a_late_hook_on_a_tensor_that_the_model_used_is_refused(late, watched):
+    net = mlp()
+
+    def model(x):
+        hidden = net(x)
+        flat = hidden.view(-1)
+        return energy(flat), hidden, flat
+
+    loss, *outputs = lowtide.compile(model, "min")(features())
+    late(outputs[watched])
+    with pytest.raises(lowtide.LowtideError, match="added after the call"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "then",
+    [lambda h: None, lambda h: h.mul_(3), lambda h: h.register_hook(lambda g: 2 * g)],
+    ids=["nothing", "written", "hooked"],
+)
+def test_retain_grad_in_the_forward(form, then):
+    def middle(model, h):
+        model.kept = h = h * 2
+        h.retain_grad()
+        assert h.retains_grad
+        then(h)
+        return h.tanh()
+
+    def retained(wrap):
+        torch.manual_seed(0)
+        model = Sandwich(middle)
+        step = wrap(model)
+        gradients = []
+        for _ in range(3):
+            step(features())
+            gradients.append(model.kept.grad)
+        return gradients
+
+    assert_close(retained(form), retained(eager))
+
+
+def test_retain_grad_under_a_gradient_in_the_forward_is_refused():
+    def middle(model, h):
+        h.retain_grad()
+        return h + torch.autograd.grad(h.tanh().sum(), h, create_graph=True)[0]
+
+    with pytest.raises(lowtide.LowtideError, match="retain_grad"):
+        lowtide.train_step(Sandwich(middle), "min")(features())
+
+
 def test_autocast():
     context = partial(torch.autocast, "cpu", torch.bfloat16)
     build = partial(Sandwich, lambda m, h: m.lower(h))

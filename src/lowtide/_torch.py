@@ -187,6 +187,16 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def backward_id() -> int:
+    """Of the running backward, or -1."""
+    return _C._current_graph_task_id()
+
+
+def backward_has_chosen_inputs() -> bool:
+    """Whether it was started by `torch.autograd.grad`, or with `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def node_result_types(node: Any) -> list[tuple[tuple[int, ...], torch.dtype, torch.device]]:
     """Shape, dtype and device of each forward result of an autograd node."""
     return [(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.reverse import reached_from
-from lowtide.driver import chain
+from lowtide.driver import chain, inner_outputs
 from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution, stamp
@@ -75,18 +76,26 @@ class DeferredBackward:
             attached = chain.attach(
                 self, outputs, call.tensors, self._job.receivers, self._compiled.deliveries
             )
-            return dict(zip(self._candidates, attached))
+            results = dict(zip(self._candidates, attached))
+            if len(results) == 1:
+                return results
+            refusal = partial(
+                self._refusal,
+                "torch.autograd.grad with respect to an output that the model also used",
+                "Call retain_grad() on it during the forward, and read its .grad after backward().",
+            )
+            return inner_outputs.guarded(results, self._job.forward.ops, refusal)
 
         call.publish(execution, attach)
         self._input_stamps = [stamp(tensor) for tensor in self._inputs]
         self._output_stamps = [stamp(tensor) for tensor in self._outputs]
-        if len(self._candidates) > 1:
+        if len(call.recording.escaped) > 1:
             self._watch(call)
 
     def _watch(self, call: Call) -> None:
         """A hook that the caller adds would miss what flows inside the step."""
         for value, tensor in zip(call.recording.program.outputs, call.recording.escaped):
-            if tensor.grad_fn is not None and value in call.outputs.bases:
+            if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: None).remove()
                 self._watched.append((value, weakref.ref(tensor), _torch.tensor_hooks(tensor)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Interceptor(TorchFunctionMode):
         """The nodes that Python got hold of, and may have put hooks on."""
         self.exposed: list[tuple[Tensor, Tensor]] = []
         """Real tensors that NumPy could write to, each with what it held."""
+        self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handle = _HANDLERS.get(func)
@@ -140,18 +142,21 @@ class Interceptor(TorchFunctionMode):
         return handle
 
     def _retain_grad(self, func: Any, tensor: Tensor) -> None:
-        first = not tensor.retains_grad and not tensor.is_leaf
-        func(tensor)
-        if type(tensor) is not Placeholder or not first:
-            return
-        reference = weakref.ref(tensor)
+        """Autograd's own would pin the placeholder, which could then never be made real."""
+        if type(tensor) is not Placeholder or tensor.is_leaf:
+            func(tensor)
+        elif id(tensor) not in self._retaining:
+            self._retaining[id(tensor)] = tensor
+            tensor.register_hook(_refuse_retention)
 
-        def retain(gradient: Tensor) -> list[Tensor]:
-            if (holder := reference()) is not None:
-                holder.grad = gradient
-            return [gradient]
+    def _retains_grad(self, func: Any, tensor: Tensor) -> bool:
+        return id(tensor) in self._retaining or func(tensor)
 
-        self._hook_gradient(tensor, retain)
+    def hook_retained(self) -> None:
+        """Called last: `.grad` is that of a tensor's final contents, after all its other hooks."""
+        for tensor in list(self._retaining.values()):
+            if tensor.requires_grad:
+                self._hook_gradient(tensor, partial(_retain, weakref.ref(tensor)))
 
     def _get_node(self, func: Any, tensor: Tensor) -> Any:
         node = func(tensor)
@@ -178,6 +183,19 @@ class Interceptor(TorchFunctionMode):
         return tuple(carried)
 
 
+def _retain(reference: weakref.ref[Tensor], gradient: Tensor) -> list[Tensor]:
+    if (tensor := reference()) is not None:
+        tensor.grad = gradient.clone()
+    return [gradient]
+
+
+def _refuse_retention(_: Tensor) -> None:
+    raise refusal(
+        "retain_grad() on a tensor that a gradient taken inside the forward passes through",
+        "Use Tensor.register_hook.",
+    )
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.tolist: Interceptor._read,
     Tensor.__repr__: Interceptor._read,
@@ -192,6 +210,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _PROPERTY["grad"].__set__: Interceptor._set_grad,
     _PROPERTY["_grad"].__set__: Interceptor._set_grad,
     _PROPERTY["grad_fn"].__get__: Interceptor._get_node,
+    _PROPERTY["retains_grad"].__get__: Interceptor._retains_grad,
     Tensor.register_hook: Interceptor._register_hook,
     Tensor.retain_grad: Interceptor._retain_grad,
     Tensor.backward: Interceptor._backward,

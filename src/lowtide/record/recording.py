@@ -140,6 +140,7 @@ def _record(
             result = function(*map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()})
             torch.clear_autocast_cache()
             with _torch.no_torch_function():
+                interceptor.hook_retained()
                 candidates, leaves = _read_off_placeholders(recorder)
                 rewritten = stand_ins.rewritten() + [
                     (t, t) for t in recorder.gained_history.values()
