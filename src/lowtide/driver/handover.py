@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
+from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
 
 PUBLISH = "publish"
 """Hands over the forward's results and, unless seeded, gets their gradients."""
@@ -61,7 +61,7 @@ def _with_deliveries(
 ) -> tuple[Program, list[Value]]:
     """Hand over each of the program's outputs as soon as it exists."""
     roots, published = program.storage_roots(), publication(program)
-    position = {value: at for at, op in enumerate(program.ops) for value in op.defined}
+    position = defined_at(program.ops)
     readers = Counter(roots[value] for value in program.outputs)
     readers.update(
         roots[v] for op in program.ops if not op.operator.view_of for v in op.data_operands

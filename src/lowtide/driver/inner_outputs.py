@@ -17,7 +17,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.driver.joint import passing_gradients_on
 from lowtide.errors import LowtideError
-from lowtide.ir import Op, Value
+from lowtide.ir import Op, Value, defined_at
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 def guarded(
     outputs: Mapping[Value, Tensor], ops: list[Op], refusal: Callable[[], LowtideError]
 ) -> dict[Value, Tensor]:
-    position = {value: at for at, op in enumerate(ops) for value in op.defined}
+    position = defined_at(ops)
     flow, results = _Flow(ops, refusal), {}
     previous: tuple[Value | None, Tensor | None] = (None, None)
     with torch.enable_grad():

@@ -3,7 +3,7 @@
 from lowtide.ir import primitives
 from lowtide.ir.builder import Builder
 from lowtide.ir.operators import Operator
-from lowtide.ir.program import Op, Origin, Program, Value, substitute, values_in
+from lowtide.ir.program import Op, Origin, Program, Value, defined_at, substitute, values_in
 from lowtide.ir.registry import operator
 from lowtide.ir.types import TensorType
 
@@ -15,6 +15,7 @@ __all__ = [
     "Program",
     "TensorType",
     "Value",
+    "defined_at",
     "operator",
     "primitives",
     "substitute",

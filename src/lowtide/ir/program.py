@@ -146,6 +146,11 @@ class Op:
         return f"<{self.operator.name} at {self.origin}>"
 
 
+def defined_at(ops: Iterable[Op]) -> dict[Value, int]:
+    """For each value, the position of the op that defines it."""
+    return {value: at for at, op in enumerate(ops) for value in op.defined}
+
+
 @dataclass(eq=False)
 class Program:
     """Ops in a valid order. Programs may share values and ops; passes change neither."""

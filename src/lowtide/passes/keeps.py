@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from lowtide.ir import Builder, Op, Operator, Program, Value, operator
+from lowtide.ir import Builder, Op, Operator, Program, Value, defined_at, operator
 from lowtide.ir.operators import RNG
 from lowtide.passes.bits import packed, packed_shape, unpacked
 from lowtide.passes.rewrite import keeping_stop, rewrite
@@ -109,7 +109,7 @@ def read_the_side_that_is_kept(program: Program, forward: Collection[Value]) -> 
             return Op(op.operator, args, op.results, op.origin) if agrees(op, source) else op
         return op
 
-    position = {value: at for at, op in enumerate(program.ops) for value in op.defined}
+    position = defined_at(program.ops)
     ops = [switched(op) if op.operator in _SIDES else op for op in program.ops]
     is_ready = [all(position.get(v, -1) < at for v in op.operands) for at, op in enumerate(ops)]
     return program.with_ops([a if ok else b for a, b, ok in zip(ops, program.ops, is_ready)])

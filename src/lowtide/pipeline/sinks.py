@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
+from lowtide.ir import Builder, Op, Program, TensorType, Value, defined_at, operator
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 from lowtide.split import sums
@@ -49,7 +49,7 @@ def into_totals(program: Program, totals: Mapping[int, Value], earliest: int) ->
     The other outputs stay, and the receipts follow them.
     """
     readers = Counter([*program.outputs, *(value for op in program.ops for value in op.operands)])
-    position = {value: at for at, op in enumerate(program.ops) for value in op.defined}
+    position = defined_at(program.ops)
 
     def sole_producer(value: Value) -> Op | None:
         return program.ops[position[value]] if value in position and readers[value] == 1 else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowtide.autodiff.reverse import reached_from
 from lowtide.cost.estimate import multiplications
-from lowtide.ir import Op, Value, operator, values_in
+from lowtide.ir import Op, Value, defined_at, operator, values_in
 from lowtide.pipeline.bodies import Body
 
 _CHEAP_MULTIPLICATIONS = 16
@@ -73,7 +73,7 @@ class Backbone:
                 self.ops.append(op)
                 self.needs.append(needs)
                 self._needs.update({v: Needs(frozenset([v]), frozenset([v])) for v in op.defined})
-        self.position = {value: at for at, op in enumerate(self.ops) for value in op.defined}
+        self.position = defined_at(self.ops)
         self.active = reached_from(self._ops, body.trained)
         numbers = [{body.weights[v] for v in n.weights if v in body.weights} for n in self.needs]
         self.readers = [at for at, each in enumerate(numbers) if each]
