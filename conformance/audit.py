@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide.ir import TensorType, kernels, operator
+from lowtide.ir import TensorType, Value, kernels, operator
+from lowtide.ir.infer import NeedsData, infer
+from lowtide.ir.operators import RNG
+from lowtide.ir.program import signature
 from lowtide.ir.registry import writing_variant
 
 
@@ -34,6 +37,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
 class Audit(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
+        self.only_layouts = False
         self.faults: list[str] = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -44,13 +48,38 @@ class Audit(TorchDispatchMode):
         )
         if not is_plain or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs or {})
-        before, state = _copy(given), torch.get_rng_state()
+        before, state = None if self.only_layouts else _copy(given), torch.get_rng_state()
         result = func(*args, **kwargs or {})
         if all(x.layout == torch.strided for x in _tensors(result)):
             drew = not torch.equal(state, torch.get_rng_state())
-            faults = _faults(target, given, before, result, drew)
+            faults = [] if self.only_layouts else [*_faults(target, given, before, result, drew)]
+            if torch.is_grad_enabled() and not any(target.returned_slots):
+                faults += _layout_faults(target, given, result)
             self.faults += [f"{target.name} {fault}" for fault in faults]
         return result
+
+
+def _layout_faults(target, given, result):
+    """A forward sees strides: a dropout mask follows them, and `reshape` copies or not by them."""
+    args = {slot: _as_values(arg) for slot, arg in given.items() if slot != "generator"}
+    if target.is_random(args):
+        args[RNG] = _as_values(torch.get_rng_state())
+    try:
+        types = infer(target, args, signature(target, args)).types
+    except NeedsData:
+        return
+    recorded = tree_leaves(types, is_leaf=lambda node: isinstance(node, TensorType))
+    for kind, real in zip(recorded, tree_leaves(result)):
+        is_comparable = torch.is_tensor(real) and kind is not None and kind.shape == real.shape
+        if is_comparable and not kind.same_layout(TensorType.of(real)):
+            operands = ", ".join(str(TensorType.of(x)) for x in _tensors(given))
+            yield f"gives {TensorType.of(real)} for {operands}, and is recorded as {kind}"
+
+
+def _as_values(item):
+    if isinstance(item, list | tuple):
+        return tuple(map(_as_values, item))
+    return Value(TensorType.of(item)) if torch.is_tensor(item) else item
 
 
 def _faults(target, given, before, result, drew):
@@ -58,7 +87,9 @@ def _faults(target, given, before, result, drew):
     if drew and not target.is_random(given):
         yield "draws"
     for slot in given.keys() - set(written):
-        if not written and not _same(given[slot], before[slot]):
+        targets = [a for each in written for a in _tensors(given[each])]
+        is_apart = not any(_shares_memory(a, b) for a in targets for b in _tensors(given[slot]))
+        if is_apart and not _same(given[slot], before[slot]):
             yield f"writes {slot}"
         aliased = any(_shares_memory(a, b) for a in _tensors(result) for b in _tensors(given[slot]))
         if aliased and slot != target.view_of and not written:

@@ -56,6 +56,43 @@ def _loss(results):
     return sum((x * torch.arange(1, len(x) + 1).sin()).sum() for x in dense)
 
 
+ORDERS = (
+    lambda rank: [*reversed(range(rank))],
+    lambda rank: [0, *range(2, rank), 1][:rank],  # Channels last.
+    lambda rank: [*range(rank - 2), rank - 1, rank - 2][-rank:],
+    lambda rank: [1, 0, *range(2, rank)][:rank],  # Sequence first.
+)
+"""Orders of a tensor's axes in memory, from the outermost."""
+
+
+def _stored_in(order, gap, tensor):
+    """A copy with its axes in that order, and `gap` unused elements after each innermost row."""
+    if tensor.dim() < 2 or tensor.layout != torch.strided:
+        return tensor
+    axes = order(tensor.dim())
+    shape = [n + gap * (axis == axes[-1]) for axis, n in enumerate(tensor.shape)]
+    stored = torch.empty_permuted(shape, axes, dtype=tensor.dtype)
+    stored = stored.narrow(axes[-1], 0, tensor.shape[axes[-1]])
+    return stored.copy_(tensor.detach()).requires_grad_()
+
+
+def audited(function, tensors) -> list[str]:
+    """The faults in declared facts, on the sample as it is and in other layouts."""
+    with Audit() as audit:
+        torch.autograd.grad(_loss(function(*tensors)), tensors, allow_unused=True)
+    audit.only_layouts = True
+    for order in ORDERS if any(tensor.dim() > 1 for tensor in tensors) else ():
+        for count, gap in {(1, 0), (len(tensors), 1)}:
+            permuted = [*(_stored_in(order, gap, x) for x in tensors[:count]), *tensors[count:]]
+            try:
+                function(*permuted)
+            except RuntimeError:  # Eager does not take this layout either.
+                continue
+            with audit:
+                function(*permuted)
+    return audit.faults
+
+
 def _check_sample(function, tensors) -> list[Outcome]:
     def model(*tensors):
         return _loss(function(*tensors))
@@ -70,9 +107,7 @@ def _check_sample(function, tensors) -> list[Outcome]:
 
     loss = model(*tensors)
     expected = (loss, *torch.autograd.grad(loss, tensors, allow_unused=True))
-    with Audit() as audit:
-        torch.autograd.grad(model(*tensors), tensors, allow_unused=True)
-    faults = [Outcome(Verdict.WRONG, fault) for fault in audit.faults]
+    faults = [Outcome(Verdict.WRONG, fault) for fault in audited(function, tensors)]
     return [*faults, judge(through_the_ir, expected), judge(as_a_step, expected)]
 
 

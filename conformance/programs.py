@@ -1,4 +1,4 @@
-"""Seeded random programs, with views, writes, lists and draws, at random budgets."""
+"""Seeded random programs, with views, writes, layouts, masks and draws, at random budgets."""
 
 from __future__ import annotations
 
@@ -46,6 +46,38 @@ def _stopped(a, b, w):
     return a / (1 + scale) + b.detach()
 
 
+def _norm_of_a_transpose(a, b, w):
+    sequences = a.unflatten(0, (4, -1)).transpose(1, 2)
+    normal = F.batch_norm(sequences, None, None, w[0], training=True)
+    return F.dropout(normal, 0.2).transpose(1, 2).flatten(0, 1)
+
+
+def _transposed_in_place(a, b, w):
+    c = a[:WIDTH] @ w
+    rows = c[:3]
+    c.t_()[1:5].mul_(0.5)
+    return b @ c / WIDTH + rows.sum(0)
+
+
+def _view_reshaped_in_place(a, b, w):
+    c = a + b
+    rows = c[8:24].unsqueeze_(0).transpose_(1, 2)
+    rows[:, 1::2].mul_(2)
+    return c + rows.squeeze_(0).mean(1)
+
+
+def _write_through_data(a, b, w):
+    c = a.tanh()
+    c.data.mul_(0.5)
+    return c + b.data
+
+
+def _masked(a, b, w):
+    rows, c = b[:, 0] > b[:, 1], a.clone()
+    c[rows] = a[rows] @ w
+    return c.masked_fill(b > 1, 0) + a[b > 0].sum() / a.numel()
+
+
 MOVES = (
     lambda a, b, w: a @ w,
     lambda a, b, w: F.linear(a, w, w[0]).tanh(),
@@ -72,6 +104,12 @@ MOVES = (
     _unused_piece,
     _attend,
     _stopped,
+    lambda a, b, w: F.dropout(F.logsigmoid(a.t()), 0.1).t(),
+    _norm_of_a_transpose,
+    _transposed_in_place,
+    _view_reshaped_in_place,
+    _write_through_data,
+    _masked,
 )
 
 
@@ -84,14 +122,18 @@ class RandomModel(torch.nn.Module):
         )
         self.weights = torch.nn.ParameterList(weight.clone() for weight in weights)
         self.register_buffer("average", torch.zeros(WIDTH, dtype=torch.float64))
+        self.masks_a_weight, self.writes_its_argument = (chance.random() < 0.3 for _ in range(2))
         moves = chance.sample(MOVES, chance.randint(4, len(MOVES)))
         self.recipe = [
             (chance.choice(moves), -chance.randint(1, min(i, 3)), chance.randrange(i), i % 4)
             for i in range(1, chance.randint(6, 40))
         ]
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        values = [x @ self.weights[0] - self.average]
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if self.masks_a_weight:
+            self.weights[1].data *= self.weights[1].data.abs() < 0.4
+        x = x.mul_(0.9) if self.writes_its_argument else x
+        values = [x @ self.weights[0] + y - self.average]
         for move, first, second, weight in self.recipe:
             values.append(move(values[first], values[second], self.weights[weight]))
         self.average.lerp_(values[-1].detach().mean(0), 0.1)
@@ -103,12 +145,21 @@ def names() -> list[str]:
 
 
 def _train(seed: int, make_step) -> list[object]:
-    model = RandomModel(seed)
+    """The two arguments are windows of one series: apart, overlapping or the same, by turns."""
+    model, chance = RandomModel(seed), random.Random(seed)
     torch.manual_seed(seed)
-    x = torch.randn(ROWS, WIDTH, dtype=torch.float64)
-    step = make_step(model, x)
-    losses = [step() for _ in range(2)]
-    return [losses, [p.grad for p in model.parameters()], model.average, torch.rand(2)]
+    series = torch.randn(3 * ROWS, WIDTH, dtype=torch.float64)
+    series = series.t().contiguous().t() if seed % 3 == 0 else series
+
+    def batch(distance):
+        first = series[:ROWS]
+        return first, series[distance : distance + ROWS] if distance else first
+
+    step = make_step(model, batch(ROWS))
+    distances = [ROWS, ROWS, *(chance.choice([0, 5, ROWS, 2 * ROWS]) for _ in range(2))]
+    losses = [step(batch(distance)) for distance in distances]
+    weights = [(p.detach(), p.grad) for p in model.parameters()]
+    return [losses, weights, model.average, series, torch.rand(2)]
 
 
 def _backward(loss: torch.Tensor) -> torch.Tensor:
@@ -121,23 +172,23 @@ def check(name: str) -> Outcome:
     share = random.Random(seed).random() ** 2
 
     def within_a_budget(entry, finish):
-        def make_step(model, x):
-            lowest = entry(model, "min").prepare(x)
+        def make_step(model, sample):
+            lowest = entry(model, "min").prepare(*sample)
             least = 0.7 * lowest.peak_bytes  # This low, only splitting can help.
             budget = round(least + share * (lowest.plain_peak_bytes - least))
             planned = entry(model, budget)
 
-            def step():
+            def step(batch):
                 nonlocal budget, planned
                 losses = []
                 try:
-                    peak = peak_bytes(lambda: losses.append(finish(planned(x))))
+                    peak = peak_bytes(lambda: losses.append(finish(planned(*batch))))
                 except lowtide.BudgetError as error:
                     if error.minimum_bytes <= budget:
                         raise
                     budget = error.minimum_bytes
                     planned = entry(model, budget)
-                    peak = peak_bytes(lambda: losses.append(finish(planned(x))))
+                    peak = peak_bytes(lambda: losses.append(finish(planned(*batch))))
                 if peak > budget:
                     raise OverBudget(f"{peak} bytes of {budget}")
                 return losses[0]
@@ -146,9 +197,10 @@ def check(name: str) -> Outcome:
 
         return lambda: _train(seed, make_step)
 
-    expected = _train(seed, lambda model, x: lambda: _backward(model(x)))
+    expected = _train(seed, lambda model, _: lambda batch: _backward(model(*batch)))
+    options = {"fuse": fuse(), "static": seed % 2 == 1}
     runs = [
-        within_a_budget(partial(lowtide.train_step, fuse=fuse()), torch.detach),
-        within_a_budget(partial(lowtide.compile, fuse=fuse()), _backward),
+        within_a_budget(partial(lowtide.train_step, **options), torch.detach),
+        within_a_budget(partial(lowtide.compile, **options), _backward),
     ]
     return worst([judge(run, expected, 1e-9) for run in runs])

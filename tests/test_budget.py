@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
+from lowtide.cost import table
 from lowtide.driver import budget, planning
 from lowtide.driver.budget import Budget
 
@@ -105,7 +106,7 @@ def test_auto_leaves_room_for_the_optimizer(monkeypatch):
     ],
 )
 def test_sizes_as_people_type_them(given, count):
-    assert Budget(given).bytes == count
+    assert Budget.parse(given).bytes == count
 
 
 @pytest.mark.parametrize("entry", [lowtide.train_step, lowtide.compile])
@@ -139,3 +140,74 @@ def test_loss_scale_and_further_results():
     assert_close((loss, extra["best"]), (energy(model(x)), model(x).argmax(1)))
     expected = torch.autograd.grad(energy(model(x)) / 4, list(model.parameters()))
     assert_close([p.grad for p in model.parameters()], list(expected))
+
+
+def masked_rows(h):
+    h = h.clone()
+    h[h[:, :, 0] > -9] = torch.ones(2)
+    return h
+
+
+IDS = torch.arange(60_000).flip(0)
+VALUE_DEPENDENT = {
+    "boolean indexing": lambda h: h[h > -9],
+    "masked_select": lambda h: h.masked_select(h > -9),
+    "masked_scatter": lambda h: h.masked_scatter(h > -9, h.flip(0)),
+    "a write under a mask": masked_rows,
+    "unique": lambda h: h[0] * len(IDS.unique(return_inverse=True)[0]),
+    "nonzero": lambda h: h[0] * len(IDS.view(30, 20, 100).nonzero()),
+    "isin": lambda h: h[0] * torch.isin(IDS, IDS[:5000]).sum(),
+    "NumPy": lambda h: h[0] * float(h.detach().transpose(0, 1).numpy().sum()),
+}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", VALUE_DEPENDENT)
+def test_workspaces_that_depend_on_values_count(name, static):
+    weight, x = torch.ones(2, requires_grad=True), torch.randn(256, 64, 2)
+
+    def within(memory):
+        return lowtide.train_step(
+            lambda x: energy(VALUE_DEPENDENT[name](x * weight)), memory, exact=True, static=static
+        )
+
+    with pytest.raises(lowtide.BudgetError) as caught:
+        within(1).prepare(x)
+    step = within(least := caught.value.minimum_bytes)
+    assert least / 3 < peak_bytes(lambda: step(x)) <= least
+    assert peak_bytes(lambda: step(x)) <= least
+
+
+def test_the_minimum_is_not_that_of_a_kernel_too_large_to_measure(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(table, "_ALWAYS_MEASURED_BYTES", 0)
+    head, x = nn.Linear(16, 512), features(256)
+
+    def loss(x):
+        logits = head(x)
+        return logits.logsumexp(1).mean() * logits.detach().logsumexp(0).max().item()
+
+    with pytest.raises(lowtide.BudgetError) as caught:
+        lowtide.train_step(loss, "64KiB", exact=True).prepare(x)
+    assert caught.value.minimum_bytes <= lowtide.train_step(loss).prepare(x).peak_bytes
+
+
+@pytest.mark.parametrize("first", ["frontier", "a step that does not fit"])
+def test_only_a_step_that_is_planned_fixes_a_share(first):
+    step = lowtide.train_step(mlp(8), "60%", loss=energy, exact=True)
+    if first == "frontier":
+        step.frontier(features(2))
+    else:
+        with pytest.raises(lowtide.BudgetError):
+            step(features(2))
+    plan = step.prepare(features(2048))
+    assert plan.budget_bytes == pytest.approx(0.6 * plan.plain_peak_bytes, abs=1)
+
+
+@pytest.mark.parametrize("memory", ["50%", "1800KiB"])
+def test_the_peak_with_no_saving_is_never_under_the_plan_s(memory, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    model = nn.Sequential(nn.Conv3d(4, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1))
+    x = torch.randn(1, 4, 16, 16, 16)
+    plan, whole = (lowtide.train_step(model, m, loss=energy).prepare(x) for m in (memory, "1GiB"))
+    assert plan.peak_bytes <= plan.plain_peak_bytes == pytest.approx(whole.peak_bytes, rel=0.1)

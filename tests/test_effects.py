@@ -1,14 +1,20 @@
 """Writes, aliases, draws and reads of values."""
 
+import re
+
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
-from oracle import Sandwich, assert_like_eager, energy, features, mlp
+from oracle import FORMS, Sandwich, assert_like_eager, energy, features, mlp, state_of
 from torch import nn
 
 import lowtide
 from benchmarks.meter import peak_bytes
+from conformance.ranks import on_ranks
 from lowtide.driver.reader import Reader
+from lowtide.ir import operator
 
 
 def through_views(model, h):
@@ -132,3 +138,108 @@ def test_reads_are_linear_in_depth(monkeypatch):
         return sum(sizes)
 
     assert ops_run(32) < 2.3 * ops_run(16)
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_an_observer_sizes_its_buffers_at_its_first_call(channels, is_fused):
+    from torch.ao import quantization
+
+    def build():
+        fused = quantization.default_fused_per_channel_wt_fake_quant
+        rounding = (fused if is_fused else quantization.default_per_channel_weight_fake_quant)()
+        return Sandwich(
+            lambda m, h: h * (h @ m.rounding(m.head.weight).T).sum(1, keepdim=True),
+            rounding=rounding,
+            head=nn.Linear(16, channels),
+        )
+
+    assert_like_eager(build)
+    model = build()
+    before = state_of(model)
+    lowtide.train_step(model).prepare(features())
+    torch.testing.assert_close(state_of(model), before)
+
+
+def test_an_argument_changes_its_shape_in_place():
+    class Model(Sandwich):
+        def forward(self, x):
+            return super().forward(x.mul_(2).t_().unsqueeze_(0)) + x.shape[0]
+
+    assert_like_eager(Model, lambda: (features(16),))
+
+
+COLLECTIVES = {
+    "c10d.allreduce_": lambda h: dist.all_reduce(h.detach().clone()),
+    "c10d.allgather_": lambda h: dist.all_gather([torch.empty_like(h)], h.detach()),
+    "c10d.broadcast_": lambda h: dist.broadcast(h.detach(), 0),
+    "c10d.barrier": lambda h: dist.barrier(),
+    "_c10d_functional.all_reduce": lambda h: functional.all_reduce(h, "sum", dist.group.WORLD),
+}
+
+
+class Reduced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+
+@on_ranks(1)
+def test_collectives_are_refused_by_name_before_any_is_sent():
+    for name, call in [*COLLECTIVES.items(), ("c10d.allreduce_", Reduced.apply)]:
+        model = Sandwich(lambda m, h, call=call: call(h))
+        for form in FORMS:
+            with pytest.raises(lowtide.CaptureError, match=rf"collective {name}.*effects.py:\d+"):
+                form(model)(features())
+    assert dist.group.WORLD._get_sequence_number_for_group() == 0
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("has_result", [False, True])
+def test_an_op_with_a_side_effect_runs_once_in_each_step(static, has_result):
+    seen, name = [], f"lowtide_tests::log_{static}_{has_result}"
+
+    def log(x):
+        seen.append(x.sum())
+        return x + 1 if has_result else None
+
+    schema = f"(Tensor x) -> {'Tensor' if has_result else '()'}"
+    op = torch.library.custom_op(name, log, mutates_args=(), schema=schema)
+    if has_result:
+        op.register_fake(torch.empty_like)
+        op.register_effect(torch._library.effects.EffectType.ORDERED)
+    model, batches = Sandwich(lambda m, h: (op(h.detach()), h)[1]), features(96).chunk(3)
+    step = lowtide.train_step(model, "min", static=static)
+    for x in batches:
+        step(x)
+    torch.testing.assert_close(seen, [model.lower(x).sum() for x in batches])
+
+
+def test_an_op_that_writes_what_its_schema_does_not_mark_is_refused():
+    @torch.library.custom_op("lowtide_tests::count", mutates_args=())
+    def count(x: torch.Tensor) -> None:
+        x.numpy()[0] += 1
+
+    model = Sandwich(lambda m, h: (count(m.calls), h)[1], calls=torch.zeros(4))
+    with pytest.raises(lowtide.CaptureError, match=r"count, which writes.*mutates_args"):
+        lowtide.train_step(model)(features())
+    assert not model.calls.any()
+
+
+def test_every_aten_op_that_takes_running_statistics_or_a_reserve_is_accounted_for():
+    """Such operands are where schemas leave writes out. Those listed here are only read."""
+    only_read = r"backward|functional|no_update|no_training"
+    suspects = {"running_mean", "running_var", "running_min", "running_max", "dropout_state"}
+    for name in torch._C._dispatch_get_all_op_names():
+        if not name.startswith("aten::") or re.search(only_read, name):
+            continue
+        found = operator(name.replace("::", "."))
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
+            written = found.written_slots(dict.fromkeys(found.slots, True))
+            assert suspects.intersection(found.slots) <= set(written), name

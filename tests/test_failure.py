@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import lowtide
+from lowtide.driver.execution import Execution
+from lowtide.ir import operator
 
 
 def throw(error):
@@ -152,3 +154,44 @@ def test_prepare_takes_back_a_hook_that_the_forward_installed_once():
     step.prepare(x)
     torch.testing.assert_close(step(x), model(x).detach())
     assert len(model.upper._forward_hooks) == 1
+
+
+@pytest.mark.parametrize("what", ["step", "static step", "prepare", "function"])
+def test_a_loader_s_draws_never_come_again(what):
+    """The loader draws at each point of a step at which Python runs."""
+
+    def load(*_):
+        seen.extend(pool.submit(torch.randint, 2**62, (700,)).result().tolist())
+
+    class Loading(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return load() or x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return load() or gradient
+
+    def middle(model, h):
+        if what == "function":
+            return Loading.apply(h)
+        around_the_draw = (lambda: None) if what == "static step" else load
+        around_the_draw()
+        noise = torch.rand(1)
+        around_the_draw()
+        return h * noise
+
+    model, seen = Sandwich(middle), []
+    step = lowtide.train_step(model, static=what == "static step")
+    with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
+        forward = Execution.forward
+        patch.setattr(Execution, "forward", lambda self: load() or forward(self))
+        for _ in range(4):
+            (step.prepare if what == "prepare" else step)(torch.ones(32, 16))
+            load()
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_draw_without_a_generator_argument_leaves_the_global_generator_alone():
+    for name in ("rand", "randn", "randn_like", "randint.low", "randperm", "bernoulli_.float"):
+        assert operator(f"aten.{name}").seeded_kernel

@@ -189,3 +189,16 @@ def test_wrappers_that_cannot_work_are_refused_by_name():
             step(features())
     with pytest.raises(lowtide.CaptureError, match="DistributedDataParallel inside"):
         lowtide.compile(DistributedDataParallel(Sandwich()))(features())
+
+
+def test_a_subclass_prepares_each_batch_once(tmp_path):
+    class Shifting(hf.Trainer):
+        def _prepare_inputs(self, inputs):
+            inputs = super()._prepare_inputs(inputs)
+            return inputs | {"labels": inputs["labels"].roll(1, 1)}
+
+    class Lean(Shifting, lowtide.hf.Trainer):
+        pass
+
+    expected = outcome(trainer(Shifting, tmp_path / "plain"))
+    assert_close(outcome(trainer(Lean, tmp_path / "lean")), expected, rtol=1e-4, atol=1e-5)

@@ -8,8 +8,19 @@ import lowtide
 SOURCE = Path(lowtide.__file__).parent
 ORDER = [
     *("errors", "sizes", "caching", "collector", "disk", "jit", "progress", "planner", "schedules"),
-    *("report", "_torch", "marks", "ir", "record", "autodiff", "passes", "cost", "split", "fuse"),
-    *("lower", "driver", "pipeline", "training", "hf", "sizing", "cli", "__main__"),
+    *("report", "_torch", "metering", "marks", "ir", "record", "autodiff", "passes", "cost"),
+    *(
+        "split",
+        "fuse",
+        "lower",
+        "driver",
+        "pipeline",
+        "training",
+        "hf",
+        "sizing",
+        "cli",
+        "__main__",
+    ),
 ]
 
 

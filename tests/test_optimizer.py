@@ -125,3 +125,36 @@ def test_what_autograd_runs_sees_the_old_weights(reader):
         return net.state_dict()
 
     assert_close(trained(inside=True), trained(inside=False))
+
+
+@pytest.mark.parametrize("is_reached", [False, True])
+def test_updates_from_gradients_that_the_step_did_not_make_count(is_reached):
+    model, other = mlp(), nn.Linear(16, 9000)
+    optimizer = optim.Adam([*model.parameters(), *other.parameters()])
+    energy(other(model(features()))).backward()
+    optimizer.step()
+    step = lowtide.train_step(model, "min", loss=energy, optimizer=optimizer)
+    x = other(features(2))[:, :16] if is_reached else features(2)
+    before = other.weight.detach().clone()
+    assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
+    assert other.weight.grad is None and not torch.equal(other.weight, before)
+
+
+@pytest.mark.parametrize("updates", [0, 2, 11])
+def test_an_interrupted_update_leaves_no_gradient_for_the_next_step(updates, monkeypatch):
+    model, x = mlp(), features()
+    optimizer, left = optim.SGD(model.parameters(), 0.1), iter(range(updates))
+    step = lowtide.train_step(model, loss=energy, optimizer=optimizer)
+
+    def interrupted(update=optimizer.step):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        update()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(optimizer, "step", interrupted)
+        step(x)
+    gradients = torch.autograd.grad(energy(model(x)), list(model.parameters()))
+    expected = [p.detach() - 0.1 * gradient for p, gradient in zip(model.parameters(), gradients)]
+    step(x)
+    assert_close(list(model.parameters()), expected)

@@ -12,7 +12,9 @@ import torch
 import torch._dynamo  # Every recording needs it, and would import it while holding a lock.
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._higher_order_ops.effects import _get_effect
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import (
@@ -25,6 +27,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 __all__ = [
     "HigherOrderOperator",
     "OpOverload",
+    "suggest_memory_format",
     "tree_flatten",
     "tree_leaves",
     "tree_unflatten",
@@ -61,6 +64,15 @@ def composite_kernel(overload: OpOverload) -> Callable[..., Any] | None:
 def has_own_kernel(overload: OpOverload) -> bool:
     keys = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
     return any(_has_kernel(overload, key) for key in keys)
+
+
+def has_declared_effect(overload: OpOverload) -> bool:
+    """Whether its author registered it as effectful with `torch.library`."""
+    return _get_effect(overload) is not None
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -119,6 +131,10 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
 # Tensors
 
 TensorBase = _C.TensorBase
+pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
+is_transformed = _C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor is one that `torch.func` has wrapped."""
 
 
 def make_wrapper(kind: type[Tensor], shape: Any, **options: Any) -> Any:
@@ -131,15 +147,20 @@ def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     _C._set_neg(tensor, neg)
 
 
+def without_negation(tensor: Tensor) -> Tensor:
+    """A view of the stored numbers, where `tensor` negates them lazily."""
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+
+
 def set_wrapper_geometry(wrapper: Tensor, shape: Any, strides: Any, offset: int) -> None:
     """Change a wrapper's sizes in place; the meta kernel does so without touching storage."""
     included = _C._meta_in_tls_dispatch_include()
     with _C._DisableTorchDispatch(), below_autograd():
         _C._set_meta_in_tls_dispatch_include(True)
         try:
-            room = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides) if n)
-            torch.ops.aten.resize_.default(wrapper, [room])
-            torch.ops.aten.as_strided_.default(wrapper, shape, strides, offset)
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                wrapper, TensorBase.untyped_storage(wrapper), offset, shape, strides
+            )
         finally:
             _C._set_meta_in_tls_dispatch_include(included)
 
@@ -177,6 +198,47 @@ def generator_id(generator: Any) -> int:
 # Autograd
 
 PythonNode = torch.autograd.function.BackwardCFunction
+FunctionBase = torch.autograd.function._SingleLevelFunction
+"""Every `Function.apply` ends in this class's, even one that was looked up long ago."""
+
+
+def enclosing_transform() -> str | None:
+    """The kind of differentiation or batching that the caller has opened, if any."""
+    if _C._functorch.peek_interpreter_stack() is not None:
+        return "a torch.func transform"
+    return "forward-mode differentiation" if torch.autograd.forward_ad._current_level >= 0 else None
+
+
+def zeros_for_constant_results(node: Any) -> bool:
+    """Whether a `Function` that is given zeros gets them for non-differentiable results too."""
+    return node._materialize_non_diff_grads
+
+
+@contextmanager
+def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
+    """`saved_tensors_hooks`, even where the caller has disabled them."""
+    message = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    _C._autograd._saved_tensors_hooks_enable()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        if message is not None:
+            _C._autograd._saved_tensors_hooks_disable(message)
+
+
+@contextmanager
+def without_mode_hooks() -> Iterator[None]:
+    """Take the innermost saved-tensor hooks off for a while, if they are a recorder's."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    if not (hooks and isinstance(getattr(hooks[0], "__self__", None), DispatchMode)):
+        yield
+        return
+    _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def next_sequence_number() -> int:
@@ -235,11 +297,10 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def members(module: torch.nn.Module) -> list[Any]:
-    """Its attributes, tensors, submodules and hooks."""
+def tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The dictionaries of its attributes, tensors, submodules and hooks."""
     attributes = vars(module)
-    tables = (attributes, *(attributes[name] for name in (*MODULE_TABLES, *HOOK_TABLES)))
-    return [member for table in tables for member in table.values()]
+    return [attributes, *(attributes[name] for name in (*MODULE_TABLES, *HOOK_TABLES))]
 
 
 def has_sharded_parameters(module: torch.nn.Module) -> bool:
@@ -276,6 +337,10 @@ def ops_unprofiled() -> Iterator[None]:
         yield
     finally:
         _C._autograd._enable_record_function(True)
+
+
+def is_profiled() -> bool:
+    return _C._autograd._profiler_enabled()
 
 
 def allocations(run: Callable[[], object], device: torch.device) -> list[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -75,9 +77,22 @@ class Trainer(transformers.Trainer):
     def _loss_of(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
         """Trainer's own step up to its backward, so that all its ways to scale a loss hold."""
         losses: list[Tensor] = []
-        self.accelerator.backward = lambda loss, **_: losses.append(loss)
-        try:
+        with (
+            _replaced(self.accelerator, "backward", lambda loss, **_: losses.append(loss)),
+            # It has run, outside the step. A subclass's may generate, or mix samples.
+            _replaced(self, "_prepare_inputs", lambda prepared: prepared),
+        ):
             super().training_step(model, inputs, num_items_in_batch)
-        finally:
-            del self.accelerator.backward
         return losses.pop()
+
+
+@contextmanager
+def _replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = method
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)

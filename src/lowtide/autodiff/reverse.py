@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lowtide.autodiff.rules import pull_back
+from lowtide.autodiff.rules import in_dtype, pull_back
+from lowtide.autodiff.templates import GradDtype
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
 from lowtide.ir.program import map_values
@@ -95,16 +96,26 @@ def backpropagate(
     seeds: Iterable[tuple[Value, Value]],
     wrt: Sequence[Value],
     no_grad: Collection[Value] = (),
+    grad_dtypes: Mapping[Value, GradDtype] | None = None,
 ) -> dict[Value, Value]:
-    """Append the backward of the builder's ops. Gives all gradients on the way to `wrt`."""
-    return _ReversePass(builder, wrt, no_grad).run(seeds)
+    """Append the backward of the builder's ops. Gives all gradients on the way to `wrt`.
+
+    A gradient has its value's dtype, unless `grad_dtypes` names another.
+    """
+    return _ReversePass(builder, wrt, no_grad, grad_dtypes or {}).run(seeds)
 
 
 class _ReversePass:
     """Zeros are symbolic: a value without an entry in `_gradients` has no gradient."""
 
-    def __init__(self, builder: Builder, wrt: Sequence[Value], no_grad: Collection[Value]) -> None:
-        self._builder = builder
+    def __init__(
+        self,
+        builder: Builder,
+        wrt: Sequence[Value],
+        no_grad: Collection[Value],
+        grad_dtypes: Mapping[Value, GradDtype],
+    ) -> None:
+        self._builder, self._grad_dtypes = builder, grad_dtypes
         self._forward = list(builder.ops)
         self._gradients: dict[Value, Value] = {}
         self._hooks: dict[Value, list[Op]] = defaultdict(list)
@@ -134,7 +145,7 @@ class _ReversePass:
     def _pull_back(self, op: Op) -> None:
         self._builder.origin = op.origin
         tangents = [self._finished(value) for value in op.defined]
-        wanted = [value in self._active for value in op.operands]
+        wanted = [self._dtype(value) if value in self._active else None for value in op.operands]
         if not any(wanted):
             return
         if any(tangent and tangent.type.is_sparse for tangent in tangents):
@@ -146,6 +157,9 @@ class _ReversePass:
         for value, gradient, want in zip(op.operands, gradients, wanted):
             if want and gradient:
                 self._accumulate(value, gradient)
+
+    def _dtype(self, value: Value) -> GradDtype:
+        return self._grad_dtypes.get(value, value.type.dtype)
 
     def _as_saved(self, op: Op) -> Op:
         if not self._latest:
@@ -175,8 +189,8 @@ class _ReversePass:
         if value in self._wide:
             if not earlier and gradient.type.dtype != torch.float32:
                 earlier = self._builder.full(value.type._replace(dtype=torch.float32), 0)
-        elif self._wide and gradient.type.dtype != value.type.dtype:
-            gradient = self._builder.call("aten._to_copy", gradient, dtype=value.type.dtype)
+        else:
+            gradient = in_dtype(self._builder, gradient, self._dtype(value))
         if earlier and (earlier.type.is_sparse or gradient.type.is_sparse):
             pair = sorted((earlier, gradient), key=lambda each: each.type.is_sparse)
             gradient = self._builder.call(primitives.add_sparse, *pair)

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lowtide.autodiff.templates import instantiate
+import torch
+
+from lowtide.autodiff.templates import GradDtype, Wanted, instantiate
 from lowtide.errors import CaptureError
-from lowtide.ir import Builder, Op, Operator, Value, operator, primitives, values_in
+from lowtide.ir import Builder, Op, Operator, Program, Value, operator, primitives, values_in
 
 Gradients = Sequence[Value | None]
-Rule = Callable[[Builder, Op, Gradients, Sequence[bool]], Gradients]
+Rule = Callable[[Builder, Op, Gradients, Wanted], Gradients]
 """From the gradients of `op.defined` to those of `op.operands`, of which some are wanted."""
 
 _RULES: dict[Operator, Rule] = {}
 
 
-def pull_back(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def pull_back(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     return _RULES.get(op.operator, instantiate)(builder, op, tangents, wanted)
+
+
+def in_dtype(builder: Builder, gradient: Value, dtype: GradDtype) -> Value:
+    """`gradient`, cast as autograd's engine casts it."""
+    if not isinstance(dtype, torch.dtype) or gradient.type.is_sparse:
+        return gradient
+    return builder.cast(gradient, dtype)
 
 
 def _rule(*targets: object) -> Callable[[Rule], Rule]:
@@ -28,39 +37,53 @@ def _rule(*targets: object) -> Callable[[Rule], Rule]:
 
 
 @_rule(primitives.restride, primitives.shared, "aten.alias")
-def _identity(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _identity(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     return tangents
 
 
 @_rule(primitives.relayout)
-def _relayout(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _relayout(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     kind = op.args["source"].type
     strides = (kind if kind.is_dense else kind.packed()).strides
     return [tangent and builder.with_strides(tangent, strides) for tangent in tangents]
 
 
 @_rule(primitives.graft)
-def _graft(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _graft(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     return [None, tangents[0]]
 
 
 @_rule(primitives.undifferentiable)
-def _refuse(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _refuse(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     raise CaptureError(f"lowtide cannot differentiate {op.args['reason']}, at {op.origin}.")
 
 
-@_rule(primitives.custom)
-def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _backward_of(op: Op, tangents: Gradients) -> Program:
+    if op.operator is primitives.custom:
+        return op.args["backward"]
+    given = tuple(i for i, tangent in enumerate(tangents) if tangent)
+    case = dict(op.args["cases"]).get(given) or (
+        "an autograd.Function with so many results that set_materialize_grads(False) leaves too "
+        "many cases; let it materialize them"
+    )
+    if isinstance(case, str):
+        raise CaptureError(f"lowtide cannot differentiate {case}, at {op.origin}.")
+    return case
+
+
+@_rule(primitives.custom, primitives.custom_by_case)
+def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     inputs, (before, after) = op.args["inputs"], op.args["hooks"]
-    given = [
-        builder.with_strides(tangent, result.type.strides)
-        if tangent
-        else builder.full(result.type, 0)
-        for tangent, result in zip(tangents, op.defined)
-    ]
+    given = [t and builder.with_strides(t, v.type.strides) for t, v in zip(tangents, op.defined)]
     if before is not None:
-        given = builder.call(primitives.host, before, given, [value.type for value in given])
-    gradients = builder.inline(op.args["backward"], [*given, *op.args["saved"]])
+        given = builder.call(primitives.host, before, given, [each and each.type for each in given])
+    filled = [each or builder.full(result.type, 0) for each, result in zip(given, op.defined)]
+    gradients = builder.inline(_backward_of(op, given), [*filled, *op.args["saved"]])
+    dtypes = dict(zip(op.operands, wanted))
+    gradients = tuple(
+        gradient and in_dtype(builder, gradient, dtypes[value] or value.type.dtype)
+        for value, gradient in zip(inputs, gradients)
+    )
     if after is not None:
         types = [gradient and gradient.type.packed() for gradient in gradients]
         gradients = builder.call(primitives.host, after, [*gradients, *given], types)
@@ -76,7 +99,7 @@ def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool
 
 
 @_rule("aten.embedding")
-def _embedding(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _embedding(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     if not op.arg("sparse"):
         return instantiate(builder, op, tangents, wanted)
     rows, padding = op.arg("weight").type.shape[0], op.arg("padding_idx")
@@ -84,10 +107,10 @@ def _embedding(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[b
 
 
 @_rule("aten._embedding_bag")
-def _bags(builder: Builder, op: Op, tangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _bags(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     if not (op.arg("sparse") and wanted[0]):
         return instantiate(builder, op, tangents, wanted)
-    others = instantiate(builder, op, tangents, [False, *wanted[1:]]) if any(wanted[1:]) else [None]
+    others = instantiate(builder, op, tangents, [None, *wanted[1:]]) if any(wanted[1:]) else [None]
     rows, bags = op.arg("weight").type.shape[0], (op.arg("offsets"), *op.results[1:])
     options = (op.arg("mode"), op.arg("per_sample_weights"), op.arg("padding_idx"))
     table = builder.call(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,11 @@ from lowtide.record import Tracer
 from lowtide.record.placeholder import non_leaf
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+GradDtype = torch.dtype | Literal["any"]
+"""The dtype of a gradient. "any" is for a leaf whose `grad_dtype` is None."""
+Wanted = Sequence[GradDtype | None]
+"""For each operand, the dtype of its gradient, or None if none is wanted."""
 
 registered_rules: dict[Operator, Callable[..., Any]] = {}
 _templates: BoundedCache[Program] = BoundedCache(2048)
@@ -45,7 +50,7 @@ def register_rule(target: Any) -> Callable[[F], F]:
 
 
 def instantiate(
-    builder: Builder, op: Op, tangents: Sequence[Value | None], wanted: Sequence[bool]
+    builder: Builder, op: Op, tangents: Sequence[Value | None], wanted: Wanted
 ) -> tuple[Value | None, ...]:
     rule = registered_rules.get(op.operator)
     key = (op.signature, rule, *wanted, *[tangent and tangent.type for tangent in tangents])
@@ -72,7 +77,7 @@ class _RuleTracer(Tracer):
         self,
         rule: Callable[..., Any] | None,
         tangents: Sequence[Value | None],
-        wanted: Sequence[bool],
+        wanted: Wanted,
     ) -> Program:
         op = self._op
         seeds = {result: Value(t.type) for result, t in zip(op.defined, tangents) if t}
@@ -102,15 +107,20 @@ class _RuleTracer(Tracer):
                     gradients[value] = gradient.sum_to_size(value.type.shape).to(value.type.dtype)
         return [gradients.get(value) for value in op.operands]
 
-    def _by_autograd(self, seeds: dict[Value, Value], wanted: Sequence[bool]) -> list[Any]:
+    def _by_autograd(self, seeds: dict[Value, Value], wanted: Wanted) -> list[Any]:
         op, target = self._op, self._op.operator
-        anchor = self.placeholder(op.operands[list(wanted).index(True)]).requires_grad_()
-        tensors = {
-            value: non_leaf(anchor, partial(self.placeholder, value))
-            if want
-            else self.placeholder(value)
-            for value, want in zip(op.operands, wanted)
-        }
+        first = next(value for value, want in zip(op.operands, wanted) if want)
+        anchor = self.placeholder(first).requires_grad_()
+
+        def operand(value: Value, want: GradDtype | None) -> Tensor:
+            if want == value.type.dtype:
+                return non_leaf(anchor, partial(self.placeholder, value))
+            tensor = self.placeholder(value)
+            if want:  # Only a leaf has a dtype of its own for its gradient.
+                tensor.requires_grad_().grad_dtype = None if want == "any" else want
+            return tensor
+
+        tensors = dict(zip(op.operands, map(operand, op.operands, wanted)))
         edges = {
             value: torch.autograd.graph.get_gradient_edge(tensors[value])
             for value, want in zip(op.operands, wanted)

@@ -108,7 +108,8 @@ def _workspace(op: Op) -> int:
 
 def estimate(op: Op) -> Cost:
     seconds = CALL_SECONDS + work_seconds(op)
-    return Cost(seconds, seconds, _workspace(op) + _SMALL_BUFFERS, typed_result_bytes(op))
+    workspace = _workspace(op) + op.operator.more_workspace(op.args) + _SMALL_BUFFERS
+    return Cost(seconds, seconds, workspace, typed_result_bytes(op))
 
 
 _likely: BoundedCache[Cost] = BoundedCache(4096)

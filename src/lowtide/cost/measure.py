@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from lowtide.ir.in_place import overwritable_slots, overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import map_values
+from lowtide.metering import peak_of
 
 _TIMING_SECONDS = 0.02
 """A kernel is timed again until this is spent, unless its first run took ten times as long."""
@@ -81,7 +81,7 @@ def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None, repe
             sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
         timings.append(stop())
 
-    peak = max(accumulate(_torch.allocations(timed, device), initial=0))
+    peak = peak_of(timed, device)
     most = _MOST_TIMINGS if repeat else 1
     while len(timings) < most and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:
         timed()

@@ -12,7 +12,7 @@ import torch
 from lowtide import disk
 from lowtide.cost.estimate import Cost
 
-_FORMAT = 2
+_FORMAT = 3
 """Changes with the layout of the file, and with any kernel of lowtide's own."""
 MOST_ENTRIES = 5000
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,19 @@ from torch import Tensor
 
 from lowtide.caching import BoundedCache
 from lowtide.cost import store
-from lowtide.cost.estimate import CALL_SECONDS, Cost, estimate, typed_result_bytes, work_seconds
+from lowtide.cost.estimate import (
+    CALL_SECONDS,
+    Cost,
+    estimate,
+    likely,
+    typed_result_bytes,
+    work_seconds,
+)
 from lowtide.cost.measure import measure
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.operators import Work
+from lowtide.metering import helper_thread
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
@@ -105,6 +112,15 @@ def op_costs(
     return [costs[op.signature] for op in ops]
 
 
+def known_costs(ops: Sequence[Op], device: torch.device) -> list[Cost]:
+    """Measured costs where there are any, and best guesses elsewhere. It runs no kernel."""
+    distinct = {op.signature: op for op in ops}
+    with _lock:
+        measured = _table_at(store.path_for(device)).measured
+    costs = {key: measured.get(_describe(op, str)) or likely(op) for key, op in distinct.items()}
+    return [costs[op.signature] for op in ops]
+
+
 def _measure_all(
     ops: dict[str, Op], room: float, resident: Callable[[Op], Mapping[Value, Tensor]], hurry: bool
 ) -> dict[str, Cost]:
@@ -123,11 +139,11 @@ def _measure_all(
             _log.debug("estimating the cost of %s: %s", op.operator.name, error)
             return None
         return cost._replace(
-            result_bytes=tuple(map(max, cost.result_bytes, typed_result_bytes(op)))
+            workspace=cost.workspace + op.operator.more_workspace(op.args),
+            result_bytes=tuple(map(max, cost.result_bytes, typed_result_bytes(op))),
         )
 
-    # A profiler started on the caller's thread would end the caller's own.
-    with ThreadPoolExecutor(1, thread_name_prefix="lowtide-measure") as helper:
+    with helper_thread() as helper:
         costs = {key: helper.submit(attempt, op).result() for key, op in ops.items()}
     return {key: cost for key, cost in costs.items() if cost}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -29,26 +30,36 @@ _CGROUP_FILES = (
 )
 
 
+@dataclass(frozen=True)
 class Budget:
-    def __init__(self, memory: object) -> None:
-        self.bytes: int | None = None
-        """None for "min", and for a share or "auto" until the first step is planned."""
-        self.share: float | None = None
+    """What `memory=` said. A share and "auto" have no bytes until a step resolves them."""
+
+    bytes: int | None = None
+    share: float | None = None
+    is_auto: bool = False
+
+    @staticmethod
+    def parse(memory: object) -> Budget:
         word = memory.strip().lower() if isinstance(memory, str) else None
-        self.is_lowest, self.is_auto = word == "min", word == "auto"
-        if self.is_lowest or self.is_auto:
-            return
+        if word in ("min", "auto"):
+            return Budget(is_auto=word == "auto")
+        budget = Budget()
         if word and (percent := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", word)):
-            self.share = float(percent[1]) / 100
+            budget = Budget(share=float(percent[1]) / 100)
         elif word:
-            self.bytes = parse_size(word)
+            budget = Budget(parse_size(word))
         elif isinstance(memory, numbers.Real) and not isinstance(memory, bool):
-            self.bytes = int(float(memory)) if float(memory).is_integer() else None
-        amount = self.bytes if self.share is None else self.share
+            budget = Budget(int(float(memory)) if float(memory).is_integer() else None)
+        amount = budget.bytes if budget.share is None else budget.share
         if amount is None:
             raise ArgumentError(f"memory={memory!r} is no budget; give {_FORMS}")
         if amount <= 0:
             raise ArgumentError(f"memory={memory!r} is no budget; it must be positive")
+        return budget
+
+    @property
+    def is_lowest(self) -> bool:
+        return self == Budget()
 
     def limit(self, device: torch.device) -> float:
         """What may be used now, though the budget may not be in bytes yet."""
@@ -56,13 +67,18 @@ class Budget:
             return self.bytes
         return _HEADROOM * free_bytes(device) if self.is_auto else math.inf
 
-    def resolved(self, free: int, plain_peak: int, trainable_bytes: int) -> int | None:
-        """The bytes that a first step would turn this budget into."""
-        if self.bytes is not None or self.is_lowest:
-            return self.bytes
+    def resolved(self, free: int, plain_peak: int, trainable_bytes: int) -> Budget:
+        """The budget in bytes that a first step turns this one into."""
         if self.share is not None:
-            return math.ceil(self.share * plain_peak)
-        return max(int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes, 1)
+            return Budget(math.ceil(self.share * plain_peak))
+        if self.is_auto:
+            return Budget(max(int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes, 1))
+        return self
+
+
+def room_after_failure(device: torch.device) -> float:
+    """What measuring may take once a step is certain not to fit, to name the true minimum."""
+    return free_bytes(device) / 4
 
 
 def free_bytes(device: torch.device) -> int:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.autodiff.templates import GradDtype
 from lowtide.cost.estimate import allocated, library_bytes
 from lowtide.driver.compiler import Compiled, Compiler
 from lowtide.driver.execution import Execution, write_back
 from lowtide.driver.handover import Receiver
+from lowtide.driver.hooks import guarded_hooks
 from lowtide.driver.joint import Job
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.outputs import Outputs
@@ -24,6 +26,9 @@ from lowtide.ir import Program, Value, kernels
 from lowtide.ir.kernels import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record import Recording, record
+from lowtide.record.failures import own_faults_named
+from lowtide.record.fingerprints import FINGERPRINT_BYTES
+from lowtide.record.origins import refusal
 from lowtide.record.placeholder import make_real
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
@@ -42,6 +47,11 @@ class Call:
         kwargs: Mapping[str, Any],
     ) -> None:
         _warn_of_dispatch_mode()
+        if transform := _torch.enclosing_transform():
+            raise refusal(
+                f"a step inside {transform}",
+                "Call the model itself there, or move the transform into its forward.",
+            )
         self.compiler = compiler
         self._read_peak = 0
         obtain = compiler.replays.recording if compiler.replays else record
@@ -49,9 +59,10 @@ class Call:
         self.outputs = Outputs(self.recording.program)
         self.tensors = list(self.recording.receivers.values())
         """The tensors that want a gradient."""
+        self.callbacks = guarded_hooks(self.recording)
 
     def _evaluate(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
-        answer = self.compiler.reader.read(program, held, optional)
+        answer = self.compiler.read(program, held, optional)
         if answer is None:
             return None
         self._read_peak = max(self._read_peak, answer[1])
@@ -63,23 +74,19 @@ class Call:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
         recording = self.recording
         sharing: dict[int, list[Value]] = defaultdict(list)
-        if optimizer:
-            for value, tensor in recording.program.state.items():
-                sharing[_torch.storage_id(tensor)].append(value)
-            is_foreseen = self.is_foreseen()
-            largest = max((optimizer.workspace(t) or 0 for t in self.tensors), default=0)
+        is_prompt = optimizer is not None and self.is_foreseen()
+        for value, tensor in recording.program.state.items() if is_prompt else ():
+            sharing[_torch.storage_id(tensor)].append(value)
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
-            has_hooks = bool(_torch.tensor_hooks(tensor))
-            if optimizer and (workspace := optimizer.workspace(tensor)):
+            has_hooks, dtype = bool(_torch.tensor_hooks(tensor)), _grad_dtype(tensor)
+            if optimizer and is_prompt and (workspace := optimizer.workspace(tensor)):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
-                if is_foreseen:
-                    return Receiver(value, False, False, stepped, workspace)
-                return Receiver(value, True, has_hooks, (), largest)
+                return Receiver(value, False, False, stepped, workspace, dtype)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
             is_added = existing is not None and not existing.is_sparse
-            is_prompt = is_added and not _torch.has_accumulation_hooks(tensor)
-            return Receiver(value, not is_prompt, has_hooks)
+            keeps = not is_added or _torch.has_accumulation_hooks(tensor)
+            return Receiver(value, keeps, has_hooks, grad_dtype=dtype)
 
         return Job(
             forward=replace(recording.program, outputs=self.outputs.bases),
@@ -87,6 +94,7 @@ class Call:
             targets=tuple(targets),
             is_seeded=is_seeded,
             receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
+            final_bytes=optimizer.final_workspace(is_prompt) if optimizer else 0,
         )
 
     def value_of(self, placeholder: Tensor) -> Value:
@@ -109,6 +117,9 @@ class Call:
         device = result_device([value.type for value in job.forward.inputs])
         fixed = library_bytes(device) + NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
+        if not job.is_seeded:  # Taken after the forward, and again before the backward.
+            watched = len(job.forward.inputs) + len(job.forward.outputs)
+            fixed += 2 * allocated(FINGERPRINT_BYTES * (watched + 1), device)
         return self.recording.born_bytes + fixed + copied
 
     @property
@@ -144,7 +155,7 @@ class Call:
         with kernels.generator_lock:
             for generator in recording.generator_ends:
                 generator.set_state(next(handed))
-        with _torch.ops_unprofiled():
+        with _torch.ops_unprofiled(), own_faults_named():
             new_contents = self._make_escaped_real(bases, attach)
         for rewritten, tensor in zip(recording.rewritten, new_contents):
             if tensor.requires_grad:
@@ -170,6 +181,12 @@ class Call:
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
         return tensors[len(recording.escaped) :]
+
+
+def _grad_dtype(tensor: Tensor) -> GradDtype | None:
+    if not tensor.is_leaf or tensor.grad_dtype == tensor.dtype:
+        return None
+    return tensor.grad_dtype or "any"
 
 
 def _warn_of_dispatch_mode() -> None:

@@ -6,6 +6,9 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
@@ -16,17 +19,18 @@ from lowtide.driver import describe, plan
 from lowtide.driver.budget import Budget
 from lowtide.driver.changes import Circumstances
 from lowtide.driver.fusing import Fusing
-from lowtide.driver.handover import PUBLISH
+from lowtide.driver.handover import PUBLISH, is_delivery
 from lowtide.driver.joint import Job
-from lowtide.driver.planning import Decision, Planning
+from lowtide.driver.planning import Decision, Planned, Planning
 from lowtide.driver.reader import Reader
 from lowtide.driver.scheduler import Scheduler
 from lowtide.driver.variants import Variants
 from lowtide.errors import BudgetError
-from lowtide.ir import values_in
+from lowtide.ir import Program, values_in
 from lowtide.lower import Code, StorageGraph, generate
 from lowtide.planner import Schedule
 from lowtide.progress import progress
+from lowtide.record.failures import own_faults_named
 from lowtide.record.replay import Replays
 from lowtide.sizes import format_size
 from lowtide.split import WHOLE
@@ -65,17 +69,22 @@ class Compiler:
         """With `estimates`, no kernel is measured, and a plan is not fit to run."""
         self.find_nan, self._estimates = find_nan, estimates
         self._last: Circumstances | None = None
-        self.reader = Reader(budget)
+        self._reader = Reader()
         self.replays = Replays() if static else None
-        self.budget, self.exact = budget, exact
+        self.exact = exact
+        self.budget = budget
+        """The first step that is planned turns a share, or "auto", into bytes."""
         self.fusing = Fusing(fuse)
         self._scheduler = Scheduler()
         self._steps: BoundedCache[Compiled] = BoundedCache(16)
         self._decisions: BoundedCache[Decision] = BoundedCache(64)
 
+    def read(self, program: Program, held: int, optional: bool) -> tuple[list[Tensor], int] | None:
+        return self._reader.read(program, self.budget, held, optional)
+
     def step(self, job: Job, held: int, read_peak: int) -> Compiled:
         shape, *flags = job.key()
-        with _torch.plain_dispatch(), collection_paused():
+        with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             gains = self.fusing.choices(shape, [job.forward])
             settings = (gains[0], kernel_settings(), *registered_rules.values())
             key = (shape, *flags, held, read_peak, *settings)
@@ -96,9 +105,8 @@ class Compiler:
             return self._planning(job, held, read_peak, gain).frontier()
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
-            schedules = self.fusing.first_that_fits(
-                self.fusing.choices(job.key()[0], [job.forward]), search
-            )
+            fusing = Fusing(self.fusing.mode)  # This is no step, and must not count as one.
+            schedules = fusing.first_that_fits(fusing.choices(job.key()[0], [job.forward]), search)
         # Of those that the recording's peak hides, the last is the fastest.
         times = {max(each.peak + held, read_peak): each.cost for each in schedules}
         return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
@@ -108,7 +116,7 @@ class Compiler:
         planning = Planning(
             variants, held, self.budget, self._scheduler, self.exact, self._estimates
         )
-        planning.settle_budget(read_peak)
+        planning.resolve_budget(read_peak)
         return planning
 
     def _compile(self, job: Job, held: int, read_peak: int, gain: float | None) -> Compiled:
@@ -118,12 +126,13 @@ class Compiler:
         planned = planning.as_decided(decision) if decision else None
         if not (decision and planned):
             planned, decision = planning.search()
+        limit = planning.budget.bytes
+        if limit is not None and max(planned.schedule.peak + held, read_peak) > limit:
+            raise _over_budget(limit, planning.remeasured(planned), held, read_peak)
         (split, _, built, storage), graph, schedule, plain = planned
-        limit, peak = self.budget.bytes, max(schedule.peak + held, read_peak)
-        running, alive = describe.at_the_peak(storage, graph, schedule, held)
-        if limit is not None and peak > limit:
-            floor = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
-            raise _over_budget(limit, peak, floor, read_peak)
+        peak = max(schedule.peak + held, read_peak)
+        alive = describe.at_the_peak(storage, graph, schedule, held)[1]
+        self.budget = planning.budget
         self._decisions.put(structure, decision)
         # Fresh pages take time, which a fused step is not asked to spend.
         resident = (limit or peak) if gain is None and storage.device.type == "cpu" else None
@@ -135,7 +144,7 @@ class Compiler:
             peak_bytes=peak,
             seconds=schedule.cost + _recording_seconds(job),
             budget_bytes=limit,
-            plain_peak_bytes=max(plain_peak + held, read_peak),
+            plain_peak_bytes=max(plain_peak + held, peak),
             recompute_seconds=schedule.cost - plain.cost,
             _details=plan.Details(*rows, code, graph, schedule, held, *unsplit),
         )
@@ -151,18 +160,21 @@ def _traffic(
     storage: StorageGraph, schedule: Schedule, outputs: int
 ) -> tuple[tuple[int, ...], frozenset[int], frozenset[int]]:
     ops = [storage.nodes[node] for node in schedule.order.tolist()]
-    requests = [op.args["request"] if op.operator.effect else None for op in ops]
+    requests: list[Any] = [op.args.get("request") for op in ops]
     published = requests.index(PUBLISH)
     late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
     handed = ops[published].args["operands"][:outputs]
     return (
-        tuple(request[1] for request in requests if isinstance(request, tuple)),
+        tuple(request[1] for request in requests if is_delivery(request)),
         frozenset(i for i, value in enumerate(values_in(storage.program.inputs)) if value in late),
         frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
     )
 
 
-def _over_budget(limit: int, peak: int, floor: str, read_peak: int) -> BudgetError:
+def _over_budget(limit: int, lowest: Planned, held: int, read_peak: int) -> BudgetError:
+    peak = max(lowest.schedule.peak + held, read_peak, limit + 1)
+    running, alive = describe.at_the_peak(lowest.variant.storage, *lowest[1:3], held)
+    floor = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
     if peak == read_peak:
         floor = "That peak comes from computing a value that the model's Python reads."
     return BudgetError(

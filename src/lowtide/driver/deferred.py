@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from lowtide.driver.execution import Execution, stamp
 from lowtide.driver.joint import passing_gradients_on
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
+from lowtide.record.fingerprints import Fingerprints
 from lowtide.record.origins import current_origin
 
 Choice = tuple[int, ...]
@@ -52,7 +53,7 @@ class DeferredBackward:
         self._job = call.job([self._candidates[i] for i in self._choice], is_seeded=False)
         self._compiled = call.compile(self._job)
         self._compiler, self._held = call.compiler, call.held(self._job)
-        self._callbacks = call.recording.callbacks
+        self._callbacks = call.callbacks
         self._report = report
         self._origin = current_origin({})
         self._execution: Execution | None = None
@@ -77,18 +78,24 @@ class DeferredBackward:
                 self, outputs, call.tensors, self._job.receivers, self._compiled.deliveries
             )
             results = dict(zip(self._candidates, attached))
-            if len(results) == 1:
-                return results
             refusal = partial(
                 self._refusal,
                 "torch.autograd.grad with respect to an output that the model also used",
                 "Call retain_grad() on it during the forward, and read its .grad after backward().",
             )
-            return inner_outputs.guarded(results, self._job.forward.ops, refusal)
+            made = {**call.recording.program.state, **bases}
+            return inner_outputs.guarded(
+                results, made, call.outputs, self._job.forward.ops, refusal
+            )
 
         call.publish(execution, attach)
         self._input_stamps = [stamp(tensor) for tensor in self._inputs]
         self._output_stamps = [stamp(tensor) for tensor in self._outputs]
+        may_run_again = len(self._candidates) > 1 or self._outputs
+        read_again = range(len(self._inputs)) if may_run_again else self._compiled.late_inputs
+        self._fingerprinted = sorted(read_again) if self._candidates else []
+        watched = [*(self._inputs[i] for i in self._fingerprinted), *self._outputs]
+        self._fingerprints = Fingerprints(watched)
         if len(call.recording.escaped) > 1:
             self._watch(call)
 
@@ -114,13 +121,13 @@ class DeferredBackward:
         assert self._execution
         try:
             if choice == self._choice and is_intact:
-                self._check(choice, self._compiled.late_inputs)
+                self._check(choice, self._compiled.late_inputs, reads_outputs=True)
             else:
                 self._execution.close()
                 self._execution = self._run_again(choice)
             self._execution.start_backward([tangent for tangent in tangents if tangent is not None])
         finally:
-            del self._inputs, self._outputs, self._job, self._callbacks
+            del self._inputs, self._outputs, self._job, self._callbacks, self._fingerprints
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         assert self._execution
@@ -140,19 +147,28 @@ class DeferredBackward:
         job = replace(self._job, forward=silent, transient=(), targets=targets)
         compiled = self._compiler.step(job, held, 0)
         self._report(compiled)
-        self._check(choice, range(len(self._inputs)))
+        self._check(choice, range(len(self._inputs)), reads_outputs=False)
         execution = Execution(compiled, self._inputs, self._callbacks)
         execution.forward()
         return execution
 
-    def _check(self, choice: Choice, needed_inputs: Sequence[int] | frozenset[int]) -> None:
-        for i in needed_inputs:
-            if stamp(self._inputs[i]) != self._input_stamps[i]:
-                kind = self._job.forward.inputs[i].type
-                raise self._refusal(
-                    f"a backward after an input of type {kind} was modified in place",
-                    "Call backward before changing it, or pass a clone.",
-                )
+    def _check(self, choice: Choice, needed_inputs: Collection[int], reads_outputs: bool) -> None:
+        """Writes through `.data`, by NumPy and by fused optimizers bump no version."""
+        with _torch.plain_dispatch():
+            changed, count = self._fingerprints.changed(), len(self._fingerprinted)
+        silently = {self._fingerprinted[i] for i in changed if i < count}
+        modified = [
+            f"an input of type {self._job.forward.inputs[i].type}"
+            for i in needed_inputs
+            if i in silently or stamp(self._inputs[i]) != self._input_stamps[i]
+        ]
+        if reads_outputs and len(silently) < len(changed):
+            modified.append("an output")
+        if modified:
+            raise self._refusal(
+                f"a backward after {modified[0]} was modified in place",
+                "The backward reads it again. Call backward before changing it, or change a clone.",
+            )
         targets = tuple(self._candidates[i] for i in choice)
         for value, reference, hooks in self._watched:
             retains = (tensor := reference()) is not None and tensor.retains_grad

@@ -11,7 +11,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.caching import BoundedCache
 from lowtide.driver.compiler import Compiled
-from lowtide.driver.handover import PUBLISH
+from lowtide.driver.handover import PUBLISH, is_delivery
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.lower import Run
@@ -73,11 +73,11 @@ class Execution:
         request, operands = self._run.resume(answer)
         if request is None:
             self.close()
-        elif isinstance(request, tuple):
+        elif is_delivery(request):
             # Autograd takes a gradient as it is only if no one else refers to that tensor.
             self._gradients[request[1]] = operands[0].detach()
             self._outstanding.discard(request[1])
-        else:
+        elif isinstance(request, int):
             self._answer = self._call(self._callbacks[request], operands)
 
     @staticmethod

@@ -29,14 +29,14 @@ class Fusing:
     _has_failed = False
 
     def __init__(self, mode: bool | str) -> None:
-        self._mode, self.is_on = mode, bool(mode)
+        self.mode, self.is_on = mode, bool(mode)
         self._shapes: BoundedCache[tuple[float, float]] = BoundedCache(4096)
         """The estimated time of one forward, and of those that are left to run unfused."""
         self._is_first = True
 
     def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[float | None]:
         """The `least_gain`s to try until one fits, with None for no fusion. Counts one step."""
-        if self._mode is True:
+        if self.mode is True:
             return [0.0]
         if not self.is_on:
             return [None]
@@ -56,14 +56,14 @@ class Fusing:
 
     def first_that_fits(self, gains: list[float | None], plan: Callable[[float | None], T]) -> T:
         errors = []
-        gains = [None] if Fusing._has_failed and self._mode is not True else gains
+        gains = [None] if Fusing._has_failed and self.mode is not True else gains
         for gain in gains:
             try:
                 return plan(gain)
             except BudgetError as error:
                 errors.append(error)
             except CompilerFailure as failure:
-                if self._mode is True:
+                if self.mode is True:
                     raise
                 Fusing._has_failed = True
                 _log.warning("lowtide %s. Steps run unfused, which is slower.", failure)

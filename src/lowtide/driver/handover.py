@@ -6,12 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
 
 PUBLISH = "publish"
 """Hands over the forward's results and, unless seeded, gets their gradients."""
 DELIVER = "deliver"
 """`(DELIVER, receiver, bytes)` hands over a gradient; the host may allocate so many bytes."""
+FINISH = "finish"
+"""`(FINISH, bytes)` ends a step, after which the host may allocate so many bytes."""
 
 _HOOK_COPIES = 3
 
@@ -26,6 +29,12 @@ class Receiver(NamedTuple):
     stepped: tuple[Value, ...] = ()
     """The inputs that an optimizer changes as soon as this gradient is delivered."""
     step_bytes: int = 0
+    grad_dtype: GradDtype | None = None
+    """If it is not the tensor's own."""
+
+
+def is_delivery(request: object) -> bool:
+    return isinstance(request, tuple) and request[0] == DELIVER
 
 
 def publication(program: Program) -> int:
@@ -33,12 +42,15 @@ def publication(program: Program) -> int:
 
 
 def with_handovers(
-    program: Program, forward: Program, receivers: Sequence[tuple[int, Receiver]]
+    program: Program, forward: Program, receivers: Sequence[tuple[int, Receiver]], final_bytes: int
 ) -> tuple[Program, list[Value]]:
     """`program` with its outputs delivered instead, and the values that the host keeps."""
     program, outputs = _with_distinct_outputs(program, forward)
     program, gradients = _with_deliveries(program, receivers)
-    return program, outputs + gradients
+    builder, kept = Builder(program.ops), outputs + gradients
+    if final_bytes:
+        builder.call(primitives.host, (FINISH, final_bytes), kept, ())
+    return program.with_ops(builder.ops), kept
 
 
 def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program, list[Value]]:

@@ -3,12 +3,13 @@
 Autograd cannot see that one output of a step was computed from another, and a step cannot see which
 gradients `torch.autograd.grad` will return. So each output gets a node that runs before that of the
 output made before it, and sends it a `_Partial` if some of its gradient stays inside the step.
-That output's own node takes the mark off again, so only a caller who asked for it meets it.
+That output's own node takes the mark off again, so only a caller who asked for it meets it. An
+output that autograd makes as a view of another is marked likewise, and a hook takes its mark off.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.driver.joint import passing_gradients_on
+from lowtide.driver.outputs import Outputs
 from lowtide.errors import LowtideError
 from lowtide.ir import Op, Value, defined_at
 
@@ -23,16 +25,35 @@ aten = torch.ops.aten
 
 
 def guarded(
-    outputs: Mapping[Value, Tensor], ops: list[Op], refusal: Callable[[], LowtideError]
+    bases: Mapping[Value, Tensor],
+    others: Mapping[Value, Tensor],
+    outputs: Outputs,
+    ops: list[Op],
+    refusal: Callable[[], LowtideError],
 ) -> dict[Value, Tensor]:
-    position = defined_at(ops)
-    flow, results = _Flow(ops, refusal), {}
-    previous: tuple[Value | None, Tensor | None] = (None, None)
+    """The differentiable `bases` with their nodes, and those views that the step itself used.
+
+    `others` are all else that a view may be taken of.
+    """
+    views = outputs.views and passing_gradients_on(ops, tuple(bases)).intersection(outputs.views)
+    if len(bases) == 1 and not views:
+        return dict(bases)
+    position, flow, made = defined_at(ops), _Flow(ops, refusal), dict(others)
+    earlier: list[Value] = []
     with torch.enable_grad():
-        for value in sorted(outputs, key=lambda value: position.get(value, -1)):
-            results[value] = _Output.apply((flow, value, previous[0]), outputs[value], previous[1])
-            previous = (value, results[value])
-    return results
+        for value in sorted([*bases, *views], key=lambda value: position.get(value, -1)):
+            if value in bases:
+                tensors = [made[each] for each in earlier]
+                made[value] = _Output.apply((flow, value, earlier), bases[value], *tensors)
+                earlier = [value]
+            elif node := outputs.make_view(value, made).grad_fn:
+                node.register_prehook(_unmarked)
+                earlier = [*earlier, value]
+    return made
+
+
+def _unmarked(tangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(each.outside if isinstance(each, _Partial) else each for each in tangents)
 
 
 class _Flow:
@@ -45,11 +66,10 @@ class _Flow:
     def reach(self, output: Value) -> None:
         self._reached.setdefault(_torch.backward_id(), []).append(output)
 
-    def mark_for(self, output: Value) -> Tensor | None:
+    def marks_for(self, outputs: Sequence[Value]) -> list[Tensor | None]:
         reached = tuple(self._reached.get(_torch.backward_id(), ()))
-        if output not in passing_gradients_on(self._ops, reached):
-            return None
-        return _Partial.of(output.type, None, self._refusal)
+        inner = passing_gradients_on(self._ops, reached) if outputs else ()
+        return [_Partial.of(v.type, None, self._refusal) if v in inner else None for v in outputs]
 
 
 class _Partial(Tensor):
@@ -83,18 +103,17 @@ class _Partial(Tensor):
 class _Output(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, payload: tuple[_Flow, Value, Value | None], output: Tensor, _: Tensor | None
+        ctx: Any, payload: tuple[_Flow, Value, list[Value]], output: Tensor, *_: Tensor
     ) -> Tensor:
-        ctx.flow, ctx.value, ctx.previous = payload
+        ctx.flow, ctx.value, ctx.earlier = payload
         ctx.set_materialize_grads(False)
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> Any:
         if not _torch.backward_has_chosen_inputs():
-            return None, tangent, None
-        if isinstance(tangent, _Partial):
-            tangent = tangent.outside
+            return None, tangent, *[None] * len(ctx.earlier)
+        (tangent,) = _unmarked([tangent])
         if tangent is not None:
             ctx.flow.reach(ctx.value)
-        return None, tangent, None if ctx.previous is None else ctx.flow.mark_for(ctx.previous)
+        return None, tangent, *ctx.flow.marks_for(ctx.earlier)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from lowtide.driver.handover import PUBLISH, Receiver, publication, with_handove
 from lowtide.fuse import FASTER_KERNELS, channels_last, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
+from lowtide.passes.indices import check_unread_indices
 from lowtide.passes.marked import recompute_marked
 from lowtide.split import WHOLE, Split, narrow, split_forward
 from lowtide.split.order import interleave
@@ -45,18 +46,25 @@ class Job:
     is_seeded: bool
     """Those gradients are known from the start, as the last inputs."""
     receivers: tuple[Receiver, ...]
+    final_bytes: int = field(default=0, kw_only=True)
+    """What the host allocates once all gradients exist."""
 
     def key(self) -> tuple[Hashable, ...]:
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
-        flags = tuple((each.keeps, each.has_hooks, each.step_bytes) for each in self.receivers)
-        return self.forward.key((self.transient, self.targets, values)), flags, self.is_seeded
+        flags = tuple((r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype) for r in self.receivers)
+        shape = self.forward.key((self.transient, self.targets, values))
+        return shape, flags, self.is_seeded, self.final_bytes
 
     @cached_property
     def needed(self) -> Program:
         """The forward, with all that is handed over and then the targets as its outputs."""
         forward = self.forward
-        outputs = (*forward.outputs, *forward.writes.values(), *self.transient, *self.targets)
-        return keeps.draw_masks_as_bits(Program(forward.inputs, forward.ops, outputs).pruned())
+        handed = (*forward.outputs, *forward.writes.values(), *self.transient)
+        program, receipts = check_unread_indices(
+            Program(forward.inputs, forward.ops, (*handed, *self.targets))
+        )
+        program = replace(program, outputs=(*handed, *receipts, *self.targets))
+        return keeps.draw_masks_as_bits(program.pruned())
 
     @cached_property
     def narrowed(self) -> Program:
@@ -68,7 +76,8 @@ class Job:
 
     def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
         """`program` with requests in place of outputs, and the values that outlive it."""
-        return with_handovers(program, self.forward, [(i, self.receivers[i]) for i in reached])
+        receivers = [(i, self.receivers[i]) for i in reached]
+        return with_handovers(program, self.forward, receivers, self.final_bytes)
 
 
 class Joint(NamedTuple):
@@ -116,7 +125,8 @@ def _differentiate(job: Job, forward: Program, wrt: list[Value]) -> tuple[Progra
     types = tuple(target.type.packed() for target in targets)
     seeds = tuple(map(Value, types)) if job.is_seeded else ()
     tangents = builder.call(primitives.host, PUBLISH, handed, () if seeds else types) or seeds
-    gradients = backpropagate(builder, zip(targets, tangents), wrt)
+    dtypes = {each.value: each.grad_dtype for each in job.receivers if each.grad_dtype}
+    gradients = backpropagate(builder, zip(targets, tangents), wrt, grad_dtypes=dtypes)
     reached = [i for i, value in enumerate(wrt) if value in gradients]
     results = tuple(gradients[wrt[i]] for i in reached)
     return replace(

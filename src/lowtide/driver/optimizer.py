@@ -30,12 +30,11 @@ class PromptOptimizer:
         self._optimizer = optimizer
         self._groups: dict[int, dict[str, Any]] = {}
         self.refresh()
-        with torch.random.fork_rng(devices=[]):
-            if not is_per_parameter(optimizer):
-                raise _refusal(
-                    f"{type(optimizer).__name__}, whose update of one parameter depends on the "
-                    "others, as with global-norm clipping or a shared counter"
-                )
+        if not is_per_parameter(optimizer):
+            raise _refusal(
+                f"{type(optimizer).__name__}, whose update of one parameter depends on the "
+                "others, as with global-norm clipping or a shared counter"
+            )
 
     def refresh(self) -> None:
         """Look at the optimizer anew, and refuse what needs all gradients at once."""
@@ -57,6 +56,14 @@ class PromptOptimizer:
         size = parameter.nbytes if rows is None else rows * parameter.nbytes // len(parameter)
         return _TEMPORARIES * size + 256
 
+    def final_workspace(self, is_prompt: bool) -> int:
+        """What `finish` allocates. If updates are prompt, only older gradients are left for it."""
+        left = (p for p in self._parameters() if not is_prompt or p.grad is not None)
+        return max((self.workspace(parameter) or 0 for parameter in left), default=0)
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
     def _rows_per_part(self, parameter: Tensor) -> int | None:
         is_fused = self._groups[id(parameter)].get("fused")
         if type(self._optimizer) not in _ELEMENTWISE or is_fused or parameter.nbytes <= _PART_BYTES:
@@ -65,7 +72,12 @@ class PromptOptimizer:
 
     def finish(self) -> None:
         """Use the gradients that are left, such as those from before the step."""
-        self.update([p for group in self._optimizer.param_groups for p in group["params"]])
+        self.update(self._parameters())
+
+    def discard(self) -> None:
+        """After a failure: the gradients that are left must not be added to the next step's."""
+        for parameter in self._parameters():
+            parameter.grad = None
 
     def update(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -81,8 +93,8 @@ class PromptOptimizer:
     def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
         optimizer = self._optimizer
         groups, members = optimizer.param_groups, group["params"]
-        optimizer.param_groups, group["params"] = [group], [parameter]
         try:
+            optimizer.param_groups, group["params"] = [group], [parameter]
             optimizer.step()
         finally:
             optimizer.param_groups, group["params"] = groups, members

@@ -30,4 +30,4 @@ class Options:
         if self.fuse is True and self.exact:
             raise ArgumentError("fuse=True changes rounding, which exact=True rules out")
         fuse = not (self.exact or self.find_nan) and self.fuse  # A region would hide its ops.
-        return Compiler(Budget(self.memory), self.exact, self.static, fuse, self.find_nan)
+        return Compiler(Budget.parse(self.memory), self.exact, self.static, fuse, self.find_nan)

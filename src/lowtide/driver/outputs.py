@@ -35,22 +35,26 @@ class Outputs:
         }
         bases = dict.fromkeys(self._base.values())
         self.bases = tuple(base for base in bases if not _is_unchanged_input(program, base))
+        self.views = [output for output, base in self._base.items() if base is not output]
+
+    def make_view(self, output: Value, made: dict[Value, Tensor]) -> Tensor:
+        """Add one of `views`, and the views on the way to it, to `made`."""
+        for op in self._paths[output]:
+            if op.defined[0] not in made:
+                args = {slot: substitute(arg, made) for slot, arg in op.args.items()}
+                with torch.set_grad_enabled(not op.defined[0].stop_gradient):
+                    results = _torch.tree_leaves(kernels.apply(op.operator, args))
+                made.update(
+                    (v, t.detach() if v.stop_gradient else t) for v, t in zip(op.defined, results)
+                )
+        return made[output]
 
     def rebuild(self, bases: Mapping[Value, Tensor], stay: Iterable[Tensor] = ()) -> list[Tensor]:
         """A tensor object of its own for each output, none of them among `stay`."""
         made, taken = dict(bases), {id(tensor) for tensor in stay}
         tensors = []
         for output in self._values:
-            for op in self._paths[output] if self._base[output] is not output else ():
-                if op.defined[0] not in made:
-                    args = {slot: substitute(arg, made) for slot, arg in op.args.items()}
-                    with torch.set_grad_enabled(not op.defined[0].stop_gradient):
-                        results = _torch.tree_leaves(kernels.apply(op.operator, args))
-                    made.update(
-                        (v, t.detach() if v.stop_gradient else t)
-                        for v, t in zip(op.defined, results)
-                    )
-            tensor = made[output]
+            tensor = made[output] if self._base[output] is output else self.make_view(output, made)
             tensors.append(tensor.view_as(tensor) if id(tensor) in taken else tensor)
             taken.add(id(tensor))
         return tensors

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lowtide.driver.budget import Budget, free_bytes
+from lowtide.cost import known_costs
+from lowtide.driver.budget import Budget, free_bytes, room_after_failure
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
 from lowtide.lower import StepGraph
@@ -50,23 +51,24 @@ class Planning:
         exact: bool,
         estimates: bool,
     ) -> None:
-        self._job, self._held, self._budget = variants.job, held, budget
+        self._job, self._held, self.budget = variants.job, held, budget
         self._scheduler, self._exact = scheduler, exact
         self._variants, self._estimates = variants, estimates
+        self._has_failed = False
 
     @property
     def room(self) -> int | None:
         """None for the lowest peak."""
-        return None if self._budget.bytes is None else self._budget.bytes - self._held
+        return None if self.budget.bytes is None else self.budget.bytes - self._held
 
-    def settle_budget(self, least: int) -> None:
+    def resolve_budget(self, least: int) -> None:
         """Turn a share, or "auto", into bytes. The peak with no saving is at least `least`."""
-        if self._budget.bytes is None and not self._budget.is_lowest:
+        if self.budget.bytes is None and not self.budget.is_lowest:
             whole = self._variants.get(WHOLE)
             peak = Schedule.plain(self._costed(whole)).peak + self._held
             trainable = sum(receiver.value.type.nbytes for receiver in self._job.receivers)
             free = free_bytes(whole.storage.device)
-            self._budget.bytes = self._budget.resolved(free, max(peak, least), trainable)
+            self.budget = self.budget.resolved(free, max(peak, least), trainable)
 
     def plain_peak(self, decision: Decision) -> int:
         """An estimate, for this job's size."""
@@ -91,9 +93,26 @@ class Planning:
         """The fastest plan that fits. If none does, one whose peak is a budget that works."""
         variants, planned = self._variants, self._search()
         split, compact = planned.variant[:2]
-        sizes = variants.activation_bytes, variants.plain.peak
+        sizes = variants.activation_bytes, self._unsplit_peak()
         unsplit = variants.estimated(WHOLE), variants.slowdown(split)
         return planned, Decision(*sizes, split, compact, *unsplit)
+
+    def _unsplit_peak(self) -> int:
+        """With the workspaces that have been measured so far, and guesses for the others."""
+        if self._estimates:
+            return self._variants.plain.peak
+        storage = self._variants.get(WHOLE).storage
+        return Schedule.plain(storage.graph(known_costs(storage.nodes, storage.device))).peak
+
+    def remeasured(self, lowest: Planned) -> Planned:
+        """The lowest plan of a step that does not fit, with more room to measure its kernels in.
+
+        The workspace of a kernel that is too large to measure is estimated far from above.
+        """
+        self._has_failed = True
+        if self._estimates or self._costed(lowest.variant).identity == lowest.graph.identity:
+            return lowest
+        return self._search()
 
     def _search(self) -> Planned:
         tried: dict[Split, list[Planned]] = {}
@@ -144,5 +163,7 @@ class Planning:
     def _costed(self, variant: Variant, hurry: bool = False) -> StepGraph:
         if self._estimates:
             return variant.storage.estimated()
-        room = self._budget.limit(variant.storage.device) - self._held
+        device = variant.storage.device
+        room = self.budget.limit(device) - self._held
+        room = max(room, room_after_failure(device)) if self._has_failed else room
         return costed(variant.storage, self._job.forward.state, room, hurry)

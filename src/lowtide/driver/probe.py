@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from lowtide.record.draws import claim, set_state, state_bytes
+
 _OWN_PARTS = ("param_groups", "state", "step")
 
 
@@ -18,6 +20,7 @@ def is_per_parameter(optimizer: optim.Optimizer) -> bool:
         return not isinstance(optimizer, optim.LBFGS)
     if any(isinstance(member, optim.Optimizer) for member in vars(optimizer).values()):
         return False
+    own_state = state_bytes(claim(torch.default_generator)[0])  # The twins may draw.
     try:
         return all(
             torch.allclose(
@@ -28,6 +31,8 @@ def is_per_parameter(optimizer: optim.Optimizer) -> bool:
         )
     except Exception:  # It depends on its real parameters in some way.
         return False
+    finally:
+        set_state(torch.default_generator, own_state)
 
 
 def _trained(optimizer: optim.Optimizer, group: dict[str, Any], apart: bool) -> Tensor:

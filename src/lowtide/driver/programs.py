@@ -41,7 +41,7 @@ def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             kernels.map_tensors(torch.ops.aten.alias.default, entry) for entry in result
         ]
 
-    recording = Call(Compiler(Budget("min")), model, forward, args, kwargs).recording
+    recording = Call(Compiler(Budget()), model, forward, args, kwargs).recording
     try:
         return _program(recording, model, arguments)
     finally:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lowtide.caching import BoundedCache
 from lowtide.cost.store import kernel_settings
-from lowtide.driver.budget import Budget
+from lowtide.driver.budget import Budget, room_after_failure
 from lowtide.driver.scheduler import Scheduler, costed
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
@@ -19,34 +19,42 @@ _OPTIONAL_SHARE = 0.8
 
 
 class Reader:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self) -> None:
         self._scheduler = Scheduler()
         self._compiled: BoundedCache[tuple[Code, int]] = BoundedCache(64)
         self._seen: BoundedCache[bool] = BoundedCache(64)
 
-    def read(self, program: Program, held: int, optional: bool) -> tuple[list[Tensor], int] | None:
+    def read(
+        self, program: Program, budget: Budget, held: int, optional: bool
+    ) -> tuple[list[Tensor], int] | None:
         """The outputs of a forward-only program, and its peak; see `record.reads.Evaluator`.
 
         If it cannot fit, it runs at its lowest peak all the same. The step is then certain to
         fail, and must be recorded to its end to tell which budget would work.
         """
-        key = (program.key(), held, optional, self._budget.bytes, kernel_settings())
-        known = self._compiled.get(key) or self._compile(program, held, optional)
+        key = (program.key(), held, optional, budget, kernel_settings())
+        known = self._compiled.get(key) or self._compile(program, budget, held, optional)
         if known is None:
             return None
         code, peak = self._compiled.put(key, known)
         _, (outputs, _) = Run(code, [program.state[value] for value in program.inputs]).resume()
         return [tensor.detach() for tensor in outputs], peak
 
-    def _compile(self, program: Program, held: int, optional: bool) -> tuple[Code, int] | None:
+    def _compile(
+        self, program: Program, budget: Budget, held: int, optional: bool
+    ) -> tuple[Code, int] | None:
         hurry = bool(self._seen.get(program.structure()))
         self._seen.put(program.structure(), True)
         storage = StorageGraph(strip_marks(program), main_device(program))
-        room = self._budget.limit(storage.device) - held
+        room = budget.limit(storage.device) - held
         graph = costed(storage, program.state, room, hurry)
         plain = Schedule.plain(graph)
         if optional and plain.peak > _OPTIONAL_SHARE * room:
             return None
         schedule = self._scheduler.within(graph, room, plain, hurry)
+        if schedule.peak > room:
+            graph = costed(
+                storage, program.state, max(room, room_after_failure(storage.device)), hurry
+            )
+            schedule = self._scheduler.within(graph, room, Schedule.plain(graph), hurry)
         return generate(storage, graph, schedule.order), schedule.peak + held

@@ -100,9 +100,7 @@ class TrainStep:
                 try:
                     job, compiled = self._compile(call, optimizer)
                     seed = self._seed(job.targets[0])
-                    execution = Execution(
-                        compiled, [*call.inputs(), seed], call.recording.callbacks
-                    )
+                    execution = Execution(compiled, [*call.inputs(), seed], call.callbacks)
                     with torch.no_grad():
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
@@ -114,9 +112,14 @@ class TrainStep:
                     backward, [seed], call.tensors, job.receivers, compiled.deliveries
                 )
             with _torch.no_autocast():
-                replicas.expect_backward(end).backward(seed)
-                if optimizer:
-                    optimizer.finish()
+                try:
+                    replicas.expect_backward(end).backward(seed)
+                    if optimizer:
+                        optimizer.finish()
+                except BaseException:
+                    if optimizer:
+                        optimizer.discard()
+                    raise
         finally:
             if execution:
                 execution.close()

@@ -12,9 +12,8 @@ from lowtide import disk
 from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.store import machine
 from lowtide.driver import joint
-from lowtide.driver.handover import DELIVER
+from lowtide.driver.handover import is_delivery
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN
-from lowtide.ir import Op
 from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Schedule
@@ -65,7 +64,7 @@ class Variants:
             storage.stale_after = {
                 op: self.job.receivers[op.args["request"][1]].stepped
                 for op in storage.nodes
-                if _is_delivery(op)
+                if is_delivery(op.args.get("request"))
             }
             self._built[split, compact] = Variant(split, compact, built, storage)
         return self._built[split, compact]
@@ -202,8 +201,3 @@ def _most_unrolled(job: joint.Job) -> int:
 def most_slices(job: joint.Job) -> int:
     """Of a step like this with any number of samples."""
     return _most_unrolled(job) if batch_size(job.needed) > 1 else 1
-
-
-def _is_delivery(op: Op) -> bool:
-    request = op.args.get("request") if op.operator.effect else None
-    return isinstance(request, tuple) and request[0] == DELIVER

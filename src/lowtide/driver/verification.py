@@ -51,7 +51,7 @@ class Comparison:
         def name(tensor: Tensor, number: int) -> str:
             return names.get(id(tensor)) or f"input {number} ({TensorType.of(tensor)})"
 
-        leaves = [t for t in recording.receivers.values() if type(t) is not Placeholder]
+        leaves = [t for t in recording.receivers.values() if not isinstance(t, Placeholder)]
         self._trained = {name(t, i): t for i, t in enumerate(leaves) if t.is_leaf}
         changed = [recording.program.state[value] for value in recording.program.writes]
         self._changed = {name(tensor, i): tensor for i, tensor in enumerate(changed)}

@@ -7,15 +7,22 @@ conformance suite audits them against the real kernels.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from lowtide.ir.operators import Arguments, Work
+import torch
+
+from lowtide.ir.operators import Arguments, IndexRange, Work
 from lowtide.ir.program import values_in
 from lowtide.ir.types import CPU, TensorType
 
 DECLARED: dict[str, dict[str, Any]] = defaultdict(dict)
 NO_REDUCTION, MEAN, SUM = range(3)
 """The values of a loss's `reduction`."""
+COLLECTIVE_NAMESPACES = frozenset(
+    "c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor symm_mem".split()  # noqa: SIM905
+)
+"""Their schemas declare neither what they write nor that other ranks wait for them."""
 
 
 def _declare(names: str, **facts: Any) -> None:
@@ -44,7 +51,8 @@ _declare(
     writes=_running_statistics,
 )
 _declare("mkldnn_rnn_layer_backward", writes=("workspace",))
-_declare("_cudnn_rnn_backward", writes=("reserve",))
+_declare("_cudnn_rnn_backward miopen_rnn_backward", writes=("reserve",))
+_declare("_cudnn_rnn miopen_rnn", writes=("dropout_state",))
 
 # Types
 
@@ -71,6 +79,44 @@ _declare(
     sized_by_kernel=_mixes_precisions_on_cpu,
 )
 
+# Strides. A forward sees them: a dropout mask follows them, and `reshape` copies or not by them.
+
+
+def _strides_on_cpu(names: str, rule: Callable[[TensorType, TensorType], tuple[int, ...]]) -> None:
+    """`rule` takes the types of the first operand and of the first result."""
+
+    def first_strides(args: Arguments, result: TensorType) -> tuple[int, ...] | None:
+        operands = values_in(args.values())
+        return rule(operands[0].type, result) if operands and result.device == CPU else None
+
+    _declare(names, first_strides=first_strides)
+
+
+def _in_the_suggested_format(operand: TensorType, result: TensorType) -> tuple[int, ...]:
+    return result.in_format(operand.suggested_format).strides
+
+
+def _in_the_operand_s_format(operand: TensorType, result: TensorType) -> tuple[int, ...]:
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(operand.shape))
+    for each in filter(None, (torch.contiguous_format, last)):
+        if operand.same_layout(operand.in_format(each)):
+            return result.in_format(each).strides
+    return _in_the_suggested_format(operand, result)
+
+
+_strides_on_cpu(
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+    "_batch_norm_with_update _batch_norm_no_update",
+    _in_the_operand_s_format,
+)
+_strides_on_cpu("max_unpool2d channel_shuffle", _in_the_suggested_format)
+_strides_on_cpu("reflection_pad3d replication_pad3d", _in_the_suggested_format)
+_strides_on_cpu("log_sigmoid_forward normal", lambda operand, result: result.packed().strides)
+_strides_on_cpu(
+    "binary_cross_entropy index_fill",
+    lambda operand, result: result.shape and operand.dense().strides,
+)
+
 # Slots read for their shape alone
 
 _declare(
@@ -88,6 +134,38 @@ _declare(
 _declare("convolution_backward", shape_only=_input_unless_weight_gradient)
 
 _declare("empty empty_like empty_strided new_empty new_empty_strided", leaves_unset=True)
+
+# Indices that the kernel checks
+
+
+def _rows_of_the_table(args: Arguments) -> list[IndexRange]:
+    return [IndexRange(args["indices"], 0, args["weight"].type.shape[0])]
+
+
+def _along_dim(args: Arguments) -> list[IndexRange]:
+    return [IndexRange(args["index"], 0, (args["self"].type.shape or (1,))[args["dim"]])]
+
+
+def _one_for_each_axis(args: Arguments) -> list[IndexRange]:
+    if any(index and index.type.dtype.itemsize == 1 for index in args["indices"]):
+        return []  # A mask stands for several axes, and cannot be out of range.
+    pairs = zip(args["indices"], args["self"].type.shape)
+    return [IndexRange(index, -size, size) for index, size in pairs if index]
+
+
+def _classes(args: Arguments) -> list[IndexRange]:
+    shape = args["self"].type.shape
+    return [IndexRange(args["target"], 0, shape[min(len(shape) - 1, 1)], args["ignore_index"])]
+
+
+_declare("embedding _embedding_bag _embedding_bag_forward_only", index_range=_rows_of_the_table)
+_declare(
+    "gather index_select scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ "
+    "index_add index_add_ index_copy index_copy_",
+    index_range=_along_dim,
+)
+_declare("index.Tensor index_put index_put_ _index_put_impl_", index_range=_one_for_each_axis)
+_declare("nll_loss_forward nll_loss2d_forward", index_range=_classes)
 
 # Devices
 
@@ -131,6 +209,33 @@ _declare("mul.Scalar", single_pass=False)
 _declare("mul_.Scalar", pointwise=False)
 _declare("_softmax _safe_softmax _log_softmax", rowwise=("self",))
 _declare("_softmax_backward_data _log_softmax_backward_data", rowwise=("grad_output", "output"))
+
+# Workspaces that grow with what the operands hold, and that a run on blanks does not show
+
+
+def _indices_of_masks(args: Arguments) -> int:
+    indices = [index.type for index in args["indices"] if index]
+    masks = [kind for kind in indices if kind.dtype.itemsize == 1]
+    is_fill = len(indices) == 1 and args["values"].type.numel == 1 and not args.get("accumulate")
+    return 0 if is_fill else sum(8 * len(mask.shape) * mask.numel for mask in masks)
+
+
+def _prefix_sums(args: Arguments) -> int:
+    return 16 * torch.broadcast_shapes(args["self"].type.shape, args["mask"].type.shape).numel()
+
+
+def _per_element(nbytes: int, *slots: str) -> Callable[[Arguments], int]:
+    return lambda args: nbytes * sum(value.type.numel for value in values_in(map(args.get, slots)))
+
+
+_declare("index_put index_put_ _index_put_impl_", more_workspace=_indices_of_masks)
+_declare("masked_select", more_workspace=_prefix_sums)
+_declare("masked_scatter_backward", more_workspace=_per_element(24, "grad_output"))
+_declare("isin", more_workspace=_per_element(40, "elements", "test_elements"))
+_declare(
+    "_embedding_bag_backward _embedding_bag_dense_backward",
+    more_workspace=lambda args: _per_element(16, "grad", "bag_size")(args) * (args["mode"] == 2),
+)
 
 # Cost
 

@@ -56,7 +56,7 @@ def infer_from_zeros(operator: Operator, args: Arguments, signature: Hashable) -
 
 
 def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
-    if quick := shortcuts.infer(operator, args):
+    if not operator.first_strides and (quick := shortcuts.infer(operator, args)):
         return Inferred(signature, *quick)
     try:
         return _run_on_blanks(operator, args, signature, operator.sized_by_kernel(args))
@@ -106,4 +106,6 @@ def _run_on_blanks(
         if operator.view_of:
             kernels.map_tensors(lambda t: offsets.append(t.storage_offset() * t.itemsize), results)
         types = types_of(results)
+        if operator.first_strides and (strides := operator.first_strides(args, types[0])):
+            types = tuple(t._replace(strides=strides) if t == types[0] else t for t in types)
     return Inferred(signature, types + ((args[RNG].type,) if RNG in args else ()), tuple(offsets))

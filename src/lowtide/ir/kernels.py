@@ -29,10 +29,10 @@ def draw(
     operator: Operator, device: torch.device, state: Tensor, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Tensor]:
     """What a random kernel returns when it starts from `state`, and the state after it."""
-    if "generator" in operator.slots:
+    if operator.seeded_kernel:
         generator = torch.Generator(device)
         generator.set_state(state)
-        return operator.kernel(*args, **kwargs, generator=generator), generator.get_state()
+        return operator.seeded_kernel(*args, **kwargs, generator=generator), generator.get_state()
     with generator_lock:
         generator = default_generator(device)
         own = generator.clone_state()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Arguments = Mapping[str, Any]
 Slots = tuple[str, ...] | Callable[[Arguments], tuple[str, ...]]
@@ -13,6 +13,15 @@ Slots = tuple[str, ...] | Callable[[Arguments], tuple[str, ...]]
 
 RNG = "rng"
 """The extra slot through which a random op takes its generator's state."""
+
+
+class IndexRange(NamedTuple):
+    """An operand whose elements must lie in `range(low, high)`, or equal `ignored`."""
+
+    indices: Any
+    low: int
+    high: int
+    ignored: int | None = None
 
 
 class Work(Enum):
@@ -60,6 +69,12 @@ class Operator:
     gradient_slots: tuple[str, ...] | None = None
     """The only slots that a gradient can reach; None for all."""
     draws: bool | Callable[[Arguments], bool] = False
+    seeded_kernel: Callable[..., Any] | None = None
+    """For an op that draws, its kernel or a twin that takes a `generator`, if there is one."""
+    collective: bool = False
+    """Communicates with other ranks, so that all of them must run it, equally often."""
+    index_range: Callable[[Arguments], Sequence[IndexRange]] | None = None
+    """The indices that the kernel checks, and fails on."""
     effect: bool = False
     """Runs exactly once, even if no result is used."""
     mark: bool = False
@@ -77,9 +92,13 @@ class Operator:
     """The kernel works through its result a few rows at a time, in so many buffers."""
     scratch: int | None = None
     """The most workspace that the kernel could need, if that is known."""
+    more_workspace: Callable[[Arguments], int] = lambda args: 0
+    """The most that other contents of its operands add to the workspace that it takes on blanks."""
     work: Work = Work.UNKNOWN
     sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
     """The meta kernel gives wrong types, so they are read off a run on zeros."""
+    first_strides: Callable[[Arguments, Any], tuple[int, ...] | None] | None = None
+    """Given the first result's inferred type, the kernel's strides where the meta kernel errs."""
     result_types: Callable[..., tuple[Any, ...]] | None = None
     """Replaces inference, for a kernel that cannot run without data."""
 

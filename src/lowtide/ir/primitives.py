@@ -127,6 +127,22 @@ def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hoo
 
 @primitive(
     mark=True,
+    shape_only=("inputs",),
+    gradient_slots=("inputs",),
+    result_types=lambda types, **_: (types,),
+)
+def custom_by_case(
+    inputs: Sequence[Tensor], saved: Sequence[Tensor], cases: Any, hooks: Any, types: Any
+) -> Any:
+    """`custom`, for a backward that depends on which of the results have a gradient.
+
+    Each case pairs the positions of those results with a backward, or with why there is none.
+    """
+    _has_no_kernel()
+
+
+@primitive(
+    mark=True,
     shape_only=("like", "sources"),
     result_types=lambda like, sources, reason: (like.type,),
 )

@@ -11,7 +11,7 @@ import torch
 
 from lowtide import _torch
 from lowtide.errors import IRError
-from lowtide.ir.facts import DECLARED
+from lowtide.ir.facts import COLLECTIVE_NAMESPACES, DECLARED
 from lowtide.ir.operators import Operator, Work
 
 _operators: dict[Any, Operator] = {}
@@ -34,7 +34,8 @@ def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
 
     def register(kernel: Callable[..., Any]) -> Operator:
         name, slots = f"lowtide.{kernel.__name__}", tuple(inspect.signature(kernel).parameters)
-        _operators[name] = Operator(name, kernel, slots, len(slots), **facts)
+        seeded = kernel if "generator" in slots else None
+        _operators[name] = Operator(name, kernel, slots, len(slots), seeded_kernel=seeded, **facts)
         return _operators[name]
 
     return register
@@ -90,6 +91,17 @@ def _overload(name: str) -> Any:
     return found
 
 
+def _seeded_kernel(overload: Any) -> Callable[..., Any] | None:
+    """`randn.generator` for `randn`. Drawing with it leaves the global generator alone."""
+
+    def slots(candidate: Any) -> dict[str, str]:
+        return {a.name: str(a.type) for a in _torch.schema(candidate).arguments}
+
+    packet, wanted = overload.overloadpacket, slots(overload) | {"generator": "Optional[Generator]"}
+    candidates = (overload, *(getattr(packet, name) for name in packet.overloads()))
+    return next((_torch.fast_kernel(each) for each in candidates if slots(each) == wanted), None)
+
+
 def _from_schema(overload: Any) -> Operator:
     schema = _torch.schema(overload)
     aliased = [a for a in schema.arguments if a.alias_info]
@@ -101,7 +113,10 @@ def _from_schema(overload: Any) -> Operator:
         "writes": tuple(a.name for a in written),
         "draws": torch.Tag.nondeterministic_seeded in overload.tags,
         "pointwise": torch.Tag.pointwise in overload.tags,
+        "collective": overload.namespace in COLLECTIVE_NAMESPACES,
     }
+    if facts["draws"]:
+        facts["seeded_kernel"] = _seeded_kernel(overload)
     facts |= DECLARED.get(str(overload.overloadpacket), {}) | DECLARED.get(str(overload), {})
     if facts["pointwise"]:
         facts["work"] = Work.STREAM

@@ -33,7 +33,7 @@ class TensorType(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> TensorType:
-        layout = (tuple(tensor.shape), tensor.stride())
+        layout = (tuple(tensor.size()), tensor.stride())
         return TensorType(*layout, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
     @staticmethod
@@ -86,11 +86,30 @@ class TensorType(NamedTuple):
         if self.is_contiguous:
             return True
         with _torch.plain_dispatch():
-            blank = self._replace(device=torch.device("meta")).empty()
+            blank = self._on_meta()
             return _torch.storage_id(blank.reshape(shape)) == _torch.storage_id(blank)
 
     def packed(self) -> TensorType:
         return TensorType.contiguous(self.shape, self.dtype, self.device)
+
+    def in_format(self, memory_format: torch.memory_format) -> TensorType:
+        with _torch.plain_dispatch():
+            blank = torch.empty(self.shape, device="meta", memory_format=memory_format)
+        return self._replace(strides=blank.stride())
+
+    def dense(self) -> TensorType:
+        """Without gaps or overlaps, and with the axes in the same order, as `empty_like` gives."""
+        with _torch.plain_dispatch():
+            return self._replace(strides=torch.empty_like(self._on_meta()).stride())
+
+    @property
+    def suggested_format(self) -> torch.memory_format:
+        """The format that ATen's kernels take the strides to be nearest to."""
+        with _torch.plain_dispatch():
+            return _torch.suggest_memory_format(self._on_meta())
+
+    def _on_meta(self) -> Tensor:
+        return self._replace(device=torch.device("meta")).empty()
 
     def sparse(self, entries: int, indices_each: int, values_each: int) -> TensorType:
         each = indices_each * _INDEX_BYTES + values_each * self.dtype.itemsize

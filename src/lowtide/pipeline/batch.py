@@ -27,11 +27,8 @@ from lowtide.pipeline.options import Pipeline
 from lowtide.pipeline.weights import Absent, Weights
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
-from lowtide.record.seen import raw_bytes
+from lowtide.record.seen import digest
 from lowtide.split.tiles import shares
-
-CHECKED_BYTES = 32 << 10
-"""The most that comparing the ranks' batches copies at once."""
 
 
 class Part(NamedTuple):
@@ -153,7 +150,7 @@ class Batch:
             _refuse_unfit(recording, leaves)
             model.weights.learn(recording)
             kept = [*_torch.tree_leaves(recording.result), *recording.escaped]
-            results = {id(tensor): tensor for tensor in kept if type(tensor) is Placeholder}
+            results = {id(tensor): tensor for tensor in kept if isinstance(tensor, Placeholder)}
             with _torch.plain_dispatch(), collection_paused():
                 forward = self._forward(recording, list(results), leaves)
                 seeds = _draw_seeds(recording, forward)
@@ -181,7 +178,7 @@ class Batch:
         known, program, _ = part.forward.terms
         state = dict(zip(program.inputs, part.recording.program.state.values()))
         with _torch.plain_dispatch():
-            answer = self._model.compiler.reader.read(replace(program, state=state), 0, False)
+            answer = self._model.compiler.read(replace(program, state=state), 0, False)
             assert answer
             return [*known, *map(float, answer[0])]
 
@@ -213,15 +210,9 @@ def _rows(leaf: object) -> int:
 
 
 def _checksum(tensor: Tensor, start: int) -> int:
-    """In pieces, since each is copied unless it is contiguous and on the CPU."""
-    pending = [tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]]
-    while pending:
-        piece = pending.pop()
-        if piece.nbytes > CHECKED_BYTES and piece.is_cpu and not piece.is_contiguous():
-            pending += piece.squeeze().chunk(2)
-        else:
-            start = zlib.crc32(raw_bytes(piece), start)
-    return start
+    """A broadcast axis counts once."""
+    distinct = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+    return zlib.crc32(digest(distinct), start)
 
 
 def _draw_seeds(recording: Recording, forward: Forward) -> list[int]:
@@ -246,7 +237,7 @@ def _refuse_unfit(recording: Recording, leaves: Sequence[Any]) -> None:
     if recording.callbacks:
         raise _refusal("a gradient hook, which would see one micro-batch at a time", effects)
     for tensor in recording.receivers.values():
-        if id(tensor) in given or not tensor.is_leaf or type(tensor) is Placeholder:
+        if id(tensor) in given or not tensor.is_leaf or isinstance(tensor, Placeholder):
             raise _refusal("a gradient for an argument or an activation", [])
         if _torch.tensor_hooks(tensor) or _torch.has_accumulation_hooks(tensor):
             raise _refusal("a hook on a parameter's gradient", [])

@@ -125,6 +125,6 @@ def _is_affine(op: Op, totals: list[Value]) -> bool:
 
 
 def _coupling(op: Op, what: str) -> _Coupling:
-    is_custom = op.operator is primitives.custom
+    is_custom = op.operator in (primitives.custom, primitives.custom_by_case)
     name = "the backward of an autograd.Function" if is_custom else op.operator.name
     return _Coupling(f"{name} at {op.origin} {what}")

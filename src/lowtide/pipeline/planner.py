@@ -17,12 +17,13 @@ from lowtide.caching import BoundedCache
 from lowtide.collector import collection_paused
 from lowtide.cost.estimate import library_bytes
 from lowtide.cost.store import kernel_settings
+from lowtide.driver.budget import Budget, room_after_failure
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.pipeline.batch import CHECKED_BYTES, Batch, Model
+from lowtide.pipeline.batch import Batch, Model
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.fitting import Fitting, Price
 from lowtide.pipeline.itinerary import Itinerary
@@ -33,6 +34,7 @@ from lowtide.pipeline.search import Search
 from lowtide.pipeline.share import Share
 from lowtide.pipeline.stages import Backbone
 from lowtide.progress import progress
+from lowtide.record.seen import HASHED_BYTES
 from lowtide.schedules.simulation import simulate
 from lowtide.sizes import format_size
 from lowtide.split import Split
@@ -90,7 +92,7 @@ class Planner:
         self, model: Model, optimizer: PromptOptimizer | None, team: Team, machine: Machine
     ) -> None:
         self._options, self._weights = model.options, model.weights
-        self._budget, self._exact = model.compiler.budget, model.compiler.exact
+        self._compiler, self._exact = model.compiler, model.compiler.exact
         self._optimizer, self._team, self._machine = optimizer, team, machine
         self._fusing, self._find_nan = model.compiler.fusing, model.compiler.find_nan
         self._ranks = len(team.grid[0])
@@ -117,7 +119,7 @@ class Planner:
             self.layout, self._weights.is_final = layout, True
         if not self._budgets and batch.micro_batches[0].body.trained:
             self._budgets = {i: RankPlan(*r["summary"]).budget_bytes for i, r in enumerate(own)}
-            self._budget.bytes = self._budgets[position or 0]
+            self._compiler.budget = Budget(self._budgets[position or 0])
         if not trial.plan:
             trial.plan = _summarise(
                 layout, trial.itinerary, own, self._machine.hardware(device), position
@@ -141,9 +143,9 @@ class Planner:
                 self._options,
                 len(batch.micro_batches),
                 self._machine.hardware(device),
-                [self._budget.bytes or math.inf] * self._ranks,
+                [self._compiler.budget.bytes or math.inf] * self._ranks,
                 [capacity for _, capacity in memory],
-            ).layouts(self._budget.is_lowest)
+            ).layouts(self._compiler.budget.is_lowest)
 
         with progress("choosing the cuts"):
             return [Layout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
@@ -160,7 +162,7 @@ class Planner:
         bodies = [each.body for each in batch.micro_batches]
         born = sum(part.recording.born_bytes for part in batch.parts)
         read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
-        read_peak += CHECKED_BYTES
+        read_peak += HASHED_BYTES
         born += library_bytes(device) + NAN_CHECK_BYTES * self._find_nan
         key: Hashable = (
             repr(layout),
@@ -180,31 +182,33 @@ class Planner:
                 key, Trial(Itinerary(bodies, layout, self._weights.names, hardware))
             )
 
-        def share(position: int, gain: float | None) -> Share:
+        def share(position: int, gain: float | None, least_room: float = 0) -> Share:
             held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
-            room, itinerary = self._budget.limit(device) - born, trial().itinerary
-            price = self._machine.price(batch, room, bool(self.layout))
+            room, itinerary = self._compiler.budget.limit(device) - born, trial().itinerary
+            price = self._machine.price(batch, max(room, least_room), bool(self.layout))
             fitting = Fitting(itinerary, position, price, self._exact, gain)
             return Share(itinerary, fitting, held, self._optimizer, born, read_peak)
 
         plain_peak = 0
-        if self._budget.share and not self._budgets:
+        if self._compiler.budget.share and not self._budgets:
             plain_peak = max(self._team.each("planning", lambda at: share(at, None).plain_peak()))
 
         def budget(position: int, own: Share) -> int | None:
             if self._budgets:
                 return self._budgets[position]
-            if self._budget.share and not bodies[0].trained:
+            if self._compiler.budget.share and not bodies[0].trained:
                 return plain_peak  # The share is of a training step's peak.
             free, capacity = memory[position]
             free = min(free, capacity - own.weight_bytes)
-            return self._budget.resolved(free, plain_peak, own.trainable_bytes)
+            return self._compiler.budget.resolved(free, plain_peak, own.trainable_bytes).bytes
 
         def attempt(position: int, gain: float | None) -> dict[str, Any]:
             own, mode = share(position, gain), (position, bool(bodies[0].trained))
             report = own.fit(budget(position, own), self._splits.get(mode) if self.layout else None)
-            if report["floor"]:
-                raise _Unfit(report)
+            if report["floor"]:  # Kernels that were too large to measure make that peak too high.
+                again = share(position, gain, room_after_failure(device))
+                lower = again.fit(budget(position, again), None)
+                raise _Unfit(lower if lower["floor"] else report)
             self._splits[mode] = own.splits
             trial().codes = own.codes(self._find_nan) if position == own_position else {}
             return report

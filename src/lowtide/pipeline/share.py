@@ -46,7 +46,7 @@ class Share:
         tensors = [tensor for number, tensor in held.items() if number in trained]
         self.trainable_bytes = sum(tensor.nbytes for tensor in tensors)
         self.weight_bytes = sum(tensor.nbytes for tensor in held.values())
-        self._gradients = sum(gradient_bytes(TensorType.of(tensor)) for tensor in tensors)
+        self._gradients = sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in tensors)
         self._update = max((optimizer.workspace(t) or 0 for t in tensors if optimizer), default=0)
         rows = sum(body.program.inputs[-1].type.nbytes + _SMALL_INPUTS for body in itinerary.bodies)
         runs = sum(self._fitting.ledger.runs) // len(itinerary.bodies)

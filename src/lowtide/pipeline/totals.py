@@ -17,11 +17,11 @@ def total_type(weight: TensorType) -> TensorType:
     return kind._replace(dtype=torch.promote_types(kind.dtype, torch.float32))
 
 
-def gradient_bytes(weight: TensorType) -> int:
+def gradient_bytes(weight: TensorType, grad_dtype: torch.dtype | None = None) -> int:
     """The most that a step allocates for one weight's gradient."""
-    total = total_type(weight)
-    narrow = weight.packed().nbytes if total.dtype != weight.dtype else 0
-    return allocated(total.nbytes, total.device) + allocated(narrow, total.device)
+    total, dtype = total_type(weight), grad_dtype or weight.dtype
+    cast = total.numel * dtype.itemsize if total.dtype != dtype else 0
+    return allocated(total.nbytes, total.device) + allocated(cast, total.device)
 
 
 class Totals:
@@ -36,7 +36,7 @@ class Totals:
         self.tensors: dict[int, Tensor] = {}
         for number, weight in weights.items():
             kind, earlier = total_type(TensorType.of(weight)), weight.grad
-            if earlier is None or kind.dtype != weight.dtype:
+            if earlier is None or kind.dtype != earlier.dtype:
                 total = kind.zeros()
             else:
                 total = kernels.laid_out(earlier.detach().to_dense(), kind)
@@ -46,10 +46,10 @@ class Totals:
     def settle(self, number: int) -> None:
         """Make the finished total the weight's `.grad`."""
         weight, total = self._weights[number], self.tensors.pop(number)
-        if weight.grad is not None and total.dtype != weight.dtype:
+        if weight.grad is not None and total.dtype != weight.grad.dtype:
             weight.grad.add_(total)
         else:
-            weight.grad = total.to(weight.dtype)
+            weight.grad = total.to(weight.grad_dtype or weight.dtype)
 
     def discard(self) -> None:
         """After a failure: a gradient that lacks some micro-batches must not pass for whole."""

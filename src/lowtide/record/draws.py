@@ -1,19 +1,23 @@
 """Threads each generator's state through the program as a value.
 
-No dispatch mode sees `manual_seed` or `fork_rng`. So after each recorded draw the real generator
-is moved to a state that it has not had, a token for "the state after that draw". Whatever Python
-then saves, restores or seeds, the state found at the next draw says where the draw starts.
+No dispatch mode sees `manual_seed` or `fork_rng`. So at each recorded draw the real generator is
+moved to a state that it has never had, a token for "the state after that draw". Whatever Python
+then saves, restores or seeds, the state found at the next draw says where that draw starts.
+
+Another thread, such as a loader's, may draw from the same generator meanwhile. It draws from the
+tokens, and no generator is ever set back to a state from which that thread has drawn.
 """
 
 from __future__ import annotations
 
 import itertools
-import zlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import TensorType, Value
@@ -21,57 +25,105 @@ from lowtide.ir.kernels import generator_lock
 from lowtide.record.inputs import Inputs
 
 _FAR = 2**40
+_TWISTER = slice(3, 3 + 624)
+"""The Mersenne twister's words, among the 64-bit words of a CPU generator's state."""
+_STATE_BYTES = torch.Generator().get_state().nbytes
+_token_numbers = itertools.count(1)
 
 
-@dataclass
+def claim(generator: torch.Generator) -> tuple[Tensor, bytes]:
+    """Move `generator` to a new token. Returns the state that it had, and the token."""
+    with generator_lock, _torch.plain_dispatch():
+        token = _unseen_state(generator)
+        found = generator.get_state()
+        generator.set_state(token)
+        return found, state_bytes(token)
+
+
+def _unseen_state(generator: torch.Generator) -> Tensor:
+    seed, number = generator.initial_seed(), next(_token_numbers)
+    other = torch.Generator(generator.device).manual_seed(seed)
+    if generator.device.type != "cpu":
+        other.set_offset((generator.get_offset() + number * _FAR) % 2**63)
+        return other.get_state()
+    state = other.get_state()
+    words = state.numpy().view(np.uint64)[_TWISTER]
+    words[:] = np.random.PCG64([seed, number]).random_raw(len(words)) >> 32
+    return state
+
+
+def state_bytes(state: Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+    with _torch.plain_dispatch():
+        return state_bytes(generator.get_state())
+
+
+def set_state(generator: torch.Generator, state: bytes) -> None:
+    with generator_lock, _torch.plain_dispatch():
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@dataclass(eq=False)
 class _Stream:
+    """One generator, as a recording follows it."""
+
     generator: torch.Generator
-    initial: torch.Generator
-    """A copy from before the recording, or from the first draw if it was not known then."""
+    before: torch.Generator
+    """A copy from before the recording, or from its first draw if it was not known then."""
+    home: bytes | None = None
+    """Once it has been claimed, the state to go back to."""
     input: Value | None = None
     tokens: dict[bytes, Value | None] = field(default_factory=dict)
     """None marks the state that the generator will have when a backward function runs."""
 
-    def current(self) -> bytes:
-        return _state_bytes(self.generator)
+    @property
+    def initial(self) -> bytes:
+        return _state_of(self.before)
 
-    def advance(self, meaning: Value | None) -> None:
-        with generator_lock, _torch.plain_dispatch():
-            for attempt in itertools.count():
-                _jump(self.generator, attempt)
-                if (token := self.current()) not in self.tokens:
-                    break
-        self.tokens[token] = meaning
+    def claim(self) -> tuple[Tensor, bytes, bytes]:
+        """The state that the generator had, as a tensor and as bytes, and its new token."""
+        start, token = claim(self.generator)
+        with _torch.plain_dispatch():
+            state = state_bytes(start)
+        self.home = self.home or self.without_our_changes(state)
+        return start, state, token
 
+    def is_just_seeded(self, state: bytes) -> bool:
+        generator = self.generator
+        twin = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+        return state == _state_of(twin)
 
-def _jump(generator: torch.Generator, salt: int) -> None:
-    """Far enough that another thread, if it draws from here, repeats none of our numbers."""
-    if generator.device.type != "cpu":
-        generator.set_offset((generator.get_offset() + _FAR) % 2**63)
-        return
-    seed = generator.initial_seed()
-    generator.manual_seed(zlib.crc32(_state_bytes(generator), salt))
-    state = generator.get_state()
-    state.numpy()[:8].view(np.uint64)[0] = seed  # What `initial_seed` reports.
-    generator.set_state(state)
+    def without_our_changes(self, state: bytes) -> bytes:
+        """The initial state, unless only another thread's draws can have led to `state`."""
+        is_theirs = (
+            state != self.initial
+            and threading.active_count() > 1
+            and self.generator.initial_seed() == self.before.initial_seed()
+            and not self.is_just_seeded(state)
+        )
+        return state if is_theirs else self.initial
 
-
-def _state_bytes(generator: torch.Generator) -> bytes:
-    with _torch.plain_dispatch():
-        return generator.get_state().numpy().tobytes()
-
-
-def _state_type(state: bytes) -> TensorType:
-    return TensorType.contiguous([len(state)], torch.uint8)
+    def undo(self) -> None:
+        state = _state_of(self.generator)
+        if (home := self.home or self.without_our_changes(state)) != state:
+            set_state(self.generator, home)
 
 
 class Draws:
+    """The generators that a recording draws from."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._streams: dict[int, _Stream] = {}
         self._stream(torch.default_generator)
         if torch.cuda.is_initialized():
             self._stream(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._defaults, self._has_read_states = list(self._streams.values()), False
+        self._set_states: list[tuple[_Stream, bytes]] = []
+        """The states, other than the initial ones, that draws started from and no draw gave."""
         self.read_live: Callable[[torch.Generator, TensorType], Value] | None = None
         """Set while a backward function is recorded: emits a read of the real generator."""
 
@@ -84,60 +136,83 @@ class Draws:
     def begin(self, generator: torch.Generator) -> tuple[Value, Callable[[Value], None]]:
         """The state that a draw starts from, and what to tell the state after it."""
         stream = self._stream(generator)
-        state = stream.current()
-        if start := stream.tokens.get(state):
-            return start, stream.advance
-        untouched = not stream.tokens and state == _state_bytes(stream.initial)
-        if self.read_live and (untouched or state in stream.tokens):
-            return self.read_live(generator, _state_type(state)), stream.advance
+        tensor, state, token = stream.claim()
+        self._has_read_states = True
+        stream.tokens[token] = start = stream.tokens.get(state) or self._start(
+            stream, tensor, state
+        )
+        return start, lambda end: stream.tokens.update({token: end})
+
+    def _start(self, stream: _Stream, tensor: Tensor, state: bytes) -> Value:
+        kind = TensorType.contiguous([len(state)], torch.uint8)
+        is_first = not stream.tokens
+        if self.read_live and (state in stream.tokens or (is_first and state == stream.home)):
+            return self.read_live(stream.generator, kind)
         with _torch.plain_dispatch():
-            start = self._inputs.add(generator.get_state(), _state_type(state))
-            self._inputs.note_born(self._inputs.sources[start])
-        stream.tokens[state] = start
-        if untouched:
+            stream.tokens[state] = start = self._inputs.add(tensor, kind)
+            self._inputs.note_born(tensor)
+        if is_first and state == stream.initial:
             stream.input = start
-        return start, stream.advance
+        else:
+            self._set_states.append((stream, state))
+        return start
 
     def drawn(self) -> dict[torch.Generator, Value]:
         """The generators that stand at a token, and the value that it means."""
         streams = (stream for stream in self._streams.values() if stream.tokens)
-        ends = {stream.generator: stream.tokens.get(stream.current()) for stream in streams}
+        ends = {
+            stream.generator: stream.tokens.get(_state_of(stream.generator)) for stream in streams
+        }
         return {generator: end for generator, end in ends.items() if end}
 
     @property
     def scratch(self) -> int:
         """The bytes that following a generator takes for a moment."""
-        return max((len(token) for s in self._streams.values() for token in s.tokens), default=0)
+        return 2 * _STATE_BYTES * self._has_read_states
 
     def starts(self) -> dict[Value, torch.Generator]:
         """The inputs that are a generator's state from before the step."""
         return {s.input: s.generator for s in self._streams.values() if s.input}
 
+    def can_be_replayed(self) -> bool:
+        """Whether the starts and the ends say all that the forward does to its generators."""
+        self._has_read_states = True
+        for stream in self._streams.values():
+            state = _state_of(stream.generator)
+            if stream.tokens and not stream.tokens.get(state):
+                return False
+            if not stream.tokens and stream.without_our_changes(state) != state:
+                return False
+            # It was first seen at its draw, so the forward may be what seeded it.
+            if stream not in self._defaults and stream.is_just_seeded(stream.initial):
+                return False
+        return all(stream.is_just_seeded(state) for stream, state in self._set_states)
+
     def suspend(self) -> Callable[[], None]:
         """Let the next draws start from the state at run time. Returns what undoes this."""
-        saved = [(s.generator, s.generator.clone_state()) for s in self._streams.values()]
+        drawn: dict[_Stream, tuple[bytes, dict[bytes, Value | None]]] = {}
+        untouched: dict[_Stream, torch.Generator] = {}
         for stream in self._streams.values():
             if stream.tokens:
-                stream.advance(None)
-        known = set(self._streams)
-        seen = {key: set(stream.tokens) for key, stream in self._streams.items()}
+                _, state, token = stream.claim()
+                drawn[stream] = state, dict(stream.tokens)
+                stream.tokens[token] = None
+            else:  # The forward may have seeded it.
+                untouched[stream], stream.before = stream.before, stream.generator.clone_state()
 
         def resume() -> None:
-            for key, stream in self._streams.items():
-                if key not in known:
-                    saved.append((stream.generator, stream.initial))
-                for token in stream.tokens.keys() - seen.get(key, set()):
-                    del stream.tokens[token]
-            for generator, state in saved:
-                _restore(generator, state)
+            for stream in self._streams.values():
+                if stream in drawn:
+                    state, stream.tokens = drawn[stream]
+                    set_state(stream.generator, state)
+                    continue
+                if stream.tokens or stream.generator.initial_seed() != stream.before.initial_seed():
+                    stream.undo()
+                stream.before = untouched.get(stream, stream.before)
+                stream.home, stream.tokens = None, {}
 
         return resume
 
     def undo(self) -> None:
         for stream in self._streams.values():
-            _restore(stream.generator, stream.initial)
-
-
-def _restore(generator: torch.Generator, copy: torch.Generator) -> None:
-    with generator_lock, _torch.plain_dispatch():
-        generator.set_state(copy.get_state())
+            stream.undo()

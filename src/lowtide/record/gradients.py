@@ -108,7 +108,7 @@ class Gradients:
         binding = self._tracer.binding(tensor)
         if binding.carrier:
             return binding.carrier[1]
-        if type(tensor) is not Placeholder:  # Thawed after its first use.
+        if not isinstance(tensor, Placeholder):  # Thawed after its first use.
             value = self._new_input(tensor)
             self.receive(tensor, value)
             return value

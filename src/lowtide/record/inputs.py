@@ -61,6 +61,9 @@ class Inputs:
         sources = self.sources.items() if self._born else ()
         return frozenset(v for v, tensor in sources if _torch.storage_id(tensor) in self._born)
 
+    def has_storage(self, storage_id: int) -> bool:
+        return storage_id in self._memories or storage_id in self._born
+
     def known(self, tensor: Tensor) -> Binding | None:
         entry = self._bindings.get(id(tensor))
         return entry[1] if entry else None

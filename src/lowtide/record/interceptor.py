@@ -13,13 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
-from lowtide.ir import Origin, Value, operator, primitives
+from lowtide.ir import Origin, TensorType, Value, primitives
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.recorder import Recorder
-from lowtide.record.seen import Read
 
-_ITSELF = operator("aten.alias")
 _PROPERTY: Any = vars(_torch.TensorBase)
 
 
@@ -34,8 +32,12 @@ class Interceptor(TorchFunctionMode):
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _TAKE_LISTS:
+            args, kwargs = self._with_lists_read(func, args, kwargs)
         handle = _HANDLERS.get(func)
-        if handle is None:
+        if handle is None or (
+            args and isinstance(args[0], Tensor) and _torch.is_transformed(args[0])
+        ):
             return func(*args, **kwargs) if kwargs else func(*args)
         self._recorder.prepare_op()
         return handle(self, func, *args, **kwargs or {})
@@ -43,20 +45,71 @@ class Interceptor(TorchFunctionMode):
     # Reads
 
     def _contents(self, tensor: Tensor) -> Tensor:
-        recorder = self._recorder
-        if type(tensor) is not Placeholder and (
-            _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
-        ):
-            return tensor
-        value = recorder.data(tensor)
-        (real,) = recorder.reads.fetch([value])
-        recorder.seen_by_python.append(Read.of(_ITSELF, {"self": value}, [real]))
-        return real
+        with _torch.no_torch_function():
+            if not isinstance(tensor, Placeholder) and (
+                _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
+            ):
+                return tensor
+            return self._recorder.at_once.contents(tensor)
 
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         real = self._contents(tensor)
         with _torch.plain_dispatch():
             return func(real, *args, **kwargs)
+
+    def _with_lists_read(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """PyTorch makes a tensor of a list such as `[a, b]` with all modes off."""
+
+        def read(item: Any, is_listed: bool = False) -> Any:
+            if type(item) in (list, tuple):
+                return type(item)([read(each, True) for each in item])
+            if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
+                self._recorder.prepare_op()
+                return self._contents(item)
+            return item
+
+        if func not in _INDEXING:
+            return tuple(map(read, args)), kwargs and {k: read(v) for k, v in kwargs.items()}
+        if type(args[1]) is tuple:  # Its members are the indices of the axes.
+            return (args[0], tuple(map(read, args[1])), *args[2:]), kwargs
+        return args, kwargs
+
+    def _read_integers(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """These functions read the memory of a tensor of sizes themselves."""
+
+        def read(item: Any) -> Any:
+            is_sizes = isinstance(item, Tensor) and item.dtype == torch.int64
+            if not is_sizes or _torch.is_transformed(item):
+                return item
+            real = self._contents(item)
+            with _torch.plain_dispatch():
+                return self._recorder.constant(real.clone())
+
+        return func(*args[:1], *map(read, args[1:]), **{k: read(v) for k, v in kwargs.items()})
+
+    def _pack_sequences(self, func: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+        """Packing the rows' numbers tells which rows to take, without computing them."""
+        recorder, lengths = self._recorder, self._contents(lengths)
+        with _torch.plain_dispatch():
+            numbers = torch.arange(padded.shape[:2].numel(), device=padded.device)
+            packed = func(numbers.view(padded.shape[:2]), lengths, batch_first)
+            recorder.reads.note_work([lengths], 3 * numbers.nbytes)
+            rows, sizes = map(recorder.constant, packed)
+        return padded.flatten(0, 1).index_select(0, rows), sizes
+
+    def _pad_sequences(
+        self, func: Any, packed: Tensor, sizes: Tensor, batch_first: bool, fill: Any, length: int
+    ) -> Any:
+        """Padding a row of ones tells where the rows go. ATen writes the lengths by pointer."""
+        recorder, sizes = self._recorder, self._contents(sizes)
+        with _torch.plain_dispatch():
+            is_filled, lengths = func(torch.ones(len(packed)).bool(), sizes, False, 0, length)
+            rows = is_filled.flatten().nonzero()[:, 0].to(packed.device)
+            recorder.reads.note_work([sizes], 24 * is_filled.numel())
+            rows, lengths = map(recorder.constant, (rows, lengths))
+        padded = packed.new_full((is_filled.numel(), *packed.shape[1:]), fill)
+        padded = padded.index_copy_(0, rows, packed).unflatten(0, is_filled.shape)
+        return padded.transpose(0, 1) if batch_first else padded, lengths
 
     def _expose(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """NumPy gets a copy. A write to it is refused if the step could have noticed."""
@@ -74,7 +127,7 @@ class Interceptor(TorchFunctionMode):
         if not tensor.is_leaf:
             return func(tensor, memo)  # Raises PyTorch's own error.
         memo[id(tensor)] = duplicate = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        if type(tensor) is not Placeholder:
+        if not isinstance(tensor, Placeholder):
             vars(duplicate).update(copy.deepcopy(vars(tensor), memo))
         return duplicate
 
@@ -82,29 +135,30 @@ class Interceptor(TorchFunctionMode):
 
     def _get_data(self, func: Any, tensor: Tensor) -> Tensor:
         data = func(tensor)
-        if type(data) is Placeholder:
+        if isinstance(data, Placeholder):
             data.binding.hidden = True
         return data
 
     def _set_data(self, func: Any, tensor: Tensor, new: Tensor) -> None:
+        with _torch.no_torch_function():
+            self._replace_data(tensor, new)
+
+    def _replace_data(self, tensor: Tensor, new: Tensor) -> None:
         recorder = self._recorder
         old: Value | None
-        if type(tensor) is Placeholder:
+        if isinstance(tensor, Placeholder):
             old = recorder.data(tensor)
             if (new.dtype, new.device) != (tensor.dtype, tensor.device):
                 raise refusal("an assignment to .data that changes an activation's dtype or device")
             binding = Binding(recorder.binding(new).storage, recorder.data(new))
             binding.carrier = tensor.binding.carrier
             recorder.rebind(tensor, binding, start_of(new))
+        elif _is_same_memory(recorder, tensor, new):  # As after `weight.data *= mask`.
+            return
         else:
-            known = recorder.inputs.known(tensor)
-            old = recorder.data(tensor) if known else None
-            real = self._contents(new)
-            before = recorder.inputs.retire(tensor)
-            recorder.rollback.add(lambda: func(tensor, before))
-            with _torch.plain_dispatch():
-                func(tensor, real)
-            if type(new) is Placeholder and not new.binding.storage.is_real:
+            old = recorder.data(tensor) if recorder.inputs.known(tensor) else None
+            recorder.assign(tensor, real := self._contents(new))
+            if isinstance(new, Placeholder) and not new.binding.storage.is_real:
                 recorder.inputs.note_born(real)
                 new.binding = Binding(recorder.binding(tensor).storage, recorder.data(tensor))
                 recorder.rebind(new, new.binding, start_of(tensor))
@@ -112,9 +166,38 @@ class Interceptor(TorchFunctionMode):
             recorder.builder.call(primitives.overwritten, old, latest)
 
     def _set_grad(self, func: Any, tensor: Tensor, gradient: Tensor | None) -> None:
-        if type(gradient) is Placeholder:
+        if isinstance(gradient, Placeholder):
             raise refusal("an assignment to .grad inside the forward")
-        func(tensor, gradient)
+        self._change_outside(func, tensor, gradient)
+
+    def _change_outside(self, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Placeholder) or id(tensor) in self._recorder.stand_ins:
+            self._recorder.side_effects.append("the model hooks or sets a gradient")
+        return func(tensor, *args, **kwargs)
+
+    # Shapes
+
+    def _reshape_in_place(self, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """The tensor becomes a view of what it was.
+
+        Autograd takes an outdated view of a placeholder anew from its base, by the ops that first
+        made it. So a base must keep its shape, and a view the ops that lead to it.
+        """
+        with _torch.no_torch_function():
+            is_frozen = tensor.requires_grad and (tensor.is_leaf or not torch.is_grad_enabled())
+            if not isinstance(tensor, Placeholder) or is_frozen:
+                return func(tensor, *args, **kwargs)
+            if id(tensor) in self._recorder.stand_ins:
+                raise refusal(
+                    f"{func.__name__} on an argument that needs a gradient",
+                    "Use the form that is not in place.",
+                )
+            with torch.enable_grad():
+                view = getattr(tensor, func.__name__[:-1])(*args, **kwargs)
+            self._recorder.prepare_op()
+            _torch.swap_contents(tensor, view)
+            tensor.binding, view.binding = view.binding, tensor.binding
+        return tensor
 
     # Hooks
 
@@ -129,8 +212,9 @@ class Interceptor(TorchFunctionMode):
 
     def _register_hook(self, func: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:
         handle = func(tensor, hook)
-        if type(tensor) is not Placeholder and id(tensor) not in self._recorder.gained_history:
+        if not isinstance(tensor, Placeholder) and id(tensor) not in self._recorder.gained_history:
             self._recorder.rollback.add(handle.remove)
+            self._recorder.side_effects.append("the model hooks or sets a gradient")
             return handle  # Autograd calls it when the gradient is delivered.
         hooks = _torch.tensor_hooks(tensor)
 
@@ -143,8 +227,8 @@ class Interceptor(TorchFunctionMode):
 
     def _retain_grad(self, func: Any, tensor: Tensor) -> None:
         """Autograd's own would pin the placeholder, which could then never be made real."""
-        if type(tensor) is not Placeholder or tensor.is_leaf:
-            func(tensor)
+        if not isinstance(tensor, Placeholder) or tensor.is_leaf:
+            self._change_outside(func, tensor)
         elif id(tensor) not in self._retaining:
             self._retaining[id(tensor)] = tensor
             tensor.register_hook(_refuse_retention)
@@ -160,7 +244,7 @@ class Interceptor(TorchFunctionMode):
 
     def _get_node(self, func: Any, tensor: Tensor) -> Any:
         node = func(tensor)
-        if type(tensor) is Placeholder and node is not None:
+        if isinstance(tensor, Placeholder) and node is not None:
             self.inspected_nodes[node] = self._recorder.builder.origin
         return node
 
@@ -183,6 +267,15 @@ class Interceptor(TorchFunctionMode):
         return tuple(carried)
 
 
+def _is_same_memory(recorder: Recorder, tensor: Tensor, other: Tensor) -> bool:
+    binding = recorder.inputs.known(tensor)
+    if not (
+        binding and isinstance(other, Placeholder) and other.binding.storage is binding.storage
+    ):
+        return False
+    return (TensorType.of(tensor), start_of(tensor)) == (TensorType.of(other), start_of(other))
+
+
 def _retain(reference: weakref.ref[Tensor], gradient: Tensor) -> list[Tensor]:
     if (tensor := reference()) is not None:
         tensor.grad = gradient.clone()
@@ -196,7 +289,32 @@ def _refuse_retention(_: Tensor) -> None:
     )
 
 
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+_TAKE_LISTS = {
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    Tensor.new_tensor,
+    Tensor.new,
+    *_INDEXING,
+}
+_NUMBERS = (Tensor.__index__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__bool__)
+_READ_SIZES = (
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch.tensor_split, Tensor.tensor_split),
+)
+_RESHAPES_IN_PLACE = (
+    *(Tensor.t_, Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_),
+    *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.as_strided_),
+)
 _HANDLERS: dict[Any, Callable[..., Any]] = {
+    # `torch.LongTensor([a, b])` calls these with dispatch modes off.
+    **dict.fromkeys(_NUMBERS, Interceptor._read),
+    **dict.fromkeys(_READ_SIZES, Interceptor._read_integers),
+    **dict.fromkeys(_RESHAPES_IN_PLACE, Interceptor._reshape_in_place),
+    _torch.pad_packed_sequence: Interceptor._pad_sequences,
+    _torch.pack_padded_sequence: Interceptor._pack_sequences,
+    Tensor.register_post_accumulate_grad_hook: Interceptor._change_outside,
     Tensor.tolist: Interceptor._read,
     Tensor.__repr__: Interceptor._read,
     Tensor.__format__: Interceptor._read,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -11,26 +13,84 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
+from lowtide.record.process import CONSTANT_RESULTS, MATERIALIZES
 from lowtide.record.recorder import Recorder
+
+_MOST_RESULTS_FOR_ALL_CASES = 3
 
 
 def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
-    """A function that says it has no backward is an error only if a gradient reaches it."""
+    """The ops that take the place of `unfinished`. The recorder's modes must be active.
+
+    A function that says it has no backward is an error only if a gradient reaches it.
+    """
+    constant = getattr(node, CONSTANT_RESULTS, {})
+    positions = [i for i in range(len(unfinished.defined)) if i not in constant]
+    by_case = len(positions) > 1 and not getattr(node, MATERIALIZES, True)
     try:
-        return [_record_backward(recorder, node, unfinished)]
+        if by_case:
+            return [_by_case(recorder, node, unfinished, positions)]
+        body = _record_backward(recorder, node, unfinished, positions)
     except (NotImplementedError, AssertionError) as error:
-        builder, reason = Builder(), f"{node.name()}, which raises {error!r}"
-    builder.origin, sources = unfinished.origin, tuple(unfinished.operands)
+        return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
+    args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
+    return [
+        Op(primitives.custom, {**unfinished.args, **args}, unfinished.results, unfinished.origin)
+    ]
+
+
+def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
+    builder, sources = Builder(), tuple(unfinished.operands)
+    builder.origin = unfinished.origin
     for carrier in unfinished.defined:
         args = {"like": builder.blank(carrier.type), "sources": sources, "reason": reason}
         builder.ops.append(Op(primitives.undifferentiable, args, (carrier,), unfinished.origin))
     return builder.ops
 
 
-def _record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
-    """The `custom` op for `node`, complete. The recorder's modes must be active."""
-    builder, inputs = recorder.builder, unfinished.args["inputs"]
-    first = len(builder.ops)
+def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]) -> Op:
+    """The function is given None for a result without a gradient, and may branch on that.
+
+    Which results get one is known only later, so each case is recorded. With many results these
+    are the cases in which one, all but one, or all of those that the forward uses do.
+    """
+    used = _used_results(recorder, unfinished, positions)
+    few = len(used) <= _MOST_RESULTS_FOR_ALL_CASES
+    counts = range(1, len(used) + 1) if few else (1, len(used) - 1, len(used))
+    attributes = dict(vars(node))
+    bodies: dict[tuple[int, ...], Program | str] = {}
+    for given in (each for count in counts for each in combinations(used, count)):
+        try:
+            bodies[given] = _record_backward(recorder, node, unfinished, given)
+        except Exception as error:  # It may count on a gradient that it always gets.
+            bodies[given] = f"{node.name()}, whose backward raises {error!r}"
+        vars(node).update(attributes)
+    programs = [body for body in bodies.values() if isinstance(body, Program)]
+    saved = tuple(dict.fromkeys(value for body in programs for value in body.inputs[1]))
+    cases = tuple(
+        (given, body if isinstance(body, str) else replace(body, inputs=(body.inputs[0], saved)))
+        for given, body in bodies.items()
+    )
+    types = tuple(carrier.type for carrier in unfinished.defined)
+    args = {"saved": saved, "cases": cases, "hooks": _hooks(recorder, node), "types": types}
+    return Op(
+        primitives.custom_by_case,
+        {**unfinished.args, **args},
+        unfinished.results,
+        unfinished.origin,
+    )
+
+
+def _used_results(recorder: Recorder, unfinished: Op, positions: list[int]) -> list[int]:
+    read = {value for op in recorder.builder.ops for value in op.operands}
+    return [i for i in positions if unfinished.defined[i] in read]
+
+
+def _record_backward(
+    recorder: Recorder, node: Any, unfinished: Op, given: Collection[int]
+) -> Program:
+    """The backward of `node`, if the results at the positions `given` have gradients."""
+    builder, first = recorder.builder, len(recorder.builder.ops)
     tangents = tuple(Value(carrier.type) for carrier in unfinished.defined)
     recorder.journal = []
     resume_draws = recorder.draws.suspend()
@@ -41,10 +101,19 @@ def _record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
         request = recorder.add_callback(lambda: [generator.get_state()])
         return builder.call(primitives.host, request, (), (type,))[0]
 
+    def tangent(position: int) -> Tensor | None:
+        if position in given:
+            return recorder.placeholder(tangents[position])
+        kind = getattr(node, CONSTANT_RESULTS, {}).get(position)
+        gets_zeros = getattr(node, MATERIALIZES, True) and _torch.zeros_for_constant_results(node)
+        return recorder.placeholder(builder.full(kind, 0)) if kind and gets_zeros else None
+
     recorder.draws.read_live = read_live
     try:
         with torch.no_grad(), _torch.no_autocast():
-            gradients = _call(node, [recorder.placeholder(value) for value in tangents], inputs)
+            with _torch.plain_dispatch():
+                arguments = [tangent(position) for position in range(len(tangents))]
+            gradients = _call(node, arguments, unfinished.args["inputs"])
         outputs = recorder.convert(gradients, recorder.data)
         for generator, state in recorder.draws.drawn().items():
             if generator in live_generators:
@@ -61,13 +130,13 @@ def _record_backward(recorder: Recorder, node: Any, unfinished: Op) -> Op:
     own = {*tangents, *(value for op in ops for value in op.defined)}
     read = [*(value for op in ops for value in op.operands), *values_in(outputs)]
     saved = tuple(dict.fromkeys(value for value in read if value not in own))
-    body = Program((tangents, saved), ops, outputs)
-    args = {"inputs": inputs, "saved": saved, "backward": body, "hooks": _hooks(recorder, node)}
-    return Op(primitives.custom, args, unfinished.results, unfinished.origin)
+    return Program((tangents, saved), ops, outputs)
 
 
-def _call(node: Any, tangents: list[Tensor], inputs: Sequence[Value | None]) -> list[Tensor | None]:
-    """One gradient for each of `inputs`, brought to its shape and dtype as the engine would."""
+def _call(
+    node: Any, tangents: Sequence[Any], inputs: Sequence[Value | None]
+) -> list[Tensor | None]:
+    """One gradient for each of `inputs`, brought to its shape and device as the engine would."""
     is_python = isinstance(node, _torch.PythonNode)
     returned = node.apply(*tangents) if is_python else node(*tangents)
     returned = returned if isinstance(returned, tuple) else (returned,)
@@ -89,7 +158,7 @@ def _call(node: Any, tangents: list[Tensor], inputs: Sequence[Value | None]) -> 
 def _fit(gradient: Tensor, type: TensorType) -> Tensor:
     if gradient.shape != type.shape:
         gradient = gradient.sum_to_size(type.shape)
-    return gradient.to(type.device, type.dtype)
+    return gradient.to(type.device)
 
 
 def _state_setter(generator: torch.Generator) -> Callable[[Tensor], list[Tensor]]:

@@ -22,7 +22,7 @@ _NOT_THE_USERS = (
 
 
 @lru_cache(maxsize=4096)
-def _is_the_users(file: str) -> bool:
+def is_the_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS)
 
 
@@ -36,7 +36,7 @@ def current_origin(module_paths: Mapping[int, str]) -> Origin:
             if module is None:
                 called = frame.f_locals["self"]
                 module, unnamed = module_paths.get(id(called)), unnamed or type(called).__name__
-        elif not file and _is_the_users(code.co_filename):
+        elif not file and is_the_users(code.co_filename):
             file, line = code.co_filename, frame.f_lineno
         frame = frame.f_back
     return Origin(file, line, unnamed if module is None else module)

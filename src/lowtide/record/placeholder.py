@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,6 +14,9 @@ from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
 from lowtide.record.origins import refusal
+from lowtide.record.process import is_recording
+
+_CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
 class Storage:
@@ -63,6 +68,7 @@ class Placeholder(Tensor):
 
     binding: Binding
     owner: object
+    real_class: type[Tensor] = Tensor
     __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
@@ -71,7 +77,20 @@ class Placeholder(Tensor):
     ) -> Any:
         if func is torch.ops.aten.view.default and tuple(args[1]) == args[0].shape:
             return blank(TensorType.of(args[0]))  # How autograd is asked for a leaf's node.
+        if func in _CHANGES_OF_CLASS and is_recording():
+            raise refusal(
+                "a tensor that is given another class by Tensor._make_subclass or the like",
+                "Call its own method as_subclass instead.",
+            )
         raise lost_tensor(func)
+
+    def as_subclass(self, cls: Any) -> Any:
+        if _torch.has_own_dispatch(getattr(cls, "real_class", cls)):
+            raise refusal(f"an activation that is made a {cls.__name__}, which has its own kernels")
+        with _torch.no_torch_function():
+            view = torch.ops.aten.alias.default(self)
+        view.__class__ = cls if issubclass(cls, Placeholder) else _tagged(cls)
+        return view
 
     def data_ptr(self) -> NoReturn:
         raise refusal(
@@ -81,6 +100,18 @@ class Placeholder(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Placeholder({TensorType.of(self)})"
+
+
+@cache
+def _tagged(real_class: Any) -> type[Placeholder]:
+    """The placeholders for a subclass that only adds Python behaviour, as MONAI's images do."""
+    if real_class is Tensor:
+        return Placeholder
+    members = {
+        "real_class": real_class,
+        "__torch_function__": inspect.getattr_static(real_class, "__torch_function__"),
+    }
+    return type(real_class)(real_class.__name__, (Placeholder, real_class), members)
 
 
 def lost_tensor(use: object) -> CaptureError:
@@ -119,10 +150,11 @@ def start_of(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
-def make_real(placeholder: Tensor, real: Tensor) -> None:
+def make_real(placeholder: Any, real: Tensor) -> None:
     """Turn `placeholder` into `real` wherever Python holds it. This uses `real` up."""
     _torch.swap_contents(placeholder, real)
     attributes = vars(placeholder)
     for name in ("binding", "owner"):
         attributes.pop(name, None)
-    placeholder.__class__ = torch.nn.Parameter if attributes.pop("_is_param", False) else Tensor
+    is_parameter = attributes.pop("_is_param", False)
+    placeholder.__class__ = torch.nn.Parameter if is_parameter else placeholder.real_class

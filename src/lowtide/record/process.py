@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from lowtide import _torch
 from lowtide.collector import collection_paused
+from lowtide.ir import TensorType
+from lowtide.record.origins import refusal
 
 _lock = threading.Lock()
 _threads: set[int] = set()
 _settings = ExitStack()
+
+CONSTANT_RESULTS = "_lowtide_constant_results"
+"""On a Function's node: by position, the type of each result that needs no gradient, or None for
+one that is no tensor."""
+MATERIALIZES = "_lowtide_materializes"
+"""On a Function's node: what it passed to `set_materialize_grads`."""
+
+_MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
+_DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
+_RESIZE_STORAGE = torch.UntypedStorage.resize_
 
 
 def is_recording() -> bool:
@@ -37,13 +52,60 @@ def recording_settings() -> Iterator[None]:
 
 
 def _apply(stack: ExitStack) -> None:
+    def patch(owner: Any, name: str, replacement: Any) -> None:
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+
     # With collection off, all of a recording's garbage is young, and quick to collect at its end.
     stack.enter_context(collection_paused())
     # Compiled parts of a model, and `torch.cond`, run as the Python that they are.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
-    CheckpointFunction.apply = _plain_call_or(CheckpointFunction.apply)  # type: ignore[method-assign]
-    stack.callback(delattr, CheckpointFunction, "apply")
+    patch(CheckpointFunction, "apply", _plain_call_or(CheckpointFunction.apply))
+    # A Function's node does not say what its backward is given for a result without a gradient.
+    patch(_torch.FunctionBase, "apply", classmethod(_apply_noting_results))
+    patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
+    patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
+    patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
+
+
+def _apply_noting_results(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    returned = super(_torch.FunctionBase, function).apply(*args, **kwargs)
+    if isinstance(returned, tuple) and is_recording():
+        with _torch.no_torch_function():
+            tensors = [each if isinstance(each, Tensor) else None for each in returned]
+            nodes = [None if tensor is None else tensor.grad_fn for tensor in tensors]
+            if isinstance(node := next(filter(None, nodes), None), _torch.PythonNode):
+                vars(node)[CONSTANT_RESULTS] = {
+                    i: None if tensor is None else TensorType.of(tensor).packed()
+                    for i, tensor in enumerate(tensors)
+                    if nodes[i] is None
+                }
+    return returned
+
+
+def _note_materializing(node: Any, materializes: bool) -> None:
+    _MATERIALIZE_GRADS.__set__(node, materializes)
+    vars(node)[MATERIALIZES] = materializes
+
+
+@contextmanager
+def _disable_hooks_but_ours(error_message: str) -> Iterator[None]:
+    """`torch.func.grad` runs only where no saved-tensor hooks are active."""
+    with _torch.without_mode_hooks(), _DISABLE_HOOKS(error_message):
+        yield
+
+
+def _resize_unless_recording(storage: torch.UntypedStorage, size: int) -> Any:
+    if is_recording():
+        raise refusal(
+            "a storage that is resized by hand, as reversible layers do to free their input",
+            "Turn that off: lowtide frees and recomputes activations itself.",
+        )
+    return _RESIZE_STORAGE(storage, size)
 
 
 def _plain_call_or(checkpointed: Callable[..., Any]) -> Any:

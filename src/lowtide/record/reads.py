@@ -45,6 +45,8 @@ class Reads:
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
         self.most_kept = 0
+        self.peak_bytes = 0
+        """The most that was held while Python worked on fetched tensors."""
 
     def fetch(self, wanted: Sequence[Value]) -> list[Tensor]:
         sources = self._inputs.sources
@@ -67,6 +69,11 @@ class Reads:
         self._kept = {value: self._kept[value] for value in keep}
         self.most_kept = max(self.most_kept, self._kept_bytes())
         return tensors[: len(wanted)]
+
+    def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
+        """Count `nbytes` that were allocated beside these fetched tensors."""
+        held = self._inputs.born_bytes + self._own_bytes([*self._kept.values(), *fetched])
+        self.peak_bytes = max(self.peak_bytes, held + nbytes)
 
     def forget(self, first_op: int) -> None:
         """Drop what is kept, and all knowledge of the ops from `first_op` on."""
@@ -117,11 +124,10 @@ class Reads:
             return self._evaluate(program, self._inputs.born_bytes + kept, bool(extra or kept))
 
     def _kept_bytes(self) -> int:
-        if not self._kept:
-            return 0
+        return self._own_bytes(list(self._kept.values()))
+
+    def _own_bytes(self, tensors: Sequence[Tensor]) -> int:
+        """Of those among `tensors` that are no inputs."""
         with _torch.plain_dispatch():
-            sizes = {
-                _torch.storage_id(t): t.untyped_storage().nbytes() for t in self._kept.values()
-            }
-            resident = {_torch.storage_id(t) for t in self._inputs.sources.values()}
-        return sum(size for key, size in sizes.items() if key not in resident)
+            sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in tensors}
+        return sum(size for key, size in sizes.items() if not self._inputs.has_storage(key))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,19 +11,21 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, Operator, TensorType, Value, kernels, primitives, values_in
-from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, new_values, types_of
+from lowtide.ir import Op, Operator, TensorType, Value, kernels, operator, primitives
+from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
 from lowtide.ir.operators import Arguments
 from lowtide.ir.program import NEVER_AGAIN
 from lowtide.marks import Region, current_region
+from lowtide.record.at_once import AtOnce
 from lowtide.record.draws import Draws
+from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
 from lowtide.record.origins import current_origin, refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.reads import Evaluator, Reads
 from lowtide.record.rollback import Rollback
-from lowtide.record.seen import Read, run_at_once
+from lowtide.record.seen import HASHED_BYTES, check_unchanged
 from lowtide.record.tracer import Handler, Tracer
 from lowtide.record.windows import cut, paste
 
@@ -33,9 +36,14 @@ class Recorder(Tracer):
     """Adds real tensors, gradient flow, generators and value reads to tracing."""
 
     def __init__(
-        self, evaluate: Evaluator, rollback: Rollback, module_paths: Mapping[int, str]
+        self,
+        evaluate: Evaluator,
+        rollback: Rollback,
+        module_paths: Mapping[int, str],
+        for_replay: bool,
     ) -> None:
         super().__init__()
+        self._for_replay = for_replay
         self.rollback = rollback
         self.inputs = Inputs(self.builder)
         self.draws = Draws(self.inputs)
@@ -45,13 +53,17 @@ class Recorder(Tracer):
         """What the host runs for request number i."""
         self.gained_history: dict[int, Tensor] = {}
         """Real tensors without a gradient that were overwritten by something with one."""
-        self.seen_by_python: list[Read] = []
+        self.at_once = AtOnce(self, takes_fingerprints=for_replay)
+        self.side_effects: list[str] = []
+        """What the forward did that is no op of the program, and so that a replay would miss."""
+        self.stand_ins: set[int] = set()
+        """The ids of the placeholders that stand for arguments with a history."""
         self._module_paths = module_paths
         self._regions: dict[Region, int] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
-        self._tracking = False
+        self.is_tracking = False
         """Whether autograd is recording the current op."""
-        self._wanted = 0
+        self.wanted = 0
         """How many operands of the current op require a gradient."""
         rollback.add(self.draws.undo)
         rollback.add(self.cut_gained_history)
@@ -60,17 +72,22 @@ class Recorder(Tracer):
         """Break the cycles, or the batch and all that was read would wait for a collection."""
         self._handlers.clear()
         del self.rollback, self.inputs, self.draws, self.gradients, self.reads
-        del self.callbacks, self.seen_by_python
+        del self.callbacks, self.at_once
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():
             self.prepare_op()
             for kind in types:
-                if kind is not Placeholder and _torch.has_own_dispatch(kind):
+                if not issubclass(kind, Placeholder) and _torch.has_own_dispatch(kind):
                     # Autograd differentiates the outer op, so its node will be an opaque one.
                     with self, torch.no_grad():
                         return kind.__torch_dispatch__(func, types, args, kwargs or {})
-            return super().__torch_dispatch__(func, types, args, kwargs)
+            try:
+                return super().__torch_dispatch__(func, types, args, kwargs)
+            except Exception as error:
+                if fault := own_fault(error, _RAISE_EAGERS_ERRORS):
+                    raise fault from error
+                raise
 
     def prepare_op(self) -> None:
         self.gradients.settle()
@@ -79,18 +96,38 @@ class Recorder(Tracer):
             number = self._regions.setdefault(region, len(self._regions) + 1)
             origin = origin._replace(region=number if region.always else NEVER_AGAIN)
         self.builder.origin = origin
-        self._tracking, self._wanted = torch.is_grad_enabled(), 0
+        # No gradient flows through the backward of a Function, whatever graphs it builds itself.
+        self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
 
     def handler(self, func: Any) -> Handler:
+        if operator(func).collective:
+            return super().handler(func)
+        if func is aten._fused_moving_avg_obs_fq_helper.default:
+            return self._observe
         if func is aten.lift_fresh.default:
             return self._lift
         if func is aten.index.Tensor:
             return self._index
         if func.overloadpacket in (aten.index_put, aten.index_put_, aten._index_put_impl_):
             return self._index_put
+        if _torch.has_declared_effect(func):
+            return self.at_once.run_for_its_effect
         if not any("Tensor" in str(r.type) for r in _torch.schema(func).returns):
-            return self._emit_without_tensor_result
+            return self.at_once.without_tensor_result
         return super().handler(func)
+
+    def missed_by_a_replay(self) -> list[str]:
+        """All that the forward has done beside its ops, in words."""
+        if not self._for_replay:
+            return []
+        seeding = [] if self.draws.can_be_replayed() else ["the model sets a generator's state"]
+        return [*self.side_effects, *filter(None, [self.rollback.carried_state()]), *seeding]
+
+    def peak_bytes(self) -> int:
+        """The most that the recording has held, apart from the programs that compute its reads."""
+        working = max(self.inputs.born_bytes + self.reads.most_kept, self.reads.peak_bytes)
+        is_hashing = self._for_replay and bool(self.at_once.seen)
+        return working + self.draws.scratch + HASHED_BYTES * is_hashing
 
     def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> int:
         self.callbacks.append(callback)
@@ -131,24 +168,24 @@ class Recorder(Tracer):
 
     def operand(self, tensor: Tensor) -> Value:
         data = self.data(tensor)
-        if not self._tracking:
+        if not self.is_tracking:
             return data
         value = self.gradients.operand(tensor, data)
-        self._wanted += value.differentiable
+        self.wanted += value.differentiable
         return value
 
     # Ops
 
     def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
         op, inferred = super().append(target, args)
-        if not self._tracking:
+        if not self.is_tracking:
             for value in op.defined:
                 value.stop_gradient = True
         return op, inferred
 
     def produced(self, tensor: Any) -> Tensor:
-        if self._wanted:
-            self.gradients.expect_node(tensor, tensor.binding.value, self._wanted)
+        if self.wanted:
+            self.gradients.expect_node(tensor, tensor.binding.value, self.wanted)
         return tensor
 
     def begin_draw(
@@ -159,16 +196,17 @@ class Recorder(Tracer):
     def _lift(self, target: Operator, given: dict[str, Any]) -> Tensor:
         """A tensor made from Python data is real, and an input like any other."""
         tensor = given["self"]
-        if type(tensor) is Placeholder:
+        if isinstance(tensor, Placeholder):
             return tensor
         if tensor.untyped_storage().resizable():
-            return self._constant(tensor)
+            return self.constant(tensor)
+        self.side_effects.append("the model makes a tensor from a NumPy array")
         with _torch.plain_dispatch():  # NumPy owns it, and may refill it before the step runs.
             copy = tensor.clone()
         self.binding(copy).storage.exposed = (tensor, copy)
-        return self._constant(copy)
+        return self.constant(copy)
 
-    def _constant(self, tensor: Tensor) -> Tensor:
+    def constant(self, tensor: Tensor) -> Tensor:
         """Makes an input of a tensor born just now. Autograd may yet give it a node."""
         self.inputs.note_born(tensor)
         if not (tensor.is_floating_point() or tensor.is_complex()):
@@ -185,11 +223,7 @@ class Recorder(Tracer):
             if index is None or index.dtype not in (torch.bool, torch.uint8):
                 indices.append(index)
                 continue
-            if index.shape != given["self"].shape[len(indices) : len(indices) + index.dim()]:
-                raise IndexError(
-                    f"The shape of the mask {list(index.shape)} does not match the shape of the "
-                    f"indexed tensor {list(given['self'].shape)} at index {len(indices)}"
-                )
+            _check_mask(index, given["self"], len(indices))
             with self:
                 indices += index.nonzero().unbind(1)
         self.prepare_op()
@@ -197,7 +231,7 @@ class Recorder(Tracer):
 
     def _index_put(self, target: Operator, given: dict[str, Any]) -> Any:
         """The gradient of what is put under a mask has the shape of `self[mask]`."""
-        is_wanted = self._tracking and given["values"].requires_grad
+        is_wanted = self.is_tracking and given["values"].requires_grad
         return (self._index if is_wanted else self.emit)(target, given)
 
     # Writes
@@ -211,11 +245,16 @@ class Recorder(Tracer):
             self._undo_version_later(tensor)
         if not is_result:
             new.stop_gradient = True
-        elif self._wanted and new.type.is_inexact:
+        elif self.wanted and new.type.is_inexact:
             self._expect_new_history(tensor, new)
         super().write(tensor, new, is_result)
         if binding.hidden:
             storage = binding.storage
+            if storage.saved and self.journal is not None:
+                raise refusal(
+                    "a write through .data, in an autograd.Function's backward, to a tensor that "
+                    "another op saved"
+                )
             for old, start in storage.saved:
                 latest = cut(self.builder, storage.value, old.type, start - storage.start)
                 self.builder.call(primitives.overwritten, old, latest)
@@ -233,14 +272,14 @@ class Recorder(Tracer):
             base = tensor
         else:
             new = paste(self.builder, self.operand(base), new, start_of(tensor) - start_of(base))
-        if type(base) is not Placeholder and id(base) not in self.gained_history:
+        if not isinstance(base, Placeholder) and id(base) not in self.gained_history:
             if base.requires_grad:
                 raise refusal(
                     "a write to a tensor that was computed outside the step and needs a gradient",
                     "Pass it as an argument of its own, or clone it first.",
                 )
             self.gained_history[id(base)] = base
-        self.gradients.expect_node(base, new, self._wanted)
+        self.gradients.expect_node(base, new, self.wanted)
 
     def cut_gained_history(self) -> None:
         with _torch.plain_dispatch():
@@ -249,21 +288,74 @@ class Recorder(Tracer):
 
     def rebind(self, tensor: Tensor, binding: Binding, start: int) -> Tensor:
         super().rebind(tensor, binding, start)
-        if self._wanted:
+        if self.wanted:
             base = _torch.view_base(tensor)
             if base is None:
-                self.gradients.expect_node(tensor, binding.value, self._wanted)
+                self.gradients.expect_node(tensor, binding.value, self.wanted)
             else:
                 binding.born = -1
                 unchanged = self.builder.call("aten.alias", self.operand(base))
-                self.gradients.expect_node(base, unchanged, self._wanted)
+                self.gradients.expect_node(base, unchanged, self.wanted)
         return tensor
+
+    # Tensors from outside the step that get other memory or another shape
+
+    def assign(self, tensor: Tensor, data: Tensor) -> None:
+        """Do `tensor.data = data` for real. The ops so far keep the old memory."""
+        before = self.inputs.retire(tensor)
+        self.side_effects.append("the model gives a tensor other memory or another shape")
+        self.rollback.add(lambda: setattr(tensor, "data", before))
+        with _torch.plain_dispatch():
+            tensor.data = data
+
+    def _reshape_real(self, target: Operator, given: dict[str, Any]) -> Tensor:
+        tensor = given["self"]
+        if tensor.requires_grad or self.journal is not None:
+            raise refusal(
+                f"{target.name} on a tensor from outside the step that needs a gradient, or in an "
+                "autograd.Function's backward",
+                "Use the form that is not in place.",
+            )
+        self._undo_version_later(tensor)
+        with _torch.plain_dispatch():
+            alias, size = tensor.data, tensor.untyped_storage().nbytes()
+            kernels.apply(target, given | {"self": alias})
+            if (grown := alias.untyped_storage().nbytes()) > size:
+                self.inputs.born_bytes += grown
+        self.assign(tensor, alias)
+        return tensor
+
+    def _change_geometry(self, target: Operator, given: dict[str, Any]) -> Tensor:
+        if isinstance(given["self"], Placeholder) or target.overload.overloadpacket is aten.set_:
+            return super()._change_geometry(target, given)
+        return self._reshape_real(target, given)
+
+    def _resize(self, target: Operator, given: dict[str, Any]) -> Tensor:
+        tensor, shape = (
+            given["self"],
+            given["size"] if "size" in given else given["the_template"].shape,
+        )
+        if isinstance(tensor, Placeholder) or tensor.shape == tuple(shape):
+            return super()._resize(target, given)
+        return self._reshape_real(operator("aten.resize_"), {"self": tensor, "size": shape})
+
+    def _observe(self, target: Operator, given: dict[str, Any]) -> Any:
+        """A per-channel observer's kernel sizes its buffers at its first call, undeclared."""
+        if given.get("per_row_fake_quant") and not given["running_min"].numel():
+            channels = [given["self"].size(given["ch_axis"])]
+            with self, torch.no_grad():
+                given["running_min"].resize_(channels).fill_(math.inf)
+                given["running_max"].resize_(channels).fill_(-math.inf)
+                given["scale"].resize_(channels)
+                given["zero_point"].resize_(channels)
+            self.prepare_op()
+        return self.emit(target, given)
 
     # Saved tensors
 
     def pack(self, tensor: Tensor) -> Any:
         with _torch.no_torch_function():
-            if type(tensor) is not Placeholder and (
+            if not isinstance(tensor, Placeholder) and (
                 _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
             ):
                 return tensor
@@ -273,54 +365,20 @@ class Recorder(Tracer):
 
     # Value reads
 
-    def _emit_without_tensor_result(self, target: Operator, given: dict[str, Any]) -> Any:
-        if target.writes or target.returned_slots:
-            has_tensor = any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves(given))
-            if has_tensor and target.name != "aten._local_scalar_dense":
-                return self.emit(target, given)
-        # A check, a log line or `item`: it must happen now.
-        args = {slot: self.convert(arg, self.data) for slot, arg in given.items()}
-        return self._emit_with_data(target, given, args)
-
     def emit_untyped(
         self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
     ) -> Any:
         if self.journal is not None and isinstance(reason, NoMetaKernel):
             return super().emit_untyped(target, given, args, reason)
-        return self._emit_with_data(target, given, args)
-
-    def _emit_with_data(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
-        """Run an op whose result, or its shape, depends on what the operands hold."""
-        operands = values_in(args.values())
-        real = dict(zip(operands, self.reads.fetch(operands)))
-        with _torch.plain_dispatch():
-            results = run_at_once(target, args, real)
-            try:
-                types = types_of(results)
-            except NeedsData:
-                raise refusal(f"{target.name}: its result is no ordinary dense tensor") from None
-        tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
-        needs_rule = self._wanted and any(t.is_floating_point() or t.is_complex() for t in tensors)
-        is_pinned = not (needs_rule or target.writes or (target.view_of and tensors))
-        if operands:
-            self.seen_by_python.append(Read.of(target, args, results, is_pinned))
-        if is_pinned:
-            results = list(kernels.map_tensors(self._constant, results))
-            return results[0] if len(results) == 1 else tuple(results) or None
-        op = Op(target, args, new_values(types), self.builder.origin)
-        for value in op.defined:
-            value.stop_gradient = not self._tracking
-        self.builder.ops.append(op)
-        offsets = [
-            start_of(t) - start_of(real[args[target.view_of]]) for t in tensors if target.view_of
-        ]
-        return self.deliver(target, given, op.results, offsets)
+        return self.at_once.run_for_its_results(target, given, args)
 
 
-def check_unchanged(exposed: Tensor, copy: Tensor) -> None:
-    with _torch.plain_dispatch():
-        if not torch.allclose(exposed, copy, rtol=0, atol=0, equal_nan=True):
-            raise refusal(
-                "a tensor whose memory was changed through a NumPy array",
-                "Change a copy of the array instead.",
-            )
+def _check_mask(mask: Tensor, tensor: Tensor, axis: int) -> None:
+    if mask.shape != tensor.shape[axis : axis + mask.dim()]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the "
+            f"indexed tensor {list(tensor.shape)} at index {axis}"
+        )
+
+
+_RAISE_EAGERS_ERRORS = {each.__code__ for each in (kernels.apply, Tracer._expand, _check_mask)}

@@ -17,15 +17,16 @@ from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_regions
+from lowtide.record.failures import needs_memory, own_faults_named
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.process import is_recording, recording_settings
 from lowtide.record.reads import Evaluator
-from lowtide.record.recorder import Recorder, check_unchanged
+from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
-from lowtide.record.seen import Read
+from lowtide.record.seen import Read, check_unchanged
 from lowtide.record.tracer import traceable_autograd
 
 
@@ -54,6 +55,10 @@ class Recording:
     peak_bytes: int
     """The most that the recording held between its value reads."""
     undo: Callable[[], None]
+    side_effects: list[str]
+    """What the forward did that a replay of the program would miss, if it was made for one."""
+    histories: frozenset[int]
+    """The ids of the escaped placeholders that autograd had a graph for."""
 
 
 def record(
@@ -62,6 +67,7 @@ def record(
     kwargs: Mapping[str, Any],
     evaluate: Evaluator,
     model: object,
+    for_replay: bool = False,
 ) -> Recording:
     """Record `function(*args, **kwargs)`, which calls `model`. A failure is undone."""
     if is_recording():
@@ -76,10 +82,12 @@ def record(
             _watched_modules(model, rollback) as module_paths,
         ):
             rollback.watch([*args, *kwargs.values()])
-            with closing(Recorder(evaluate, rollback, module_paths)) as recorder:
+            with closing(Recorder(evaluate, rollback, module_paths, for_replay)) as recorder:
                 return _record(function, args, kwargs, recorder)
-    except BaseException:
+    except BaseException as error:
         rollback.run()
+        if cause := needs_memory(error):
+            raise cause from error
         raise
 
 
@@ -133,15 +141,15 @@ def _record(
     try:
         with (
             traceable_autograd(),
-            torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack),
+            _torch.saved_tensor_hooks(recorder.pack, recorder.unpack),
             interceptor,
             recorder,
         ):
             result = function(*map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()})
             torch.clear_autocast_cache()
-            with _torch.no_torch_function():
+            with _torch.no_torch_function(), own_faults_named():
                 interceptor.hook_retained()
-                candidates, leaves = _read_off_placeholders(recorder)
+                candidates, leaves, histories = _read_off_placeholders(recorder)
                 rewritten = stand_ins.rewritten() + [
                     (t, t) for t in recorder.gained_history.values()
                 ]
@@ -162,7 +170,7 @@ def _record(
     receivers = recorder.gradients.receivers
     receivers |= {leaves[id(tensor)]: tensor for tensor in escaped if id(tensor) in leaves}
     outputs = (*(candidates[id(tensor)] for tensor in escaped), *rewritten_values)
-    sources = recorder.inputs.sources
+    sources, side_effects = recorder.inputs.sources, recorder.missed_by_a_replay()
     return Recording(
         program=Program(tuple(sources), ops, outputs, writes, sources),
         result=result,
@@ -173,12 +181,14 @@ def _record(
         generator_starts=recorder.draws.starts(),
         generator_ends=generator_ends,
         callbacks=recorder.callbacks,
-        reads=recorder.seen_by_python,
+        reads=recorder.at_once.seen,
         modules=recorder.rollback.modules,
         constants=recorder.inputs.constants(),
         born_bytes=recorder.inputs.born_bytes,
-        peak_bytes=recorder.inputs.born_bytes + recorder.reads.most_kept + recorder.draws.scratch,
+        peak_bytes=recorder.peak_bytes(),
         undo=recorder.rollback.run,
+        side_effects=side_effects,
+        histories=histories.intersection(map(id, escaped)),
     )
 
 
@@ -201,6 +211,7 @@ class _StandIns:
                 value, start = binding.value, start_of(argument)
                 stand_in = non_leaf(argument, lambda: recorder.placeholder(value, binding, start))
                 recorder.gradients.link(stand_in, value)
+                recorder.stand_ins.add(id(stand_in))
                 self._made[id(argument)] = (argument, stand_in, stand_in.grad_fn)
         return self._made[id(argument)][1]
 
@@ -213,15 +224,20 @@ def _final_value(recorder: Recorder, tensor: Tensor) -> Value:
     return recorder.gradients.operand(tensor, recorder.data(tensor))
 
 
-def _read_off_placeholders(recorder: Recorder) -> tuple[dict[int, Value], dict[int, Value]]:
-    """By id, the value of each placeholder that may have escaped, and each leaf's carrier."""
+def _read_off_placeholders(
+    recorder: Recorder,
+) -> tuple[dict[int, Value], dict[int, Value], frozenset[int]]:
+    """By id, for the placeholders that may have escaped: their values, the leaves' carriers, and
+    which have a history."""
     recorder.prepare_op()
-    values, leaves = {}, {}
+    values, leaves, histories = {}, {}, set()
     for tensor in recorder.live_placeholders():
         values[id(tensor)] = _final_value(recorder, tensor)
         if tensor.requires_grad and _torch.view_base(tensor) is None and tensor.is_leaf:
             leaves[id(tensor)] = recorder.gradients.carrier(tensor)
-    return values, leaves
+        elif tensor.requires_grad:
+            histories.add(id(tensor))
+    return values, leaves, frozenset(histories)
 
 
 def _with_backwards(recorder: Recorder) -> list[Op]:

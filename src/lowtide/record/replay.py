@@ -1,13 +1,14 @@
 """`static=True`: a recording is used again instead of running the model's Python.
 
-The user promises that only shapes change. What is cheap to check is checked all the same, and a
-difference leads to a new recording.
+The user promises that only shapes change. All that can be checked cheaply is checked all the same,
+and a step is recorded again whenever a replay cannot be shown to be right.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 
 from lowtide import _torch
 from lowtide.caching import BoundedCache
-from lowtide.ir import TensorType, Value, kernels, values_in
-from lowtide.record.placeholder import blank
+from lowtide.ir import TensorType, Value, values_in
+from lowtide.record.draws import claim, set_state, state_bytes
+from lowtide.record.placeholder import Placeholder, blank, start_of
 from lowtide.record.reads import Evaluator
 from lowtide.record.recording import Recording, record
 from lowtide.record.seen import raw_bytes
@@ -29,9 +31,11 @@ _MOST_BRANCHES = 4
 
 
 class Replays:
+    """The recordings of one model that can be used again, by their arguments' types."""
+
     def __init__(self) -> None:
         self._known: BoundedCache[list[_Replay]] = BoundedCache(16)
-        self._has_warned = False
+        self._obstacles = 0
 
     def recording(
         self,
@@ -45,24 +49,45 @@ class Replays:
         if strangers := [leaf for leaf in leaves if not _is_plain(leaf)]:
             self._warn(f"an argument holds a {type(strangers[0]).__name__}")
             return record(function, args, kwargs, evaluate, model)
-        key = (str(layout), *_describe(leaves), *_settings())
+        key = (str(layout), _describe(leaves), *_settings())
         replays = self._known.get(key) or []
         with _torch.plain_dispatch():
             for replay in replays:
                 if recording := replay.attempt(leaves, evaluate):
                     return recording
-        recording = record(function, args, kwargs, evaluate, model)
-        if obstacle := _obstacle(recording, leaves):
+        recording = record(_with_own_results(function), args, kwargs, evaluate, model, True)
+        if _describe(_torch.tree_leaves((tuple(args), dict(kwargs)))) != key[1]:
+            self._warn("the model changes its arguments")
+        elif obstacle := _obstacle(recording):
             self._warn(obstacle)
         else:
             with _torch.plain_dispatch():
-                self._known.put(key, [_Replay(recording, leaves), *replays][:_MOST_BRANCHES])
+                new = _Replay(recording, leaves)
+                others = [old for old in replays if not new.supersedes(old, leaves)]
+            self._known.put(key, [new, *others][:_MOST_BRANCHES])
         return recording
 
     def _warn(self, obstacle: str) -> None:
-        if not self._has_warned:
+        """At the second time, as a first step often sets things up."""
+        self._obstacles += 1
+        if self._obstacles == 2:
             _log.warning("static=True cannot skip the recording: %s", obstacle)
-        self._has_warned = True
+
+
+def _with_own_results(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return aliases, so that a result that the model also keeps shows as one left behind."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        leaves, layout = _torch.tree_flatten(result)
+        own = {
+            id(leaf): leaf.view_as(leaf)
+            for leaf in leaves
+            if type(leaf) is Placeholder and not (leaf.is_leaf and leaf.requires_grad)
+        }
+        return _torch.tree_unflatten([own.get(id(x), x) for x in leaves], layout) if own else result
+
+    return forward
 
 
 def _is_plain(leaf: object) -> bool:
@@ -70,63 +95,89 @@ def _is_plain(leaf: object) -> bool:
     return isinstance(leaf, _ATOMS) or (is_dense and type(leaf) in (Tensor, nn.Parameter))
 
 
-def _describe(leaves: Sequence[Any]) -> list[Hashable]:
-    """Types and attributes, and which tensors are one, or share memory."""
+def _describe(leaves: Sequence[Any]) -> Hashable:
+    """Types and attributes, and which tensors are one."""
     first: dict[int, int] = {}
-    return [
-        (
-            TensorType.of(leaf),
-            leaf.requires_grad,
-            first.setdefault(id(leaf), i),
-            first.setdefault(_torch.storage_id(leaf), i),
-        )
+    return tuple(
+        (TensorType.of(leaf), leaf.requires_grad, leaf.is_leaf, first.setdefault(id(leaf), i))
         if isinstance(leaf, Tensor)
         else repr(leaf)
         for i, leaf in enumerate(leaves)
-    ]
+    )
+
+
+def _sharing(tensors: Sequence[Tensor], is_written: bool) -> list[Hashable]:
+    """Which tensors are one or share a storage, and if any is written, how far apart they lie."""
+    same: dict[int, int] = {}
+    first: dict[int, int] = {}
+    found: list[Hashable] = []
+    for i, tensor in enumerate(tensors):
+        if (j := first.setdefault(_torch.storage_id(tensor), i)) != i:
+            distance = is_written and start_of(tensor) - start_of(tensors[j])
+            found.append((i, j, same.get(id(tensor)), distance))
+        same.setdefault(id(tensor), i)
+    return found
 
 
 def _settings() -> list[Hashable]:
+    """Those that decide which ops a forward dispatches."""
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-    return [*casts, torch.is_grad_enabled(), torch.get_default_dtype()]
+    cuda = torch.backends.cuda
+    attention = (
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )
+    libraries = (torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled)
+    return [*casts, attention, libraries, torch.is_grad_enabled(), torch.get_default_dtype()]
 
 
-def _obstacle(recording: Recording, leaves: Sequence[Any]) -> str | None:
+def _obstacle(recording: Recording) -> str | None:
     program = recording.program
     returned, escaped = _torch.tree_leaves(recording.result), set(map(id, recording.escaped))
     if not escaped <= set(map(id, returned)):
         return "the model leaves a tensor behind, in a cache or on a module"
     if strangers := [x for x in returned if id(x) not in escaped and not isinstance(x, _ATOMS)]:
         return f"the output holds a {type(strangers[0]).__name__} that the step did not compute"
+    if tagged := [x for x in recording.escaped if type(x) is not Placeholder]:
+        return f"the output holds a {type(tagged[0]).__name__}"
     if recording.callbacks or not escaped.isdisjoint(map(id, recording.receivers.values())):
         return "the model hooks or asks for a gradient"
-    given = {id(leaf) for leaf in leaves}
-    shared = {_torch.storage_id(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
-    aliases = [t for t in program.state.values() if _torch.storage_id(t) in shared]
-    if recording.rewritten or not given.issuperset(map(id, aliases)):
-        return "the model writes to an argument that has a history or shares its memory"
+    if recording.side_effects:
+        return recording.side_effects[0]
+    if recording.rewritten or recording.overwritten != program.writes.keys():
+        return "the model writes to a tensor that has a history or shares its memory"
     if sum(value.type.nbytes for value in recording.constants) > _MOST_CONSTANT_BYTES:
         return "the model makes large tensors from Python data"
     return None
 
 
 class _Replay:
-    """Holds the model's tensors, and none of the batch's or the step's."""
+    """One recording, and what must hold for it to be right again.
+
+    It keeps no tensor alive but the modules' own.
+    """
 
     def __init__(self, recording: Recording, leaves: Sequence[Any]) -> None:
         program, position = recording.program, {id(leaf): i for i, leaf in enumerate(leaves)}
+        self._modules = recording.modules
+        self._members = self._members_now()
         self._arguments = {
             v: position[id(t)] for v, t in program.state.items() if id(t) in position
         }
+        self._suspects = {i: weakref.ref(leaves[i]) for i in self._arguments.values()}
+        """Arguments that the model may have reached in another way too, as it does a parameter."""
         self._constants = {
-            value: bytes(raw_bytes(program.state[value]))
+            value: bytes(raw_bytes(_memory_of(program.state[value])))
             for value in recording.constants - recording.generator_starts.keys()
         }
-        ours = {*self._arguments, *recording.constants}
-        self._resident = {v: tensor for v, tensor in program.state.items() if v not in ours}
+        ours, owned = {*self._arguments, *recording.constants}, set(map(id, self._members))
+        self._resident = {
+            value: _reference(tensor, id(tensor) in owned)
+            for value, tensor in program.state.items()
+            if value not in ours
+        }
         self._receivers = list(recording.receivers)
-        self._modules = recording.modules
-        self._model_state = self._members(), self._kinds()
         self._reads = [
             (read, program.cone(values_in(read.args.values()))) for read in recording.reads
         ]
@@ -142,28 +193,69 @@ class _Replay:
             receivers={},
             undo=lambda: None,
         )
+        self._surroundings = self._describe(self._tensors(leaves))
 
-    def _members(self) -> list[Any]:
-        owned = [member for module in self._modules for member in _torch.members(module)]
-        return owned + _torch.global_module_hooks()
+    def _members_now(self) -> list[Any]:
+        tables = (table for module in self._modules for table in _torch.tables(module))
+        return [each for table in tables for each in table.values()] + _torch.global_module_hooks()
 
-    def _kinds(self) -> list[Hashable]:
-        tensors = self._resident.values()
-        return [(t.requires_grad, t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    def _tensors(self, leaves: Sequence[Any]) -> dict[Value, Any]:
+        resident = {value: reference() for value, reference in self._resident.items()}
+        return resident | {value: leaves[i] for value, i in self._arguments.items()}
+
+    def _describe(self, sources: Mapping[Value, Tensor]) -> object:
+        tensors = list(sources.values())
+        kinds = [(t.requires_grad, t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+        return kinds, _sharing(tensors, bool(self._recording.program.writes))
+
+    def supersedes(self, old: _Replay, leaves: Sequence[Any]) -> bool:
+        """Whether `old` recorded the same. Then an argument that it was not given is no suspect."""
+
+        def identity(replay: _Replay) -> object:
+            places = tuple(replay._arguments), tuple(replay._resident)
+            return (
+                replay._recording.program.key(places),
+                [*replay._arguments.values(), *replay._constants.values()],
+                [id(reference()) for reference in replay._resident.values()],
+                [read.fingerprint for read, _ in replay._reads],
+                replay._surroundings,
+            )
+
+        if identity(self) != identity(old):
+            return False
+        self._suspects = {i: ref for i, ref in old._suspects.items() if ref() is leaves[i]}
+        return True
+
+    def _is_as_recorded(self, leaves: Sequence[Any], sources: Mapping[Value, Any]) -> bool:
+        suspects = ((reference(), leaves[i]) for i, reference in self._suspects.items())
+        return (
+            all(old is None or old is new for old, new in suspects)
+            and list(map(id, self._members)) == list(map(id, self._members_now()))
+            and all(tensor is not None for tensor in sources.values())
+            and self._surroundings == self._describe(sources)
+        )
 
     def attempt(self, leaves: Sequence[Any], evaluate: Evaluator) -> Recording | None:
-        members, kinds = self._model_state
-        if list(map(id, members)) != list(map(id, self._members())) or kinds != self._kinds():
+        sources = self._tensors(leaves)
+        if not self._is_as_recorded(leaves, sources):
             return None
         template, program = self._recording, self._recording.program
-        sources = self._resident | {value: leaves[i] for value, i in self._arguments.items()}
-        sources |= {value: _from_bytes(data, value) for value, data in self._constants.items()}
-        sources |= {value: each.get_state() for value, each in template.generator_starts.items()}
-        for read, cone in self._reads:
-            cone = replace(cone, state={value: sources[value] for value in cone.inputs})
-            operands = evaluate(cone, template.born_bytes, False) or []
-            if not read.holds_for(dict(zip(cone.outputs, operands))):
-                return None
+        sources |= {value: claim(each)[0] for value, each in template.generator_starts.items()}
+        states = {each: state_bytes(sources[v]) for v, each in template.generator_starts.items()}
+
+        def undo() -> None:
+            for generator, state in states.items():
+                set_state(generator, state)
+
+        reads_hold = False
+        try:
+            reads_hold = self._reads_hold(sources, evaluate)
+        finally:
+            if not reads_hold:
+                undo()
+        if not reads_hold:
+            return None
+        sources |= self._made(self._constants)
         torch.autograd.graph.increment_version([sources[value] for value in program.writes])
         escaped = [blank(value.type) for value in program.outputs]
         returned = [atom if i is None else escaped[i] for i, atom in self._returned]
@@ -173,11 +265,37 @@ class _Replay:
             result=_torch.tree_unflatten(returned, self._layout),
             escaped=escaped,
             receivers={value: sources[value] for value in self._receivers},
+            undo=undo,
         )
+
+    def _made(self, values: Iterable[Value]) -> dict[Value, Tensor]:
+        """The constants among `values`. A read holds only those that it needs, as when recorded."""
+        return {v: _from_bytes(self._constants[v], v) for v in values if v in self._constants}
+
+    def _reads_hold(self, sources: Mapping[Value, Tensor], evaluate: Evaluator) -> bool:
+        states = sum(value.type.nbytes for value in self._recording.generator_starts)
+        for read, cone in self._reads:
+            made = self._made(cone.inputs)
+            cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
+            operands = (
+                evaluate(cone, sum(value.type.nbytes for value in made) + states, False) or []
+            )
+            if not read.holds_for(dict(zip(cone.outputs, operands))):
+                return False
+        return True
+
+
+def _reference(tensor: Tensor, is_owned: bool) -> Callable[[], Tensor | None]:
+    """A tensor that no module owns is gone once whatever held it holds another."""
+    return (lambda: tensor) if is_owned else weakref.ref(tensor)
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([TensorType.of(tensor).extent], [1])
 
 
 def _from_bytes(data: bytes, value: Value) -> Tensor:
-    if not data:
-        return value.type.empty()
-    flat = torch.frombuffer(bytearray(data), dtype=value.type.dtype)
-    return kernels.copy_as(flat.view(value.type.shape), value.type)
+    tensor = value.type.empty()
+    if data:
+        _memory_of(tensor).copy_(torch.frombuffer(bytearray(data), dtype=tensor.dtype))
+    return tensor

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from lowtide import _torch
 
@@ -29,6 +32,7 @@ class Rollback:
         self.modules: list[nn.Module] = []
         self._actions: list[Callable[[], object]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._generators: list[tuple[Callable[[], Any], Any]] = []
         self._watch_generator(random)
         self._watch_generator(np.random)
 
@@ -41,6 +45,12 @@ class Rollback:
             return
         self.modules.append(module)
         self._copies[id(attributes)] = (attributes, attributes.copy())
+        if isinstance(
+            module, LazyModuleMixin
+        ):  # It and its tensors change class when first called.
+            tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+            for each in (module, *tensors):
+                self.add(partial(setattr, each, "__class__", type(each)))
         for name, item in attributes.items():
             if name in _MODULE_TABLES:
                 self._copies[id(item)] = (item, dict(item) if item else {})
@@ -70,14 +80,29 @@ class Rollback:
         self._copies[id(generator)] = (None, None)
         if isinstance(generator, np.random.Generator):
             bits = generator.bit_generator
-            state = bits.state
-            self.add(lambda: setattr(bits, "state", state))
+            get, put = partial(getattr, bits, "state"), partial(setattr, bits, "state")
         elif hasattr(generator, "getstate"):
-            state = generator.getstate()
-            self.add(lambda: generator.setstate(state))
+            get, put = generator.getstate, generator.setstate
         else:
-            state = generator.get_state()
-            self.add(lambda: generator.set_state(state))
+            get, put = generator.get_state, generator.set_state
+        state = get()
+        self._generators.append((get, state))
+        self.add(lambda: put(state))
+
+    def carried_state(self) -> str | None:
+        """What the forward has changed so far that the next one may read, in words."""
+        if any(pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators):
+            return "the model draws from Python's or NumPy's generator"
+        tables = {id(table) for module in self.modules for table in _torch.tables(module)}
+        for container, copy in self._copies.values():
+            if container is None or _unchanged(container, copy):
+                continue
+            if id(container) in tables:
+                if not _equal_members(container, copy):
+                    return "the model changes an attribute of a module"
+            elif _tensor_ids(container) != _tensor_ids(copy):
+                return "the model changes which tensors a container holds"
+        return None
 
     def run(self) -> None:
         with _torch.plain_dispatch():
@@ -99,3 +124,20 @@ def _unchanged(container: Any, copy: Any) -> bool:
     if isinstance(container, dict):
         return all(key in container and container[key] is item for key, item in copy.items())
     return all(a is b for a, b in zip(container, copy))
+
+
+def _equal_members(table: dict[str, Any], copy: dict[str, Any]) -> bool:
+    """A number or a shape that is stored again is another object, but no change."""
+
+    def is_equal(new: Any, old: Any) -> bool:
+        is_plain = all(isinstance(leaf, _ATOMS) for leaf in _torch.tree_leaves((new, old)))
+        return new is old or (
+            type(new) is type(old) and (is_plain or type(new) is torch.Size) and new == old
+        )
+
+    return table.keys() == copy.keys() and all(is_equal(table[key], copy[key]) for key in table)
+
+
+def _tensor_ids(container: Any) -> list[int]:
+    members = list(container.values() if isinstance(container, dict) else container)
+    return [id(leaf) for leaf in _torch.tree_leaves(members) if isinstance(leaf, torch.Tensor)]

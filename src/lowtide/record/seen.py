@@ -12,6 +12,12 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Operator, Value, kernels, substitute
 from lowtide.ir.operators import Arguments
+from lowtide.metering import metered
+from lowtide.record.origins import refusal
+
+HASHED_BYTES = 32 << 10
+_FEW_ELEMENTS, _MOST_BYTES_AN_ELEMENT = 64, 96
+"""Measuring takes longer than a kernel on so few elements, whose workspace is bounded instead."""
 
 
 class Read(NamedTuple):
@@ -21,24 +27,36 @@ class Read(NamedTuple):
     args: Arguments
     sees_contents: bool
     """Otherwise only the results' shapes were used."""
-    fingerprint: str
+    fingerprint: str = ""
+    """Of its results. Only a recording that may be replayed takes one."""
 
-    @staticmethod
-    def of(operator: Operator, args: Arguments, results: Any, sees_contents: bool = True) -> Read:
+    def with_fingerprint(self, results: Any) -> Read:
         def describe(tensor: Tensor) -> object:
-            return tensor.shape, sees_contents and hashlib.sha256(raw_bytes(tensor)).digest()
+            return tensor.shape, self.sees_contents and digest(tensor)
 
         with _torch.plain_dispatch():
-            return Read(operator, args, sees_contents, repr(kernels.map_tensors(describe, results)))
+            return self._replace(fingerprint=repr(kernels.map_tensors(describe, results)))
 
     def holds_for(self, real: Mapping[Value, Tensor]) -> bool:
-        results = run_at_once(self.operator, self.args, real)
-        return self == Read.of(self.operator, self.args, results, self.sees_contents)
+        return self == self.with_fingerprint(run_at_once(self.operator, self.args, real))
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def digest(tensor: Tensor) -> bytes:
+    """A hash of the contents, which copies at most `HASHED_BYTES` at once."""
+    pending, found = [tensor.detach()], hashlib.sha256()
+    while pending:
+        piece = pending.pop()
+        is_copied = piece.is_conj() or piece.is_neg() or not piece.is_contiguous()
+        if is_copied and piece.is_cpu and piece.nbytes > HASHED_BYTES:
+            pending += reversed(piece.squeeze().chunk(2))
+        else:
+            found.update(raw_bytes(piece))
+    return found.digest()
 
 
 def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor]) -> list[Any]:
@@ -46,3 +64,26 @@ def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor])
     for slot in target.written_slots(args):
         given[slot] = kernels.map_tensors(Tensor.clone, given[slot])
     return kernels.apply(target, given)
+
+
+def measured_run(
+    target: Operator, args: Arguments, real: Mapping[Value, Tensor]
+) -> tuple[list[Any], int]:
+    """`run_at_once`, and the most that it allocated. That can depend on what the operands hold."""
+    elements = sum(value.type.numel for value in real)
+    if elements > _FEW_ELEMENTS:
+        device = kernels.result_device([value.type for value in real])
+        return metered(lambda: run_at_once(target, args, real), device)
+    results = run_at_once(target, args, real)
+    tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
+    made = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+    return results, 2 * made + _MOST_BYTES_AN_ELEMENT * elements
+
+
+def check_unchanged(exposed: Tensor, copy: Tensor) -> None:
+    with _torch.plain_dispatch():
+        if digest(exposed) != digest(copy):
+            raise refusal(
+                "a tensor whose memory was changed through a NumPy array",
+                "Change a copy of the array instead.",
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class Tracer(_torch.DispatchMode):
         return tensor
 
     def binding(self, tensor: Tensor) -> Binding:
-        if type(tensor) is not Placeholder:
+        if not isinstance(tensor, Placeholder):
             return self.bind_real(tensor)
         if tensor.owner is not self.builder:
             raise lost_tensor("an op")
@@ -159,8 +159,12 @@ class Tracer(_torch.DispatchMode):
         return handle(target, given)
 
     def handler(self, func: Any) -> Handler:
+        if operator(func).collective:
+            return _refuse_collective
         if func.overloadpacket in (aten.resize_, aten.resize_as_):
             return self._resize
+        if func is aten._efficientzerotensor.default:  # Its result could not be written over.
+            return lambda target, given: self.emit(operator("aten.zeros"), given)
         if func is aten.as_strided.default:
             return self._as_strided
         if torch.Tag.inplace_view in func.tags or func.overloadpacket is aten.set_:
@@ -295,6 +299,10 @@ class Tracer(_torch.DispatchMode):
         if as_view is None or not as_view.view_of:
             raise refusal(target.name)
         view = self.handler(as_view.overload)(as_view, given)
+        if not (storage := view.binding.storage).is_real:
+            # Autograd would take older views anew from the changed tensor, so they are outdated.
+            self._set(storage, storage.value, storage.version + 1)
+            view.binding.version = view.binding.born = storage.version
         return self.rebind(given["self"], view.binding, start_of(view))
 
     def _resize(self, target: Operator, given: dict[str, Any]) -> Tensor:
@@ -315,9 +323,16 @@ class Tracer(_torch.DispatchMode):
 
     def rebind(self, tensor: Tensor, binding: Binding, start: int) -> Tensor:
         """Give `tensor` other contents and sizes."""
-        if type(tensor) is not Placeholder:
-            raise refusal("an in-place change to the shape of a tensor from outside the step")
+        if not isinstance(tensor, Placeholder):
+            raise refusal("an out= argument from outside the step that has another shape")
         new = binding.value.type
         _torch.set_wrapper_geometry(tensor, new.shape, new.strides, start // tensor.itemsize)
         tensor.binding = binding
         return tensor
+
+
+def _refuse_collective(target: Operator, given: dict[str, Any]) -> NoReturn:
+    raise refusal(
+        f"the collective {target.name}",
+        "Each rank plans alone, and might repeat or drop it. Call it before or after the step.",
+    )

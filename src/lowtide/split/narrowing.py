@@ -84,7 +84,8 @@ def _members(program: Program, watched: Collection[Value]) -> Members:
 
 def _member(op: Op, demands: dict[int, _Part | None]) -> tuple[Passage, _Part] | None:
     position, part = next(iter(demands.items()), (0, None))
-    if not part or op.operator in registered_rules:
+    # A bad index must fail wherever it lies.
+    if not part or op.operator in registered_rules or op.operator.index_range:
         return None
     way = passage(op, len(op.operands) + position, part.cut)
     if not way:

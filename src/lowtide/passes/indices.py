@@ -1,0 +1,54 @@
+"""Keeps the index checks of ops whose results nothing reads.
+
+Eager fails on a token beyond the vocabulary even if its embedding is never used, and that failure
+is how people find bad data.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Builder, Program, TensorType, Value
+from lowtide.ir.registry import primitive
+
+
+def _receipt(indices: Value, **_: object) -> tuple[TensorType]:
+    return (TensorType.contiguous([0], indices.type.dtype, indices.type.device),)
+
+
+@primitive(result_types=_receipt)
+def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> Tensor:
+    """Fails as ATen's kernels do: at once on the CPU, and without waiting on an accelerator."""
+    wide = (
+        indices.long() if ignored is None else indices.long().masked_fill(indices == ignored, low)
+    )
+    least, most = torch.aminmax(wide)
+    holds, message = (least >= low) & (most < high), f"an index is not in range({low}, {high})"
+    if not indices.is_cpu:
+        _torch.assert_on_device(holds, message)
+    elif not holds:
+        raise IndexError(message)
+    return indices.new_empty(0)
+
+
+def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
+    """Add a check after each dead op that has one. A check runs if its empty receipt is kept.
+
+    Indices that a dead op computes from floats, as `argmax` does, are not worth computing for this.
+    """
+    live, builder = set(program.pruned().ops), Builder()
+    costly: set[Value] = set()
+    receipts = []
+    for op in program.ops:
+        builder.ops.append(op)
+        if op in live:
+            continue
+        if any(value.type.is_inexact or value in costly for value in op.data_operands):
+            costly.update(op.defined)
+        builder.origin = op.origin
+        for checked in op.operator.index_range(op.args) if op.operator.index_range else ():
+            if checked.indices.type.numel and checked.indices not in costly:
+                receipts.append(builder.call(check_indices, *checked))
+    return program.with_ops(builder.ops), receipts

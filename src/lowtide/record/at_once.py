@@ -1,0 +1,115 @@
+"""Ops that run while the step is recorded: for a value, a shape or a side effect."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Op, Operator, kernels, operator, values_in
+from lowtide.ir.infer import NeedsData, new_values, types_of
+from lowtide.ir.operators import Arguments
+from lowtide.record.fingerprints import FINGERPRINT_BYTES, Fingerprints
+from lowtide.record.origins import refusal
+from lowtide.record.placeholder import start_of
+from lowtide.record.seen import Read, measured_run, run_at_once
+
+if TYPE_CHECKING:
+    from lowtide.record.recorder import Recorder
+
+_ITSELF = operator("aten.alias")
+
+
+class AtOnce:
+    """Runs such ops for a recorder, and notes what Python has learned from them."""
+
+    def __init__(self, recorder: Recorder, takes_fingerprints: bool) -> None:
+        self._recorder, self._takes_fingerprints = recorder, takes_fingerprints
+        self.seen: list[Read] = []
+
+    def contents(self, tensor: Tensor) -> Tensor:
+        """A real tensor with what `tensor` holds now."""
+        value = self._recorder.data(tensor)
+        (real,) = self._recorder.reads.fetch([value])
+        self._note(Read(_ITSELF, {"self": value}, True), [real])
+        return real
+
+    def without_tensor_result(self, target: Operator, given: dict[str, Any]) -> Any:
+        """For an op whose schema returns no tensor. One that returns nothing is an effect."""
+        has_tensor = bool(_tensors(given))
+        if target.overload.namespace == "profiler" or target.name == "aten._local_scalar_dense":
+            return self.run_for_its_results(target, given, self._data(given))
+        if has_tensor and (target.writes or target.returned_slots):
+            return self._recorder.emit(target, given)
+        return self.run_for_its_effect(target, given)
+
+    def run_for_its_effect(self, target: Operator, given: dict[str, Any]) -> Any:
+        """A check or a log line happens now, and so once in each step."""
+        recorder, args = self._recorder, self._data(given)
+        is_tracked = recorder.is_tracking and any(t.requires_grad for t in _tensors(given))
+        if target.writes or (target.returned_slots and is_tracked):
+            raise refusal(
+                f"{target.name}, which has a side effect as well as a write or a gradient",
+                "Make the side effect an op of its own.",
+            )
+        if target.overload.namespace == "aten" and target.name != "aten._print":
+            return self.run_for_its_results(target, given, args)
+        recorder.side_effects.append(f"the model calls {target.name}, which has a side effect")
+        operands = values_in(args.values())
+        fetched = recorder.reads.fetch(operands)
+        with _torch.plain_dispatch():
+            copies = [tensor.clone() for tensor in fetched]
+            fingerprints = Fingerprints(copies)
+            results = run_at_once(target, args, dict(zip(operands, copies)))
+            if fingerprints.changed():
+                raise refusal(
+                    f"{target.name}, which writes to an argument that its schema does not mark",
+                    "Name that argument in mutates_args.",
+                )
+        recorder.reads.note_work(fetched, sum(t.nbytes + 3 * FINGERPRINT_BYTES for t in copies))
+        self.seen.append(Read(target, args, True))
+        return self._as_constants(results)
+
+    def run_for_its_results(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
+        """Run an op whose result, or its shape, depends on what the operands hold."""
+        recorder, operands = self._recorder, values_in(args.values())
+        real = dict(zip(operands, recorder.reads.fetch(operands)))
+        with _torch.plain_dispatch():
+            results, peak = measured_run(target, args, real)
+            try:
+                types = types_of(results)
+            except NeedsData:
+                raise refusal(f"{target.name}: its result is no ordinary dense tensor") from None
+        recorder.reads.note_work(real.values(), peak)
+        tensors = _tensors(results)
+        is_inexact = any(t.is_floating_point() or t.is_complex() for t in tensors)
+        needs_rule = recorder.wanted and is_inexact
+        is_constant = not (needs_rule or target.writes or (target.view_of and tensors))
+        if operands:
+            self._note(Read(target, args, is_constant), results)
+        if is_constant:
+            return self._as_constants(results)
+        op = Op(target, args, new_values(types), recorder.builder.origin)
+        for value in op.defined:
+            value.stop_gradient = not recorder.is_tracking
+        recorder.builder.ops.append(op)
+        viewed = [real[args[target.view_of]]] if target.view_of else []
+        offsets = [start_of(tensor) - start_of(base) for base in viewed for tensor in tensors]
+        return recorder.deliver(target, given, op.results, offsets)
+
+    def _data(self, given: dict[str, Any]) -> Arguments:
+        recorder = self._recorder
+        return {slot: recorder.convert(arg, recorder.data) for slot, arg in given.items()}
+
+    def _note(self, read: Read, results: Any) -> None:
+        self.seen.append(read.with_fingerprint(results) if self._takes_fingerprints else read)
+
+    def _as_constants(self, results: list[Any]) -> Any:
+        results = list(kernels.map_tensors(self._recorder.constant, results))
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,65 @@
+"""Turns errors that come from lowtide's way of working, not from the model, into refusals."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import CodeType
+
+import torch
+
+from lowtide.errors import CaptureError, LowtideError
+from lowtide.ir import Op, Origin
+from lowtide.record.origins import current_origin, is_the_users
+
+_NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer", "invalid python storage")
+"""What PyTorch says when its C++ reaches for a placeholder's memory."""
+
+
+def needs_memory(error: BaseException) -> CaptureError | None:
+    """The refusal for an error that a placeholder caused by having no memory, if it is one."""
+    if not isinstance(error, RuntimeError) or not any(words in str(error) for words in _NO_MEMORY):
+        return None
+    return CaptureError(
+        "lowtide cannot capture a function that reads a tensor's memory without dispatching an "
+        f"op, at {_place(error)}. A tensor has no memory while its step is recorded. Pass "
+        "`tensor.tolist()` instead, or wrap the function in torch.library.custom_op."
+    )
+
+
+def own_fault(error: Exception, eagers: Collection[CodeType] = ()) -> CaptureError | None:
+    """The refusal for an error that lowtide's own code ran into, if it is one.
+
+    An error is not lowtide's if it came through the user's code, or through one of `eagers`:
+    the functions that raise what eager would.
+    """
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, LowtideError | MemoryError | torch.OutOfMemoryError | Warning) or any(
+        code in eagers or is_the_users(code.co_filename) for code in codes
+    ):
+        return None
+    return CaptureError(
+        f"lowtide failed on the code at {_place(error)}: {type(error).__name__}: {error}. This is "
+        "a fault in lowtide, not in the model; please report it with this traceback."
+    )
+
+
+@contextmanager
+def own_faults_named(eagers: Collection[CodeType] = ()) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if refusal := own_fault(error, eagers):
+            raise refusal from error
+        raise
+
+
+def _place(error: BaseException) -> Origin:
+    """The user's line on the way to `error`, or that of the op which a pass was working on."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_the_users(frame.f_code.co_filename):
+            return Origin(frame.f_code.co_filename, line)
+        if isinstance(op := frame.f_locals.get("op"), Op) and op.origin.file:
+            return op.origin
+    return current_origin({})
