@@ -6,7 +6,12 @@ import os
 from enum import Enum
 from typing import NamedTuple
 
-FUSE = "LOWTIDE_CONFORMANCE_FUSE"
+FUSE, DEVICE = "LOWTIDE_CONFORMANCE_FUSE", "LOWTIDE_CONFORMANCE_DEVICE"
+
+
+def device() -> str:
+    """Where models and batches go. Like `fuse`, it is in the environment."""
+    return os.environ.get(DEVICE, "cpu")
 
 
 def fuse() -> bool | str:

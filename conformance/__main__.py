@@ -35,9 +35,12 @@ def main() -> int:
     parser.add_argument("suite", nargs="?", choices=LEAST_EQUAL)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--fuse", action="store_true", help="with fuse=True, which is slow")
+    parser.add_argument("--cuda", action="store_true", help="on a GPU, or else on the mock")
     args = parser.parse_args()
     if args.fuse:
         os.environ[FUSE] = "1"
+    if args.cuda:
+        importlib.import_module("conformance.cuda")
     warnings.simplefilter("ignore")
     held = [run(suite, args.cases) for suite in ([args.suite] if args.suite else LEAST_EQUAL)]
     return 0 if all(held) else 1

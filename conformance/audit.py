@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from conformance import device
 from lowtide.ir import TensorType, Value, kernels, operator
 from lowtide.ir.infer import NeedsData, infer
 from lowtide.ir.operators import RNG
@@ -30,6 +33,10 @@ def _same(first, second) -> bool:
     )
 
 
+def _generator_state() -> Tensor:
+    return kernels.default_generator(torch.device(device())).get_state()
+
+
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.numel() > 0 and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
@@ -38,6 +45,8 @@ class Audit(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.only_layouts = False
+        self.sees_layouts = "conformance.mockcuda" not in sys.modules
+        """The mock's kernels are the CPU's, whose strides say nothing about CUDA's."""
         self.faults: list[str] = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -48,12 +57,12 @@ class Audit(TorchDispatchMode):
         )
         if not is_plain or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs or {})
-        before, state = None if self.only_layouts else _copy(given), torch.get_rng_state()
+        before, state = None if self.only_layouts else _copy(given), _generator_state()
         result = func(*args, **kwargs or {})
         if all(x.layout == torch.strided for x in _tensors(result)):
-            drew = not torch.equal(state, torch.get_rng_state())
+            drew = not torch.equal(state, _generator_state())
             faults = [] if self.only_layouts else [*_faults(target, given, before, result, drew)]
-            if torch.is_grad_enabled() and not any(target.returned_slots):
+            if self.sees_layouts and torch.is_grad_enabled() and not any(target.returned_slots):
                 faults += _layout_faults(target, given, result)
             self.faults += [f"{target.name} {fault}" for fault in faults]
         return result
@@ -63,7 +72,7 @@ def _layout_faults(target, given, result):
     """A forward sees strides: a dropout mask follows them, and `reshape` copies or not by them."""
     args = {slot: _as_values(arg) for slot, arg in given.items() if slot != "generator"}
     if target.is_random(args):
-        args[RNG] = _as_values(torch.get_rng_state())
+        args[RNG] = _as_values(_generator_state())
     try:
         types = infer(target, args, signature(target, args)).types
     except NeedsData:

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 import lowtide
-from benchmarks.meter import peak_bytes
 from benchmarks.workloads import UNet
-from conformance import Outcome, fuse
-from conformance.judge import OverBudget, judge, worst
+from conformance import Outcome, device, fuse
+from conformance.judge import OverBudget, judge, peak_bytes, worst
 
 WIDTH = 32
 
@@ -47,16 +46,20 @@ def check(name: str) -> Outcome:
     network, _, exact = name.partition("-")
     torch.manual_seed(0)
     model, batch = NETWORKS[network]()
+    model, batch = model.to(device()), [tensor.to(device()) for tensor in batch]
     loss = model(*batch)
     expected = torch.autograd.grad(
         loss if torch.is_tensor(loss) else loss["loss"], model.parameters()
     )
 
+    # CUDA's allocator may add up to 1 MiB to each large tensor, which a plan must count.
+    slack = 1.02 if device() == "cpu" else 2
+
     def gradients(budget: int) -> list[torch.Tensor]:
         model.zero_grad()
         step = lowtide.train_step(model, budget, exact=bool(exact), fuse=not exact and fuse())
         peak = peak_bytes(lambda: step(*batch))
-        if not peak <= step.plan.peak_bytes <= min(budget, 1.02 * peak):
+        if not peak <= step.plan.peak_bytes <= min(budget, slack * peak):
             raise OverBudget(f"{peak} bytes of {budget}, and {step.plan.peak_bytes} predicted")
         return [parameter.grad for parameter in model.parameters()]
 

@@ -7,11 +7,17 @@ from collections.abc import Callable
 import torch
 
 import lowtide
-from conformance import Outcome, Verdict
+from benchmarks import meter
+from conformance import Outcome, Verdict, device
 
 
 class OverBudget(Exception):
     pass
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """On the device that the suite runs on."""
+    return meter.peak_bytes(run) if device() == "cpu" else meter.device_peaks(run)[0]
 
 
 def judge(run: Callable[[], object], expected: object, tolerance: float = 1e-4) -> Outcome:

@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import lowtide
-from conformance import Outcome, Verdict, fuse
+from conformance import Outcome, Verdict, device, fuse
 from conformance.audit import Audit
 from conformance.judge import judge, worst
 
@@ -22,7 +22,7 @@ def _entries():
     return {
         entry.full_name: entry
         for entry in op_db
-        if entry.supports_autograd and DTYPE in entry.supported_backward_dtypes("cpu")
+        if entry.supports_autograd and DTYPE in entry.supported_backward_dtypes(device())
     }
 
 
@@ -34,7 +34,7 @@ def samples(name: str):
     """Functions from the tensors that want a gradient to results that have one, and the tensors."""
     entry = _entries()[name]
     torch.manual_seed(0)
-    every = list(entry.sample_inputs("cpu", DTYPE, requires_grad=True))
+    every = list(entry.sample_inputs(device(), DTYPE, requires_grad=True))
     for sample in every[:: max(len(every) // SAMPLES, 1)]:
         leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
         wanted = [i for i, leaf in enumerate(leaves) if getattr(leaf, "requires_grad", False)]
@@ -53,7 +53,7 @@ def _loss(results):
     """Weighs each element differently, so that no error cancels."""
     reals = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
     dense = [x.to_dense().flatten() for x in reals]
-    return sum((x * torch.arange(1, len(x) + 1).sin()).sum() for x in dense)
+    return sum((x * torch.arange(1, len(x) + 1, device=x.device).sin()).sum() for x in dense)
 
 
 ORDERS = (
@@ -71,7 +71,7 @@ def _stored_in(order, gap, tensor):
         return tensor
     axes = order(tensor.dim())
     shape = [n + gap * (axis == axes[-1]) for axis, n in enumerate(tensor.shape)]
-    stored = torch.empty_permuted(shape, axes, dtype=tensor.dtype)
+    stored = torch.empty_permuted(shape, axes, dtype=tensor.dtype, device=tensor.device)
     stored = stored.narrow(axes[-1], 0, tensor.shape[axes[-1]])
     return stored.copy_(tensor.detach()).requires_grad_()
 
@@ -81,7 +81,7 @@ def audited(function, tensors) -> list[str]:
     with Audit() as audit:
         torch.autograd.grad(_loss(function(*tensors)), tensors, allow_unused=True)
     audit.only_layouts = True
-    for order in ORDERS if any(tensor.dim() > 1 for tensor in tensors) else ():
+    for order in ORDERS if audit.sees_layouts and any(x.dim() > 1 for x in tensors) else ():
         for count, gap in {(1, 0), (len(tensors), 1)}:
             permuted = [*(_stored_in(order, gap, x) for x in tensors[:count]), *tensors[count:]]
             try:

@@ -6,9 +6,8 @@ import torch
 import transformers as hf
 
 import lowtide
-from benchmarks.meter import peak_bytes
 from conformance import Outcome, fuse, zoo
-from conformance.judge import OverBudget, judge, worst
+from conformance.judge import OverBudget, judge, peak_bytes, worst
 from conformance.ranks import run_ranks
 
 UNPROVEN = "bloom mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss jamba llava".split()  # noqa: SIM905
@@ -21,7 +20,7 @@ def names() -> list[str]:
 
 def _on_one_rank(name: str) -> Outcome:
     hf.logging.set_verbosity_error()
-    reference, batch = zoo.build(name).eval(), zoo.ARCHITECTURES[name][1]()
+    reference, batch = zoo.build(name).eval(), zoo.batch_for(name)
     (loss := reference(**batch).loss).backward()
     whole = {key: p.grad for key, p in reference.named_parameters()}
     largest = max(g.abs().max() for g in whole.values() if g is not None)

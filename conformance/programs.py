@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import lowtide
-from benchmarks.meter import peak_bytes
-from conformance import Outcome, fuse
-from conformance.judge import OverBudget, judge, worst
+from conformance import Outcome, device, fuse
+from conformance.judge import OverBudget, judge, peak_bytes, worst
 
 ROWS, WIDTH = 96, 32
 
@@ -146,9 +145,9 @@ def names() -> list[str]:
 
 def _train(seed: int, make_step) -> list[object]:
     """The two arguments are windows of one series: apart, overlapping or the same, by turns."""
-    model, chance = RandomModel(seed), random.Random(seed)
+    model, chance = RandomModel(seed).to(device()), random.Random(seed)
     torch.manual_seed(seed)
-    series = torch.randn(3 * ROWS, WIDTH, dtype=torch.float64)
+    series = torch.randn(3 * ROWS, WIDTH, dtype=torch.float64).to(device())
     series = series.t().contiguous().t() if seed % 3 == 0 else series
 
     def batch(distance):
@@ -159,7 +158,7 @@ def _train(seed: int, make_step) -> list[object]:
     distances = [ROWS, ROWS, *(chance.choice([0, 5, ROWS, 2 * ROWS]) for _ in range(2))]
     losses = [step(batch(distance)) for distance in distances]
     weights = [(p.detach(), p.grad) for p in model.parameters()]
-    return [losses, weights, model.average, series, torch.rand(2)]
+    return [losses, weights, model.average, series, torch.rand(2), torch.rand(2, device=device())]
 
 
 def _backward(loss: torch.Tensor) -> torch.Tensor:

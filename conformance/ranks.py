@@ -16,10 +16,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from conformance import device
+
 # Forked from a server that has imported these, a rank starts in a fraction of a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["lowtide.pipeline.step", "torch._dynamo", "transformers.models.llama.modeling_llama", "pytest"]
+    [
+        *["conformance.cuda"] * (device() != "cpu"),
+        *("lowtide.pipeline.step", "transformers.models.llama.modeling_llama", "pytest"),
+    ]
 )
 _PATIENCE = 240
 
@@ -64,6 +69,8 @@ def on_ranks(count: int) -> Callable[[Callable[..., Any]], Callable[..., None]]:
 def _main(rank, count, folder, environment, module, name, args, kwargs) -> None:
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if device() != "cpu":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     torch.manual_seed(0)
     own = Path(folder, str(rank))
     try:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 import transformers as hf
+from torch.utils._pytree import tree_map_only
 
 import lowtide
-from benchmarks.meter import peak_bytes
-from conformance import Outcome, fuse
-from conformance.judge import OverBudget, judge, worst
+from conformance import Outcome, device, fuse
+from conformance.judge import OverBudget, judge, peak_bytes, worst
 
 VOCABULARY, BATCH, LENGTH, IMAGE = 99, 3, 12, 32
 IMAGE_TOKEN = VOCABULARY - 1
@@ -148,20 +148,26 @@ def names() -> list[str]:
 
 def build(name: str) -> torch.nn.Module:
     hf.set_seed(0)
-    return ARCHITECTURES[name][0].from_config(_small(name, **CHANGES.get(name, dict)())).train()
+    model = ARCHITECTURES[name][0].from_config(_small(name, **CHANGES.get(name, dict)()))
+    return model.to(device()).train()
+
+
+def batch_for(name: str) -> dict[str, object]:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), ARCHITECTURES[name][1]())
 
 
 def _train(name: str, make_step) -> list[object]:
-    model, batch = build(name), ARCHITECTURES[name][1]
-    step, seen = make_step(model), []
+    step, seen = make_step(model := build(name)), []
     for _ in range(2):
-        loss = step(batch())
+        loss = step(batch_for(name))
         gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
         # Gradients are compared as shares of the largest, which may be far from 1.
         largest = max(g.abs().max() for g in gradients.values() if g is not None)
         shares = {key: None if g is None else g / largest for key, g in gradients.items()}
         buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
-        seen.append([loss, largest.log(), shares, buffers, torch.rand(2)])
+        seen.append(
+            [loss, largest.log(), shares, buffers, torch.rand(2), torch.rand(2, device=device())]
+        )
         model.zero_grad()
     return seen
 

@@ -8,7 +8,18 @@ import lowtide
 SOURCE = Path(lowtide.__file__).parent
 ORDER = [
     *("errors", "sizes", "caching", "collector", "disk", "jit", "progress", "planner", "schedules"),
-    *("report", "_torch", "metering", "marks", "ir", "record", "autodiff", "passes", "cost"),
+    *(
+        "report",
+        "_torch",
+        "allocator",
+        "metering",
+        "marks",
+        "ir",
+        "record",
+        "autodiff",
+        "passes",
+        "cost",
+    ),
     *(
         "split",
         "fuse",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -324,6 +325,52 @@ def global_module_hooks() -> list[Any]:
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+# Accelerators
+
+
+def allocator_settings() -> str:
+    """Those of the environment, and after them any that were set since."""
+    given = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    return f"{given},{getattr(_C, '_accelerator_getAllocatorSettings', str)()}"
+
+
+def memory_fraction(device: torch.device) -> float:
+    """The share of the device that this process may reserve."""
+    is_known = device.type == "cuda" and hasattr(_C, "_cuda_getMemoryFraction")
+    return torch.cuda.get_per_process_memory_fraction(device) if is_known else 1.0
+
+
+@contextmanager
+def cudnn_setting(name: str, value: bool) -> Iterator[None]:
+    """Change "enabled" or "benchmark" alone for a while; `cudnn.flags` would reset the others."""
+    before, put = getattr(torch.backends.cudnn, name), getattr(_C, f"_set_cudnn_{name}")
+    put(value)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
+
+
+def triton_written_arguments(kernel: Any, arguments: dict[str, Any]) -> set[str]:
+    """The pointers that a Triton kernel stores through. All of them, if the analysis fails."""
+    from torch._higher_order_ops import triton_kernel_wrap as analysis
+
+    if not hasattr(analysis, "identify_accessed_tensors"):
+        return set(analysis.identify_mutated_tensors(kernel, arguments, {}))  # type: ignore[attr-defined]
+    found = analysis.identify_accessed_tensors(kernel, arguments, {})
+    return {each.name for each in found.read_writes.writes}
+
+
+def launch_wrapped_triton(**arguments: Any) -> None:
+    """What the higher-order op behind `torch.library.wrap_triton` does in eager."""
+    from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation_dense
+
+    triton_kernel_wrapper_mutation_dense(**arguments)
 
 
 # Profiling

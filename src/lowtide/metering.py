@@ -14,9 +14,23 @@ from lowtide import _torch
 T = TypeVar("T")
 
 
-def helper_thread() -> ThreadPoolExecutor:
-    """A thread to measure on. A profiler started on the caller's would end the caller's own."""
-    return ThreadPoolExecutor(1, thread_name_prefix="lowtide-measure")
+def unprofiled(work: Callable[[], T], device: torch.device) -> T:
+    """Do `work` where it may start a profiler, which would end one that the caller has running.
+
+    That is this thread if possible: another has library workspaces and algorithms of its own.
+    """
+    if not _torch.is_profiled():
+        return work()
+    is_accelerator = device.type not in ("cpu", "meta")
+    stream = torch.accelerator.current_stream(device) if is_accelerator else None
+
+    def as_the_caller() -> T:
+        if stream:
+            torch.accelerator.set_stream(stream)  # This also sets the device.
+        return work()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="lowtide-measure") as helper:
+        return helper.submit(as_the_caller).result()
 
 
 def peak_of(run: Callable[[], object], device: torch.device) -> int:
@@ -27,8 +41,7 @@ def peak_of(run: Callable[[], object], device: torch.device) -> int:
 def metered(run: Callable[[], T], device: torch.device) -> tuple[T, int]:
     """What `run` returns, and its peak. Under a profiler it runs twice, so it must be pure."""
     if _torch.is_profiled():
-        with helper_thread() as helper:
-            peak = helper.submit(peak_of, run, device).result()
+        peak = unprofiled(lambda: peak_of(run, device), device)
         return run(), peak
     results: list[T] = []
     peak = peak_of(lambda: results.append(run()), device)

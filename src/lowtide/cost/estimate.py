@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowtide.allocator import allocated
 from lowtide.caching import BoundedCache
 from lowtide.ir import Op
 from lowtide.ir.in_place import piece_workspace
@@ -39,21 +40,6 @@ class Cost(NamedTuple):
     """Bytes beyond the operands and results."""
     result_bytes: tuple[int, ...]
     """The size of each result's storage, which can be more than its type needs."""
-
-
-def allocated(nbytes: int, device: torch.device) -> int:
-    """The most that the device's allocator counts for a request."""
-    if device.type == "cpu":
-        return nbytes
-    # CUDA's rounds to 512 bytes, and does not split a large block for a rest of up to 1 MiB.
-    return -(-nbytes // 512) * 512 + _MIB * (nbytes > _MIB)
-
-
-def library_bytes(device: torch.device) -> int:
-    """cuBLAS keeps a workspace for the caller's thread, autograd's and the measuring one."""
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return 0
-    return 3 * (34 if torch.cuda.get_device_capability(device)[0] >= 9 else 10) * _MIB
 
 
 def typed_result_bytes(op: Op) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.cost.estimate import Cost, allocated
+from lowtide.allocator import allocated
+from lowtide.cost.estimate import Cost
 from lowtide.ir import Op, TensorType, Value, kernels, substitute
 from lowtide.ir.in_place import overwritable_slots, overwriting
 from lowtide.ir.operators import RNG
@@ -26,7 +27,7 @@ _MOST_TIMINGS = 4
 def measure(op: Op, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool) -> Cost:
     """Needs a thread without a profiler. Operands in `resident` are read where they are."""
     device, slots = device_of(op), overwritable_slots(op)
-    with _torch.plain_dispatch():
+    with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
@@ -66,7 +67,7 @@ def _run(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> list[
 
 
 def _laid_out(tensor: Tensor | None, type: TensorType) -> Tensor | None:
-    is_comparable = tensor is not None and tensor.shape == type.shape and tensor.dtype == type.dtype
+    is_comparable = tensor is not None and TensorType.of(tensor).packed() == type.packed()
     return kernels.laid_out(tensor, type) if tensor is not None and is_comparable else tensor
 
 
@@ -81,6 +82,9 @@ def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None, repe
             sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
         timings.append(stop())
 
+    if device.type != "cpu":  # A first run may load a library, or allocate its lasting workspace.
+        timed()
+        timings.clear()
     peak = peak_of(timed, device)
     most = _MOST_TIMINGS if repeat else 1
     while len(timings) < most and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:

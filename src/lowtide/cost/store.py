@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from lowtide import disk
+from lowtide.allocator import Settings
 from lowtide.cost.estimate import Cost
 
 _FORMAT = 3
@@ -23,10 +24,14 @@ def kernel_settings() -> tuple[object, ...]:
         torch.get_num_threads(),
         torch.backends.mkldnn.enabled,
         torch.backends.cudnn.enabled,
-        torch.backends.cudnn.benchmark,
+        torch.backends.cudnn.deterministic,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
         torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        Settings.current(),
     )
 
 

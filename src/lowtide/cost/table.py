@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.allocator import allocated
 from lowtide.caching import BoundedCache
 from lowtide.cost import store
 from lowtide.cost.estimate import (
@@ -22,18 +23,19 @@ from lowtide.cost.estimate import (
     typed_result_bytes,
     work_seconds,
 )
+from lowtide.cost.libraries import bounded_workspaces
 from lowtide.cost.measure import measure
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.operators import Work
-from lowtide.metering import helper_thread
+from lowtide.ir.placement import device_of
+from lowtide.metering import unprofiled
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
 
 _ALWAYS_MEASURED_BYTES = 16 << 20
-"""An op that takes more than the budget fails the step anyway. If it is this small, it is
-measured all the same, so that the error can name the true minimum."""
+"""On the CPU an op this small is measured whatever the budget, as its estimate is far too high."""
 _SCALAR_BYTES = 64
 """A workspace of this size holds wrapped scalars, and does not grow."""
 _FARTHEST_SCALING = 16
@@ -102,7 +104,7 @@ def op_costs(
                 unmeasured.setdefault(key, []).append(op)
         if unmeasured:
             samples = {key: alike[0] for key, alike in unmeasured.items()}
-            new = _measure_all(samples, room, resident, hurry)
+            new = _measure_all(samples, device, room, resident, hurry)
             for key, alike in unmeasured.items():
                 if key in new:
                     table.learn(alike[0], table.measured.put(key, new[key]))
@@ -122,15 +124,24 @@ def known_costs(ops: Sequence[Op], device: torch.device) -> list[Cost]:
 
 
 def _measure_all(
-    ops: dict[str, Op], room: float, resident: Callable[[Op], Mapping[Value, Tensor]], hurry: bool
+    ops: dict[str, Op],
+    device: torch.device,
+    room: float,
+    resident: Callable[[Op], Mapping[Value, Tensor]],
+    hurry: bool,
 ) -> dict[str, Cost]:
     def attempt(op: Op) -> Cost | None:
         if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
             return None
         at_hand = resident(op)
         blanks = {value for value in op.data_operands if value not in at_hand}
-        needed = sum(value.type.nbytes for value in (*blanks, *op.defined))
-        excess = needed - max(room, _ALWAYS_MEASURED_BYTES)
+        needed = sum(allocated(v.type.nbytes, v.type.device) for v in (*blanks, *op.defined))
+        if device_of(op).type == "cpu":
+            excess = needed - max(room, _ALWAYS_MEASURED_BYTES)
+        elif _takes_blanks(op):
+            excess = needed + allocated(piece_workspace(op), device_of(op)) - room
+        else:
+            return None
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
         try:
@@ -143,9 +154,17 @@ def _measure_all(
             result_bytes=tuple(map(max, cost.result_bytes, typed_result_bytes(op))),
         )
 
-    with helper_thread() as helper:
-        costs = {key: helper.submit(attempt, op).result() for key, op in ops.items()}
+    with bounded_workspaces(device):
+        costs = unprofiled(lambda: {key: attempt(op) for key, op in ops.items()}, device)
     return {key: cost for key, cost in costs.items() if cost}
+
+
+def _takes_blanks(op: Op) -> bool:
+    """On a GPU a bad index or length trips an assertion, after which every later call fails."""
+    if not any(value.type.dtype in (torch.int32, torch.int64) for value in op.data_operands):
+        return True
+    operator = op.operator
+    return operator.takes_zeros or operator.work is Work.STREAM or operator.index_range is not None
 
 
 def _layout(type: TensorType) -> str:
@@ -168,4 +187,6 @@ def _describe(op: Op, spell: Callable[[TensorType], str]) -> str:
         is_data = type(arg) is float or (type(arg) is int and not keeps_integers)
         return type(arg).__name__ if is_data and not is_power else repr(arg)
 
-    return f"{op.operator.name}({', '.join(f'{k}={term(v)}' for k, v in op.args.items())})"
+    # Attention runs other kernels with dropout than without.
+    terms = (f"{k}={bool(v) if k == 'dropout_p' else term(v)}" for k, v in op.args.items())
+    return f"{op.operator.name}({', '.join(terms)})"

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from lowtide.allocator import Usage
 from lowtide.errors import ArgumentError
 from lowtide.sizes import parse_size
 
@@ -67,12 +68,18 @@ class Budget:
             return self.bytes
         return _HEADROOM * free_bytes(device) if self.is_auto else math.inf
 
-    def resolved(self, free: int, plain_peak: int, trainable_bytes: int) -> Budget:
-        """The budget in bytes that a first step turns this one into."""
+    def resolved(
+        self, free: int, plain_peak: int, trainable_bytes: int, library_bytes: int
+    ) -> Budget:
+        """The budget in bytes that a first step turns this one into.
+
+        `library_bytes` are part of the peak, and have been taken from what is `free` already.
+        """
         if self.share is not None:
-            return Budget(math.ceil(self.share * plain_peak))
+            return Budget(math.ceil(self.share * (plain_peak - library_bytes)) + library_bytes)
         if self.is_auto:
-            return Budget(max(int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes, 1))
+            room = int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes
+            return Budget(max(room, 1) + library_bytes)
         return self
 
 
@@ -84,8 +91,7 @@ def room_after_failure(device: torch.device) -> float:
 def free_bytes(device: torch.device) -> int:
     if device.type in ("cpu", "meta"):
         return min(psutil.virtual_memory().available, *_container_room())
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+    return Usage.of(device).available
 
 
 def _container_room() -> list[int]:

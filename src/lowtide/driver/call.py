@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
-from lowtide.cost.estimate import allocated, library_bytes
 from lowtide.driver.compiler import Compiled, Compiler
 from lowtide.driver.execution import Execution, write_back
 from lowtide.driver.handover import Receiver
@@ -61,8 +61,8 @@ class Call:
         """The tensors that want a gradient."""
         self.callbacks = guarded_hooks(self.recording)
 
-    def _evaluate(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
-        answer = self.compiler.read(program, held, optional)
+    def _evaluate(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
+        answer = self.compiler.read(program, held, spare)
         if answer is None:
             return None
         self._read_peak = max(self._read_peak, answer[1])
@@ -115,11 +115,11 @@ class Call:
         seeds = [target for target in job.targets if target.type.numel == 1]
         copies = [*self.recording.overwritten, *seeds]
         device = result_device([value.type for value in job.forward.inputs])
-        fixed = library_bytes(device) + NAN_CHECK_BYTES * self.compiler.find_nan
+        fixed = NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
         if not job.is_seeded:  # Taken after the forward, and again before the backward.
             watched = len(job.forward.inputs) + len(job.forward.outputs)
-            fixed += 2 * allocated(FINGERPRINT_BYTES * (watched + 1), device)
+            fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
         return self.recording.born_bytes + fixed + copied
 
     @property

@@ -14,6 +14,7 @@ from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.caching import BoundedCache
 from lowtide.collector import collection_paused
+from lowtide.cost.libraries import BlasWorkspaces
 from lowtide.cost.store import kernel_settings
 from lowtide.driver import describe, plan
 from lowtide.driver.budget import Budget
@@ -27,6 +28,7 @@ from lowtide.driver.scheduler import Scheduler
 from lowtide.driver.variants import Variants
 from lowtide.errors import BudgetError
 from lowtide.ir import Program, values_in
+from lowtide.ir.placement import main_device
 from lowtide.lower import Code, StorageGraph, generate
 from lowtide.planner import Schedule
 from lowtide.progress import progress
@@ -37,6 +39,7 @@ from lowtide.split import WHOLE
 
 _log = logging.getLogger("lowtide")
 _RECORDING_SECONDS_PER_OP = 8e-5
+_MOST_TIGHTENINGS = 4
 _FORECAST_OPS = 40_000
 """With these, a forecast for a large model takes under a minute."""
 
@@ -70,6 +73,7 @@ class Compiler:
         self.find_nan, self._estimates = find_nan, estimates
         self._last: Circumstances | None = None
         self._reader = Reader()
+        self.blas = BlasWorkspaces()
         self.replays = Replays() if static else None
         self.exact = exact
         self.budget = budget
@@ -79,8 +83,17 @@ class Compiler:
         self._steps: BoundedCache[Compiled] = BoundedCache(16)
         self._decisions: BoundedCache[Decision] = BoundedCache(64)
 
-    def read(self, program: Program, held: int, optional: bool) -> tuple[list[Tensor], int] | None:
-        return self._reader.read(program, self.budget, held, optional)
+    def read(
+        self, program: Program, held: int, spare: int | None
+    ) -> tuple[list[Tensor], int] | None:
+        """The outputs of a forward-only program, and its peak without cuBLAS's workspaces."""
+        self._allocate_blas(program, False)
+        answer = self._reader.read(program, self.budget, held + self.blas.nbytes, spare)
+        return answer and (answer[0], answer[1] - self.blas.nbytes)
+
+    def _allocate_blas(self, program: Program, on_autograd_s_thread: bool) -> None:
+        if not self._estimates:
+            self.blas.allocate(program.ops, main_device(program), on_autograd_s_thread)
 
     def step(self, job: Job, held: int, read_peak: int) -> Compiled:
         shape, *flags = job.key()
@@ -94,6 +107,8 @@ class Compiler:
             if self._last:
                 _log.info("planning the step again, as %s", now.since(self._last))
             self._last = now
+            self._allocate_blas(job.forward, not job.is_seeded)
+            held, read_peak = held + self.blas.nbytes, read_peak + self.blas.nbytes
             with progress("planning a step"):
                 compiled = self.fusing.first_that_fits(
                     gains, partial(self._compile, job, held, read_peak)
@@ -101,6 +116,9 @@ class Compiler:
             return self._steps.put(key, compiled)
 
     def frontier(self, job: Job, held: int, read_peak: int) -> list[plan.Point]:
+        self._allocate_blas(job.forward, False)
+        held, read_peak = held + self.blas.nbytes, read_peak + self.blas.nbytes
+
         def search(gain: float | None) -> list[Schedule]:
             return self._planning(job, held, read_peak, gain).frontier()
 
@@ -116,7 +134,7 @@ class Compiler:
         planning = Planning(
             variants, held, self.budget, self._scheduler, self.exact, self._estimates
         )
-        planning.resolve_budget(read_peak)
+        planning.resolve_budget(read_peak, self.blas.nbytes)
         return planning
 
     def _compile(self, job: Job, held: int, read_peak: int, gain: float | None) -> Compiled:
@@ -125,6 +143,10 @@ class Compiler:
         decision = self._decisions.get(structure)
         planned = planning.as_decided(decision) if decision else None
         if not (decision and planned):
+            planned, decision = planning.search()
+        for _ in range(_MOST_TIGHTENINGS if self.budget.is_auto else 0):
+            if not planning.leave_room_for_gaps(planned):
+                break
             planned, decision = planning.search()
         limit = planning.budget.bytes
         if limit is not None and max(planned.schedule.peak + held, read_peak) > limit:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
 
@@ -104,7 +105,8 @@ def _with_deliveries(
                     gradient = builder.call(primitives.restride, gradient, strides)
             if receiver.keeps:
                 kept.append(gradient)
-            copies = _HOOK_COPIES * gradient.type.nbytes * (receiver.has_hooks or is_sparse)
+            size = allocated(gradient.type.nbytes, gradient.type.device)
+            copies = _HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
             request = (DELIVER, index, copies + receiver.step_bytes)
             builder.call(primitives.host, request, (gradient,), ())
     return Program(program.inputs, builder.ops, ()), kept

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, optim
 
 from lowtide import _torch
+from lowtide.allocator import allocated
 from lowtide.driver.probe import is_per_parameter
 from lowtide.errors import ArgumentError
+from lowtide.ir.in_place import piece_bytes
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
 )
 """These update each element on its own, so that a large parameter can go a part at a time."""
-_PART_BYTES = 2 << 20
 _TEMPORARIES = 6
 """The most tensors like its parameter that an update is taken to need."""
 _GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
@@ -54,7 +55,9 @@ class PromptOptimizer:
             return None
         rows = self._rows_per_part(parameter)
         size = parameter.nbytes if rows is None else rows * parameter.nbytes // len(parameter)
-        return _TEMPORARIES * size + 256
+        return _TEMPORARIES * allocated(size, parameter.device) + 4 * allocated(
+            64, parameter.device
+        )
 
     def final_workspace(self, is_prompt: bool) -> int:
         """What `finish` allocates. If updates are prompt, only older gradients are left for it."""
@@ -66,9 +69,10 @@ class PromptOptimizer:
 
     def _rows_per_part(self, parameter: Tensor) -> int | None:
         is_fused = self._groups[id(parameter)].get("fused")
-        if type(self._optimizer) not in _ELEMENTWISE or is_fused or parameter.nbytes <= _PART_BYTES:
+        most = piece_bytes(parameter.device)
+        if type(self._optimizer) not in _ELEMENTWISE or is_fused or parameter.nbytes <= most:
             return None
-        return max(_PART_BYTES * len(parameter) // parameter.nbytes, 1)
+        return max(most * len(parameter) // parameter.nbytes, 1)
 
     def finish(self) -> None:
         """Use the gradients that are left, such as those from before the step."""

@@ -6,17 +6,19 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowtide.allocator import Settings, fits_when_reserved
 from lowtide.cost import known_costs
-from lowtide.driver.budget import Budget, free_bytes, room_after_failure
+from lowtide.driver.budget import OPTIMIZER_COPIES, Budget, free_bytes, room_after_failure
 from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
 from lowtide.driver.variants import Variant, Variants
 from lowtide.lower import StepGraph
 from lowtide.planner import Graph, Schedule
-from lowtide.planner.schedule import pareto
+from lowtide.planner.schedule import allocation_trace, pareto
 from lowtide.split import WHOLE, Split
 
 _MOST_GROWTH = 1.25
 """A step this much larger than the one that a split was chosen for gets a choice of its own."""
+_TIGHTENING = 0.85
 _FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 
@@ -55,20 +57,38 @@ class Planning:
         self._scheduler, self._exact = scheduler, exact
         self._variants, self._estimates = variants, estimates
         self._has_failed = False
+        self._reservable = 0
+        """What the device has for the step's tensors and the gaps between them."""
 
     @property
     def room(self) -> int | None:
         """None for the lowest peak."""
         return None if self.budget.bytes is None else self.budget.bytes - self._held
 
-    def resolve_budget(self, least: int) -> None:
-        """Turn a share, or "auto", into bytes. The peak with no saving is at least `least`."""
+    def resolve_budget(self, least: int, library_bytes: int) -> None:
+        """Turn a share, or "auto", into bytes. The peak with no saving is at least `least`.
+
+        Both that and the held bytes include `library_bytes`, of which no share can be saved.
+        """
         if self.budget.bytes is None and not self.budget.is_lowest:
             whole = self._variants.get(WHOLE)
-            peak = Schedule.plain(self._costed(whole)).peak + self._held
+            peak = max(Schedule.plain(self._costed(whole)).peak + self._held, least)
             trainable = sum(receiver.value.type.nbytes for receiver in self._job.receivers)
             free = free_bytes(whole.storage.device)
-            self.budget = self.budget.resolved(free, max(peak, least), trainable)
+            self.budget = self.budget.resolved(free, peak, trainable, library_bytes)
+            self._reservable = free - OPTIMIZER_COPIES * trainable - self._held + library_bytes
+
+    def leave_room_for_gaps(self, planned: Planned) -> bool:
+        """Lower the budget if the plan fits it, but would not fit the device as reserved bytes."""
+        peak, device = planned.schedule.peak, planned.variant.storage.device
+        has_gaps = device.type == "cuda" and Settings.current().has_gaps
+        if not has_gaps or self.room is None or not self._reservable / 4 < peak <= self.room:
+            return False
+        trace = allocation_trace(planned.graph, planned.schedule.order)
+        if fits_when_reserved(trace, self._reservable):
+            return False
+        self.budget = Budget(self._held + int(_TIGHTENING * peak))
+        return True
 
     def plain_peak(self, decision: Decision) -> int:
         """An estimate, for this job's size."""

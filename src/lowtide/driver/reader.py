@@ -25,15 +25,15 @@ class Reader:
         self._seen: BoundedCache[bool] = BoundedCache(64)
 
     def read(
-        self, program: Program, budget: Budget, held: int, optional: bool
+        self, program: Program, budget: Budget, held: int, spare: int | None
     ) -> tuple[list[Tensor], int] | None:
         """The outputs of a forward-only program, and its peak; see `record.reads.Evaluator`.
 
         If it cannot fit, it runs at its lowest peak all the same. The step is then certain to
         fail, and must be recorded to its end to tell which budget would work.
         """
-        key = (program.key(), held, optional, budget, kernel_settings())
-        known = self._compiled.get(key) or self._compile(program, budget, held, optional)
+        key = (program.key(), held, spare, budget, kernel_settings())
+        known = self._compiled.get(key) or self._compile(program, budget, held, spare)
         if known is None:
             return None
         code, peak = self._compiled.put(key, known)
@@ -41,7 +41,7 @@ class Reader:
         return [tensor.detach() for tensor in outputs], peak
 
     def _compile(
-        self, program: Program, budget: Budget, held: int, optional: bool
+        self, program: Program, budget: Budget, held: int, spare: int | None
     ) -> tuple[Code, int] | None:
         hurry = bool(self._seen.get(program.structure()))
         self._seen.put(program.structure(), True)
@@ -49,7 +49,7 @@ class Reader:
         room = budget.limit(storage.device) - held
         graph = costed(storage, program.state, room, hurry)
         plain = Schedule.plain(graph)
-        if optional and plain.peak > _OPTIONAL_SHARE * room:
+        if spare is not None and plain.peak + spare > _OPTIONAL_SHARE * room:
             return None
         schedule = self._scheduler.within(graph, room, plain, hurry)
         if schedule.peak > room:

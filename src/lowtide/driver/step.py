@@ -111,7 +111,8 @@ class TrainStep:
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, job.receivers, compiled.deliveries
                 )
-            with _torch.no_autocast():
+            # On autograd's own thread, cuBLAS would take a second workspace.
+            with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
                 try:
                     replicas.expect_backward(end).backward(seed)
                     if optimizer:

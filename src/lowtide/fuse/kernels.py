@@ -123,6 +123,7 @@ def fused_operator(region: Program, overwritten: int | None, aligned: Sequence[b
         returned_slots=(written,),
         writes=(written,) if written else (),
         result_types=lambda **_: (kind,),
+        takes_zeros=True,
         scratch=sum(op.defined[0].type.packed().nbytes for op in region.ops),
     )
     return _operators.put(key, fused)

@@ -18,7 +18,8 @@ _CONVOLUTION = operator("aten.convolution")
 _KEEPS_THE_LAYOUT = {
     operator(f"aten.{name}")
     for name in (
-        *("native_batch_norm", "max_pool2d_with_indices", "avg_pool2d", "constant_pad_nd"),
+        *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+        *("max_pool2d_with_indices", "avg_pool2d", "constant_pad_nd"),
         *("upsample_nearest2d", "upsample_bilinear2d", "cat", "_to_copy"),
     )
 }

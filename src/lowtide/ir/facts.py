@@ -71,6 +71,22 @@ def _mixes_precisions_on_cpu(args: Arguments) -> bool:
     return types[0].device == CPU and len({type.dtype for type in types}) > 1
 
 
+def _gru_cell(hx: Any, **_: Any) -> tuple[TensorType, TensorType]:
+    rows, width = hx.type.shape
+    return hx.type.packed(), hx.type._replace(shape=(rows, 5 * width)).packed()
+
+
+def _gru_cell_backward(grad_hy: Any, has_bias: bool, **_: Any) -> tuple[TensorType | None, ...]:
+    rows, width = grad_hy.type.shape
+    gates, bias = (
+        grad_hy.type._replace(shape=s).packed() for s in ((rows, 3 * width), (3 * width,))
+    )
+    return gates, gates, grad_hy.type.packed(), *[bias if has_bias else None] * 2
+
+
+_declare("_thnn_fused_gru_cell.default", result_types=_gru_cell)
+_declare("_thnn_fused_gru_cell_backward.default", result_types=_gru_cell_backward)
+_declare("cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", reserve=3)
 _declare("_grouped_mm", result_types=_grouped_product)
 _declare("mkldnn_rnn_layer mkldnn_rnn_layer_backward", sized_by_kernel=lambda args: True)
 _declare(
@@ -85,11 +101,14 @@ _declare(
 def _strides_on_cpu(names: str, rule: Callable[[TensorType, TensorType], tuple[int, ...]]) -> None:
     """`rule` takes the types of the first operand and of the first result."""
 
-    def first_strides(args: Arguments, result: TensorType) -> tuple[int, ...] | None:
-        operands = values_in(args.values())
-        return rule(operands[0].type, result) if operands and result.device == CPU else None
+    def retype(args: Arguments, types: tuple[Any, ...]) -> tuple[Any, ...]:
+        operands, first = values_in(args.values()), types[0]
+        if not operands or first.device != CPU:
+            return types
+        right = first._replace(strides=rule(operands[0].type, first))
+        return tuple(right if kind == first else kind for kind in types)
 
-    _declare(names, first_strides=first_strides)
+    _declare(names, retype=retype)
 
 
 def _in_the_suggested_format(operand: TensorType, result: TensorType) -> tuple[int, ...]:
@@ -167,8 +186,29 @@ _declare(
 _declare("index.Tensor index_put index_put_ _index_put_impl_", index_range=_one_for_each_axis)
 _declare("nll_loss_forward nll_loss2d_forward", index_range=_classes)
 
+_declare(
+    "sum mean amax amin max min argmax argmin any all cumsum sort topk histc roll flip repeat tril "
+    "triu take put put_ index_fill index_fill_ searchsorted bucketize isin bernoulli_ random_ "
+    "nll_loss2d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
+    "adaptive_max_pool2d_backward adaptive_max_pool3d_backward "
+    "_scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward "
+    "_scaled_dot_product_efficient_attention_backward",
+    takes_zeros=True,
+)
+
 # Devices
 
+
+def _seed_on_the_host(args: Arguments, types: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Outside a graph capture, CUDA's kernel gives its seed and offset as CPU scalars."""
+    if torch.version.hip:
+        return types
+    return (*types[:2], *(kind._replace(device=CPU) for kind in types[2:4]), *types[4:])
+
+
+_declare(
+    "_scaled_dot_product_efficient_attention _efficient_attention_forward", retype=_seed_on_the_host
+)
 _declare("_to_copy", any_device=("self",))
 _declare("copy_ copy", any_device=("src",))
 _declare("index index_put index_put_ _index_put_impl_", any_device=("indices",))

@@ -17,15 +17,16 @@ from lowtide.ir.types import TensorType
 _CPU_PIECE = 2 << 20
 """Small enough to stay in the cache, and large enough to share among threads."""
 _ACCELERATOR_PIECE = 64 << 20
+"""Large enough that a kernel takes longer than its launch."""
 
 
-def _piece_bytes(device: torch.device) -> int:
+def piece_bytes(device: torch.device) -> int:
     return _CPU_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE
 
 
 def rows_per_piece(matrix: Tensor | TensorType) -> int:
     row_bytes = max(matrix.shape[-1] * matrix.dtype.itemsize, 1)
-    return max(_piece_bytes(matrix.device) // row_bytes, torch.get_num_threads())
+    return max(piece_bytes(matrix.device) // row_bytes, torch.get_num_threads())
 
 
 def piece_workspace(op: Op) -> int:
@@ -55,7 +56,7 @@ def overwritable_slots(op: Op) -> list[str]:
     if operator.single_pass:
         return [slot for slot in alike if writing_variant(operator, slot)]
     kind = result.type
-    is_large = kind.nbytes > 2 * _piece_bytes(kind.device)
+    is_large = kind.nbytes > 2 * piece_bytes(kind.device)
     along_rows = is_large and op.args["dim"] in (-1, len(kind.shape) - 1) and kind.is_contiguous
     return alike if along_rows and alike == list(operator.rowwise) else []
 

@@ -56,7 +56,7 @@ def infer_from_zeros(operator: Operator, args: Arguments, signature: Hashable) -
 
 
 def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
-    if not operator.first_strides and (quick := shortcuts.infer(operator, args)):
+    if not operator.retype and (quick := shortcuts.infer(operator, args)):
         return Inferred(signature, *quick)
     try:
         return _run_on_blanks(operator, args, signature, operator.sized_by_kernel(args))
@@ -98,14 +98,18 @@ def _run_on_blanks(
             for slot, arg in args.items()
             if slot != RNG
         }
+        device = args.get("device") or kernels.result_device(
+            [v.type for v in values_in(args.values())]
+        )
         if real and RNG in args:
-            blanks[RNG] = torch.Generator().get_state()
+            blanks[RNG] = torch.Generator(device).get_state()
+        elif RNG in args and "generator" in operator.slots:
+            blanks["generator"] = None
         with torch.enable_grad():  # As in generated code: some kernels ask.
-            results = kernels.apply(operator, blanks)[: -1 if RNG in blanks else None]
+            results = kernels.apply(operator, blanks, device)[: -1 if RNG in blanks else None]
         offsets: list[Any] = []
         if operator.view_of:
             kernels.map_tensors(lambda t: offsets.append(t.storage_offset() * t.itemsize), results)
         types = types_of(results)
-        if operator.first_strides and (strides := operator.first_strides(args, types[0])):
-            types = tuple(t._replace(strides=strides) if t == types[0] else t for t in types)
+        types = operator.retype(args, types) if operator.retype else types
     return Inferred(signature, types + ((args[RNG].type,) if RNG in args else ()), tuple(offsets))

@@ -63,7 +63,7 @@ def laid_out(tensor: Tensor, type: TensorType) -> Tensor:
     """Hold a kernel to its inferred type. Meta kernels are not always right about strides."""
     if type.is_sparse:
         return tensor
-    if tensor.shape != type.shape or tensor.dtype is not type.dtype:
+    if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
         raise RuntimeError(f"it gave {TensorType.of(tensor)} where its meta kernel promised {type}")
     if tensor.stride() == type.strides and tensor.is_conj() is type.conj:
         return tensor

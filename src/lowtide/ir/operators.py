@@ -75,6 +75,8 @@ class Operator:
     """Communicates with other ranks, so that all of them must run it, equally often."""
     index_range: Callable[[Arguments], Sequence[IndexRange]] | None = None
     """The indices that the kernel checks, and fails on."""
+    takes_zeros: bool = False
+    """Zero is a valid element of each of its integer operands, so it can be measured on blanks."""
     effect: bool = False
     """Runs exactly once, even if no result is used."""
     mark: bool = False
@@ -97,8 +99,10 @@ class Operator:
     work: Work = Work.UNKNOWN
     sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
     """The meta kernel gives wrong types, so they are read off a run on zeros."""
-    first_strides: Callable[[Arguments, Any], tuple[int, ...] | None] | None = None
-    """Given the first result's inferred type, the kernel's strides where the meta kernel errs."""
+    retype: Callable[[Arguments, tuple[Any, ...]], tuple[Any, ...]] | None = None
+    """Corrects the inferred types, where the meta kernel has other strides or devices."""
+    reserve: int | None = None
+    """The position of a result whose size the library chooses, and that only it reads."""
     result_types: Callable[..., tuple[Any, ...]] | None = None
     """Replaces inference, for a kernel that cannot run without data."""
 

@@ -35,7 +35,8 @@ def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
     def register(kernel: Callable[..., Any]) -> Operator:
         name, slots = f"lowtide.{kernel.__name__}", tuple(inspect.signature(kernel).parameters)
         seeded = kernel if "generator" in slots else None
-        _operators[name] = Operator(name, kernel, slots, len(slots), seeded_kernel=seeded, **facts)
+        facts.update(seeded_kernel=seeded, takes_zeros=True)
+        _operators[name] = Operator(name, kernel, slots, len(slots), **facts)
         return _operators[name]
 
     return register

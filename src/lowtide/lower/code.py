@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.allocator import Usage
+from lowtide.cost.libraries import bounded_workspaces
 from lowtide.errors import KernelError
 from lowtide.ir import Op
 from lowtide.ir.program import NOWHERE
@@ -31,8 +33,10 @@ class Code:
     """A generator function. It yields `(request, operands)` wherever it needs the host, and last
     of all `(None, (outputs, write-backs))`."""
 
-    def __init__(self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None]) -> None:
-        self._source = source
+    def __init__(
+        self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None], device: torch.device
+    ) -> None:
+        self._source, self.device = source, device
         self._places = [(op.operator.name, op.origin) if op else None for op in ops]
         exec(compile(source, "<lowtide step>", "exec"), namespace)
         self.function = namespace.pop("step")
@@ -44,7 +48,10 @@ class Code:
             entry = entry.tb_next
         place = self._places[entry.tb_lineno - 1] if entry else None
         name, origin = place or ("a kernel", NOWHERE)
-        return _ALSO_EAGERS.get(type(error), KernelError)(f"{name} failed at {origin}: {error}")
+        message = f"{name} failed at {origin}: {error}"
+        if isinstance(error, torch.OutOfMemoryError) and self.device.type != "cpu":
+            message += f"\n{Usage.of(self.device).explained()}"
+        return _ALSO_EAGERS.get(type(error), KernelError)(message)
 
     def __str__(self) -> str:
         lines, shown = [], None
@@ -64,7 +71,12 @@ class Run:
     def resume(self, answer: Iterable[Tensor | None] | None = None) -> tuple[Any, Any]:
         """Run until the next request. Grad mode is on because some kernels ask it what to save."""
         try:
-            with _torch.no_autocast(), _torch.below_autograd(), torch.enable_grad():
+            with (
+                _torch.no_autocast(),
+                _torch.below_autograd(),
+                torch.enable_grad(),
+                bounded_workspaces(self._code.device),
+            ):
                 return self._steps.send(answer)
         except Exception as error:
             raise self._code.explain(error) from error

@@ -88,7 +88,7 @@ class _Writer:
         namespace = {helper.__name__: helper for helper in helpers}
         for item, name in self._constants.items():
             namespace[name] = item.kernel if isinstance(item, Operator) else item[-1]
-        return Code("\n".join(self._lines) + "\n", namespace, self._ops)
+        return Code("\n".join(self._lines) + "\n", namespace, self._ops, self._storage.device)
 
     def run(self, op: Op, overwritten: str | None, dying: list[Value]) -> None:
         for value in op.data_operands:
@@ -166,8 +166,9 @@ class _Writer:
         self._line(call if target == "_" else f"{target} = {call}", op)
         if target != "_" and "_" in target:
             self._line("del _", op)
+        reserve = None if operator.reserve is None else op.results[operator.reserve]
         for value in (*unchecked, *resized):
-            if value in self._used:
+            if value in self._used and value is not reserve:
                 self._line(f"{self._names[value]} = {self._checked(self._names[value], value)}", op)
 
     def _checked(self, expression: str, value: Value) -> str:

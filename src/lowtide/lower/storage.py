@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.allocator import allocated
 from lowtide.cost import Cost
-from lowtide.cost.estimate import Rates, allocated, likely
+from lowtide.cost.estimate import Rates, likely
 from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
@@ -126,7 +127,8 @@ class StorageGraph:
         request = op.args["request"]
         if isinstance(request, tuple):
             return Node(node.cost, node.sizes, reads, request[-1], once=True)
-        handed = sum(max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
+        sizes = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
+        handed = sum(allocated(size, self.device) for size in sizes)
         copies = _CALLBACK_COPIES if isinstance(request, int) else 0
         return Node(node.cost, [*node.sizes, 0], reads, copies * handed, once=True)
 

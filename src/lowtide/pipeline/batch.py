@@ -178,7 +178,7 @@ class Batch:
         known, program, _ = part.forward.terms
         state = dict(zip(program.inputs, part.recording.program.state.values()))
         with _torch.plain_dispatch():
-            answer = self._model.compiler.read(replace(program, state=state), 0, False)
+            answer = self._model.compiler.read(replace(program, state=state), 0, None)
             assert answer
             return [*known, *map(float, answer[0])]
 

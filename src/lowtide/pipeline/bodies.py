@@ -202,6 +202,8 @@ def _rows_of(builder: Builder, value: Value, cut: Cut, rows: Value) -> Value:
     shape, dim = value.type.shape, cut.dim
     apart = (*shape[:dim], cut.outer, cut.units, shape[dim] // cut.outer // cut.units)
     whole = reshape(builder, value, (*apart, *shape[dim + 1 :]))
+    if rows.type.device != value.type.device:
+        rows = builder.call("aten._to_copy", rows, device=value.type.device)
     picked = builder.call("aten.index_select", whole, dim + 1, rows)
     picked.differentiable = value.differentiable
     return reshape(builder, picked, cut.piece(shape, rows.type.numel))

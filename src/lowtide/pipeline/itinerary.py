@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lowtide.cost.estimate import allocated
+from lowtide.allocator import allocated
 from lowtide.ir import TensorType
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.choices import PAUSED, RUNNING, USES, Ledger

@@ -1,12 +1,14 @@
 """Connections between the ranks. They carry JSON and raw bytes, and no wait is endless.
 
 They are lowtide's own, apart from the user's process group. A rank that fails leaves a message in
-the store and hangs up. That wakes those who wait for it, and they hang up in turn.
+the store and hangs up. That wakes those who wait for it on gloo, those who wait on NCCL see the
+message, and they all hang up in turn.
 """
 
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -24,6 +26,9 @@ _FAULT = "fault"
 _LONGEST_JSON = 1 << 28
 _GRACE = timedelta(seconds=2)
 """The first rank knows whom all are waiting for, so its time runs out first."""
+_WATCHDOG_GRACE = timedelta(days=1)
+"""NCCL's watchdog counts from when a transfer is posted, and ends the process. Ours comes first."""
+_SECONDS_BETWEEN_ASKING, _LONGEST_NAP = 0.1, 0.005
 _CPU = torch.device("cpu")
 
 
@@ -129,9 +134,9 @@ class Links:
 
         def wait() -> None:
             with self._waiting([peer], what):
-                for work in works:
-                    work.wait(self._timeout)
-            works.clear()
+                for work, tensor in zip(works, filled):
+                    self._wait_for(work, tensor.device)
+            del works[:], filled[:]
 
         return wait
 
@@ -149,8 +154,23 @@ class Links:
             flat = [
                 _raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()
             ]
-            for work in [self._group(ranks, tensor.device).allreduce([tensor]) for tensor in flat]:
-                work.wait(self._timeout)
+            works = [self._group(ranks, tensor.device).allreduce([tensor]) for tensor in flat]
+            for work, tensor in zip(works, flat):
+                self._wait_for(work, tensor.device)
+
+    def _wait_for(self, work: Any, device: torch.device) -> None:
+        """NCCL does not notice that a peer has hung up, so the store is asked while waiting."""
+        start = asked = time.monotonic()
+        is_completed = getattr(work, "is_completed", None) if device != _CPU else None
+        while is_completed and not is_completed():
+            if (now := time.monotonic()) - start > self._timeout.total_seconds():
+                raise RuntimeError("the transfer timed out")
+            if now - asked > _SECONDS_BETWEEN_ASKING:
+                asked = now
+                if self._store.check([_FAULT]):
+                    raise RuntimeError("a peer has hung up")
+            time.sleep(min((now - start) / 100, _LONGEST_NAP))
+        work.wait(self._timeout)
 
     @contextmanager
     def running(self, describe: Callable[[], str]) -> Iterator[None]:
@@ -176,7 +196,8 @@ class Links:
             backend: Any = getattr(
                 dist, "ProcessGroupGloo" if device == _CPU else "ProcessGroupNCCL"
             )
-            self._groups[key] = backend(*place, self._timeout)
+            timeout = self._timeout if device == _CPU else self._timeout + _WATCHDOG_GRACE
+            self._groups[key] = backend(*place, timeout)
         return self._groups[key]
 
     @contextmanager

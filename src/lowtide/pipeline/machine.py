@@ -7,8 +7,11 @@ import platform
 import torch
 
 from lowtide.driver.budget import free_bytes
+from lowtide.driver.compiler import Compiler
 from lowtide.driver.scheduler import costed
 from lowtide.driver.variants import Variant
+from lowtide.ir import Program
+from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph
 from lowtide.pipeline.batch import Batch
 from lowtide.pipeline.bodies import Body
@@ -50,3 +53,7 @@ class RealMachine:
             return costed(variant.storage, tensors, room, hurry)
 
         return price
+
+    def library_bytes(self, compiler: Compiler, program: Program) -> int:
+        compiler.blas.allocate(program.ops, main_device(program), on_autograd_s_thread=False)
+        return compiler.blas.nbytes

@@ -15,11 +15,12 @@ from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.caching import BoundedCache
 from lowtide.collector import collection_paused
-from lowtide.cost.estimate import library_bytes
 from lowtide.cost.store import kernel_settings
 from lowtide.driver.budget import Budget, room_after_failure
+from lowtide.driver.compiler import Compiler
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
+from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
@@ -61,6 +62,9 @@ class Machine(Protocol):
         """For each position: the free bytes, and those with the model's counted as free."""
 
     def price(self, batch: Batch, room: float, hurry: bool) -> Price: ...
+
+    def library_bytes(self, compiler: Compiler, program: Program) -> int:
+        """What libraries allocate, and keep, for running `program`."""
 
 
 @dataclass
@@ -163,7 +167,8 @@ class Planner:
         born = sum(part.recording.born_bytes for part in batch.parts)
         read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
         read_peak += HASHED_BYTES
-        born += library_bytes(device) + NAN_CHECK_BYTES * self._find_nan
+        library = self._machine.library_bytes(self._compiler, bodies[0].program)
+        born, read_peak = born + library + NAN_CHECK_BYTES * self._find_nan, read_peak + library
         key: Hashable = (
             repr(layout),
             gains[0],
@@ -200,7 +205,9 @@ class Planner:
                 return plain_peak  # The share is of a training step's peak.
             free, capacity = memory[position]
             free = min(free, capacity - own.weight_bytes)
-            return self._compiler.budget.resolved(free, plain_peak, own.trainable_bytes).bytes
+            return self._compiler.budget.resolved(
+                free, plain_peak, own.trainable_bytes, library
+            ).bytes
 
         def attempt(position: int, gain: float | None) -> dict[str, Any]:
             own, mode = share(position, gain), (position, bool(bodies[0].trained))

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from lowtide.driver.compiler import Compiler
 from lowtide.driver.loss import default_loss
 from lowtide.driver.options import Options
 from lowtide.errors import ArgumentError
-from lowtide.ir import TensorType
+from lowtide.ir import Program, TensorType
 from lowtide.pipeline.batch import Batch, Model
 from lowtide.pipeline.fitting import Price
 from lowtide.pipeline.options import Pipeline
@@ -72,6 +73,9 @@ class _World:
 
     def memory(self, device: torch.device) -> list[tuple[int, int]]:
         return [(self._device_bytes, self._device_bytes)] * len(self.grid[0])
+
+    def library_bytes(self, compiler: Compiler, program: Program) -> int:
+        return 0
 
     def price(self, batch: Batch, room: float, hurry: bool) -> Price:
         return lambda _, form: form.storage.estimated(self._hardware.rates)

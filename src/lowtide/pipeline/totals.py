@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lowtide.cost.estimate import allocated
+from lowtide.allocator import allocated
 from lowtide.ir import TensorType, kernels
 
 

@@ -64,6 +64,21 @@ class Timeline:
         return self.buffer[(self.born <= step) & (step <= self.last_use)]
 
 
+def allocation_trace(graph: Graph, order: np.ndarray) -> list[tuple[int, int]]:
+    """A number and a size for each copy of a buffer and each workspace: when made, and when freed.
+
+    A result that is written over an operand counts as made once that is freed.
+    """
+    life, steps = Timeline(graph, order), np.arange(len(order))
+    ends = np.minimum(life.last_use, len(order) - 1)
+    is_reused = life.in_place[ends] & (life.born < ends) & (life.last_use == ends)
+    sizes = np.concatenate([graph.size[life.buffer], graph.workspace[order]])
+    made = np.concatenate([life.born + 0.25, steps + 0.5])
+    freed = np.concatenate([life.last_use + np.where(is_reused, 0, 0.75), steps + 0.75])
+    numbers = np.argsort(np.concatenate([made, freed]), kind="stable") % len(sizes)
+    return [pair for pair in zip(numbers.tolist(), sizes[numbers].tolist()) if pair[1]]
+
+
 def _with_waits(graph: Graph, order: np.ndarray) -> np.ndarray:
     """`order`, with each node that waits for others moved behind them."""
     if not len(graph.waiter):

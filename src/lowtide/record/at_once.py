@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from lowtide.record.recorder import Recorder
 
 _ITSELF = operator("aten.alias")
+_USUAL_BYTES_AN_ELEMENT = 48
+"""What `nonzero`, `unique` and their like take at the most, results included."""
 
 
 class AtOnce:
@@ -58,7 +60,7 @@ class AtOnce:
             return self.run_for_its_results(target, given, args)
         recorder.side_effects.append(f"the model calls {target.name}, which has a side effect")
         operands = values_in(args.values())
-        fetched = recorder.reads.fetch(operands)
+        fetched = recorder.reads.fetch(operands, sum(value.type.nbytes for value in operands))
         with _torch.plain_dispatch():
             copies = [tensor.clone() for tensor in fetched]
             fingerprints = Fingerprints(copies)
@@ -75,7 +77,8 @@ class AtOnce:
     def run_for_its_results(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
         """Run an op whose result, or its shape, depends on what the operands hold."""
         recorder, operands = self._recorder, values_in(args.values())
-        real = dict(zip(operands, recorder.reads.fetch(operands)))
+        spare = _USUAL_BYTES_AN_ELEMENT * sum(value.type.numel for value in operands)
+        real = dict(zip(operands, recorder.reads.fetch(operands, spare)))
         with _torch.plain_dispatch():
             results, peak = measured_run(target, args, real)
             try:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.allocator import allocated
 from lowtide.ir import Builder, TensorType, Value
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Storage, start_of
@@ -54,7 +55,7 @@ class Inputs:
 
     def note_born(self, tensor: Tensor) -> None:
         if self._born.setdefault(_torch.storage_id(tensor), tensor) is tensor:
-            self.born_bytes += tensor.untyped_storage().nbytes()
+            self.born_bytes += allocated(tensor.untyped_storage().nbytes(), tensor.device)
 
     def constants(self) -> frozenset[Value]:
         """The inputs that the step itself allocated."""

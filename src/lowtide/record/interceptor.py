@@ -35,6 +35,8 @@ class Interceptor(TorchFunctionMode):
         if func in _TAKE_LISTS:
             args, kwargs = self._with_lists_read(func, args, kwargs)
         handle = _HANDLERS.get(func)
+        if handle is None and isinstance(func, _torch.HigherOrderOperator):
+            handle = Interceptor._higher_order
         if handle is None or (
             args and isinstance(args[0], Tensor) and _torch.is_transformed(args[0])
         ):
@@ -86,6 +88,11 @@ class Interceptor(TorchFunctionMode):
                 return self._recorder.constant(real.clone())
 
         return func(*args[:1], *map(read, args[1:]), **{k: read(v) for k, v in kwargs.items()})
+
+    def _recurrent(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """cuDNN's RNN has state that no op shows, so the cells run one step at a time."""
+        with _torch.cudnn_setting("enabled", False):
+            return self._read_integers(func, *args, **kwargs)
 
     def _pack_sequences(self, func: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
         """Packing the rows' numbers tells which rows to take, without computing them."""
@@ -256,6 +263,13 @@ class Interceptor(TorchFunctionMode):
 
     # Control flow
 
+    def _higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> None:
+        if func.name() != "triton_kernel_wrapper_mutation":
+            raise refusal(
+                f"the higher-order op {func.name()}", "Wrap it in torch.library.custom_op."
+            )
+        _torch.launch_wrapped_triton(**kwargs)
+
     def _cond(self, func: Any, predicate: Any, then: Any, otherwise: Any, operands: Any) -> Any:
         with self:
             return (then if predicate else otherwise)(*operands)
@@ -299,10 +313,7 @@ _TAKE_LISTS = {
     *_INDEXING,
 }
 _NUMBERS = (Tensor.__index__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__bool__)
-_READ_SIZES = (
-    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
-    *(torch.tensor_split, Tensor.tensor_split),
-)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _RESHAPES_IN_PLACE = (
     *(Tensor.t_, Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_),
     *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.as_strided_),
@@ -310,7 +321,9 @@ _RESHAPES_IN_PLACE = (
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     # `torch.LongTensor([a, b])` calls these with dispatch modes off.
     **dict.fromkeys(_NUMBERS, Interceptor._read),
-    **dict.fromkeys(_READ_SIZES, Interceptor._read_integers),
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), Interceptor._read_integers),
+    **dict.fromkeys(_RECURRENT, Interceptor._recurrent),
+    _torch.flatten_rnn_weights: lambda *_, **__: None,  # Only cuDNN gains from it.
     **dict.fromkeys(_RESHAPES_IN_PLACE, Interceptor._reshape_in_place),
     _torch.pad_packed_sequence: Interceptor._pad_sequences,
     _torch.pack_padded_sequence: Interceptor._pack_sequences,

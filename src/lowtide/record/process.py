@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from lowtide import _torch
 from lowtide.collector import collection_paused
 from lowtide.ir import TensorType
+from lowtide.record.launches import launchers, recorded
 from lowtide.record.origins import refusal
 
 _lock = threading.Lock()
@@ -70,6 +71,8 @@ def _apply(stack: ExitStack) -> None:
     patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
     patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
+    for launcher in launchers():
+        patch(launcher, "run", recorded(launcher.run))
 
 
 def _apply_noting_results(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.allocator import allocated
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.record.inputs import Inputs
 from lowtide.record.origins import refusal
@@ -17,10 +18,10 @@ _CHEAP_TO_REDO = 16
 
 
 class Evaluator(Protocol):
-    def __call__(self, program: Program, held: int, optional: bool) -> list[Tensor] | None:
+    def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         """Run `program` on its `state` while `held` bytes of the budget are taken.
 
-        An `optional` run that does not fit as it stands gives None: there is a leaner way.
+        With `spare`, there is a leaner way: it gives None unless so many bytes are left over.
         """
 
 
@@ -44,30 +45,30 @@ class Reads:
         self._position: dict[Value, int] = {}
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
-        self.most_kept = 0
         self.peak_bytes = 0
-        """The most that was held while Python worked on fetched tensors."""
+        """The most that the recording has held outside the programs that it ran."""
 
-    def fetch(self, wanted: Sequence[Value]) -> list[Tensor]:
+    def fetch(self, wanted: Sequence[Value], spare: int = 0) -> list[Tensor]:
+        """Tensors for `wanted`. What is kept for later leaves `spare` bytes to work on them."""
         sources = self._inputs.sources
-        if all(value in sources for value in wanted):
+        self.note_work((), 0)
+        if all(value in sources for value in wanted) and not (self._kept and spare):
             with _torch.plain_dispatch():
                 return [sources[value].detach() for value in wanted]
         self._index()
         ops = self._cone(wanted, self._kept.keys())
         keep = self._worth_keeping(ops) if len(ops) > _CHEAP_TO_REDO else list(self._kept)
         new = [value for value in keep if value not in self._kept]
-        tensors = self._run(ops, wanted, new)
+        tensors = self._run(ops, wanted, new, spare)
         if tensors is None:
             keep = [value for value in keep if value in self._kept]
-            tensors, new = self._run(ops, wanted, []), []
+            tensors, new = self._run(ops, wanted, [], spare), []
         if tensors is None:
             self._kept, keep = {}, []
-            tensors = self._run(self._cone(wanted, ()), wanted, [])
+            tensors = self._run(self._cone(wanted, ()), wanted, [], spare)
         assert tensors is not None
         self._kept.update(zip(new, tensors[len(wanted) :]))
         self._kept = {value: self._kept[value] for value in keep}
-        self.most_kept = max(self.most_kept, self._kept_bytes())
         return tensors[: len(wanted)]
 
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
@@ -77,6 +78,7 @@ class Reads:
 
     def forget(self, first_op: int) -> None:
         """Drop what is kept, and all knowledge of the ops from `first_op` on."""
+        self.note_work((), 0)
         self._kept = {}
         if self._indexed > first_op:
             self._position = {v: at for v, at in self._position.items() if at < first_op}
@@ -106,7 +108,7 @@ class Reads:
         return [value for value in at_hand if value in needed]
 
     def _run(
-        self, ops: list[Op], wanted: Sequence[Value], extra: list[Value]
+        self, ops: list[Op], wanted: Sequence[Value], extra: list[Value], spare: int
     ) -> list[Tensor] | None:
         defined = {value for op in ops for value in op.defined}
         read = [*(value for op in ops for value in op.data_operands), *wanted]
@@ -121,7 +123,8 @@ class Reads:
         state, kept = shapes | state, self._kept_bytes()
         program = Program(tuple(state), ops, (*wanted, *extra), state=state)
         with _torch.plain_dispatch():
-            return self._evaluate(program, self._inputs.born_bytes + kept, bool(extra or kept))
+            held = self._inputs.born_bytes + kept
+            return self._evaluate(program, held, spare if extra or kept else None)
 
     def _kept_bytes(self) -> int:
         return self._own_bytes(list(self._kept.values()))
@@ -129,5 +132,8 @@ class Reads:
     def _own_bytes(self, tensors: Sequence[Tensor]) -> int:
         """Of those among `tensors` that are no inputs."""
         with _torch.plain_dispatch():
-            sizes = {_torch.storage_id(t): t.untyped_storage().nbytes() for t in tensors}
+            sizes = {
+                _torch.storage_id(t): allocated(t.untyped_storage().nbytes(), t.device)
+                for t in tensors
+            }
         return sum(size for key, size in sizes.items() if not self._inputs.has_storage(key))

@@ -22,7 +22,7 @@ from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
 from lowtide.record.origins import current_origin, refusal
-from lowtide.record.placeholder import Binding, Placeholder, start_of
+from lowtide.record.placeholder import Binding, Placeholder, Storage, start_of
 from lowtide.record.reads import Evaluator, Reads
 from lowtide.record.rollback import Rollback
 from lowtide.record.seen import HASHED_BYTES, check_unchanged
@@ -100,7 +100,7 @@ class Recorder(Tracer):
         self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
 
     def handler(self, func: Any) -> Handler:
-        if operator(func).collective:
+        if operator(func).collective or func is aten.record_stream.default:
             return super().handler(func)
         if func is aten._fused_moving_avg_obs_fq_helper.default:
             return self._observe
@@ -125,7 +125,7 @@ class Recorder(Tracer):
 
     def peak_bytes(self) -> int:
         """The most that the recording has held, apart from the programs that compute its reads."""
-        working = max(self.inputs.born_bytes + self.reads.most_kept, self.reads.peak_bytes)
+        working = max(self.inputs.born_bytes, self.reads.peak_bytes)
         is_hashing = self._for_replay and bool(self.at_once.seen)
         return working + self.draws.scratch + HASHED_BYTES * is_hashing
 
@@ -249,15 +249,24 @@ class Recorder(Tracer):
             self._expect_new_history(tensor, new)
         super().write(tensor, new, is_result)
         if binding.hidden:
-            storage = binding.storage
-            if storage.saved and self.journal is not None:
-                raise refusal(
-                    "a write through .data, in an autograd.Function's backward, to a tensor that "
-                    "another op saved"
-                )
-            for old, start in storage.saved:
-                latest = cut(self.builder, storage.value, old.type, start - storage.start)
-                self.builder.call(primitives.overwritten, old, latest)
+            self._show_to_saved(binding.storage)
+
+    def write_unseen(self, tensor: Tensor, new: Value) -> None:
+        """A kernel's write through a pointer, of which autograd learns nothing."""
+        self.write(tensor, new, is_result=False)
+        if not (binding := self.binding(tensor)).hidden:
+            self._show_to_saved(binding.storage)
+
+    def _show_to_saved(self, storage: Storage) -> None:
+        """What autograd saved of this memory holds the new contents from now on."""
+        if storage.saved and self.journal is not None:
+            raise refusal(
+                "a write through .data or a pointer, in an autograd.Function's backward, to a "
+                "tensor that another op saved"
+            )
+        for old, start in storage.saved:
+            latest = cut(self.builder, storage.value, old.type, start - storage.start)
+            self.builder.call(primitives.overwritten, old, latest)
 
     def _undo_version_later(self, tensor: Tensor) -> None:
         source = self.inputs.source_of(self.binding(tensor).storage)

@@ -277,9 +277,7 @@ class _Replay:
         for read, cone in self._reads:
             made = self._made(cone.inputs)
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
-            operands = (
-                evaluate(cone, sum(value.type.nbytes for value in made) + states, False) or []
-            )
+            operands = evaluate(cone, sum(value.type.nbytes for value in made) + states, None) or []
             if not read.holds_for(dict(zip(cone.outputs, operands))):
                 return False
         return True

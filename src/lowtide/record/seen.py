@@ -71,8 +71,10 @@ def measured_run(
 ) -> tuple[list[Any], int]:
     """`run_at_once`, and the most that it allocated. That can depend on what the operands hold."""
     elements = sum(value.type.numel for value in real)
-    if elements > _FEW_ELEMENTS:
-        device = kernels.result_device([value.type for value in real])
+    device = kernels.result_device([value.type for value in real])
+    if elements > _FEW_ELEMENTS or (
+        device.type != "cpu" and target.name != "aten._local_scalar_dense"
+    ):
         return metered(lambda: run_at_once(target, args, real), device)
     results = run_at_once(target, args, real)
     tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]

@@ -165,6 +165,8 @@ class Tracer(_torch.DispatchMode):
             return self._resize
         if func is aten._efficientzerotensor.default:  # Its result could not be written over.
             return lambda target, given: self.emit(operator("aten.zeros"), given)
+        if func is aten.record_stream.default:  # All of a step runs on the caller's stream.
+            return lambda target, given: None
         if func is aten.as_strided.default:
             return self._as_strided
         if torch.Tag.inplace_view in func.tags or func.overloadpacket is aten.set_:
@@ -180,6 +182,10 @@ class Tracer(_torch.DispatchMode):
             wide = TensorType.contiguous((), _WIDEST[type(number)])
             given[target.view_of] = self.placeholder(self.builder.full(wide, number))
         generator = given.pop("generator", None)
+        if (device := given.get("device")) and device.type == "cuda" and device.index is None:
+            given["device"] = torch.device("cuda", torch.cuda.current_device())
+        if given.get("non_blocking") and (device or given["self"].device).type == "cpu":
+            given["non_blocking"] = False  # The model's own wait for it is no op of the program.
         operand = self.operand
         args = {slot: self.convert(arg, operand) for slot, arg in given.items()}
         if target.draws and target.is_random(args):

@@ -246,7 +246,7 @@ _fact(
 )(lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 3))
 
 
-@_fact("native_batch_norm")
+@_fact("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 def _batch_norm(op: Op) -> Axes | None:
     if op.args["training"]:
         return None

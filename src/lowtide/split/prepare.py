@@ -8,6 +8,7 @@ import torch
 
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import MEAN, NO_REDUCTION, SUM
+from lowtide.passes.bits import packed
 from lowtide.passes.rewrite import keeping_stop, rewrite
 
 _PICKED_LOSSES = {operator(f"aten.{name}_forward") for name in ("nll_loss", "nll_loss2d")}
@@ -70,3 +71,28 @@ def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:
     }
     builder.ops.append(Op(op.operator, {**op.args, **blanks}, op.results, op.origin))
     return op.defined
+
+
+def draw_masks_apart(forward: Program, least_bytes: int) -> Program:
+    """Turn each larger `native_dropout` into a draw of its whole mask, and products with that.
+
+    Pieces would draw other numbers than eager. The kernel's draws follow from its operand's type
+    alone, so the mask is drawn from a blank, and the products can then be split.
+    """
+
+    def apart(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator is not operator("aten.native_dropout") or op.args["train"] is False:
+            return None
+        source, chance, (result, old_mask, _) = op.args["input"], op.args["p"], op.defined
+        if source.type.nbytes <= least_bytes or not source.type.is_dense or chance == 1:
+            return None
+        _, mask, state = builder.append(
+            op.operator, {**op.args, "input": builder.blank(source.type)}
+        ).results
+        mask = packed(builder, mask)(builder)
+        kept = builder.call("aten.mul.Tensor", source, mask)
+        scaled = builder.call("aten.mul.Tensor", kept, 1 / (1 - chance))
+        kept.differentiable = scaled.differentiable = result.differentiable
+        return [keeping_stop(builder, result, scaled), keeping_stop(builder, old_mask, mask), state]
+
+    return rewrite(forward, apart)

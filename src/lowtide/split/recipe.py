@@ -14,7 +14,7 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
 from lowtide.ir.operators import RNG
 from lowtide.split.cuts import Cut, Passage
-from lowtide.split.prepare import prepare
+from lowtide.split.prepare import draw_masks_apart, prepare
 from lowtide.split.regions import Admits, Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
 
@@ -51,6 +51,7 @@ def split_forward(
     """A program with the same outputs, through which all of each gradient in `wrt` still flows."""
     if any(op.operator is primitives.overwritten for op in forward.ops):
         return forward, []
+    forward = draw_masks_apart(forward, 0 if split.slices > 1 else split.tile_bytes or 0)
     splitter = _Splitter(prepare(forward), wrt)
     if split.slices > 1:
         splitter.slice_batch(split.slices)
@@ -61,7 +62,7 @@ def split_forward(
 
 def batch_size(forward: Program) -> int:
     """The length of the axis along which the whole step is separable; 1 if there is none."""
-    region = _Splitter(prepare(forward), ()).batch_region()
+    region = _Splitter(prepare(draw_masks_apart(forward, 0)), ()).batch_region()
     return region.units if region else 1
 
 

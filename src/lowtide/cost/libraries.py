@@ -1,0 +1,71 @@
+"""The memory that cuBLAS and cuDNN take beside a step's tensors."""
+
+from __future__ import annotations
+
+import re
+import threading
+import warnings
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from lowtide import _torch
+from lowtide.ir import Op
+from lowtide.metering import unprofiled
+
+_NO_BLAS = re.compile(
+    r"aten\.(?!.*(mm|mv|dot|linalg|cdist|trilinear|cholesky|solve|conv))|lowtide\."
+)
+
+
+def bounded_workspaces(device: torch.device) -> AbstractContextManager[None]:
+    """With `cudnn.benchmark`, cuDNN tries algorithms with workspaces up to all free memory."""
+    if device.type != "cuda" or not torch.backends.cudnn.benchmark:
+        return nullcontext()
+    warnings.warn(
+        "torch.backends.cudnn.benchmark is off within a lowtide step, as its search would exceed "
+        "the budget",
+        stacklevel=1,
+    )
+    return _torch.cudnn_setting("benchmark", False)
+
+
+class BlasWorkspaces:
+    """The workspaces that cuBLAS allocated on account of one model's steps.
+
+    It keeps one for each thread and stream that has run a product, of a size that depends on the
+    GPU and on settings. So a tiny product is run first, to see what it leaves allocated. One that
+    existed before costs nothing.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._known: set[Hashable] = set()
+
+    def allocate(self, ops: Iterable[Op], device: torch.device, on_autograd_s_thread: bool) -> None:
+        """Those for running `ops` on this thread, measuring them, and perhaps a backward."""
+        if device.type != "cuda" or all(_NO_BLAS.match(op.operator.name) for op in ops):
+            return
+        stream = torch.accelerator.current_stream(device).stream_id
+        key = (device, stream, threading.get_ident(), on_autograd_s_thread, _torch.is_profiled())
+        if key in self._known:
+            return
+        self._known.add(key)
+        before = torch.accelerator.memory_allocated(device)
+        with _torch.plain_dispatch():
+            _multiply(device)
+            if on_autograd_s_thread:
+                with torch.enable_grad():
+                    leaf = torch.ones((), device=device, requires_grad=True)
+                    leaf.register_hook(lambda _: _multiply(device))
+                    torch.autograd.grad(leaf * 2, leaf)
+                del leaf
+            unprofiled(lambda: _multiply(device), device)
+        self.nbytes += max(torch.accelerator.memory_allocated(device) - before, 0)
+
+
+def _multiply(device: torch.device) -> None:
+    """With a bias it goes through cuBLASLt, which may have a workspace of its own."""
+    square = torch.ones(2, 2, device=device)
+    torch.addmm(square[0], square, square @ square)

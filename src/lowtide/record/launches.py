@@ -1,0 +1,219 @@
+"""Records the launch of a Triton kernel as one op.
+
+Libraries such as Liger launch kernels on raw pointers, from inside an autograd `Function`. No
+dispatch mode sees that, so Triton's own launch methods are replaced while a step is recorded.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.caching import BoundedCache
+from lowtide.ir import Operator, TensorType, Value
+from lowtide.record.origins import refusal
+
+_GRIDS = "lowtide_grids"
+_LOOK_BACK = 64
+"""So many ops before a launch are searched for the `empty` that made its output."""
+
+_operators: BoundedCache[Operator] = BoundedCache(1024)
+_writes: BoundedCache[frozenset[str]] = BoundedCache(4096)
+
+
+def launchers() -> list[Any]:
+    """Triton's classes with a `run` that launches a kernel, if Triton is in use."""
+    places = (
+        ("jit", "JITFunction"),
+        ("autotuner", "Autotuner"),
+        ("autotuner", "Heuristics"),
+        ("interpreter", "InterpretedFunction"),
+    )
+    modules = ((sys.modules.get(f"triton.runtime.{module}"), name) for module, name in places)
+    return [getattr(module, name) for module, name in modules if hasattr(module, name)]
+
+
+def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A launcher's `run`, which records its launch where a recorder is active."""
+
+    def run_or_record(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = _torch.innermost_dispatch_mode()
+        if not hasattr(recorder, "write_unseen") or kwargs.get("warmup"):
+            return run(kernel, *args, **kwargs)
+        kwargs.pop("warmup", None)
+        grid = kwargs.pop("grid")
+        with _torch.no_torch_function():
+            return _record(recorder, kernel, grid, dict(zip(kernel.arg_names, args), **kwargs))
+
+    return run_or_record
+
+
+def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> None:
+    recorder.prepare_op()
+    cases = list(_cases(kernel, given))
+    function, name = cases[0][0], cases[0][0].fn.__name__
+    if strangers := [slot for slot, arg in given.items() if _hides_a_tensor(arg)]:
+        raise refusal(
+            f"the Triton kernel {name}, whose argument {strangers[0]} holds a tensor",
+            "Pass the tensor itself, or wrap the launch in torch.library.custom_op.",
+        )
+    tensors = {slot: arg for slot, arg in given.items() if isinstance(arg, Tensor)}
+    first_slots: dict[object, str] = {}
+    twins = {slot: first_slots.setdefault(_place(recorder, t), slot) for slot, t in tensors.items()}
+    stored = {
+        twins[slot] for _, meta in cases for slot in _written(function, meta) if slot in twins
+    }
+    written = tuple(s for s in first_slots.values() if s in stored and not _overlaps(tensors[s]))
+    for a, b in combinations(written, 2):
+        if _share_elements(recorder, tensors[a], tensors[b]):
+            raise refusal(f"the Triton kernel {name}, which writes to {a} and {b}, that overlap")
+
+    args = {s: recorder.convert(a, recorder.data) for s, a in given.items() if twins.get(s, s) == s}
+    unset = tuple(slot for slot in written if _is_unset(recorder, args[slot]))
+    args[_GRIDS] = tuple(tuple(grid(meta) if callable(grid) else grid) for _, meta in cases)
+    key = (kernel, tuple(args), tuple(twins.items()), written, unset)
+    target = _operators.get(key) or _operators.put(key, _operator(function, *key))
+    for slot, new in zip(written, recorder.builder.append(target, args).results):
+        recorder.write_unseen(tensors[slot], new)
+
+
+def _cases(kernel: Any, given: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The function under any tuner and heuristics, with its arguments in each configuration."""
+    if hasattr(kernel, "configs"):
+        for config in kernel.configs:
+            yield from _cases(kernel.fn, {**given, **config.all_kwargs()})
+    elif hasattr(kernel, "values"):
+        given = dict(given)
+        for name, heuristic in kernel.values.items():
+            given[name] = heuristic(given)
+        yield from _cases(kernel.fn, given)
+    else:
+        parameters = inspect.signature(kernel.fn).parameters.values()
+        yield (
+            kernel,
+            {p.name: p.default for p in parameters if p.default is not p.empty} | {**given},
+        )
+
+
+def _operator(
+    function: Any,
+    kernel: Any,
+    slots: tuple[str, ...],
+    twins: tuple[tuple[str, str], ...],
+    written: tuple[str, ...],
+    unset: tuple[str, ...],
+) -> Operator:
+    def launch(**args: Any) -> None:
+        grids = args.pop(_GRIDS)
+        args |= {slot: args[first] for slot, first in twins}
+
+        def grid(meta: Mapping[str, Any]) -> tuple[int, ...]:
+            """That of the configuration which the tuner has chosen."""
+            for (_, case), each in zip(_cases(kernel, args), grids):
+                if all(meta.get(k, v) == v for k, v in case.items() if k not in args):
+                    return each
+            raise LookupError("the tuner chose a configuration that it did not list")
+
+        device = args[written[0]].device
+        with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
+            kernel.run(grid=grids[0] if len(set(grids)) == 1 else grid, warmup=False, **args)
+
+    name, source = function.fn.__name__, inspect.getsource(function.fn)
+    digest = hashlib.sha256(repr((source, slots, twins, written, unset)).encode()).hexdigest()
+    return Operator(
+        name=f"triton.{name}_{digest[:16]}",
+        kernel=launch,
+        slots=slots,
+        positional=0,
+        returned_slots=(),
+        writes=written,
+        shape_only=unset,
+        scratch=0,
+        result_types=lambda **args: tuple(args[slot].type for slot in written),
+    )
+
+
+def _written(function: Any, meta: Mapping[str, Any]) -> frozenset[str]:
+    """The arguments that the kernel stores through, by PyTorch's analysis of Triton's IR."""
+    constants = {p.name for p in _compilable(function).params if p.is_constexpr}
+
+    def kind(name: str) -> object:
+        arg = meta[name]
+        if isinstance(arg, Tensor):
+            return arg.dtype
+        return arg if name in constants else (type(arg), arg == 1)
+
+    key = (function, *map(kind, function.arg_names))
+    if (known := _writes.get(key)) is not None:
+        return known
+    types = {n: TensorType.of(a) for n in function.arg_names if isinstance(a := meta[n], Tensor)}
+    with _torch.plain_dispatch(), _torch.fake_mode(), _compilable_callees(function):
+        blanks = {n: types[n].empty() if n in types else meta[n] for n in function.arg_names}
+        found = _torch.triton_written_arguments(_compilable(function), blanks)
+    return _writes.put(key, frozenset(found))
+
+
+def _is_interpreted(item: object) -> bool:
+    return type(item).__name__ == "InterpretedFunction"
+
+
+@cache
+def _compilable(function: Any) -> Any:
+    """Under `TRITON_INTERPRET=1` a kernel has no IR to analyse, but its twin does."""
+    return sys.modules["triton"].JITFunction(function.fn) if _is_interpreted(function) else function
+
+
+@contextmanager
+def _compilable_callees(function: Any) -> Iterator[None]:
+    modules = [module for name, module in sys.modules.items() if name.startswith("triton.language")]
+    with ExitStack() as stack:
+        for scope in [function.fn.__globals__, *map(vars, modules)] * _is_interpreted(function):
+            callees = {name: item for name, item in scope.items() if _is_interpreted(item)}
+            stack.callback(scope.update, callees)
+            scope.update({name: _compilable(item) for name, item in callees.items()})
+        yield
+
+
+def _hides_a_tensor(arg: Any) -> bool:
+    """As a tuple, a tensor descriptor and `triton.reinterpret` do."""
+    inner = arg if isinstance(arg, tuple | list) else [getattr(arg, "base", None)]
+    return any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves(inner))
+
+
+def _place(recorder: Any, tensor: Tensor) -> tuple[object, int, TensorType]:
+    return (
+        recorder.binding(tensor).storage,
+        int(tensor.storage_offset()) * tensor.itemsize,
+        TensorType.of(tensor),
+    )
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    return TensorType.of(tensor).overlaps
+
+
+def _share_elements(recorder: Any, a: Tensor, b: Tensor) -> bool:
+    """Views with gaps, such as the query and key of one projection, are taken to interleave."""
+    (storage, first, kind), (other, second, other_kind) = (_place(recorder, t) for t in (a, b))
+    do_meet = first < second + other_kind.nbytes and second < first + kind.nbytes
+    return storage is other and do_meet and (kind.is_dense or other_kind.is_dense)
+
+
+def _is_unset(recorder: Any, value: Value) -> bool:
+    """Whether `value` is fresh from `empty`, or a view of such, and so need not be copied."""
+    for op in reversed(recorder.builder.ops[-_LOOK_BACK:]):
+        if value in op.defined:
+            if not op.operator.view_of:
+                return op.operator.leaves_unset
+            value = op.args[op.operator.view_of]
+    return False
