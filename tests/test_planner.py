@@ -134,7 +134,7 @@ class TestSolve:
         ("text", "cause"),
         [
             ("nodes:", "not JSON"),
-            ("[" * 100_000, "not JSON"),
+            ("[" * 100_000, "nests too deeply"),
             ("[]", 'list called "nodes"'),
             ('{"nodes": [], "version": 2}', "version 2"),
             ('{"nodes": [{"size": 1, "cost": 1, "inputs": [0]}]}', "cycle"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -125,11 +126,11 @@ def _read(name: str) -> str:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise ArgumentError(f"{name} is larger than the limit of {format_size(_MOST_BYTES)}")
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ArgumentError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{name} is not UTF-8 text") from None
+    except UnicodeError as error:
+        raise ArgumentError(f"{name} is not UTF-8 text; save it as that ({error})") from None
 
 
 def _opt(args: argparse.Namespace) -> None:

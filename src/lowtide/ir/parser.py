@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -16,33 +16,53 @@ from lowtide.ir.registry import operator
 from lowtide.ir.types import TensorType
 from lowtide.ir.verifier import verify
 
-_TOKEN = re.compile(r'#.*|"(?:[^"\\\n]|\\.)*"|%\w+|[\w.+-]+|\S')
+MOST_CHARACTERS = 64 << 20
+MOST_DEPTH = 100
+MOST_AXES = 64
+_MOST_ELEMENTS = 2**63 - 1
+_MOST_SHOWN = 60
+
+# A string matches even if it is not closed, so that no character is scanned twice.
+_TOKEN = re.compile(r'\n|#.*|"(?:[^"\\\n]++|\\.)*+(?P<closed>")?|%\w+|[\w.+-]+|\S')
 _WORDS = {"None": None, "True": True, "False": False}
 _END = "the end of the text"
 
 
 def parse(text: str) -> Program:
     """The verified program that `text` spells."""
-    parser = _Parser(text.removeprefix("\ufeff"))
-    try:
-        program = parser.document()
-    except RecursionError:
-        parser.fail("brackets are nested too deeply")
+    if len(text) > MOST_CHARACTERS:
+        raise IRError(f"the text has {len(text):,} characters; the limit is {MOST_CHARACTERS:,}")
+    program = _Parser(text.removeprefix("\ufeff")).document()
     verify(program)
     return program
 
 
+def _tokens(text: str) -> Iterator[tuple[str, int]]:
+    """Each token with its line, and then `_END` for ever. Text after a fault is never read."""
+    line = 1
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token == "\n":
+            line += 1
+        elif token[0] == '"' and not match["closed"]:
+            raise IRError(f'line {line}: the string {_shown(token)} is not closed; end it with "')
+        elif token[0] != "#":
+            yield token, line
+    while True:
+        yield _END, line
+
+
+def _shown(token: str) -> str:
+    return token.rstrip() if len(token) <= _MOST_SHOWN else f"{token[:_MOST_SHOWN]}..."
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
-        lines = text.split("\n")
-        self._tokens = [
-            (token, number)
-            for number, line in enumerate(lines, 1)
-            for token in _TOKEN.findall(line)
-            if not token.startswith("#")
-        ]
-        self._tokens += [(_END, len(lines))] * 2
-        self._at = 0
+        self._tokens = _tokens(text)
+        self._ahead = [next(self._tokens), next(self._tokens)]
+        self._line = self._ahead[0][1]
+        """That of the token last taken."""
+        self._depth = 0
         self._scope: dict[str, Value] = {}
 
     def document(self) -> Program:
@@ -57,32 +77,35 @@ class _Parser:
     # Tokens
 
     def fail(self, message: str) -> NoReturn:
-        raise IRError(f"line {self._tokens[max(self._at - 1, 0)][1]}: {message}") from None
+        raise IRError(f"line {self._line}: {message}") from None
 
     def _peek(self, ahead: int = 0) -> str:
-        return self._tokens[self._at + ahead][0]
+        return self._ahead[ahead][0]
 
     def _take(self) -> str:
         if self._peek() == _END:
             self.fail("the text is cut off")
-        self._at += 1
-        return self._peek(-1)
+        token, self._line = self._ahead.pop(0)
+        self._ahead.append(next(self._tokens))
+        return token
 
     def _accept(self, token: str) -> bool:
         found = self._peek() == token
-        self._at += found
+        if found and token != _END:
+            self._take()
         return found
 
     def _expect(self, token: str) -> None:
         if not self._accept(token):
-            self.fail(f"expected {token}, found {self._take()}")
+            self.fail(f"expected {token}, found {_shown(self._take())}")
 
-    def _convert(self, what: str, convert: Callable[[str], Any]) -> Any:
-        token = self._take()
+    def _convert(self, what: str, convert: Callable[[str], Any], token: str = "") -> Any:
+        """Converts `token`, or else the next one."""
+        token = token or self._take()
         try:
             return convert(token)
         except (ValueError, RuntimeError):
-            self.fail(f"expected {what}, found {token}")
+            self.fail(f"expected {what}, found {_shown(token)}")
 
     def _integer(self) -> int:
         return self._convert("an integer", int)
@@ -93,40 +116,55 @@ class _Parser:
     def _device(self) -> torch.device:
         return self._convert("a device", lambda token: torch.device(token.strip('"')))
 
+    def _descend(self, levels: int) -> None:
+        self._depth += levels
+        if self._depth > MOST_DEPTH:
+            self.fail(f"brackets are nested too deeply; the limit is {MOST_DEPTH} levels")
+
     def _list(self, item: Callable[[], Any], close: str) -> tuple[Any, ...]:
+        self._descend(1)
         items = []
         while not self._accept(close):
             items.append(item())
             if self._peek() != close:
                 self._expect(",")
+        self._descend(-1)
         return tuple(items)
 
     # Grammar
 
     def _program(self) -> Program:
         outer, self._scope = self._scope, {}
+        self._descend(1)
         self._expect("(")
         inputs = self._list(self._definition, ")")
         self._expect("{")
         ops, writes = [], {}
         while not self._accept("return"):
             if self._accept("write"):
-                target = self._term()
+                target = self._operand()
                 self._expect("=")
-                writes[target] = self._term()
+                writes[target] = self._operand()
             else:
                 ops.append(self._op())
         outputs = self._list(self._term, "}")
         self._scope = outer
+        self._descend(-1)
         return Program(inputs, ops, outputs, writes)
+
+    def _operand(self) -> Value:
+        label = self._take()
+        if not label.startswith("%"):
+            self.fail(f"expected a value, found {_shown(label)}")
+        return self._scope.get(label) or self.fail(f"{_shown(label)} is not defined")
 
     def _op(self) -> Op:
         results = () if self._peek(1) == "(" else self._list(self._definition, "=")
         name = self._take()
         try:
             target = operator(name)
-        except IRError as error:
-            self.fail(str(error))
+        except Exception:  # PyTorch's lookup fails on odd names with errors of several classes.
+            self.fail(f"there is no operator {_shown(name)}")
         self._expect("(")
         args: dict[str, Any] = {}
 
@@ -139,7 +177,7 @@ class _Parser:
             else:
                 self.fail(f"{name} takes at most {target.positional} arguments by position")
             if slot in args:
-                self.fail(f"{name} is given {slot} twice")
+                self.fail(f"{name} is given {_shown(slot)} twice")
             args[slot] = self._term()
 
         self._list(argument, ")")
@@ -157,7 +195,7 @@ class _Parser:
             return self._term()
         label = self._take()
         if label in self._scope:
-            self.fail(f"{label} is defined twice")
+            self.fail(f"{_shown(label)} is defined twice")
         name = "" if self._peek() == ":" else self._string()
         self._expect(":")
         self._scope[label] = Value(self._type(), name, self._accept("stop"))
@@ -168,12 +206,16 @@ class _Parser:
         sizes = self._list(self._integer, "]")
         if min(sizes, default=0) < 0:
             self.fail("sizes and strides cannot be negative")
+        if len(sizes) > MOST_AXES:
+            self.fail(f"a tensor has {len(sizes)} axes; the limit is {MOST_AXES}")
+        if max(sizes, default=0) > _MOST_ELEMENTS:
+            self.fail("a size or stride is past PyTorch's limit of 2^63 - 1")
         return sizes
 
     def _type(self) -> TensorType:
-        dtype = vars(torch).get(self._take())
+        dtype = vars(torch).get(name := self._take())
         if not isinstance(dtype, torch.dtype):
-            self.fail(f"expected a dtype, found {self._peek(-1)}")
+            self.fail(f"expected a dtype, found {_shown(name)}")
         found = TensorType.contiguous(self._sizes(), dtype)
         if self._accept("strides"):
             found = found._replace(strides=self._sizes())
@@ -188,9 +230,9 @@ class _Parser:
     def _term(self) -> Any:
         if self._peek().startswith('"'):
             return self._string()
+        if self._peek().startswith("%"):
+            return self._operand()
         token = self._take()
-        if token.startswith("%"):
-            return self._scope.get(token) or self.fail(f"{token} is not defined")
         if token == "[":
             return self._list(self._term, "]")
         if token == "program":
@@ -202,10 +244,8 @@ class _Parser:
         constant = vars(torch).get(token.removeprefix("torch."))
         if isinstance(constant, torch.dtype | torch.layout | torch.memory_format):
             return constant
-        self._at -= 1
-        return self._convert(
-            "a value or an attribute", int if token.lstrip("-").isdigit() else float
-        )
+        number = int if token.lstrip("-").isdigit() else float
+        return self._convert("a value or an attribute", number, token)
 
     def _constructed(self, kind: str) -> Any:
         self._expect("(")

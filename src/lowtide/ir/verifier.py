@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from typing import Any
 
+import torch
+
+from lowtide import _torch
 from lowtide.errors import IRError
+from lowtide.ir import kernels, shortcuts
 from lowtide.ir.infer import NeedsData, infer
-from lowtide.ir.operators import RNG
+from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import misplaced_operands
 from lowtide.ir.printer import Printer
 from lowtide.ir.program import Op, Program, Value, map_values, signature, values_in
 from lowtide.ir.types import TensorType
 
+_INTERNAL = re.compile(r"aten\.(_|native_|mkldnn_|\w+_backward)")
+"""Kernels that count on their callers' checks, and may crash the process on faulty operands."""
+_MOST_TRIAL_ELEMENTS = 16 << 20
+_MOST_SURPLUS_RESULTS = 1000
+
 
 def verify(program: Program) -> None:
     """Raise an `IRError` that shows the first faulty op."""
     inputs = values_in(program.inputs)
-    defined = set(inputs)
+    given, defined = set(inputs), set(inputs)
     if len(defined) < len(inputs) or not _are_tensors(program.inputs):
         raise IRError("the inputs must be distinct values, or lists of them")
     for op in program.ops:
@@ -26,7 +37,7 @@ def verify(program: Program) -> None:
     if not _are_tensors(program.outputs) or not defined.issuperset(values_in(program.outputs)):
         raise IRError("an output is no value of the program")
     for target, new in program.writes.items():
-        if target not in inputs or new not in defined:
+        if target not in given or new not in defined:
             raise IRError("a write-back must put a value of the program into an input")
         if target.type.packed() != new.type.packed():
             raise IRError(f"a write-back puts {new.type} into {target.type}")
@@ -50,17 +61,76 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
     try:
         if op.operator.is_random(op.args) != (RNG in op.args):
             return f"an op takes a generator state in `{RNG}` exactly if it draws"
+        if not _gives_tensors(op):  # It would be run for its effect alone.
+            return f"{op.operator.name} gives no tensor" if op.defined else None
+        if (pieces := _pieces(op)) > len(op.defined) + _MOST_SURPLUS_RESULTS:
+            return f"the result should be a list of {pieces} tensors"
         # Lowering will copy operands to the op's device.
         moved = {v: Value(v.type._replace(device=to)) for v, to in misplaced_operands(op).items()}
         args = op.reading(moved).args
-        expected = infer(op.operator, args, signature(op.operator, args)).types
+        expected = _result_types(op.operator, args)
     except NeedsData:
         return None
     except Exception as error:  # Kernels reject operands with errors of any class.
-        return f"{op.operator.name} rejects its operands: {str(error).splitlines()[0]}"
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return f"{op.operator.name} rejects its operands: {cause}"
     if expected != map_values(lambda value: value.type, op.results):
         return f"the results should be {_spell(expected)}"
     return None
+
+
+def _gives_tensors(op: Op) -> bool:
+    if op.operator.overload is None or op.operator.writes or RNG in op.args:
+        return True
+    return any("Tensor" in str(each.type) for each in _torch.schema(op.operator.overload).returns)
+
+
+def _pieces(op: Op) -> int:
+    """How many tensors an op that cuts its operand would make, which takes time even without data.
+
+    Zero for other ops, and for faulty arguments, which the kernel names.
+    """
+    args = op.operator.complete(op.args)
+    whole, dim = args.get("self"), args.get("dim", 0)
+    if type(whole) is not Value or type(dim) is not int:
+        return 0
+    shape = whole.type.shape
+    length = shape[dim] if -len(shape) <= dim < len(shape) else 0
+    match args:
+        case {"split_size": int(size)} if size > 0:
+            return -(-length // size)
+        case {"chunks": int(chunks)} if chunks > 0:
+            return -(-length // -(-length // chunks)) if length else chunks
+        case {"sections": int(sections)}:
+            return sections
+    return length if op.operator.name.startswith("aten.unbind") else 0
+
+
+def _result_types(operator: Operator, args: Arguments) -> tuple[Any, ...]:
+    """Like `infer`, which may run a real kernel on zeros, but safe for any operands.
+
+    Raises `NeedsData` for an op that must be taken on trust.
+    """
+    if operator.sized_by_kernel(args):
+        raise NeedsData
+    elements = sum(value.type.numel for value in values_in(args.values()))
+    is_risky = _INTERNAL.match(operator.name) or elements > _MOST_TRIAL_ELEMENTS
+    is_aten = operator.name.startswith("aten.")
+    if is_risky and is_aten and not (operator.result_types or shortcuts.infer(operator, args)):
+        try:
+            _run_meta_kernel(operator, args)
+        except Exception as error:
+            if "_backward" in operator.name:  # Some of their meta kernels reject sound operands.
+                raise NeedsData from error
+            raise
+    return infer(operator, args, signature(operator, args)).types
+
+
+def _run_meta_kernel(operator: Operator, args: Arguments) -> None:
+    undecided = suppress(*_torch.NEEDS_DATA, *_torch.NO_META_KERNEL)
+    with _torch.plain_dispatch(), _torch.fake_mode(), torch.enable_grad(), undecided:
+        given = {slot: arg for slot, arg in args.items() if slot != RNG}
+        kernels.apply(operator, {k: map_values(lambda v: v.type.empty(), given[k]) for k in given})
 
 
 def _spell(types: Any) -> str:

@@ -17,7 +17,9 @@ _MOST_COST = 1e200
 def parse_graph(text: str) -> Graph:
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ArgumentError("the graph nests too deeply; it needs only four levels") from None
+    except ValueError as error:
         raise ArgumentError(f"the graph is not JSON: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
         raise ArgumentError('the graph must be an object with a list called "nodes"')
@@ -42,7 +44,7 @@ def _node(index: int, entry: Any, count: int) -> Node:
     if size is None or size < 0:
         raise fault(f"has the size {_shown(entry['size'])}; it must be whole and not negative")
     if type(cost) not in (int, float) or not 0 <= cost <= _MOST_COST:
-        raise fault(f"has the cost {_shown(cost)}; it must be finite and not negative")
+        raise fault(f"has the cost {_shown(cost)}; it must be a number from 0 to 1e200")
     if not isinstance(inputs, list):
         raise fault("has inputs that are no list")
     reads = []
@@ -62,4 +64,7 @@ def _whole(number: Any) -> int | None:
 
 
 def _shown(item: Any) -> str:
+    """Short, whatever the file holds."""
+    if isinstance(item, list | dict):
+        return "[...]" if isinstance(item, list) else "{...}"
     return json.dumps(item)[:40]

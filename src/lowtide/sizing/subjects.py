@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.errors import ArgumentError, LowtideError
+from lowtide.sizing import configs
 
 _FUNCTION = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -56,7 +57,11 @@ def failing_as(what: str) -> Iterator[None]:
     except LowtideError:
         raise
     except Exception as error:
-        cause = "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
+        cause, *more = str(error).strip().splitlines() or [type(error).__name__]
+        if isinstance(error, KeyError):
+            cause = f"nothing is called {cause}"
+        elif cause.endswith(":") and more:
+            cause += f" {more[0].strip()[:200]}"
         raise ArgumentError(f"{what}: {cause}") from error
 
 
@@ -96,17 +101,10 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
         import transformers as hf
     hf.logging.set_verbosity_error()
     with failing_as(f"cannot find or read the config of {name}"):
-        entries, _ = hf.PretrainedConfig.get_config_dict(name)
-        if (
-            "auto_map" in entries
-            and entries.get("model_type") not in hf.CONFIG_MAPPING
-            and not trusts
-        ):
-            raise ArgumentError(f"{name} brings code of its own; --trust-remote-code runs it")
-        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
-    dtype = dtype or config.dtype or torch.float32
-    task = _task(config)
-    with failing_as(f"cannot build {name}"), torch.device("meta"):
+        config = configs.read(name, trusts)
+        dtype, task = dtype or config.dtype or torch.float32, _task(config)
+        longest = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+    with failing_as(f"cannot build {name}"), torch.device("meta"), configs.few_modules(name):
         auto = getattr(hf, f"AutoModelFor{task}")
         model = auto.from_config(config, dtype=dtype, trust_remote_code=trusts)
     if task == "ImageClassification":
@@ -120,7 +118,6 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
             },
             length=side,
         )
-    longest = max(getattr(config, "max_position_embeddings", None) or 0, 0)
     length = length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
     if length > longest and any(0 <= len(table.weight) - longest <= 2 for table in tables):
