@@ -49,9 +49,10 @@ def test_the_forecast_holds_for_the_real_model(plan, folder):
 
 
 def test_text_a_page_lora_and_stages(plan, folder):
-    options = ("--length", 32, "--memory", "1gb", "--html", folder / "plan.html")
+    options = ("--length", 32, "--memory", "4gb", "--html", folder / "plan.html")
     status, text = plan(folder / "config.json", "--lora", 4, "--dtype", "bfloat16", *options)
     assert status == 0 and "in bfloat16, 11,776 of them trained" in text and "estimates" in text
+    assert " or more\n" in text
     assert "Memory over time" in (folder / "plan.html").read_text()
     status, text = plan(folder, "--stages", 2, "--batch", 4, *options)
     assert status == 0 and "the fullest of 2" in text
@@ -72,6 +73,44 @@ def test_the_largest_batch_of_a_function_s_model_fits_and_is_not_far_off(plan):
     assert status == 0 and step.prepare(features(said["largest_batch"])).peak_bytes <= room
     with pytest.raises(lowtide.BudgetError):
         step.prepare(features(3 * said["largest_batch"]))
+
+
+WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "vocab_size": 256}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "least"),
+    [
+        # Slices sum their gradients in float32, for which there is no room.
+        (hf.LlamaConfig(num_hidden_layers=1, **WIDE), "--memory 44MiB --dtype bfloat16", 2),
+        (hf.LlamaConfig(num_hidden_layers=2, **WIDE), "--memory 56MiB --lora 4", 4),
+        # The dropout masks of all slices are drawn at once.
+        (hf.GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=256), "--memory 6MiB", 4),
+    ],
+    ids=["bfloat16", "lora", "dropout"],
+)
+def test_the_largest_batch_and_smaller_ones_fit(
+    plan, tmp_path, monkeypatch, config, options, least
+):
+    def ask(batch):
+        return plan(tmp_path, *options.split(), "--length", 256, "--batch", batch, "--json")[1]
+
+    # As for a large model, a step has few slices and the tries run out.
+    monkeypatch.setattr("lowtide.driver.variants._MOST_FORWARD_OPS", 1200)
+    monkeypatch.setattr("lowtide.driver.compiler._FORECAST_OPS", 500)
+    config.save_pretrained(tmp_path)
+    largest = ask(1)["largest_batch"]
+    assert largest >= least
+    for batch in {largest, largest - 1, (largest + 1) // 2}:
+        assert ask(batch)["fits"], batch
+
+
+def test_a_batch_that_does_not_fit_is_told_one_that_does(plan, tmp_path):
+    hf.LlamaConfig(num_hidden_layers=1, dtype="bfloat16", **WIDE).save_pretrained(tmp_path)
+    options = (tmp_path, "--memory", "40MiB", "--length", 256, "--json", "--batch")
+    status, said = plan(*options, 6)
+    assert status == 1 and 0 < said["largest_batch"] < 6 and not said["larger_batches_untried"]
+    assert plan(*options, said["largest_batch"])[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,11 @@ _TILES_IN_THE_ROOM = 4
 _HALVINGS = 3
 _OPS_PER_TILE = 2
 """For each large op, with its views."""
+_OPS_PER_FORWARD_OP = 3
+"""In a whole step."""
+_MOST_FALLBACK_OPS = 2 * _MOST_FORWARD_OPS
+_NEAR_MISS = 1.05
+"""A fallback that needs more than this share of the room is not tried with other tiles."""
 
 
 class Variant(NamedTuple):
@@ -48,7 +53,7 @@ class Variants:
     def __init__(
         self, job: joint.Job, least_gain: float | None, most_ops: float = math.inf
     ) -> None:
-        """No further split is tried once those that were have `most_ops` forward ops in all."""
+        """Once the splits tried have `most_ops` forward ops in all, only `fallback` is left."""
         self.job, self._least_gain, self._ops_left = job, least_gain, most_ops
         self._tried: set[Split] = set()
         self._built: dict[tuple[Split, bool], Variant] = {}
@@ -87,6 +92,9 @@ class Variants:
     def _outlook(self, split: Split) -> list[Schedule]:
         if split not in self._outlooks:
             self._outlooks[split] = frontier(self.estimated(split), NO_SEARCH)
+            if split in self._tried:  # Tiles within tiles make many more ops than was foreseen.
+                made = len(self.get(split).joint.program.ops) // _OPS_PER_FORWARD_OP
+                self._ops_left -= max(made - self.forward_ops(split), 0)
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:
@@ -95,12 +103,16 @@ class Variants:
     def _slicings(self, factor: int) -> Iterator[int]:
         """Rising numbers of slices, as even as they can be."""
         yield 1
-        batch, wanted, last = batch_size(self.job.needed), 1, 1
+        batch, wanted, last = self._batch, 1, 1
         most = min(batch, _most_unrolled(self.job))
         while wanted < most:
             wanted = min(wanted * factor, most)
             if (slices := -(-batch // -(-batch // wanted))) > last:
                 yield (last := slices)
+
+    @cached_property
+    def _batch(self) -> int:
+        return batch_size(self.job.needed)
 
     def forward_ops(self, split: Split) -> int:
         """About how many there would be."""
@@ -128,6 +140,29 @@ class Variants:
                 yield Split(slices, size)
             size //= factor
 
+    def _spare(self, room: float) -> float:
+        return room - sum(value.type.nbytes for value in self.get(WHOLE).storage.kept)
+
+    def fallback(self, room: float, sliced: bool) -> Split:
+        """A split in one slice, or in the most, that `ranked` tries if no other fits.
+
+        A step that fits with it is sure to get a plan, however few splits may be tried.
+        """
+        slices = max(self._slicings(2)) if sliced else 1
+        tile = self._spare(room) / _TILES_IN_THE_ROOM
+        tried = []
+        for size in (tile / 2, tile):
+            split = next(self._all_tilings(slices, size, 2), WHOLE)
+            if self.forward_ops(split) <= _MOST_FALLBACK_OPS:
+                tried.append(split)
+                if not room < self.least_peak(split) <= _NEAR_MISS * room:
+                    break
+        return min(tried if sliced and tried else [*tried, WHOLE], key=self.least_peak)
+
+    def least_peak(self, split: Split) -> int:
+        """An estimate of the smallest room that this split fits, at any cost in time."""
+        return self._outlook(split)[0].peak
+
     def ranked(self, room: float) -> list[Split]:
         """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
         if self.plain.peak <= room:
@@ -145,8 +180,7 @@ class Variants:
     def _rank(self, room: float) -> list[Split]:
         costs = {WHOLE: self._cost(WHOLE, room)}
         good_enough, best = (1 + _WORTH_SPLITTING) * self.plain.cost, WHOLE
-        storage = self.get(WHOLE).storage
-        spare = room - sum(value.type.nbytes for value in storage.kept)
+        spare = self._spare(room)
         if costs[WHOLE] <= good_enough or spare <= 0:
             return [WHOLE]
         for slices in self._slicings(2):
@@ -163,6 +197,10 @@ class Variants:
             is_stuck = slices > 2 and best == earlier and costs[best] < math.inf
             if costs[best] <= good_enough or is_stuck:
                 break
+        if costs[best] == math.inf:
+            for sliced in (True, False):
+                if self.least_peak(split := self.fallback(room, sliced)) <= room:
+                    return [split, WHOLE]
         fitting = [split for split, cost in costs.items() if cost < math.inf]
         others = sorted(fitting, key=costs.__getitem__)[:2]
         return list(dict.fromkeys([best, *others, WHOLE]))
@@ -187,7 +225,8 @@ class Variants:
                 previous = peak(split)
             if slices > 1 and best == earlier:
                 break
-        return best
+        # With a limit on the tries, `ranked` may have used them all up.
+        return min([best, *self._outlooks], key=peak) if self._ops_left < math.inf else best
 
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""

@@ -104,6 +104,7 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         )
         step = f"~{sizes['step_bytes']}, gradients included{plain}"
     largest, stages = figures["largest_batch"], figures["stages"]
+    batch = largest and f"~{largest}" + " or more" * figures["larger_batches_untried"]
     rows = [
         ("model", f"{counts}, {figures['trainable_parameters']:,} of them trained"),
         (
@@ -115,9 +116,6 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}"),
         ("step", step),
         ("slowdown", figures["slowdown"] and f"~{figures['slowdown']:.2f} times"),
-        (
-            "largest batch",
-            "any, in more micro-batches" if largest is None else largest and f"~{largest}",
-        ),
+        ("largest batch", "any, in more micro-batches" if largest is None else batch),
     ]
     return [(name, text) for name, text in rows if text]

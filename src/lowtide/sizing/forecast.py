@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lowtide import _torch
-from lowtide.collector import collection_paused
 from lowtide.driver.budget import Budget
-from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiler
-from lowtide.driver.joint import Job
-from lowtide.driver.loss import checked, default_loss
 from lowtide.driver.plan import Plan
-from lowtide.driver.variants import Variants, most_slices
 from lowtide.errors import BudgetError
 from lowtide.ir.types import CPU
 from lowtide.pipeline.options import Pipeline
@@ -26,8 +18,8 @@ from lowtide.pipeline.plan import PipelinePlan
 from lowtide.pipeline.profile import Hardware
 from lowtide.pipeline.simulated import simulate
 from lowtide.pipeline.weights import Weights
+from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.subjects import Subject
-from lowtide.split import Split
 
 _STATE_BYTES = {
     "adamw": lambda p: 2 * p.nbytes,
@@ -36,8 +28,6 @@ _STATE_BYTES = {
     "sgd": lambda p: 0,
 }
 _PROBES = 3
-_MOST_PROBED_OPS = 3000
-_TILES_IN_THE_ROOM = 8
 
 
 @dataclass
@@ -54,6 +44,8 @@ class Forecast:
     """Over a step that recomputes, splits and waits for nothing."""
     largest_batch: int | None = 0
     """None if more micro-batches take no more memory."""
+    larger_batches_untried: bool = False
+    """The search for the largest batch ended at a limit of its own, and not at the budget."""
 
 
 def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -> Forecast:
@@ -72,7 +64,7 @@ def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -
 
 def _on_one(subject: Subject, result: Forecast, room: int) -> None:
     compiler = Compiler(Budget(room), estimates=True)
-    with _recorded(subject, subject.samples, compiler) as (call, job):
+    with recorded(subject, subject.samples, compiler) as (call, job):
         gradients = sum(receiver.value.type.nbytes for receiver in job.receivers)
         if gradients >= room:
             result.step_bytes = gradients
@@ -86,46 +78,14 @@ def _on_one(subject: Subject, result: Forecast, room: int) -> None:
             result.slowdown = (
                 details.schedule.cost / details.graph.cost.sum() * details.split_slowdown
             )
-    largest = _largest_batch(subject, compiler, room, gradients)
-    is_known = result.plan is not None
-    result.largest_batch = (
-        max(largest, subject.samples) if is_known else min(largest, subject.samples - 1)
-    )
-
-
-@contextmanager
-def _recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, Job]]:
-    def forward(**batch: Any) -> Any:
-        return checked(default_loss(subject.model(**batch)))
-
-    call = Call(compiler, subject.model, forward, (), subject.batch(samples))
-    try:
-        with _torch.plain_dispatch(), collection_paused():
-            yield call, call.job([call.value_of(call.recording.result)], is_seeded=True)
-    finally:
-        call.recording.undo()
-
-
-def _largest_batch(subject: Subject, compiler: Compiler, room: int, gradients: int) -> int:
-    """The largest slice that a few probes show to fit, times the most slices of a step."""
-    tile = 1 << max(int(math.log2((room - gradients) / _TILES_IN_THE_ROOM)), 12)
-    fitting, slices, samples, known = 0, 1, 2, (0, 0.0)
-    for _ in range(_PROBES + 1):
-        with _recorded(subject, samples, compiler) as (call, job):
-            variants, split = Variants(job, None), Split(1, tile)
-            while variants.forward_ops(split) > _MOST_PROBED_OPS + len(job.needed.ops):
-                split = Split(1, 2 * (split.tile_bytes or 0))
-            peak = variants.lowest_peak(split) + call.held(job)
-            if not known[0]:
-                slices = most_slices(job)
-        if peak <= room:
-            fitting = max(fitting, samples)
-        slope = (peak - (known[1] or gradients)) / (samples - known[0])
-        known, aim = (samples, peak), gradients + 0.95 * (room - gradients)
-        samples = max(samples + math.floor((aim - peak) / slope), 1) if slope > 0 else 2 * samples
-        if samples <= 1.05 * fitting or samples == known[0] or not math.isfinite(peak):
-            break
-    return fitting * slices
+    search = BatchSearch(subject, compiler, room, gradients)
+    largest = search.largest()
+    if result.plan:
+        largest = max(largest, subject.samples)
+    elif largest >= subject.samples:  # Peaks do not rise quite evenly with the batch.
+        largest = search.largest(subject.samples - 1)
+    result.largest_batch = largest
+    result.larger_batches_untried = bool(result.plan) and search.stops_at(largest)
 
 
 def _on_several(subject: Subject, result: Forecast, stages: int) -> None:

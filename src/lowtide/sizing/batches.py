@@ -1,0 +1,140 @@
+"""The search for the largest batch that fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from lowtide import _torch
+from lowtide.collector import collection_paused
+from lowtide.driver.call import Call
+from lowtide.driver.compiler import Compiler
+from lowtide.driver.joint import Job
+from lowtide.driver.loss import checked, default_loss
+from lowtide.driver.variants import Variants, most_slices
+from lowtide.sizing.subjects import Subject
+
+_MOST_TRIALS = 4
+_AIM = 0.95
+"""The share of the room for activations that the next trial tries to fill."""
+_WORTH_A_TRIAL = 1.1
+_FAINT_RISE = 0.05
+_BLIND_GROWTH = 8
+"""The most that a batch grows while its peak has hardly risen, and so tells little."""
+_MOST_SLICED_SAMPLES = 4096
+"""Trials with slices are slow, and are not spent on batches larger than this."""
+_MOST_INTEGER_BYTES = 64 << 20
+_MOST_FLOAT_BYTES = 4 << 30
+"""A trial's arguments are real tensors. Floats are never touched, and take only addresses."""
+
+
+@contextmanager
+def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, Job]]:
+    """One training step on so many samples, which is undone afterwards."""
+
+    def forward(**batch: Any) -> Any:
+        return checked(default_loss(subject.model(**batch)))
+
+    call = Call(compiler, subject.model, forward, (), subject.batch(samples))
+    try:
+        with _torch.plain_dispatch(), collection_paused():
+            yield call, call.job([call.value_of(call.recording.result)], is_seeded=True)
+    finally:
+        call.recording.undo()
+
+
+class _Trial(NamedTuple):
+    samples: int
+    peak: int
+
+
+class BatchSearch:
+    """Finds a large batch that fits, by planning whole steps of a few sizes.
+
+    The peak of one slice does not tell that of a sliced step, which also holds the sums of the
+    gradients, and the labels and masks of all its samples. So only a batch that was planned counts,
+    and only with the splits that are tried when a user asks for that batch.
+    """
+
+    def __init__(self, subject: Subject, compiler: Compiler, room: int, gradients: int) -> None:
+        self._subject, self._compiler, self._room = subject, compiler, room
+        self._empty = _Trial(0, gradients)
+        self._slices = 1
+        """The most that a step can have."""
+        self._trials: dict[tuple[int, bool], _Trial] = {}
+
+    def largest(self, limit: float = math.inf) -> int:
+        """At most `limit`; 0 if not even one sample was found to fit."""
+        most = int(min(limit, self._most_samples()))
+        if not most:
+            return 0
+        small = self._trial(min(2, most), sliced=False)
+        whole = self._climb(self._empty, small, most, sliced=False)
+        most = min(most, _MOST_SLICED_SAMPLES)
+        if self._slices == 1 or not 0 < whole < most:
+            return whole
+        # A first, a middle and a last slice show what slices cost, and are quick to plan.
+        few = self._trial(min(3, self._slices, most), sliced=True)
+        if few.peak > self._room:
+            return whole
+        left = (self._room - few.peak) / (self._room - self._empty.peak)
+        guess = self._even(min(math.ceil(1 + left * (whole - 1)) * self._slices, most))
+        if guess <= few.samples:
+            return max(whole, few.samples)
+        return max(whole, self._climb(few, self._trial(guess, sliced=True), most, sliced=True))
+
+    def stops_at(self, samples: int) -> bool:
+        """Whether a larger batch was left untried, though it may well fit."""
+        most = self._most_samples()
+        most = min(most, _MOST_SLICED_SAMPLES) if self._slices > 1 else most
+        return _WORTH_A_TRIAL * samples >= most
+
+    def _climb(self, earlier: _Trial, latest: _Trial, most: int, sliced: bool) -> int:
+        """The secant method, kept between the largest batch that fit and the least that did not."""
+        fitting, failing = earlier.samples, most + 1
+        aim = earlier.peak + _AIM * (self._room - earlier.peak)
+        for left in reversed(range(_MOST_TRIALS)):
+            if latest.peak <= self._room:
+                fitting = latest.samples
+            else:
+                failing = latest.samples
+            rise, more = latest.peak - earlier.peak, latest.samples - earlier.samples
+            change = (aim - latest.peak) * more / rise if rise * more > 0 else math.inf
+            if abs(rise) < _FAINT_RISE * latest.peak or change == math.inf:
+                change = min(change, _BLIND_GROWTH * latest.samples)
+            guess = min(latest.samples + change, most)
+            if failing <= most and not fitting + 1 <= guess < failing:
+                guess = math.sqrt(max(fitting, 1) * failing)
+            samples = self._even(guess) if sliced else int(guess)
+            if not left or not _WORTH_A_TRIAL * fitting < samples < failing:
+                break
+            earlier, latest = latest, self._trial(samples, sliced)
+        return fitting
+
+    def _even(self, samples: float) -> int:
+        """Rounded down to fill all slices alike, since the largest one sets the peak."""
+        return int(samples - samples % self._slices if samples > self._slices else samples)
+
+    def _trial(self, samples: int, sliced: bool) -> _Trial:
+        if (samples, sliced) not in self._trials:
+            with recorded(self._subject, samples, self._compiler) as (call, job):
+                if not self._trials:
+                    self._slices = most_slices(job)
+                variants, held = Variants(job, None), call.held(job)
+                peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held
+                self._trials[samples, sliced] = _Trial(samples, max(peak, call.recording_peak))
+        return self._trials[samples, sliced]
+
+    def _most_samples(self) -> float:
+        """The largest batch whose arguments this process can afford to make."""
+        one, two = self._subject.batch(1), self._subject.batch(2)
+        limits = [
+            (_MOST_FLOAT_BYTES if tensor.is_floating_point() else _MOST_INTEGER_BYTES) // growth
+            for name, tensor in one.items()
+            if torch.is_tensor(tensor) and (growth := two[name].nbytes - tensor.nbytes)
+        ]
+        return min(limits, default=0)
