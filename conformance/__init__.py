@@ -21,6 +21,8 @@ def fuse() -> bool | str:
 
 class Verdict(Enum):
     EQUAL = "equal"
+    SKIPPED = "beyond the mock"
+    """Eager itself does not run on the mock."""
     REFUSED = "refused by name"
     FAILED = "failed"
     """An error that is not one of lowtide's refusals, or a budget that did not hold."""

@@ -24,8 +24,9 @@ def run(suite: str, chosen: list[str]) -> bool:
         counts[verdict] += 1
         if verdict is not Verdict.EQUAL:
             tqdm.write(f"  {name}: {verdict.value}: {' '.join(detail.split())[:300]}")
-    tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict)
-    share = counts[Verdict.EQUAL] / counts.total()
+    shown = [verdict for verdict in Verdict if counts[verdict] or verdict is not Verdict.SKIPPED]
+    tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in shown)
+    share = counts[Verdict.EQUAL] / max(counts.total() - counts[Verdict.SKIPPED], 1)
     print(f"{suite}: {tally} ({share:.1%} equal)", flush=True)
     return share >= LEAST_EQUAL[suite] and not counts[Verdict.FAILED] + counts[Verdict.WRONG]
 

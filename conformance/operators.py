@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
 
 import torch
@@ -112,6 +113,13 @@ def _check_sample(function, tensors) -> list[Outcome]:
 
 
 def check(name: str) -> Outcome:
-    usable = [(f, tensors) for f, tensors in samples(name) if tensors and f(*tensors)]
+    try:
+        usable = [(f, tensors) for f, tensors in samples(name) if tensors and f(*tensors)]
+        for function, tensors in usable:
+            torch.autograd.grad(_loss(function(*tensors)), tensors, allow_unused=True)
+    except Exception as error:
+        if "conformance.mockcuda" not in sys.modules:
+            raise
+        return Outcome(Verdict.SKIPPED, f"{type(error).__name__}: {error}")
     outcomes = [outcome for sample in usable for outcome in _check_sample(*sample)]
     return worst(outcomes) if outcomes else Outcome(Verdict.FAILED, "no sample has a gradient")

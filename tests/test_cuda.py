@@ -1,45 +1,29 @@
-"""`make gpu-check` runs these."""
+"""Runs the tests under `cuda/` on the mock, which must be loaded before torch is."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from oracle import Sandwich, assert_like_eager, energy, features, mlp
-from pipelined import Language, tokens
 
-import lowtide
-from benchmarks.meter import MIB, device_peaks
+from conformance import FUSE
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ROOT = Path(__file__).parent.parent
+TRITON = "tests/cuda/test_cuda_triton.py"
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-def test_results_and_draws_are_eager_s(fuse):
-    assert_like_eager(
-        lambda: Language(2, 64, dropout=0.2).cuda(),
-        lambda: [each.cuda() for each in tokens(8, 512)],
-        tolerance=1e-4,
-        fuse=fuse,
+@pytest.mark.parametrize("with_triton", [False, True])
+def test_on_the_mock(with_triton):
+    chosen = [TRITON] if with_triton else ["tests/cuda", "--ignore", TRITON]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "conformance.cuda", "-p", "no:xdist", *chosen],
+        cwd=ROOT,
+        env=os.environ | ({FUSE: "1"} if with_triton else {}),
+        capture_output=True,
+        text=True,
     )
-
-
-def test_autocast():
-    assert_like_eager(
-        lambda: Sandwich().cuda(),
-        lambda: [features().cuda()],
-        tolerance=1e-2,
-        context=lambda: torch.autocast("cuda", torch.bfloat16),
-    )
-
-
-@pytest.mark.parametrize("fuse", [False, True])
-def test_allocated_and_reserved_bytes_keep_to_their_bounds(fuse):
-    model, x, budget = mlp(8, 1024).cuda(), features(16384, 1024).cuda(), 700 * MIB
-    step = lowtide.train_step(model, budget, loss=energy, fuse=fuse)
-    allocated, reserved = device_peaks(lambda: [(step(x), model.zero_grad()) for _ in range(3)])
-    assert allocated <= budget < step.plan.plain_peak_bytes
-    assert reserved <= 1.5 * budget + 256 * MIB
-
-
-def test_auto_is_what_the_device_has_free():
-    step = lowtide.train_step(Sandwich().cuda())
-    budget, (free, _) = step.prepare(features().cuda()).budget_bytes, torch.cuda.mem_get_info()
-    assert 0.8 * free < budget < free + torch.cuda.memory_reserved()
+    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]

@@ -130,9 +130,11 @@ class Planning:
         The workspace of a kernel that is too large to measure is estimated far from above.
         """
         self._has_failed = True
-        if self._estimates or self._costed(lowest.variant).identity == lowest.graph.identity:
+        if self._estimates:
             return lowest
-        return self._search()
+        split = WHOLE if self._exact else self._variants.lowest
+        again = [self._plan(form, LOWEST_SLOWDOWN) for form in self._variants.forms(split)]
+        return min([lowest, *again], key=lambda each: each.schedule.peak)
 
     def _search(self) -> Planned:
         tried: dict[Split, list[Planned]] = {}

@@ -6,6 +6,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from lowtide import disk
@@ -25,17 +26,22 @@ _WORTH_SPLITTING = 0.03
 """More pieces must save this share of the time."""
 _WORTH_LOWERING = 0.05
 """For "min", more pieces must save this share of the peak."""
-_NOT_WORTH_LOWERING = 512 << 10
+_NOT_WORTH_LOWERING, _NOT_WORTH_LOWERING_ON_A_GPU = 512 << 10, 2 << 20
+"""CUDA's allocator reserves no less."""
 _MOST_FORWARD_OPS = 12_000
 """Slices are unrolled, and compiling takes time for each op."""
 _SMALLEST_TILE = 4 << 10
 _TILES_IN_THE_ROOM = 4
+_TILES_AT_THE_PEAK = 8
 _HALVINGS = 3
 _OPS_PER_TILE = 2
 """For each large op, with its views."""
 _OPS_PER_FORWARD_OP = 3
 """In a whole step."""
-_MOST_FALLBACK_OPS = 2 * _MOST_FORWARD_OPS
+_MOST_SPLIT_OPS = 2 * _MOST_FORWARD_OPS
+"""No split with more forward ops is tried."""
+_MOST_SEARCHED_OPS = 30_000
+"""A search ends once the splits that it tried have so many forward ops in all."""
 _NEAR_MISS = 1.05
 """A fallback that needs more than this share of the room is not tried with other tiles."""
 
@@ -92,9 +98,8 @@ class Variants:
     def _outlook(self, split: Split) -> list[Schedule]:
         if split not in self._outlooks:
             self._outlooks[split] = frontier(self.estimated(split), NO_SEARCH)
-            if split in self._tried:  # Tiles within tiles make many more ops than was foreseen.
-                made = len(self.get(split).joint.program.ops) // _OPS_PER_FORWARD_OP
-                self._ops_left -= max(made - self.forward_ops(split), 0)
+            if split in self._tried:
+                self._ops_left -= max(self._made_ops(split) - self.forward_ops(split), 0)
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:
@@ -119,14 +124,25 @@ class Variants:
         piece = split.slices * (split.tile_bytes or self._largest + 1)
         return split.slices * sum(1 + _OPS_PER_TILE * (size // piece) for size in self._sizes)
 
-    def _tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
+    def _tilings(
+        self, slices: int, first: float, factor: int, tried: list[Split]
+    ) -> Iterator[Split]:
+        """Those that the search has ops left for. `tried` are its splits so far."""
         for split in self._all_tilings(slices, first, factor):
+            ops, spent = self.forward_ops(split), sum(map(self._made_ops, tried))
+            if ops > _MOST_SPLIT_OPS or spent + ops > _MOST_SEARCHED_OPS:
+                return
             if split not in self._tried:
-                if (ops := self.forward_ops(split)) > self._ops_left:
+                if ops > self._ops_left:
                     return
                 self._ops_left -= ops
                 self._tried.add(split)
+            tried.append(split)
             yield split
+
+    def _made_ops(self, split: Split) -> int:
+        """Tiles within tiles make many more forward ops than was foreseen."""
+        return len(self.get(split).joint.program.ops) // _OPS_PER_FORWARD_OP
 
     def _all_tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
         """Ever smaller tiles. Only slices leave anything to try without tiles."""
@@ -153,7 +169,7 @@ class Variants:
         tried = []
         for size in (tile / 2, tile):
             split = next(self._all_tilings(slices, size, 2), WHOLE)
-            if self.forward_ops(split) <= _MOST_FALLBACK_OPS:
+            if self.forward_ops(split) <= _MOST_SPLIT_OPS:
                 tried.append(split)
                 if not room < self.least_peak(split) <= _NEAR_MISS * room:
                     break
@@ -180,12 +196,12 @@ class Variants:
     def _rank(self, room: float) -> list[Split]:
         costs = {WHOLE: self._cost(WHOLE, room)}
         good_enough, best = (1 + _WORTH_SPLITTING) * self.plain.cost, WHOLE
-        spare = self._spare(room)
+        spare, tried = self._spare(room), list[Split]()
         if costs[WHOLE] <= good_enough or spare <= 0:
             return [WHOLE]
         for slices in self._slicings(2):
             earlier, previous = best, math.inf
-            for split in self._tilings(slices, spare / _TILES_IN_THE_ROOM, 2):
+            for split in self._tilings(slices, spare / _TILES_IN_THE_ROOM, 2, tried):
                 costs[split] = cost = self._cost(split, room)
                 if cost < (1 - _WORTH_SPLITTING) * costs[best]:
                     best = split
@@ -193,6 +209,8 @@ class Variants:
                 is_final = slices > 1 or cost >= (1 - _WORTH_SPLITTING) * previous
                 if cost <= good_enough or (is_final and cost < math.inf):
                     break
+                if self.least_peak(split) - room > _TILES_AT_THE_PEAK * (split.tile_bytes or room):
+                    break  # What is in the way is no tile.
                 previous = cost
             is_stuck = slices > 2 and best == earlier and costs[best] < math.inf
             if costs[best] <= good_enough or is_stuck:
@@ -212,12 +230,13 @@ class Variants:
     @cached_property
     def lowest(self) -> Split:
         peak = self.lowest_peak
-        best = WHOLE
-        if peak(WHOLE) < _NOT_WORTH_LOWERING:
+        best, tried = WHOLE, list[Split]()
+        is_cpu = self.get(WHOLE).storage.device.type == "cpu"
+        if peak(WHOLE) < (_NOT_WORTH_LOWERING if is_cpu else _NOT_WORTH_LOWERING_ON_A_GPU):
             return WHOLE
         for slices in self._slicings(4):
             earlier, previous = best, math.inf
-            for split in self._tilings(slices, self._largest, 4):
+            for split in self._tilings(slices, self._largest, 4, tried):
                 if peak(split) < (1 - _WORTH_LOWERING) * peak(best):
                     best = split
                 if peak(split) >= (1 - _WORTH_LOWERING) * previous:
@@ -225,6 +244,9 @@ class Variants:
                 previous = peak(split)
             if slices > 1 and best == earlier:
                 break
+        if best.slices == 1 and 2 in self._slicings(2):  # More slices may just have been too slow.
+            for split in islice(self._tilings(2, best.tile_bytes or self._largest, 4, tried), 1):
+                best = split if peak(split) < (1 - _WORTH_LOWERING) * peak(best) else best
         # With a limit on the tries, `ranked` may have used them all up.
         return min([best, *self._outlooks], key=peak) if self._ops_left < math.inf else best
 

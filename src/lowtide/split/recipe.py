@@ -24,6 +24,10 @@ _MOST_SEEDS = 16
 _LOOKAHEAD = 48
 _MOST_TILES = 64
 _MINOR_SHARE = 32
+_MOST_OPS, _MOST_SEARCHED_OPS = 40_000, 2_000_000
+"""Tiling stops at so many ops, or when its searches for regions have looked at so many.
+
+Tiles within tiles multiply the ops, and a search may have to pass them all."""
 
 
 class Split(NamedTuple):
@@ -85,14 +89,14 @@ class _Splitter:
     def __init__(self, forward: Program, wrt: Collection[Value]) -> None:
         self.program = forward.with_ops(list(forward.ops))
         self.pieces: list[Piece] = []
-        self._ops = self.program.ops
+        self._ops, self._inputs = self.program.ops, set(values_in(forward.inputs))
         self._reads = Counter([*values_in(forward.outputs), *forward.writes.values()])
         self._transposes: dict[Value, Op] = {}
         hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
         self._watched = {*hooked, *wrt}
         """The values whose whole gradient someone wants to see."""
         self._note(self._ops)
-        self._numbers = itertools.count(1)
+        self._numbers, self._searched = itertools.count(1), 0
         self._settled = {op for op in self._ops if not self._watched.isdisjoint(op.defined)}
         """Ops that join no region."""
         self._settle_minor_ops()
@@ -127,7 +131,8 @@ class _Splitter:
                 op not in self._settled and op.operator not in registered_rules and admits(op, way)
             )
 
-        region = find_region(self._ops, self._reads, at, cut, is_free)
+        region = find_region(self._ops, self._inputs, self._reads, at, cut, is_free)
+        self._searched += region.searched if region else 1
         return region if region and is_closed(self._ops, region) else None
 
     def _gain(self, region: Region) -> int:
@@ -192,7 +197,7 @@ class _Splitter:
             return self._gain(region), region.units >= pieces(region), is_plain
 
         at, tried = 0, set()
-        while at < len(self._ops):
+        while at < len(self._ops) < _MOST_OPS and self._searched < _MOST_SEARCHED_OPS:
             op = self._ops[at]
             if op in tried or not (storage_bytes(op) and op.defined[0].type.nbytes > limit):
                 at += 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lowtide.ir import Op, Value
@@ -23,6 +23,8 @@ class Region:
     members: dict[Op, Passage] = field(default_factory=dict)
     cuts: dict[Value, Cut | None] = field(default_factory=dict)
     """For each result of a member."""
+    searched: int = 0
+    """How many ops were looked at to find it."""
 
     def add(self, op: Op, way: Passage, at: int) -> None:
         self.members[op] = way
@@ -43,7 +45,12 @@ class Region:
 
 
 def find_region(
-    ops: list[Op], reads: Counter[Value], at: int, cut: Cut, admits: Admits
+    ops: list[Op],
+    inputs: Collection[Value],
+    reads: Counter[Value],
+    at: int,
+    cut: Cut,
+    admits: Admits,
 ) -> Region | None:
     """The region around that cut of `ops[at]`'s first result. `reads` counts each value's uses."""
 
@@ -60,7 +67,7 @@ def find_region(
     region = Region(at, at, cut.units)
     region.add(ops[at], way, at)
     for _ in range(2):  # What joins on one side may have more to add on the other.
-        _grow_upstream(ops, region, way_through)
+        _grow_upstream(ops, inputs, region, way_through)
         _grow_downstream(ops, reads, region, way_through)
     return region
 
@@ -68,17 +75,20 @@ def find_region(
 WayThrough = Callable[[Op, int, Cut], Passage | None]
 
 
-def _grow_upstream(ops: list[Op], region: Region, way_through: WayThrough) -> None:
+def _grow_upstream(
+    ops: list[Op], inputs: Collection[Value], region: Region, way_through: WayThrough
+) -> None:
     wanted: dict[Value, Cut | None] = {}
     """The values that members depend on. None is for one that is needed whole."""
     in_pieces: set[Value] = set()
     for at in range(region.last, -1, -1):
-        op, way = ops[at], region.members.get(ops[at])
         if at < region.first and not in_pieces:
             return
-        demands = [(i, wanted[value]) for i, value in enumerate(op.defined) if value in wanted]
-        if not (way or demands):
+        op = ops[at]
+        region.searched += 1
+        if (way := region.members.get(op)) is None and wanted.keys().isdisjoint(op.defined):
             continue
+        demands = [(i, wanted[value]) for i, value in enumerate(op.defined) if value in wanted]
         in_pieces.difference_update(op.defined)
         if not way and (cut := demands[0][1]):
             way = way_through(op, len(op.operands) + demands[0][0], cut)
@@ -89,7 +99,8 @@ def _grow_upstream(ops: list[Op], region: Region, way_through: WayThrough) -> No
         for i, value in enumerate(op.operands):
             cut = way.operands[i] if way else None
             wanted[value] = cut = cut if wanted.get(value, cut) == cut else None
-            (in_pieces.add if cut else in_pieces.discard)(value)
+            # No op defines an input, so the search for one would go on to the first op.
+            (in_pieces.add if cut and value not in inputs else in_pieces.discard)(value)
 
 
 def _grow_downstream(
@@ -100,6 +111,7 @@ def _grow_downstream(
     unread = sum(reads[value] for value in region.cuts)
     for at in range(region.first, len(ops)):
         op = ops[at]
+        region.searched += 1
         inner = [(i, region.cuts[v]) for i, v in enumerate(op.operands) if v in region.cuts]
         unread -= len(inner)
         if op not in region.members:

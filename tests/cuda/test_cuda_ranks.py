@@ -1,0 +1,104 @@
+"""Trainer, DDP and pipelines on CUDA. Each rank has a device of its own."""
+
+import copy
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from oracle import Sandwich, features
+from pipelined import Language, assert_gradients, pipelined, tokens
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import lowtide
+from benchmarks.meter import device_peaks
+from conformance.ranks import on_ranks, run_ranks
+
+two_devices = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+
+
+def trained(kind, folder, precision):
+    hf.set_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, vocab_size=64, **sizes))
+    args = hf.TrainingArguments(
+        folder,
+        max_steps=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        optim="sgd",
+        learning_rate=1.0,
+        save_strategy="no",
+        dataloader_pin_memory=False,
+        disable_tqdm=True,
+        **{precision: True},
+    )
+    args._n_gpu = 1
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (8, 12))]
+    kind(model, args, train_dataset=rows).train()
+    assert model.device.type == "cuda"
+    return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+
+def both_trainers(folder, precision):
+    dist.destroy_process_group()
+    return [trained(kind, folder, precision) for kind in (hf.Trainer, lowtide.hf.Trainer)]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_trainer(tmp_path, precision):
+    ((expected, actual),) = run_ranks(1, both_trainers, str(tmp_path), precision)
+    assert_close(actual, expected, rtol=0.02, atol=3e-3)
+
+
+@two_devices
+@on_ranks(2)
+def test_ddp():
+    group = dist.new_group(backend="nccl" if torch.version.cuda else "mock_nccl")
+    model, batches = Sandwich().cuda(), features(64).cuda().chunk(2)
+    expected = torch.autograd.grad(sum(map(model, batches)) / 2, list(model.parameters()))
+    for wrap in (lowtide.train_step, None):
+        twin = copy.deepcopy(model)
+        inner = twin if wrap else lowtide.compile(twin, "min")
+        replica = DistributedDataParallel(inner, [torch.cuda.current_device()], process_group=group)
+        x = batches[dist.get_rank()]
+        wrap(replica, "min")(x) if wrap else replica(x).backward()
+        assert_close([p.grad for p in twin.parameters()], list(expected))
+
+
+@two_devices
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@on_ranks(2)
+def test_a_pipeline_trains_saves_and_loads(schedule, tmp_path):
+    model, batch = Language().cuda(), [each.cuda() for each in tokens()]
+    reference, losses = copy.deepcopy(model), []
+    step = pipelined(model, schedule=schedule)
+    assert device_peaks(lambda: losses.append(step(*batch)))[0] <= step.plan.peak_bytes
+    (expected := reference(*batch)).backward()
+    assert_close(losses[0], expected.detach())
+    assert_gradients(step, reference)
+    assert not torch.cuda.memory_reserved(1 - torch.cuda.current_device())
+
+    step.save(tmp_path)
+    resumed = pipelined(Language().cuda(), schedule=schedule)
+    resumed.prepare(*batch)
+    resumed.load(tmp_path)
+    assert_close(resumed.evaluate(*batch), expected.detach())
+
+
+@two_devices
+@on_ranks(2)
+def test_a_rank_that_fails_wakes_one_that_waits_on_nccl():
+    from lowtide.pipeline.runtime import Runtime
+
+    step, batch = pipelined(Language().cuda(), timeout=200), [each.cuda() for each in tokens()]
+    step(*batch)
+    start = time.monotonic()
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 0:
+            patch.setattr(Runtime, "_run", lambda self, job: 1 / 0)
+        with pytest.raises(lowtide.PipelineError, match=r"rank 0 failed.*ZeroDivisionError"):
+            step(*batch)
+    assert time.monotonic() - start < 100, "it waited for the timeout"
