@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance packaging clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance cubins packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -35,10 +35,13 @@ bench-resident: $(READY)
 # Installs nothing, so that it runs on a GPU machine's own Python with no network.
 gpu-check: export PYTHONPATH := src
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu --with-tests
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 conformance: $(READY)
 	$(BIN)/python -m conformance $(ARGS)
+
+cubins: $(READY)
+	$(BIN)/python -m conformance.cubins $(ARGS)
 
 packaging: $(READY)
 	.ci/packaging

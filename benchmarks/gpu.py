@@ -1,81 +1,74 @@
-"""A Llama of about 1B parameters in bf16 on a GPU, beside the peers. It downloads nothing."""
+"""One way to train a Llama of 1B parameters in bf16, at a batch that fills the GPU in eager.
+
+It prints a row: allocated and reserved MiB, the step's time, and that of the first step.
+"""
 
 from __future__ import annotations
 
+import conformance.cuda  # noqa: F401
+
+# isort: split
 import argparse
 import statistics
-import subprocess
 import sys
-import time
 
 import torch
 import transformers as hf
 
 from benchmarks import peers
-from benchmarks.meter import MIB, device_peaks, peak_bytes, seconds
+from benchmarks.meter import MIB, device_peaks, seconds
 from benchmarks.report import line
 from benchmarks.steps import lowtide_step
 from benchmarks.workloads import Workload
 
-_SECONDS = 300
-"""No peer is begun after this, so that the whole check ends within eight minutes."""
+_EAGER_BYTES_A_SAMPLE = 8 << 30
+"""With room to spare: activations of 2 GiB for each 8 layers, and logits of 1 GiB in float32."""
 
 
 def llama(is_tiny: bool) -> Workload:
-    width, depth, vocabulary, length = (64, 2, 512, 64) if is_tiny else (2048, 16, 128256, 2048)
+    width, depth, vocabulary, length = (64, 1, 256, 16) if is_tiny else (2048, 16, 128256, 2048)
     config = hf.LlamaConfig(
         hidden_size=width,
         intermediate_size=4 * width,
         num_hidden_layers=depth,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        num_attention_heads=2 if is_tiny else 32,
+        num_key_value_heads=1 if is_tiny else 8,
         vocab_size=vocabulary,
         tie_word_embeddings=True,
     )
-    with torch.device("cpu" if is_tiny else "cuda"):
+    samples = max((torch.cuda.mem_get_info()[1] - (10 << 30)) // _EAGER_BYTES_A_SAMPLE, 1)
+    with torch.device("cuda"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        ids = torch.randint(vocabulary, (4, length))
+        ids = torch.randint(vocabulary, (64 if is_tiny else samples, length))
     return Workload(model, {"input_ids": ids, "labels": ids, "use_cache": False})
-
-
-def compare(is_tiny: bool, deadline: float) -> bool:
-    """Whether the budgets held."""
-    peaks = (lambda run: [peak_bytes(run)] * 2) if is_tiny else device_peaks
-    workload, held = llama(is_tiny), True
-    eager = peers.eager(workload)
-
-    def took(step: peers.Step) -> float:
-        return seconds(lambda: (step(), is_tiny or torch.cuda.synchronize()))
-
-    def show(runner: str, step: peers.Step) -> int:
-        first, (allocated, reserved) = took(step), peaks(step)
-        ratio = statistics.median(took(step) / took(eager) for _ in range(3))
-        print(line(runner, allocated // MIB, reserved // MIB, f"{ratio:.2f}", f"{first:.0f}"))
-        return allocated
-
-    print(line("runner", "peak MiB", "reserved MiB", "time / eager", "first step s"))
-    whole = show("eager", eager)
-    for budget in (whole // 2,) if is_tiny else (whole // 2, whole // 5):
-        held &= show(f"lowtide at {budget // MIB}", lowtide_step(workload, budget)) <= budget
-    for peer in ("checkpoint", "accumulate") if is_tiny else peers.PEERS:
-        if time.monotonic() < deadline:
-            show(peer, peers.PEERS[peer](llama(is_tiny)))
-        else:
-            print(line(peer, "left out for lack of time"))
-    return held
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--with-tests", action="store_true", help="run the GPU tests first")
-    parser.add_argument("--tiny", action="store_true", help="try this script on the CPU")
-    args, deadline = parser.parse_args(), time.monotonic() + _SECONDS
-    if not (args.tiny or torch.cuda.is_available()):
-        print("skipped: PyTorch sees no GPU")
-        return 0
-    tests = [sys.executable, "-m", "pytest", "tests/test_cuda.py"]
-    failures = subprocess.call(tests) if args.with_tests else 0
-    return int(not compare(args.tiny, deadline) or bool(failures))
+    parser.add_argument("runner", help="eager, a peer, or lowtide:SHARE of eager's peak")
+    parser.add_argument("--tiny", action="store_true", help="small enough for the mock")
+    args = parser.parse_args()
+    workload, (name, _, share) = llama(args.tiny), args.runner.partition(":")
+    eager, budget = peers.eager(workload), None
+    eager()
+    if name == "lowtide":
+        budget = int(float(share) * device_peaks(eager)[0])
+        step = lowtide_step(workload, budget)
+    else:
+        step = eager if name == "eager" else peers.PEERS[args.runner](llama(args.tiny))
+
+    def took(run: peers.Step) -> float:
+        return seconds(lambda: (run(), torch.cuda.synchronize()))
+
+    firsts: list[float] = []
+    first_peak, _ = device_peaks(lambda: firsts.append(took(step)))
+    allocated, reserved = device_peaks(step)
+    pairs = [(took(step), took(eager)) for _ in range(1 if args.tiny else 5)]
+    ratio = statistics.median(ours / eagers for ours, eagers in pairs)
+    print(f"{torch.cuda.get_device_name()}, batch {list(workload.batch['labels'].shape)}")
+    print(line("runner", "peak MiB", "reserved MiB", "time / eager", "first step s"))
+    print(line(args.runner, allocated // MIB, reserved // MIB, f"{ratio:.2f}", f"{firsts[0]:.0f}"))
+    return int(budget is not None and max(first_peak, allocated) > budget)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,10 @@ def compile_all(cache: Path) -> int:
     for text in (text for text in texts if "@triton.jit" in text and "def call" not in text):
         for kernel in vars(PyCodeCache.load(text)).values():
             if hasattr(kernel, "triton_meta"):
-                meta, (config,) = kernel.triton_meta, kernel.configs  # With more, it would autotune.
+                meta, (config,) = (
+                    kernel.triton_meta,
+                    kernel.configs,
+                )  # With more, it would autotune.
                 constants = meta["constants"] | config.kwargs
                 source = ASTSource(kernel.fn, meta["signature"], constants, meta["configs"][0])
                 binary = triton.compile(source, target, {"num_warps": config.num_warps})

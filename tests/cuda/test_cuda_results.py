@@ -1,5 +1,7 @@
 """Steps on CUDA give eager's results, through the kernels that only CUDA has."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,3 +191,21 @@ def test_a_step_waits_for_the_device_no_more_often_than_eager(mock):
 def test_a_sample_of_the_conformance_suites(suite, name):
     verdict, detail = suite.check(name)
     assert verdict is Verdict.EQUAL, detail
+
+
+def test_pytorch_s_analysis_finds_what_a_compiled_triton_kernel_writes(monkeypatch):
+    """Only recording is needed for that, and so no interpreter."""
+    import triton
+    from own_kernels import RMSNorm, ScaleInPlace
+    from triton.backends.compiler import GPUTarget
+
+    if torch.version.cuda is None:
+        driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    weight = torch.ones(16, device="cuda", requires_grad=True)
+    program = lowtide.capture(
+        lambda x: ScaleInPlace.apply(RMSNorm.apply(x, weight) * 2).sum(), features().cuda()
+    )
+    ops = [*program.ops, *lowtide.grad(program).ops]
+    written = {op.operator.writes for op in ops if op.operator.name.startswith("triton.")}
+    assert written == {("y", "scales"), ("source",), ("grad", "of_weight")}

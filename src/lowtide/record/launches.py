@@ -10,8 +10,6 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -22,13 +20,13 @@ from lowtide import _torch
 from lowtide.caching import BoundedCache
 from lowtide.ir import Operator, TensorType, Value
 from lowtide.record.origins import refusal
+from lowtide.record.pointers import written_arguments
 
 _GRIDS = "lowtide_grids"
 _LOOK_BACK = 64
 """So many ops before a launch are searched for the `empty` that made its output."""
 
 _operators: BoundedCache[Operator] = BoundedCache(1024)
-_writes: BoundedCache[frozenset[str]] = BoundedCache(4096)
 
 
 def launchers() -> list[Any]:
@@ -71,7 +69,10 @@ def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> Non
     first_slots: dict[object, str] = {}
     twins = {slot: first_slots.setdefault(_place(recorder, t), slot) for slot, t in tensors.items()}
     stored = {
-        twins[slot] for _, meta in cases for slot in _written(function, meta) if slot in twins
+        twins[slot]
+        for _, meta in cases
+        for slot in written_arguments(function, meta)
+        if slot in twins
     }
     written = tuple(s for s in first_slots.values() if s in stored and not _overlaps(tensors[s]))
     for a, b in combinations(written, 2):
@@ -141,47 +142,6 @@ def _operator(
         scratch=0,
         result_types=lambda **args: tuple(args[slot].type for slot in written),
     )
-
-
-def _written(function: Any, meta: Mapping[str, Any]) -> frozenset[str]:
-    """The arguments that the kernel stores through, by PyTorch's analysis of Triton's IR."""
-    constants = {p.name for p in _compilable(function).params if p.is_constexpr}
-
-    def kind(name: str) -> object:
-        arg = meta[name]
-        if isinstance(arg, Tensor):
-            return arg.dtype
-        return arg if name in constants else (type(arg), arg == 1)
-
-    key = (function, *map(kind, function.arg_names))
-    if (known := _writes.get(key)) is not None:
-        return known
-    types = {n: TensorType.of(a) for n in function.arg_names if isinstance(a := meta[n], Tensor)}
-    with _torch.plain_dispatch(), _torch.fake_mode(), _compilable_callees(function):
-        blanks = {n: types[n].empty() if n in types else meta[n] for n in function.arg_names}
-        found = _torch.triton_written_arguments(_compilable(function), blanks)
-    return _writes.put(key, frozenset(found))
-
-
-def _is_interpreted(item: object) -> bool:
-    return type(item).__name__ == "InterpretedFunction"
-
-
-@cache
-def _compilable(function: Any) -> Any:
-    """Under `TRITON_INTERPRET=1` a kernel has no IR to analyse, but its twin does."""
-    return sys.modules["triton"].JITFunction(function.fn) if _is_interpreted(function) else function
-
-
-@contextmanager
-def _compilable_callees(function: Any) -> Iterator[None]:
-    modules = [module for name, module in sys.modules.items() if name.startswith("triton.language")]
-    with ExitStack() as stack:
-        for scope in [function.fn.__globals__, *map(vars, modules)] * _is_interpreted(function):
-            callees = {name: item for name, item in scope.items() if _is_interpreted(item)}
-            stack.callback(scope.update, callees)
-            scope.update({name: _compilable(item) for name, item in callees.items()})
-        yield
 
 
 def _hides_a_tensor(arg: Any) -> bool:

@@ -1,0 +1,134 @@
+"""Tests, conformance and the benchmark on a GPU, in parts that each suit a short loan of one.
+
+It installs nothing and downloads nothing. With no GPU, `--rehearse` runs it on the mock, at tiny
+sizes. Each case is a process of its own, and its result is written down as soon as it is known.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_SECONDS_A_PART = 450
+_ZOO = (
+    "llama gpt2 bert t5 vit resnet",
+    "mixtral mamba swin whisper clip wav2vec2",
+    "gemma2 deberta-v2 bart convnext llava gpt_oss",
+)
+
+
+class Case(NamedTuple):
+    name: str
+    arguments: list[str]
+    """For Python."""
+    fuses: bool = False
+
+
+def _tests(name: str) -> Case:
+    path = f"tests/cuda/test_cuda_{name}.py"
+    options = ["-p", "conformance.cuda", "-p", "no:cacheprovider", "--tb=short"]
+    return Case(f"tests-{name}", ["-m", "pytest", *options, path], fuses=name == "triton")
+
+
+def _suite(suite: str, cases: str = "", *flags: str) -> Case:
+    name = "-".join([suite, *cases.split()[:1], *(flag.strip("-") for flag in flags)])
+    return Case(name, ["-m", "conformance", "--cuda", *flags, suite, *cases.split()])
+
+
+def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
+    """From the most telling on."""
+    sizes = ["--tiny"] * is_rehearsal
+    runners = ("eager", "lowtide:0.5", "lowtide:0.2", "checkpoint", "compile")
+    return {
+        "results": [
+            *map(_tests, ("results", "memory", "triton", "ranks")),
+            *(_suite("zoo", models) for models in _ZOO),
+        ],
+        "conformance": [
+            _suite("zoo", "llama bert resnet", "--fuse"),
+            _suite("budgets"),
+            *(_suite("programs", " ".join(map(str, range(i, 24, 3)))) for i in range(3)),
+            _suite("operators"),
+        ],
+        "benchmark": [
+            Case(f"benchmark-{runner}", ["-m", "benchmarks.gpu", runner, *sizes], fuses=True)
+            for runner in runners
+        ],
+    }
+
+
+def run_case(case: Case, folder: Path, deadline: float) -> bool:
+    start, environment = time.monotonic(), {**os.environ, "HF_HUB_OFFLINE": "1"}
+    environment |= {"LOWTIDE_CONFORMANCE_FUSE": "1"} if case.fuses else {}
+    if start >= deadline:
+        outcome = "not begun for lack of time"
+    else:
+        with open(folder / f"{case.name}.log", "w") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-u", *case.arguments],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(deadline - start)
+                outcome = f"failed with status {status}" if status else "passed"
+            except subprocess.TimeoutExpired:
+                outcome = "stopped for lack of time"
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
+    row = {"case": case.name, "outcome": outcome, "seconds": round(time.monotonic() - start)}
+    with open(folder / "results.jsonl", "a") as results:
+        print(json.dumps(row), file=results)
+    last = (folder / f"{case.name}.log").read_text().splitlines()[-1:] if start < deadline else []
+    print(f"{case.name}: {outcome} in {row['seconds']} s", *last, sep="\n    ", flush=True)
+    return outcome == "passed"
+
+
+def _has_gpu() -> bool:
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return not subprocess.call([sys.executable, "-c", probe])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts(False))}; by default all")
+    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "gpu-check")))
+    parser.add_argument("--rehearse", action="store_true", help="on the mock")
+    parser.add_argument("--seconds", type=float, default=_SECONDS_A_PART, help="for each part")
+    args = parser.parse_args()
+    every = parts(args.rehearse)
+    if unknown := set(args.parts) - every.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    if not (args.rehearse or _has_gpu()):
+        print("skipped: PyTorch sees no GPU; --rehearse runs on the mock")
+        return 0
+    needed = ("numba", "platformdirs", "psutil", "pytest", "scipy", "tqdm", "transformers")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        print(f"this Python lacks {', '.join(missing)}, so the cases that need them will fail")
+    args.out.mkdir(parents=True, exist_ok=True)
+    held = True
+    for part in args.parts or every:
+        deadline = time.monotonic() + args.seconds
+        # Timings need the device to themselves.
+        workers = 1 if part == "benchmark" else max((os.cpu_count() or 1) // 2, 1)
+        with ThreadPoolExecutor(workers) as pool:
+            runs = [pool.submit(run_case, case, args.out, deadline) for case in every[part]]
+        held &= all(run.result() for run in runs)
+    return int(not held)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
