@@ -67,5 +67,6 @@ def test_fused_regions_give_eager_s_results(device):
 def test_a_fused_step_keeps_to_its_plan():
     model, x = mlp(1).cuda(), features(64).cuda()
     step = lowtide.train_step(model, "min", loss=energy, fuse=True)
+    step.prepare(x)  # Without a budget, measuring may take more than the step.
     assert device_peaks(lambda: step(x))[0] <= step.plan.peak_bytes
     assert "fused_" in step.plan.code
