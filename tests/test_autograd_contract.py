@@ -61,6 +61,19 @@ def test_a_program_with_such_a_function_parses_back():
     assert_close(gradient, torch.full_like(x, 1 + 3 + 0.008))
 
 
+def test_a_module_s_backward_hook_gets_none_for_an_unused_result():
+    class Pair(nn.Module):
+        def forward(self, x):
+            return 2 * x, 3 * x
+
+    def build():
+        pair = Pair()
+        pair.register_full_backward_hook(lambda _, into, out: (into[0] * (2 + (out[1] is None)),))
+        return Sandwich(lambda m, h: m.pair(h)[0], pair=pair)
+
+    assert_like_eager(build)
+
+
 class Reversible(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -83,7 +96,16 @@ def dual(model, h):
         return forward_ad.unpack_dual(model.inner(forward_ad.make_dual(h, h.cos()))).tangent
 
 
+class Sine(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.sin())
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    backward = staticmethod(lambda ctx, gradient: gradient * ctx.saved_tensors[0].cos())
+
+
 TRANSFORMS = {
+    "vmap of a Function": lambda m, h: torch.func.vmap(Sine.apply)(h),
+    "grad of a Function": lambda m, h: torch.func.grad(lambda x: Sine.apply(x).square().sum())(h),
     "grad": lambda m, h: torch.func.grad(lambda x: m.inner(x).sum())(h),
     "vjp": lambda m, h: torch.func.vjp(m.inner, h)[1](h.sin())[0],
     "vmap of jacrev": lambda m, h: torch.func.vmap(torch.func.jacrev(m.inner))(h).sum(1),

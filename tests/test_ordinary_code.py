@@ -1,5 +1,7 @@
 """Code from other fields works, or is refused with its line and the true reason."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from oracle import FORMS, Sandwich, assert_like_eager, energy, features
 from torch import nn
 from torch.nn.utils import rnn
 from torch.testing import assert_close
+from torch.utils import dlpack
 
 import lowtide
 from lowtide.passes import cleanup
@@ -68,6 +71,13 @@ def test_a_packed_argument_with_other_lengths_is_not_replayed():
     assert_like_eager(lambda: Model(4, 8), batch, static=True)
 
 
+def test_an_empty_buffer_is_an_out_argument():
+    def middle(model, h):
+        return h * torch.mean(h.detach(), 0, out=model.mean) * (1 + h.is_shared())
+
+    assert_like_eager(lambda: Sandwich(middle, mean=torch.empty(0)))
+
+
 def lazy():
     layers = nn.Sequential(nn.Dropout(), nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(16))
     return Sandwich(lambda m, h: m.layers(h), layers=layers)
@@ -98,7 +108,7 @@ class WithSpacing(torch.Tensor):
         result = super().__torch_function__(func, types, args, kwargs)
         sources = [arg for arg in args if isinstance(arg, WithSpacing)]
         if isinstance(result, WithSpacing) and sources:
-            result.spacing = getattr(sources[0], "spacing", None)
+            result.__dict__ = copy.deepcopy(vars(sources[0]))
         return result
 
 
@@ -129,9 +139,12 @@ def test_activations_and_results_carry_the_subclass_s_metadata():
         (lambda m, h: m.lower[0][1].weight.untyped_storage().resize_(0), "storage that is resized"),
         (lambda m, h: h.untyped_storage().data_ptr(), "reads a tensor's memory"),
         (lambda m, h: torch.Tensor._make_subclass(Tagged, h), "another class"),
+        (lambda m, h: Tagged(h), "another class"),
+        (lambda m, h: h * dlpack.from_dlpack(dlpack.to_dlpack(h.detach())), "without memory"),
+        (lambda m, h: torch.quantize_per_tensor(h, 0.1, 0, torch.qint8), "a quantized tensor"),
     ],
 )
-def test_what_needs_a_tensor_s_memory_is_refused_by_name(form, middle, reason):
+def test_what_a_placeholder_cannot_do_is_refused_by_name(form, middle, reason):
     model = Sandwich(middle)
     with pytest.raises(lowtide.CaptureError, match=rf"{reason}.* at .*ordinary_code.py:\d+"):
         form(model)(features())

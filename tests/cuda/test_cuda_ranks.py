@@ -1,6 +1,7 @@
 """Trainer, DDP and pipelines on CUDA. Each rank has a device of its own."""
 
 import copy
+import os
 import time
 
 import pytest
@@ -38,18 +39,20 @@ def trained(kind, folder, precision):
     args._n_gpu = 1
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (8, 12))]
     kind(model, args, train_dataset=rows).train()
-    assert model.device.type == "cuda"
+    assert str(model.device) == os.environ["ACCELERATE_TORCH_DEVICE"]
     return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
 
 
-def both_trainers(folder, precision):
+def both_trainers(folder, precision, device):
     dist.destroy_process_group()
+    os.environ["ACCELERATE_TORCH_DEVICE"] = device
     return [trained(kind, folder, precision) for kind in (hf.Trainer, lowtide.hf.Trainer)]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_trainer(tmp_path, precision):
-    ((expected, actual),) = run_ranks(1, both_trainers, str(tmp_path), precision)
+@pytest.mark.parametrize(("precision", "index"), [("bf16", 0), ("fp16", -1)])
+def test_trainer(tmp_path, precision, index):
+    device = f"cuda:{index % torch.cuda.device_count()}"
+    ((expected, actual),) = run_ranks(1, both_trainers, str(tmp_path), precision, device)
     assert_close(actual, expected, rtol=0.02, atol=3e-3)
 
 

@@ -36,6 +36,17 @@ def test_results_and_draws_on_any_device(device, static):
     assert [torch.cuda.memory_reserved(i) for i in range(device.index)] == other
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_a_model_that_is_not_on_the_current_device():
+    before = torch.cuda.memory_reserved(0)
+    assert_like_eager(
+        lambda: Sandwich(lambda m, h: F.dropout(h)).to("cuda:1"),
+        lambda: [features().to("cuda:1")],
+        tolerance=1e-4,
+    )
+    assert torch.cuda.memory_reserved(0) == before
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(device, dtype):
     assert_like_eager_on_cuda(lambda m, h: h, 1e-2, context=lambda: torch.autocast("cuda", dtype))

@@ -88,11 +88,10 @@ class Execution:
         )
         answer: list[Any] = list(callback(*copies))
         for i, (old, new) in enumerate(zip(operands, answer)):
-            if old is not None and (new is None or _packed_type(old) != _packed_type(new)):
-                found = None if new is None else _packed_type(new)
-                raise LowtideError(
-                    f"a hook changed a gradient of type {_packed_type(old)} into {found}"
-                )
+            new = _packed_type(old).zeros() if old is not None and new is None else new
+            if old is not None and _packed_type(old) != _packed_type(new):
+                was, now = _packed_type(old), _packed_type(new)
+                raise LowtideError(f"a hook changed a gradient of type {was} into {now}")
             answer[i] = None if old is None else _packed(new.detach())
         return answer
 

@@ -13,7 +13,7 @@ from lowtide.ir.infer import NeedsData, new_values, types_of
 from lowtide.ir.operators import Arguments
 from lowtide.record.fingerprints import FINGERPRINT_BYTES, Fingerprints
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import start_of
+from lowtide.record.placeholder import Placeholder, start_of
 from lowtide.record.seen import Read, measured_run, run_at_once
 
 if TYPE_CHECKING:
@@ -33,8 +33,14 @@ class AtOnce:
 
     def contents(self, tensor: Tensor) -> Tensor:
         """A real tensor with what `tensor` holds now."""
-        value = self._recorder.data(tensor)
-        (real,) = self._recorder.reads.fetch([value])
+        with _torch.no_torch_function():
+            is_foreign = not isinstance(tensor, Placeholder) and _torch.has_own_dispatch(
+                type(tensor)
+            )
+            if is_foreign or tensor.layout != torch.strided:
+                return tensor
+            value = self._recorder.data(tensor)
+            (real,) = self._recorder.reads.fetch([value])
         self._note(Read(_ITSELF, {"self": value}, True), [real])
         return real
 

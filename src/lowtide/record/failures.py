@@ -17,9 +17,19 @@ _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer", "invali
 """What PyTorch says when its C++ reaches for a placeholder's memory."""
 
 
-def needs_memory(error: BaseException) -> CaptureError | None:
-    """The refusal for an error that a placeholder caused by having no memory, if it is one."""
-    if not isinstance(error, RuntimeError) or not any(words in str(error) for words in _NO_MEMORY):
+def changed_class(place: Origin) -> str:
+    return (
+        "lowtide cannot capture a tensor that is given another class by a constructor or by "
+        f"Tensor._make_subclass, at {place}. Call its own method as_subclass instead."
+    )
+
+
+def caused_by_a_placeholder(error: BaseException) -> CaptureError | None:
+    """The refusal for an error that PyTorch raised only because it met a placeholder."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if "python object of type Placeholder" in text:
+        return CaptureError(changed_class(_place(error)))
+    if not any(words in text for words in _NO_MEMORY):
         return None
     return CaptureError(
         "lowtide cannot capture a function that reads a tensor's memory without dispatching an "

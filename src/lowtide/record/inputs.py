@@ -76,6 +76,12 @@ class Inputs:
                 f"an op on a {'nested' if tensor.is_nested else kind} tensor",
                 "Only gradients may be sparse.",
             )
+        if type(tensor) is Tensor and not (tensor.data_ptr() or tensor.is_meta) and tensor.numel():
+            raise refusal(
+                "a tensor without memory: its storage was freed, or it was made from an "
+                "activation's address, as by to_dlpack",
+                "Pass the activation itself to torch.from_dlpack.",
+            )
         value = self.add(tensor, TensorType.of(tensor))
         storage = Storage(value, start_of(tensor), is_real=True)
         binding = Binding(storage, value)

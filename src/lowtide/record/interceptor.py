@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
 from lowtide.ir import Origin, TensorType, Value, primitives
+from lowtide.record import memory_readers
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.recorder import Recorder
@@ -32,95 +33,30 @@ class Interceptor(TorchFunctionMode):
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _TAKE_LISTS:
-            args, kwargs = self._with_lists_read(func, args, kwargs)
+        if func in memory_readers.TAKE_LISTS:
+            args, kwargs = memory_readers.with_lists_read(self._recorder, func, args, kwargs)
         handle = _HANDLERS.get(func)
         if handle is None and isinstance(func, _torch.HigherOrderOperator):
             handle = Interceptor._higher_order
-        if handle is None or (
-            args and isinstance(args[0], Tensor) and _torch.is_transformed(args[0])
-        ):
+        is_wrapped = handle and args and torch.is_tensor(args[0]) and _torch.is_transformed(args[0])
+        if handle is None or is_wrapped:
             return func(*args, **kwargs) if kwargs else func(*args)
         self._recorder.prepare_op()
         return handle(self, func, *args, **kwargs or {})
 
     # Reads
 
-    def _contents(self, tensor: Tensor) -> Tensor:
-        with _torch.no_torch_function():
-            if not isinstance(tensor, Placeholder) and (
-                _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
-            ):
-                return tensor
-            return self._recorder.at_once.contents(tensor)
-
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        real = self._contents(tensor)
+        real = self._recorder.at_once.contents(tensor)
         with _torch.plain_dispatch():
             return func(real, *args, **kwargs)
 
-    def _with_lists_read(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """PyTorch makes a tensor of a list such as `[a, b]` with all modes off."""
-
-        def read(item: Any, is_listed: bool = False) -> Any:
-            if type(item) in (list, tuple):
-                return type(item)([read(each, True) for each in item])
-            if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
-                self._recorder.prepare_op()
-                return self._contents(item)
-            return item
-
-        if func not in _INDEXING:
-            return tuple(map(read, args)), kwargs and {k: read(v) for k, v in kwargs.items()}
-        if type(args[1]) is tuple:  # Its members are the indices of the axes.
-            return (args[0], tuple(map(read, args[1])), *args[2:]), kwargs
-        return args, kwargs
-
-    def _read_integers(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """These functions read the memory of a tensor of sizes themselves."""
-
-        def read(item: Any) -> Any:
-            is_sizes = isinstance(item, Tensor) and item.dtype == torch.int64
-            if not is_sizes or _torch.is_transformed(item):
-                return item
-            real = self._contents(item)
-            with _torch.plain_dispatch():
-                return self._recorder.constant(real.clone())
-
-        return func(*args[:1], *map(read, args[1:]), **{k: read(v) for k, v in kwargs.items()})
-
-    def _recurrent(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """cuDNN's RNN has state that no op shows, so the cells run one step at a time."""
-        with _torch.cudnn_setting("enabled", False):
-            return self._read_integers(func, *args, **kwargs)
-
-    def _pack_sequences(self, func: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-        """Packing the rows' numbers tells which rows to take, without computing them."""
-        recorder, lengths = self._recorder, self._contents(lengths)
-        with _torch.plain_dispatch():
-            numbers = torch.arange(padded.shape[:2].numel(), device=padded.device)
-            packed = func(numbers.view(padded.shape[:2]), lengths, batch_first)
-            recorder.reads.note_work([lengths], 3 * numbers.nbytes)
-            rows, sizes = map(recorder.constant, packed)
-        return padded.flatten(0, 1).index_select(0, rows), sizes
-
-    def _pad_sequences(
-        self, func: Any, packed: Tensor, sizes: Tensor, batch_first: bool, fill: Any, length: int
-    ) -> Any:
-        """Padding a row of ones tells where the rows go. ATen writes the lengths by pointer."""
-        recorder, sizes = self._recorder, self._contents(sizes)
-        with _torch.plain_dispatch():
-            is_filled, lengths = func(torch.ones(len(packed)).bool(), sizes, False, 0, length)
-            rows = is_filled.flatten().nonzero()[:, 0].to(packed.device)
-            recorder.reads.note_work([sizes], 24 * is_filled.numel())
-            rows, lengths = map(recorder.constant, (rows, lengths))
-        padded = packed.new_full((is_filled.numel(), *packed.shape[1:]), fill)
-        padded = padded.index_copy_(0, rows, packed).unflatten(0, is_filled.shape)
-        return padded.transpose(0, 1) if batch_first else padded, lengths
+    def _read_in_cpp(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return memory_readers.TRANSLATIONS[func](self._recorder, func, *args, **kwargs)
 
     def _expose(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """NumPy gets a copy. A write to it is refused if the step could have noticed."""
-        real = self._contents(tensor)
+        real = self._recorder.at_once.contents(tensor)
         storage = self._recorder.binding(tensor).storage
         with _torch.plain_dispatch():
             shared = real.clone()
@@ -164,7 +100,7 @@ class Interceptor(TorchFunctionMode):
             return
         else:
             old = recorder.data(tensor) if recorder.inputs.known(tensor) else None
-            recorder.assign(tensor, real := self._contents(new))
+            recorder.assign(tensor, real := self._recorder.at_once.contents(new))
             if isinstance(new, Placeholder) and not new.binding.storage.is_real:
                 recorder.inputs.note_born(real)
                 new.binding = Binding(recorder.binding(tensor).storage, recorder.data(tensor))
@@ -263,12 +199,14 @@ class Interceptor(TorchFunctionMode):
 
     # Control flow
 
-    def _higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> None:
-        if func.name() != "triton_kernel_wrapper_mutation":
-            raise refusal(
-                f"the higher-order op {func.name()}", "Wrap it in torch.library.custom_op."
-            )
-        _torch.launch_wrapped_triton(**kwargs)
+    def _higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if func.name() == "triton_kernel_wrapper_mutation":
+            return _torch.launch_wrapped_triton(**kwargs)
+        try:
+            return func(*args, **kwargs)
+        except NotImplementedError as error:  # It has no rule for the recorder's mode.
+            advice = "Wrap it in torch.library.custom_op."
+            raise refusal(f"the higher-order op {func.name()}", advice) from error
 
     def _cond(self, func: Any, predicate: Any, then: Any, otherwise: Any, operands: Any) -> Any:
         with self:
@@ -303,17 +241,7 @@ def _refuse_retention(_: Tensor) -> None:
     )
 
 
-_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
-_TAKE_LISTS = {
-    torch.tensor,
-    torch.as_tensor,
-    torch.asarray,
-    Tensor.new_tensor,
-    Tensor.new,
-    *_INDEXING,
-}
 _NUMBERS = (Tensor.__index__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__bool__)
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _RESHAPES_IN_PLACE = (
     *(Tensor.t_, Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_),
     *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.as_strided_),
@@ -321,13 +249,9 @@ _RESHAPES_IN_PLACE = (
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     # `torch.LongTensor([a, b])` calls these with dispatch modes off.
     **dict.fromkeys(_NUMBERS, Interceptor._read),
-    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), Interceptor._read_integers),
-    **dict.fromkeys(_RECURRENT, Interceptor._recurrent),
-    _torch.flatten_rnn_weights: lambda *_, **__: None,  # Only cuDNN gains from it.
     **dict.fromkeys(_RESHAPES_IN_PLACE, Interceptor._reshape_in_place),
-    _torch.pad_packed_sequence: Interceptor._pad_sequences,
-    _torch.pack_padded_sequence: Interceptor._pack_sequences,
     Tensor.register_post_accumulate_grad_hook: Interceptor._change_outside,
+    **dict.fromkeys(memory_readers.TRANSLATIONS, Interceptor._read_in_cpp),
     Tensor.tolist: Interceptor._read,
     Tensor.__repr__: Interceptor._read,
     Tensor.__format__: Interceptor._read,

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
-from lowtide.record.origins import refusal
+from lowtide.record.failures import changed_class
+from lowtide.record.origins import current_origin, refusal
 from lowtide.record.process import is_recording
 
+_OWN_ATTRIBUTES = ("binding", "owner")
 _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
@@ -78,10 +82,7 @@ class Placeholder(Tensor):
         if func is torch.ops.aten.view.default and tuple(args[1]) == args[0].shape:
             return blank(TensorType.of(args[0]))  # How autograd is asked for a leaf's node.
         if func in _CHANGES_OF_CLASS and is_recording():
-            raise refusal(
-                "a tensor that is given another class by Tensor._make_subclass or the like",
-                "Call its own method as_subclass instead.",
-            )
+            raise CaptureError(changed_class(current_origin({})))
         raise lost_tensor(func)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -89,8 +90,14 @@ class Placeholder(Tensor):
             raise refusal(f"an activation that is made a {cls.__name__}, which has its own kernels")
         with _torch.no_torch_function():
             view = torch.ops.aten.alias.default(self)
+        own = {name: vars(view).pop(name) for name in _OWN_ATTRIBUTES}
         view.__class__ = cls if issubclass(cls, Placeholder) else _tagged(cls)
+        for name, item in own.items():
+            setattr(view, name, item)
         return view
+
+    def is_shared(self) -> bool:
+        return False  # Asking its storage would crash.
 
     def data_ptr(self) -> NoReturn:
         raise refusal(
@@ -110,8 +117,15 @@ def _tagged(real_class: Any) -> type[Placeholder]:
     members = {
         "real_class": real_class,
         "__torch_function__": inspect.getattr_static(real_class, "__torch_function__"),
+        **{name: _kept_apart() for name in _OWN_ATTRIBUTES},
     }
     return type(real_class)(real_class.__name__, (Placeholder, real_class), members)
+
+
+def _kept_apart() -> property:
+    """An attribute outside `__dict__`, which such a subclass may copy from operand to result."""
+    table: Any = WeakIdKeyDictionary()
+    return property(table.__getitem__, table.__setitem__, table.__delitem__)
 
 
 def lost_tensor(use: object) -> CaptureError:
@@ -153,8 +167,8 @@ def start_of(tensor: Tensor) -> int:
 def make_real(placeholder: Any, real: Tensor) -> None:
     """Turn `placeholder` into `real` wherever Python holds it. This uses `real` up."""
     _torch.swap_contents(placeholder, real)
-    attributes = vars(placeholder)
-    for name in ("binding", "owner"):
-        attributes.pop(name, None)
-    is_parameter = attributes.pop("_is_param", False)
+    for name in _OWN_ATTRIBUTES:
+        with suppress(AttributeError):  # A replay's placeholders have none.
+            delattr(placeholder, name)
+    is_parameter = vars(placeholder).pop("_is_param", False)
     placeholder.__class__ = torch.nn.Parameter if is_parameter else placeholder.real_class

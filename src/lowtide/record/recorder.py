@@ -30,6 +30,7 @@ from lowtide.record.tracer import Handler, Tracer
 from lowtide.record.windows import cut, paste
 
 aten = torch.ops.aten
+_RESIZE = operator("aten.resize_")
 
 
 class Recorder(Tracer):
@@ -154,7 +155,7 @@ class Recorder(Tracer):
     def bind_real(self, tensor: Tensor) -> Binding:
         if binding := self.inputs.known(tensor):
             return binding
-        if _torch.has_own_dispatch(type(tensor)):
+        if _torch.has_own_dispatch(type(tensor)) and not tensor.is_nested:
             raise refusal(f"the gradient of a {type(tensor).__name__}", "Freeze that tensor.")
         binding = self.inputs.bind(tensor)
         if tensor.requires_grad:
@@ -296,6 +297,11 @@ class Recorder(Tracer):
                 tensor.detach_()
 
     def rebind(self, tensor: Tensor, binding: Binding, start: int) -> Tensor:
+        if not isinstance(tensor, Placeholder):  # An `out=` argument that the kernel resized.
+            new = binding.value
+            self._reshape_real(_RESIZE, {"self": tensor, "size": new.type.shape})
+            self.write(tensor, self.builder.with_strides(new, tensor.stride()), True)
+            return tensor
         super().rebind(tensor, binding, start)
         if self.wanted:
             base = _torch.view_base(tensor)
@@ -340,13 +346,11 @@ class Recorder(Tracer):
         return self._reshape_real(target, given)
 
     def _resize(self, target: Operator, given: dict[str, Any]) -> Tensor:
-        tensor, shape = (
-            given["self"],
-            given["size"] if "size" in given else given["the_template"].shape,
-        )
-        if isinstance(tensor, Placeholder) or tensor.shape == tuple(shape):
+        tensor = given["self"]
+        shape = tuple(given["size"] if "size" in given else given["the_template"].shape)
+        if isinstance(tensor, Placeholder) or tensor.shape == shape:
             return super()._resize(target, given)
-        return self._reshape_real(operator("aten.resize_"), {"self": tensor, "size": shape})
+        return self._reshape_real(_RESIZE, {"self": tensor, "size": shape})
 
     def _observe(self, target: Operator, given: dict[str, Any]) -> Any:
         """A per-channel observer's kernel sizes its buffers at its first call, undeclared."""

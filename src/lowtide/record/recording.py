@@ -17,7 +17,7 @@ from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_regions
-from lowtide.record.failures import needs_memory, own_faults_named
+from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
@@ -86,7 +86,7 @@ def record(
                 return _record(function, args, kwargs, recorder)
     except BaseException as error:
         rollback.run()
-        if cause := needs_memory(error):
+        if cause := caused_by_a_placeholder(error):
             raise cause from error
         raise
 

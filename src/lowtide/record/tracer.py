@@ -161,6 +161,8 @@ class Tracer(_torch.DispatchMode):
     def handler(self, func: Any) -> Handler:
         if operator(func).collective:
             return _refuse_collective
+        if operator(func).name.startswith(("aten.quantize_per_", "aten._make_per_")):
+            return _refuse_quantized
         if func.overloadpacket in (aten.resize_, aten.resize_as_):
             return self._resize
         if func is aten._efficientzerotensor.default:  # Its result could not be written over.
@@ -327,10 +329,8 @@ class Tracer(_torch.DispatchMode):
         value = cut(self.builder, self.operand(tensor), wanted, 0)
         return self.rebind(tensor, Binding(self.binding(tensor).storage, value), start_of(tensor))
 
-    def rebind(self, tensor: Tensor, binding: Binding, start: int) -> Tensor:
+    def rebind(self, tensor: Any, binding: Binding, start: int) -> Tensor:
         """Give `tensor` other contents and sizes."""
-        if not isinstance(tensor, Placeholder):
-            raise refusal("an out= argument from outside the step that has another shape")
         new = binding.value.type
         _torch.set_wrapper_geometry(tensor, new.shape, new.strides, start // tensor.itemsize)
         tensor.binding = binding
@@ -342,3 +342,8 @@ def _refuse_collective(target: Operator, given: dict[str, Any]) -> NoReturn:
         f"the collective {target.name}",
         "Each rank plans alone, and might repeat or drop it. Call it before or after the step.",
     )
+
+
+def _refuse_quantized(target: Operator, given: dict[str, Any]) -> NoReturn:
+    """Its meta kernel promises floats."""
+    raise refusal(f"{target.name}, which gives a quantized tensor", "Use fake quantization.")

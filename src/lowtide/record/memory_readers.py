@@ -1,0 +1,104 @@
+"""PyTorch's functions whose C++ reads a tensor's memory itself, in forms that can be recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.record.recorder import Recorder
+
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+TAKE_LISTS = {
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    Tensor.new_tensor,
+    Tensor.new,
+    *_INDEXING,
+}
+
+
+def with_lists_read(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """PyTorch makes a tensor of a list such as `[a, b]` with all modes off."""
+
+    def read(item: Any, is_listed: bool = False) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)([read(each, True) for each in item])
+        if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
+            recorder.prepare_op()
+            return recorder.at_once.contents(item)
+        return item
+
+    if func not in _INDEXING:
+        return tuple(map(read, args)), kwargs and {k: read(v) for k, v in kwargs.items()}
+    if type(args[1]) is tuple:  # Its members are the indices of the axes.
+        return (args[0], tuple(map(read, args[1])), *args[2:]), kwargs
+    return args, kwargs
+
+
+def _read_integers(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """These functions read the memory of a tensor of sizes themselves."""
+
+    def read(item: Any) -> Any:
+        is_sizes = isinstance(item, Tensor) and item.dtype == torch.int64
+        if not is_sizes or _torch.is_transformed(item):
+            return item
+        real = recorder.at_once.contents(item)
+        with _torch.plain_dispatch():
+            return recorder.constant(real.clone())
+
+    return func(*args[:1], *map(read, args[1:]), **{k: read(v) for k, v in kwargs.items()})
+
+
+def _recurrent(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN's RNN has state that no op shows, so the cells run one step at a time."""
+    with _torch.cudnn_setting("enabled", False):
+        return _read_integers(recorder, func, *args, **kwargs)
+
+
+def _pack_sequences(
+    recorder: Recorder, func: Any, padded: Tensor, lengths: Tensor, batch_first: bool
+) -> Any:
+    """Packing the rows' numbers tells which rows to take, without computing them."""
+    lengths = recorder.at_once.contents(lengths)
+    with _torch.plain_dispatch():
+        numbers = torch.arange(padded.shape[:2].numel(), device=padded.device)
+        packed = func(numbers.view(padded.shape[:2]), lengths, batch_first)
+        recorder.reads.note_work([lengths], 3 * numbers.nbytes)
+        rows, sizes = map(recorder.constant, packed)
+    return padded.flatten(0, 1).index_select(0, rows), sizes
+
+
+def _pad_sequences(
+    recorder: Recorder,
+    func: Any,
+    packed: Tensor,
+    sizes: Tensor,
+    batch_first: bool,
+    fill: Any,
+    length: int,
+) -> Any:
+    """Padding a row of ones tells where the rows go. ATen writes the lengths by pointer."""
+    sizes = recorder.at_once.contents(sizes)
+    with _torch.plain_dispatch():
+        is_filled, lengths = func(torch.ones(len(packed)).bool(), sizes, False, 0, length)
+        rows = is_filled.flatten().nonzero()[:, 0].to(packed.device)
+        recorder.reads.note_work([sizes], 24 * is_filled.numel())
+        rows, lengths = map(recorder.constant, (rows, lengths))
+    padded = packed.new_full((is_filled.numel(), *packed.shape[1:]), fill)
+    padded = padded.index_copy_(0, rows, packed).unflatten(0, is_filled.shape)
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _read_integers),
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
+    _torch.flatten_rnn_weights: lambda *_, **__: None,  # Only cuDNN gains from it.
+    _torch.pack_padded_sequence: _pack_sequences,
+    _torch.pad_packed_sequence: _pad_sequences,
+}
+"""Each takes the recorder, the function and its arguments."""
