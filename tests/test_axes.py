@@ -160,5 +160,7 @@ def test_every_fact_has_a_sample():
         unpack_bits.name,
         "lowtide.graft",
         "aten._fused_rms_norm",
+        "aten.cudnn_batch_norm",
+        "aten.miopen_batch_norm",
         *(f"aten._scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
     }

@@ -34,6 +34,24 @@ def test_a_write_that_bumps_no_version_is_refused(write):
         loss.backward()
 
 
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_write_to_a_detached_output_that_the_backward_reads(is_silent):
+    def forward(x):
+        h = model(x).exp()
+        return h.square().sum(), h.detach()
+
+    model, x = mlp(), features()
+    expected = torch.autograd.grad(forward(x)[0], model.parameters())
+    loss, h = lowtide.compile(forward, "1GiB")(x)
+    if is_silent:
+        h.data.zero_()
+        with pytest.raises(lowtide.LowtideError, match="an output was modified in place"):
+            loss.backward()
+    else:
+        h.zero_()
+        assert_close(torch.autograd.grad(loss, model.parameters()), expected)
+
+
 def test_a_write_to_what_the_backward_does_not_read_is_harmless():
     teacher, student, x = mlp().requires_grad_(False), mlp(), features()
     expected = torch.autograd.grad(energy(student(x) - teacher(x)), student.parameters())

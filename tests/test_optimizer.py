@@ -47,7 +47,7 @@ class Shared(nn.Module):
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
 def test_the_weights_are_those_of_stepping_afterwards(monkeypatch, make):
-    monkeypatch.setattr(prompt, "_PART_BYTES", 400)
+    monkeypatch.setattr(prompt, "piece_bytes", lambda device: 400)
 
     def trained(inside):
         torch.manual_seed(0)

@@ -31,6 +31,8 @@ LISTS = {
     "an index": lambda m, h: h + h[:, [h[0].argmax(), 3]].sum(),
     "sizes": lambda m, h: torch.cat(h.tensor_split(torch.arange(1, 3) + (h.sum() > 0))[::-1]),
     "a buffer that has changed": counted,
+    "apply_": lambda m, h: h * h.detach().clone().apply_(abs),
+    "map_": lambda m, h: h * h.detach().neg().map_(h.detach(), max),
 }
 
 

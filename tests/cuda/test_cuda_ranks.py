@@ -36,7 +36,8 @@ def trained(kind, folder, precision):
         disable_tqdm=True,
         **{precision: True},
     )
-    args._n_gpu = 1
+    args._n_gpu, args._setup_devices = 1, args.distributed_state.device  # As on a later rank.
+    torch.cuda.set_device(args.device)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (8, 12))]
     kind(model, args, train_dataset=rows).train()
     assert str(model.device) == os.environ["ACCELERATE_TORCH_DEVICE"]

@@ -68,9 +68,8 @@ class DeferredBackward:
         self._outputs: list[Tensor] = []
 
         def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
-            self._outputs = [
-                bases[self._job.forward.outputs[i]] for i in self._compiled.late_outputs
-            ]
+            late = [bases[self._job.forward.outputs[i]] for i in self._compiled.late_outputs]
+            self._outputs = [tensor.detach() for tensor in late]  # `make_real` uses the bases up.
             if not self._candidates:
                 return {}
             outputs = [bases[value] for value in self._candidates]

@@ -94,7 +94,21 @@ def _pad_sequences(
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
+def _each_element(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any) -> Tensor:
+    """`apply_` and its kin call Python for each element, so they run on a copy, now."""
+    real, *others = [
+        recorder.at_once.contents(item) if isinstance(item, Tensor) else item
+        for item in (tensor, *args)
+    ]
+    with _torch.plain_dispatch():
+        result = func(real.clone().requires_grad_(tensor.requires_grad), *others)
+        recorder.reads.note_work([real], result.nbytes)
+        result = recorder.constant(result)
+    return tensor.copy_(result)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _each_element),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _read_integers),
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
     _torch.flatten_rnn_weights: lambda *_, **__: None,  # Only cuDNN gains from it.
