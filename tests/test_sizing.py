@@ -36,7 +36,8 @@ def plan(capsys):
     return run
 
 
-def test_the_forecast_holds_for_the_real_model(plan, folder):
+def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
+    monkeypatch.setattr("lowtide.driver.compiler._FORECAST_OPS", 5000)  # For the largest batch.
     status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
     model = hf.LlamaForCausalLM(CONFIG)
     weights = sum(p.nbytes for p in model.parameters())

@@ -26,8 +26,9 @@ _WORTH_SPLITTING = 0.03
 """More pieces must save this share of the time."""
 _WORTH_LOWERING = 0.05
 """For "min", more pieces must save this share of the peak."""
-_NOT_WORTH_LOWERING, _NOT_WORTH_LOWERING_ON_A_GPU = 512 << 10, 2 << 20
-"""CUDA's allocator reserves no less."""
+_NOT_WORTH_LOWERING = 512 << 10
+_LEAST_SAVING_ON_A_GPU = 2 << 20
+"""CUDA's allocator reserves no less at a time."""
 _MOST_FORWARD_OPS = 12_000
 """Slices are unrolled, and compiling takes time for each op."""
 _SMALLEST_TILE = 4 << 10
@@ -232,7 +233,8 @@ class Variants:
         peak = self.lowest_peak
         best, tried = WHOLE, list[Split]()
         is_cpu = self.get(WHOLE).storage.device.type == "cpu"
-        if peak(WHOLE) < (_NOT_WORTH_LOWERING if is_cpu else _NOT_WORTH_LOWERING_ON_A_GPU):
+        least_saving = 0 if is_cpu else _LEAST_SAVING_ON_A_GPU
+        if peak(WHOLE) < max(_NOT_WORTH_LOWERING, least_saving):
             return WHOLE
         for slices in self._slicings(4):
             earlier, previous = best, math.inf
@@ -247,8 +249,9 @@ class Variants:
         if best.slices == 1 and 2 in self._slicings(2):  # More slices may just have been too slow.
             for split in islice(self._tilings(2, best.tile_bytes or self._largest, 4, tried), 1):
                 best = split if peak(split) < (1 - _WORTH_LOWERING) * peak(best) else best
-        # With a limit on the tries, `ranked` may have used them all up.
-        return min([best, *self._outlooks], key=peak) if self._ops_left < math.inf else best
+        if self._ops_left < math.inf:  # `ranked` may have used up all the tries.
+            best = min([best, *self._outlooks], key=peak)
+        return WHOLE if peak(WHOLE) - peak(best) < least_saving else best
 
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""
