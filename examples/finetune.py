@@ -22,7 +22,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--memory", default="500MiB")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=256)
     return parser.parse_args()

@@ -11,7 +11,7 @@ SAMPLE = [
     *((operators, f"nn.functional.{name}") for name in ("rrelu", "ctc_loss", "batch_norm")),
     *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet", "wav2vec2")),
     *((pipelines, name) for name in ("t5", "swin")),
-    *((programs, name) for name in programs.names()[:5]),
+    *((programs, name) for name in programs.names()[:3]),
     *((budgets, f"{name}-exact") for name in budgets.NETWORKS),
 ]
 

@@ -52,15 +52,15 @@ class BlasWorkspaces:
         if key in self._known:
             return
         self._known.add(key)
-        before = torch.accelerator.memory_allocated(device)
         with _torch.plain_dispatch():
+            # Autograd's thread frees tensors a moment late, so it gets none that were made for it.
+            leaf = torch.ones((), device=device, requires_grad=True)
+            before = torch.accelerator.memory_allocated(device)
             _multiply(device)
             if on_autograd_s_thread:
                 with torch.enable_grad():
-                    leaf = torch.ones((), device=device, requires_grad=True)
                     leaf.register_hook(lambda _: _multiply(device))
-                    torch.autograd.grad(leaf * 2, leaf)
-                del leaf
+                    torch.autograd.grad(leaf.view(()), leaf, leaf.detach())
             unprofiled(lambda: _multiply(device), device)
         self.nbytes += max(torch.accelerator.memory_allocated(device) - before, 0)
 
