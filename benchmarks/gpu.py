@@ -49,6 +49,8 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="small enough for the mock")
     args = parser.parse_args()
     workload, (name, _, share) = llama(args.tiny), args.runner.partition(":")
+    if not torch.version.cuda and name == "compile":  # Inductor asks for CUDA's driver.
+        torch.compiler.set_stance(force_backend="aot_eager")
     eager, budget = peers.eager(workload), None
     eager()
     if name == "lowtide":

@@ -65,6 +65,13 @@ def test_a_workspace_that_exists_costs_nothing_and_is_no_kernel_s_own(new_stream
     assert max(cost.workspace for cost in store.load(store.path_for(x.device)).values()) < MIB
 
 
+def test_nothing_but_a_workspace_is_taken_for_one():
+    """Or the `minimum_bytes` of one try would be too low for the next."""
+    model, x = nn.Linear(16, 16).cuda(), features().cuda()
+    peaks = [lowtide.compile(model, "1MiB" if i else "1GiB").prepare(x).peak_bytes for i in range(9)]
+    assert len(set(peaks[1:])) == 1
+
+
 def test_a_share_is_of_what_a_plan_can_save(new_stream):
     model, x = mlp(8).cuda(), features(2048).cuda()
     cold, warm = (lowtide.train_step(model, "50%", loss=energy).prepare(x) for _ in range(2))
