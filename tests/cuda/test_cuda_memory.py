@@ -68,7 +68,9 @@ def test_a_workspace_that_exists_costs_nothing_and_is_no_kernel_s_own(new_stream
 def test_nothing_but_a_workspace_is_taken_for_one():
     """Or the `minimum_bytes` of one try would be too low for the next."""
     model, x = nn.Linear(16, 16).cuda(), features().cuda()
-    peaks = [lowtide.compile(model, "1MiB" if i else "1GiB").prepare(x).peak_bytes for i in range(9)]
+    peaks = [
+        lowtide.compile(model, "1MiB" if i else "1GiB").prepare(x).peak_bytes for i in range(9)
+    ]
     assert len(set(peaks[1:])) == 1
 
 
