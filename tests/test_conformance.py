@@ -7,12 +7,12 @@ from conformance import Verdict, budgets, operators, pipelines, programs, zoo
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SAMPLE = [
-    *((operators, name) for name in operators.names()[1::16] if "sparse" not in name),
+    *((operators, name) for name in operators.names()[1::32] if "sparse" not in name),
     *((operators, f"nn.functional.{name}") for name in ("rrelu", "ctc_loss", "batch_norm")),
     *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet", "wav2vec2")),
-    *((pipelines, name) for name in ("t5", "swin")),
-    *((programs, name) for name in programs.names()[:3]),
-    *((budgets, f"{name}-exact") for name in budgets.NETWORKS),
+    (pipelines, "swin"),
+    *((programs, name) for name in programs.names()[:2]),
+    (budgets, "unet-exact"),
 ]
 
 

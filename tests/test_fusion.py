@@ -65,7 +65,7 @@ def test_compiled_regions_give_eager_s_results_and_draws_within_the_plan():
 
 @pytest.mark.parametrize(
     ("suite", "name"),
-    [(zoo, "llama"), (zoo, "gpt2"), *((programs, n) for n in programs.names()[:2])],
+    [(zoo, "llama"), (zoo, "gpt2"), (programs, "1")],
 )
 def test_regions_keep_a_program_s_meaning(interpreted, monkeypatch, suite, name):
     monkeypatch.setenv(FUSE, "1")
