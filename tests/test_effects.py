@@ -12,6 +12,7 @@ from torch import nn
 
 import lowtide
 from benchmarks.meter import peak_bytes
+from conformance.programs import RandomModel
 from conformance.ranks import on_ranks
 from lowtide.driver.reader import Reader
 from lowtide.ir import operator
@@ -124,6 +125,21 @@ def test_reads_stay_within_the_budget():
     model, x = Gated(8), features(1024, 64)
     step = lowtide.train_step(model, "30%")
     assert peak_bytes(lambda: step(x)) <= step.plan.budget_bytes
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_values_kept_for_later_reads_never_cause_a_refusal(static):
+    model, (x, y) = RandomModel(1), torch.randn(2, 96, 32, dtype=torch.float64)
+    lowest = lowtide.train_step(model, "min", static=static).prepare(x, y).peak_bytes
+    fits = []
+    for budget in range(int(0.85 * lowest), int(1.15 * lowest), lowest // 40):
+        try:
+            lowtide.train_step(model, budget, static=static, exact=True).prepare(x, y)
+        except lowtide.BudgetError:
+            fits.append(False)
+        else:
+            fits.append(True)
+    assert fits[-1] and fits == sorted(fits)
 
 
 def test_reads_are_linear_in_depth(monkeypatch):

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import lowtide
-from conformance import Verdict, zoo
+from conformance import Verdict, programs, zoo
 from lowtide.fuse import channels_last
 
 
@@ -195,7 +195,7 @@ def test_a_step_waits_for_the_device_no_more_often_than_eager(mock):
 
 @pytest.mark.parametrize(
     ("suite", "name"),
-    [(zoo, "bert"), (zoo, "swin"), (zoo, "resnet")],
+    [(zoo, "bert"), (zoo, "swin"), (zoo, "resnet"), (programs, "1")],
     ids=lambda x: getattr(x, "__name__", x),
 )
 @pytest.mark.filterwarnings("ignore")

@@ -27,7 +27,7 @@ from lowtide.record.inputs import Inputs
 _FAR = 2**40
 _TWISTER = slice(3, 3 + 624)
 """The Mersenne twister's words, among the 64-bit words of a CPU generator's state."""
-_STATE_BYTES = torch.Generator().get_state().nbytes
+DRAW_SCRATCH = 2 * torch.Generator().get_state().nbytes
 _token_numbers = itertools.count(1)
 
 
@@ -168,7 +168,7 @@ class Draws:
     @property
     def scratch(self) -> int:
         """The bytes that following a generator takes for a moment."""
-        return 2 * _STATE_BYTES * self._has_read_states
+        return DRAW_SCRATCH * self._has_read_states
 
     def starts(self) -> dict[Value, torch.Generator]:
         """The inputs that are a generator's state from before the step."""

@@ -37,11 +37,13 @@ class Reads:
         inputs: Inputs,
         evaluate: Evaluator,
         in_use: Callable[[], list[Value]],
+        scratch: int,
     ) -> None:
+        """The recording may take `scratch` bytes at any time, on top of the kept values."""
         self._builder = builder
         self._inputs = inputs
         self._evaluate = evaluate
-        self._in_use = in_use
+        self._in_use, self._scratch = in_use, scratch
         self._position: dict[Value, int] = {}
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
@@ -124,7 +126,7 @@ class Reads:
         program = Program(tuple(state), ops, (*wanted, *extra), state=state)
         with _torch.plain_dispatch():
             held = self._inputs.born_bytes + kept
-            return self._evaluate(program, held, spare if extra or kept else None)
+            return self._evaluate(program, held, spare + self._scratch if extra or kept else None)
 
     def _kept_bytes(self) -> int:
         return self._own_bytes(list(self._kept.values()))

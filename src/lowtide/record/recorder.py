@@ -17,7 +17,7 @@ from lowtide.ir.operators import Arguments
 from lowtide.ir.program import NEVER_AGAIN
 from lowtide.marks import Region, current_region
 from lowtide.record.at_once import AtOnce
-from lowtide.record.draws import Draws
+from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
@@ -49,7 +49,8 @@ class Recorder(Tracer):
         self.inputs = Inputs(self.builder)
         self.draws = Draws(self.inputs)
         self.gradients = Gradients(self, lambda t: self.inputs.add(t, TensorType.of(t)))
-        self.reads = Reads(self.builder, self.inputs, evaluate, self._values_in_use)
+        scratch = DRAW_SCRATCH + HASHED_BYTES * for_replay
+        self.reads = Reads(self.builder, self.inputs, evaluate, self._values_in_use, scratch)
         self.callbacks: list[Callable[..., Sequence[Tensor | None]]] = []
         """What the host runs for request number i."""
         self.gained_history: dict[int, Tensor] = {}
