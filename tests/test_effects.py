@@ -97,6 +97,34 @@ def test_in_the_forward(name):
     assert_like_eager(build, observe=lambda model: model.generator.get_state())
 
 
+def _write_the_base(x, y):
+    x.mul_(3)
+
+
+def _write_a_view(x, y):
+    x[1:5].add_(y[1:5])
+
+
+def _write_through_a_detached_alias(x, y):
+    x.detach()[2:].mul_(2)
+
+
+@pytest.mark.parametrize("write", [_write_the_base, _write_a_view, _write_through_a_detached_alias])
+@pytest.mark.parametrize("starts_constant", [False, True])
+@pytest.mark.parametrize(
+    "alias",
+    [lambda x: x.detach()[:8], lambda x: x.data.t()[0], lambda x: x[3:].detach(), torch.detach],
+)
+def test_a_detached_alias_stays_detached_after_a_write(alias, starts_constant, write):
+    def middle(model, h):
+        x = torch.ones_like(h) if starts_constant else h * 2
+        detached = alias(x)
+        write(x, h)
+        return h * detached.square().mean() + x
+
+    assert_like_eager(lambda: Sandwich(middle), steps=1, memory="auto")
+
+
 def test_writes_to_arguments_that_overlap():
     class Model(Sandwich):
         def forward(self, left, right):

@@ -84,9 +84,7 @@ def reached_from(
 
     active = set(filter(is_open, sources))
     for op in ops:
-        slots = op.operator.gradient_slots
-        operands = op.operands if slots is None else values_in(op.args[slot] for slot in slots)
-        if not active.isdisjoint(operands):
+        if not active.isdisjoint(op.gradient_operands):
             active.update(filter(is_open, op.defined))
     return active
 

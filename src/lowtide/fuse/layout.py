@@ -49,7 +49,7 @@ def channels_last(forward: Program, wrt: Collection[Value]) -> Program:
         args = {slot: substitute(arg, turned) for slot, arg in op.args.items()}
         results = []
         for old, new in zip(op.defined, builder.append(op.operator, args).defined):
-            new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+            new.stop_gradient = old.stop_gradient
             results.append(back := _laid_out(builder, new, old.type.strides))
             if back is not new:
                 turned[back] = new
@@ -78,5 +78,5 @@ def _laid_out(builder: Builder, value: Value, strides: tuple[int, ...]) -> Value
     if value.type.strides == strides:
         return value
     copy = builder.call(primitives.relayout, value, strides)
-    copy.stop_gradient, copy.differentiable = value.stop_gradient, value.differentiable
+    copy.stop_gradient = value.stop_gradient
     return copy

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,16 @@ class Builder:
 
     def append(self, target: Operator, args: Arguments) -> Op:
         inferred = infer(target, args, signature(target, args))
-        op = Op(target, args, new_values(inferred.types), self.origin, inferred.signature)
+        return self.define(target, args, new_values(inferred.types), inferred.signature)
+
+    def define(
+        self, target: Operator, args: Arguments, results: Any, known_signature: Hashable = None
+    ) -> Op:
+        """Append an op whose results the caller has made, and derive which are differentiable."""
+        op = Op(target, args, results, self.origin, known_signature)
+        if any(value.differentiable for value in op.gradient_operands):
+            for value in op.defined:
+                value.differentiable = value.type.is_inexact
         self.ops.append(op)
         return op
 
@@ -76,7 +85,7 @@ class Builder:
 
         for op in program.ops:
             args = {slot: map_values(renamed.__getitem__, arg) for slot, arg in op.args.items()}
-            results = map_values(fresh, op.results)
-            origin = op.origin if op.origin.file else self.origin
-            self.ops.append(Op(op.operator, args, results, origin, op.signature))
+            new = self.define(op.operator, args, map_values(fresh, op.results), op.signature)
+            if op.origin.file:
+                new.origin = op.origin
         return substitute(program.outputs, renamed)

@@ -18,17 +18,25 @@ from lowtide.ir.types import TensorType
 class Value:
     """A tensor that is defined once.
 
-    `stop_gradient` is a mark that users set. `differentiable` is derived from the marks, and
-    `grad` refreshes it.
+    Setting `stop_gradient` keeps gradients out of it. `differentiable` says whether a gradient
+    can flow from it to an input: a builder derives it for each new op, and `grad` refreshes it.
     """
 
-    __slots__ = ("differentiable", "name", "stop_gradient", "type")
+    __slots__ = ("_has_source", "name", "stop_gradient", "type")
 
     def __init__(self, type: TensorType, name: str = "", stop_gradient: bool = False) -> None:
         self.type = type
         self.name = name
         self.stop_gradient = stop_gradient
-        self.differentiable = False
+        self._has_source = False
+
+    @property
+    def differentiable(self) -> bool:
+        return self._has_source and not self.stop_gradient
+
+    @differentiable.setter
+    def differentiable(self, has_source: bool) -> None:
+        self._has_source = has_source
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
@@ -131,6 +139,12 @@ class Op:
         if not unread:
             return self.operands
         return values_in(arg for slot, arg in self.args.items() if slot not in unread)
+
+    @property
+    def gradient_operands(self) -> list[Value]:
+        """The operands that a gradient of the results can reach."""
+        slots = self.operator.gradient_slots
+        return self.operands if slots is None else values_in(self.args[slot] for slot in slots)
 
     def arg(self, slot: str) -> Any:
         return self.args[slot] if slot in self.args else self.operator.defaults[slot]

@@ -168,7 +168,6 @@ class Forward:
                 part = pieces[value]
                 if axis.reductions[value] == SUM and value.type.is_inexact:
                     part = builder.call("aten.mul.Tensor", part, samples / size)
-                    part.differentiable = value.differentiable
                 scaled[value] = builder.with_strides(part, value.type.strides)
 
         def join(value: Value) -> Join:
@@ -205,7 +204,6 @@ def _rows_of(builder: Builder, value: Value, cut: Cut, rows: Value) -> Value:
     if rows.type.device != value.type.device:
         rows = builder.call("aten._to_copy", rows, device=value.type.device)
     picked = builder.call("aten.index_select", whole, dim + 1, rows)
-    picked.differentiable = value.differentiable
     return reshape(builder, picked, cut.piece(shape, rows.type.numel))
 
 

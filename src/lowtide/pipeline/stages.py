@@ -11,7 +11,7 @@ import numpy as np
 
 from lowtide.autodiff.reverse import reached_from
 from lowtide.cost.estimate import multiplications
-from lowtide.ir import Op, Value, defined_at, operator, values_in
+from lowtide.ir import Op, Value, defined_at, operator
 from lowtide.pipeline.bodies import Body
 
 _CHEAP_MULTIPLICATIONS = 16
@@ -162,9 +162,7 @@ class Backbone:
         reached = self.active.intersection(targets)
         for op in reversed(ops):
             if not reached.isdisjoint(op.defined):
-                slots = op.operator.gradient_slots
-                operands = op.operands if slots is None else values_in(op.args[s] for s in slots)
-                reached.update(self.active.intersection(operands))
+                reached.update(self.active.intersection(op.gradient_operands))
         return reached
 
 

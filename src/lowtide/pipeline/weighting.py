@@ -107,7 +107,6 @@ def without_zero_divisors(program: Program, divisions: set[Op]) -> Program:
             "aten.masked_fill.Scalar", divisor, builder.call("aten.eq.Scalar", divisor, 0), 1
         )
         (new,) = builder.append(_DIVISION, {**op.args, "other": safe}).defined
-        new.differentiable = old.differentiable
         return [keeping_stop(builder, old, new)]
 
     return rewrite(program, guard)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, Operator, kernels, operator, values_in
+from lowtide.ir import Operator, kernels, operator, values_in
 from lowtide.ir.infer import NeedsData, new_values, types_of
 from lowtide.ir.operators import Arguments
 from lowtide.record.fingerprints import FINGERPRINT_BYTES, Fingerprints
@@ -100,10 +100,9 @@ class AtOnce:
             self._note(Read(target, args, is_constant), results)
         if is_constant:
             return self._as_constants(results)
-        op = Op(target, args, new_values(types), recorder.builder.origin)
+        op = recorder.builder.define(target, args, new_values(types))
         for value in op.defined:
             value.stop_gradient = not recorder.is_tracking
-        recorder.builder.ops.append(op)
         viewed = [real[args[target.view_of]]] if target.view_of else []
         offsets = [start_of(tensor) - start_of(base) for base in viewed for tensor in tensors]
         return recorder.deliver(target, given, op.results, offsets)

@@ -82,7 +82,7 @@ class Gradients:
         carrier = self.carrier(tensor)
         if carrier is data:
             return data
-        return self._passing(self._tracer.builder.call(primitives.graft, data, carrier))
+        return self._tracer.builder.call(primitives.graft, data, carrier)
 
     def carrier(self, tensor: Tensor) -> Value:
         binding = self._tracer.binding(tensor)
@@ -102,7 +102,7 @@ class Gradients:
     def _view_carrier(self, view: Tensor, base: Tensor) -> Value:
         builder, whole = self._tracer.builder, self.operand(base, self._tracer.data(base))
         part = cut(builder, whole, TensorType.of(view), start_of(view) - start_of(base))
-        return self._passing(builder.call("aten.alias", part))
+        return builder.call("aten.alias", part)
 
     def _leaf(self, tensor: Tensor) -> Value:
         binding = self._tracer.binding(tensor)

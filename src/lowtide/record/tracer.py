@@ -204,12 +204,11 @@ class Tracer(_torch.DispatchMode):
             same = infer(pure, args, signature(pure, args))
             if same.types == inferred.types:
                 target, inferred = pure, same
-        op = Op(target, args, new_values(inferred.types), self.builder.origin, inferred.signature)
-        if not op.operands and "dtype" in target.slots and args.get("dtype") is None:
+        results = new_values(inferred.types)
+        if "dtype" in target.slots and args.get("dtype") is None and not values_in(args.values()):
             # The default dtype may be another one when the op runs.
-            return self.append(target, {**args, "dtype": op.defined[0].type.dtype})
-        self.builder.ops.append(op)
-        return op, inferred
+            return self.append(target, {**args, "dtype": values_in(results)[0].type.dtype})
+        return self.builder.define(target, args, results, inferred.signature), inferred
 
     def emit_untyped(
         self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
@@ -218,8 +217,7 @@ class Tracer(_torch.DispatchMode):
         if not isinstance(reason, NoMetaKernel):
             raise CaptureError(f"the shape that {target.name} gives depends on a tensor's values")
         inferred = infer_from_zeros(target, args, signature(target, args))
-        op = Op(target, args, new_values(inferred.types), self.builder.origin)
-        self.builder.ops.append(op)
+        op = self.builder.define(target, args, new_values(inferred.types))
         return self.deliver(target, given, op.results, inferred.offsets)
 
     def deliver(

@@ -133,7 +133,6 @@ class _Narrower:
         apart = (*shape[:dim], outer, units, shape[dim] // outer // units, *shape[dim + 1 :])
         whole = reshape(builder, value, apart)
         piece = builder.call(_SLICE, whole, dim + 1, part.first, part.first + part.units)
-        piece.differentiable = value.differentiable
         return reshape(builder, piece, part.cut.piece(shape, part.units))
 
     def _without_gaps(self, op: Op) -> Sequence[Value]:
@@ -143,7 +142,7 @@ class _Narrower:
 
     def _define(self, op: Op, results: Sequence[Value]) -> None:
         for old, new in zip(op.defined, results):
-            new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+            new.stop_gradient = old.stop_gradient
             same = self._builder.with_strides(new, old.type.strides)
             self._builder.ops.append(Op(_ALIAS, {"self": same}, (old,), op.origin))
             if not old.type.is_dense and old not in self._watched:

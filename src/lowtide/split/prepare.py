@@ -31,12 +31,10 @@ def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
     divisor = label_count(builder, op)
     if loss.type.dtype.itemsize < 4:  # The kernel's own sum could overflow.
         each = builder.append(op.operator, {**op.args, "reduction": NO_REDUCTION}).defined[0]
-        each.differentiable = loss.differentiable
         summed = call("aten.sum", each, dtype=torch.float32)
     else:
         summed = builder.append(op.operator, {**op.args, "reduction": SUM}).defined[0]
     mean = builder.cast(call("aten.div.Tensor", summed, divisor), loss.type.dtype)
-    summed.differentiable = mean.differentiable = loss.differentiable
     count = builder.cast(divisor, total.type.dtype)
     return [keeping_stop(builder, loss, mean), keeping_stop(builder, total, count)]
 
@@ -92,7 +90,6 @@ def draw_masks_apart(forward: Program, least_bytes: int) -> Program:
         mask = packed(builder, mask)(builder)
         kept = builder.call("aten.mul.Tensor", source, mask)
         scaled = builder.call("aten.mul.Tensor", kept, 1 / (1 - chance))
-        kept.differentiable = scaled.differentiable = result.differentiable
         return [keeping_stop(builder, result, scaled), keeping_stop(builder, old_mask, mask), state]
 
     return rewrite(forward, apart)

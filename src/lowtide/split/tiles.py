@@ -52,7 +52,7 @@ def piece_of(
             args["N"] = cut.piece(first.type.shape, units)[0]
         results = builder.append(op.operator, args).defined
     for old, new in zip(op.defined, results):
-        new.stop_gradient, new.differentiable = old.stop_gradient, old.differentiable
+        new.stop_gradient = old.stop_gradient
     return results
 
 
@@ -120,7 +120,6 @@ class Tiler:
             axis = cut.dim + (cut.outer > 1)
             self._slices[value, cut] = builder.call("aten.split_with_sizes", apart, sizes, axis)
         builder.origin, piece = own, self._slices[value, cut][number]
-        piece.differentiable = value.differentiable
         return (
             piece
             if cut.outer == 1
@@ -140,10 +139,9 @@ class Tiler:
                 builder.origin = outer
                 self._shared[value] = builder.call(primitives.shared, value)
             value = self._shared[value]
-        builder.origin, value.differentiable = own, True
+        builder.origin = own
         for view in reversed(views):
             (value,) = builder.append(view.operator, {**view.args, "self": value}).defined
-            value.differentiable = True
         return value
 
     def _joined(self, value: Value, op: Op) -> Value:
@@ -172,6 +170,4 @@ def reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
     source = value
     if not value.type.can_view_as(shape):
         source = builder.call("aten.clone", value, memory_format=torch.contiguous_format)
-    result = builder.call("aten.view", source, shape)
-    result.differentiable = value.differentiable
-    return result
+    return builder.call("aten.view", source, shape)
