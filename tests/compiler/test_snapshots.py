@@ -1,0 +1,73 @@
+"""Pins what the search chooses when costs are estimated, so that a refactoring changes nothing.
+
+After a change that is meant to alter plans, run this file with LOWTIDE_UPDATE_SNAPSHOTS=1, and
+explain the difference in the commit.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from samples import SAMPLES
+
+import lowtide
+from lowtide.driver.budget import Budget
+from lowtide.driver.compiler import Compiler
+from lowtide.sizing.batches import recorded
+from lowtide.sizing.subjects import Subject
+
+FILE = Path(__file__).with_name("snapshots.json")
+
+
+@pytest.fixture
+def pinned(request):
+    """Compares a result with its snapshot. The size of a kernel's pieces follows the threads."""
+
+    def compare(result):
+        snapshots = json.loads(FILE.read_text())
+        if os.environ.get("LOWTIDE_UPDATE_SNAPSHOTS"):
+            snapshots[request.node.name] = result
+            FILE.write_text(json.dumps(snapshots, indent=1, sort_keys=True) + "\n")
+        assert result == snapshots[request.node.name]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield compare
+    torch.set_num_threads(threads)
+
+
+def estimated_plan(name, memory, fuse=False):
+    model, batch = SAMPLES[name]()
+    compiler = Compiler(Budget.parse(memory), fuse=fuse, estimates=True)
+    with recorded(Subject(model, lambda _: batch), 1, compiler) as (call, job):
+        plan = call.compile(job).plan
+    details = plan._details
+    counts = {"ops": len(details.graph), "runs": len(details.schedule.order)}
+    return {"split": details.split, "peak": plan.peak_bytes, **counts}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_within_a_budget(name, pinned):
+    shares = {"gpt2": "20%", "llama": "25%", "opt": "25%", "resnet": "80%"}
+    pinned(estimated_plan(name, shares.get(name, "50%")))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "long", "unet", "mlp"])
+def test_lowest(name, pinned):
+    pinned(estimated_plan(name, "min"))
+
+
+@pytest.mark.parametrize("name", ["llama", "vit"])
+def test_fused(name, pinned):
+    pinned(estimated_plan(name, "50%", fuse=True))
+
+
+@pytest.mark.parametrize(("name", "memory"), [("llama", "60%"), ("gpt2", "auto"), ("mlp", "min")])
+def test_pipeline(name, memory, pinned):
+    model, batch = SAMPLES[name]()
+    options = {"ranks": 2, "hardware": lowtide.Hardware(1.25e11, 1 / 6e-11, 1e9), "memory": memory}
+    plan = lowtide.simulate(model, batch, pipeline=lowtide.Pipeline(micro_batches=4), **options)
+    ranks = [{"split": rank.split, "peak": rank.peak_bytes} for rank in plan.ranks]
+    pinned({"schedule": plan.schedule, "ranks": ranks})
