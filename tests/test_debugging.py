@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide import progress
 from lowtide.autodiff.templates import registered_rules
+from lowtide.support import progress
 
 
 def test_verify_compares_with_eager_and_leaves_no_trace():

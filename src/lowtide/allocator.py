@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from lowtide import _torch
-from lowtide.sizes import format_size
+from lowtide.support.sizes import format_size
 
 _MIB = 1 << 20
 _LEAST_BLOCK = 512

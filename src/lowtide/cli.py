@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from lowtide import __version__
 from lowtide.errors import ArgumentError, BudgetError, LowtideError
-from lowtide.sizes import format_size, parse_size
+from lowtide.support.sizes import format_size, parse_size
 
 _MOST_BYTES = 64 << 20
 

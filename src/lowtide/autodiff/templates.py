@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, Value, kernels, operator, values_in
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
 from lowtide.record import Tracer
 from lowtide.record.placeholder import non_leaf
+from lowtide.support.caching import BoundedCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from lowtide.allocator import allocated
-from lowtide.caching import BoundedCache
 from lowtide.ir import Op
 from lowtide.ir.in_place import piece_workspace
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
+from lowtide.support.caching import BoundedCache
 
 CALL_SECONDS = 3e-6
 _STEP_SECONDS = 1e-5

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from lowtide import disk
 from lowtide.allocator import Settings
 from lowtide.cost.estimate import Cost
+from lowtide.support import disk
 
 _FORMAT = 3
 """Changes with the layout of the file, and with any kernel of lowtide's own."""

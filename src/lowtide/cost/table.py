@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from lowtide.allocator import allocated
-from lowtide.caching import BoundedCache
 from lowtide.cost import store
 from lowtide.cost.estimate import (
     CALL_SECONDS,
@@ -30,6 +29,7 @@ from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.operators import Work
 from lowtide.ir.placement import device_of
 from lowtide.metering import unprofiled
+from lowtide.support.caching import BoundedCache
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()

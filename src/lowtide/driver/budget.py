@@ -13,7 +13,7 @@ import torch
 
 from lowtide.allocator import Usage
 from lowtide.errors import ArgumentError
-from lowtide.sizes import parse_size
+from lowtide.support.sizes import parse_size
 
 _FORMS = 'bytes as an int, a size such as "1.5GiB", a share such as "50%", "min" or "auto"'
 OPTIMIZER_COPIES = 2

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
-from lowtide.caching import BoundedCache
-from lowtide.collector import collection_paused
 from lowtide.cost.libraries import BlasWorkspaces
 from lowtide.cost.store import kernel_settings
 from lowtide.driver import describe, plan
@@ -31,11 +29,13 @@ from lowtide.ir import Program, values_in
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code, StorageGraph, generate
 from lowtide.planner import Schedule
-from lowtide.progress import progress
 from lowtide.record.failures import own_faults_named
 from lowtide.record.replay import Replays
-from lowtide.sizes import format_size
 from lowtide.split import WHOLE
+from lowtide.support.caching import BoundedCache
+from lowtide.support.collector import collection_paused
+from lowtide.support.progress import progress
+from lowtide.support.sizes import format_size
 
 _log = logging.getLogger("lowtide")
 _RECORDING_SECONDS_PER_OP = 8e-5

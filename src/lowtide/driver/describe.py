@@ -13,8 +13,8 @@ from lowtide.ir import Origin
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
-from lowtide.sizes import format_size
 from lowtide.split.recipe import Piece
+from lowtide.support.sizes import format_size
 
 MOST_ROWS = 6
 

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.driver.compiler import Compiled
 from lowtide.driver.handover import PUBLISH, is_delivery
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.lower import Run
+from lowtide.support.caching import BoundedCache
 
 Callback = Callable[..., Sequence[Tensor | None]]
 

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from lowtide.caching import BoundedCache
 from lowtide.cost.estimate import likely
 from lowtide.errors import BudgetError
 from lowtide.fuse import CompilerFailure
 from lowtide.ir import Program
 from lowtide.split.recipe import storage_bytes
+from lowtide.support.caching import BoundedCache
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from lowtide.planner import Graph, Schedule
 from lowtide.planner.bound import least_extra_cost
 from lowtide.planner.schedule import Timeline, pareto
 from lowtide.planner.search import NO_SEARCH, frontier
-from lowtide.progress import progress
 from lowtide.report.page import Page
-from lowtide.sizes import format_size
+from lowtide.support.progress import progress
+from lowtide.support.sizes import format_size
 
 _MOST_ROWS_ON_A_PAGE = 12
 _MOST_POINTS = 1500

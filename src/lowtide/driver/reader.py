@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lowtide.caching import BoundedCache
 from lowtide.cost.store import kernel_settings
 from lowtide.driver.budget import Budget, room_after_failure
 from lowtide.driver.scheduler import Scheduler, costed
@@ -13,6 +12,7 @@ from lowtide.ir.placement import main_device
 from lowtide.lower import Code, Run, StorageGraph, generate
 from lowtide.passes import strip_marks
 from lowtide.planner import Schedule
+from lowtide.support.caching import BoundedCache
 
 _OPTIONAL_SHARE = 0.8
 """What reads keep for later ones must leave room for what the recording has yet to allocate."""

@@ -10,8 +10,6 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from lowtide import disk
-from lowtide.caching import BoundedCache
 from lowtide.cost import op_costs
 from lowtide.fuse import build_kernels
 from lowtide.ir import Value
@@ -19,6 +17,8 @@ from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import pareto
 from lowtide.planner.search import NO_SEARCH, QUICK, frontier
+from lowtide.support import disk
+from lowtide.support.caching import BoundedCache
 
 LOWEST_SLOWDOWN = 3.0
 """The most time that "min" may take, as a multiple of the time with nothing recomputed."""

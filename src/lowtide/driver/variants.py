@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from lowtide import disk
 from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.store import machine
 from lowtide.driver import joint
@@ -21,6 +20,7 @@ from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.split import WHOLE, Split
 from lowtide.split.recipe import batch_size, storage_bytes
+from lowtide.support import disk
 
 _WORTH_SPLITTING = 0.03
 """More pieces must save this share of the time."""

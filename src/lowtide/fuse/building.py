@@ -7,12 +7,13 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from lowtide import _torch, disk
+from lowtide import _torch
 from lowtide.cost.store import machine
 from lowtide.errors import LowtideError
 from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op
-from lowtide.progress import progress
+from lowtide.support import disk
+from lowtide.support.progress import progress
 
 _lock = threading.Lock()
 

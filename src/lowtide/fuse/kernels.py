@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.cost.store import kernel_settings
 from lowtide.fuse import members
 from lowtide.ir import Op, Operator, Program, TensorType, Value
 from lowtide.ir.program import map_values
 from lowtide.passes.bits import unpack_bits
+from lowtide.support.caching import BoundedCache
 
 _VERSION = 4
 """Changes with the spelling of any member, and with Inductor's settings."""

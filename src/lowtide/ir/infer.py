@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.ir import kernels, shortcuts
 from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.program import Value, map_values, values_in
 from lowtide.ir.types import TensorType
+from lowtide.support.caching import BoundedCache
 
 
 class NeedsData(Exception):

@@ -18,7 +18,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import TensorType
 from lowtide.ir.registry import primitive
-from lowtide.jit import jit
+from lowtide.support.jit import jit
 
 _WORDS, _SHIFT = 624, 397
 _LEFT, _NEXT, _STATE = 2, 2, 3

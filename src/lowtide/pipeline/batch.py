@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
-from lowtide.collector import collection_paused
 from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiler
 from lowtide.driver.loss import checked
@@ -29,6 +27,8 @@ from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
 from lowtide.split.tiles import shares
+from lowtide.support.caching import BoundedCache
+from lowtide.support.collector import collection_paused
 
 
 class Part(NamedTuple):

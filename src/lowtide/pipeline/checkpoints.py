@@ -27,7 +27,7 @@ from lowtide.pipeline import stores
 from lowtide.pipeline.buffers import rebuild_buffers
 from lowtide.pipeline.ownership import Ownership
 from lowtide.pipeline.weights import Absent, become
-from lowtide.progress import progress
+from lowtide.support.progress import progress
 
 VERSION = 1
 _MANIFEST = "lowtide.json"

@@ -10,7 +10,7 @@ from typing import Any
 
 from lowtide.errors import ArgumentError
 from lowtide.schedules.orders import SCHEDULES
-from lowtide.sizes import parse_size
+from lowtide.support.sizes import parse_size
 
 _MICRO_BATCHES_PER_RANK = 4
 _USUAL_CHUNKS = 2

@@ -12,7 +12,7 @@ from lowtide.driver.describe import Alive
 from lowtide.driver.plan import show_alive
 from lowtide.report.page import Page
 from lowtide.schedules.simulation import Chronicle
-from lowtide.sizes import format_size
+from lowtide.support.sizes import format_size
 
 _MOST_RANKS_SHOWN = 8
 

@@ -13,8 +13,6 @@ import torch
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
-from lowtide.caching import BoundedCache
-from lowtide.collector import collection_paused
 from lowtide.cost.store import kernel_settings
 from lowtide.driver.budget import Budget, room_after_failure
 from lowtide.driver.compiler import Compiler
@@ -34,11 +32,13 @@ from lowtide.pipeline.profile import Hardware
 from lowtide.pipeline.search import Search
 from lowtide.pipeline.share import Share
 from lowtide.pipeline.stages import Backbone
-from lowtide.progress import progress
 from lowtide.record.seen import HASHED_BYTES
 from lowtide.schedules.simulation import simulate
-from lowtide.sizes import format_size
 from lowtide.split import Split
+from lowtide.support.caching import BoundedCache
+from lowtide.support.collector import collection_paused
+from lowtide.support.progress import progress
+from lowtide.support.sizes import format_size
 
 _log = logging.getLogger("lowtide")
 _LEANER = {"fthenb": "1f1b", "eager1f1b": "1f1b", "zbh1": "1f1b", "zbv": "vhalf"}

@@ -19,7 +19,7 @@ from lowtide.pipeline.totals import gradient_bytes
 from lowtide.schedules import BACKWARD, FORWARD, Load, Timetable
 from lowtide.schedules.orders import SCHEDULES, timetable
 from lowtide.schedules.simulation import simulate
-from lowtide.sizes import format_size
+from lowtide.support.sizes import format_size
 
 _SIMULATED_JOBS = 40_000
 """For each schedule."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from lowtide.jit import jit
 from lowtide.planner.graph import Graph
+from lowtide.support.jit import jit
 
 entry_point = partial(jit, error_model="numpy", _nrt=False)
 compiled = register_jitable(error_model="numpy", _nrt=False)

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.ir import Operator, TensorType, Value
 from lowtide.record.origins import refusal
 from lowtide.record.pointers import written_arguments
+from lowtide.support.caching import BoundedCache
 
 _GRIDS = "lowtide_grids"
 _LOOK_BACK = 64

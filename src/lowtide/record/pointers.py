@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.ir import TensorType
+from lowtide.support.caching import BoundedCache
 
 _DERIVES_POINTERS = {"make_block_ptr", "advance", "multiple_of", "max_contiguous", "where", "to"}
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from lowtide import _torch
-from lowtide.collector import collection_paused
 from lowtide.ir import TensorType
 from lowtide.record.launches import launchers, recorded
 from lowtide.record.origins import refusal
+from lowtide.support.collector import collection_paused
 
 _lock = threading.Lock()
 _threads: set[int] = set()

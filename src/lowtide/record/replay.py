@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
-from lowtide.caching import BoundedCache
 from lowtide.ir import TensorType, Value, values_in
 from lowtide.record.draws import claim, set_state, state_bytes
 from lowtide.record.placeholder import Placeholder, blank, start_of
 from lowtide.record.reads import Evaluator
 from lowtide.record.recording import Recording, record
 from lowtide.record.seen import raw_bytes
+from lowtide.support.caching import BoundedCache
 
 _log = logging.getLogger("lowtide")
 _ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)

@@ -11,11 +11,11 @@ import torch
 from lowtide.driver import plan as single
 from lowtide.driver.budget import free_bytes
 from lowtide.pipeline import plan as pipelined
-from lowtide.progress import progress
 from lowtide.report.page import Page
-from lowtide.sizes import format_size
 from lowtide.sizing import subjects
 from lowtide.sizing.forecast import Forecast, forecast
+from lowtide.support.progress import progress
+from lowtide.support.sizes import format_size
 
 VERSION = 1
 _ESTIMATES = ("step_bytes", "plain_step_bytes", "slowdown", "largest_batch")

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
-from lowtide.collector import collection_paused
 from lowtide.driver.call import Call
 from lowtide.driver.compiler import Compiler
 from lowtide.driver.joint import Job
 from lowtide.driver.loss import checked, default_loss
 from lowtide.driver.variants import Variants, most_slices
 from lowtide.sizing.subjects import Subject
+from lowtide.support.collector import collection_paused
 
 _MOST_TRIALS = 4
 _AIM = 0.95

@@ -14,7 +14,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lowtide.errors import ArgumentError
-from lowtide.sizes import format_size
+from lowtide.support.sizes import format_size
 
 MOST_BYTES = 64 << 20
 MOST_DEPTH = 100

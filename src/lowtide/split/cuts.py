@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowtide.caching import BoundedCache
 from lowtide.ir import Op
 from lowtide.ir.operators import RNG
 from lowtide.split.axes import Labels, axes_of, is_reshape
+from lowtide.support.caching import BoundedCache
 
 
 class Cut(NamedTuple):

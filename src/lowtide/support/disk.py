@@ -66,7 +66,7 @@ def remembered(kind: str, identity: object, search: Callable[[], Any]) -> Any:
 
 @cache
 def _own_code() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = b"".join(path.read_bytes() for path in sources) or uuid.uuid4().bytes
     return hashlib.sha256(code).hexdigest()
 

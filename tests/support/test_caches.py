@@ -4,8 +4,8 @@ import pytest
 from oracle import Sandwich, features
 
 import lowtide
-from lowtide import disk
 from lowtide.driver import scheduler, variants
+from lowtide.support import disk
 
 
 @pytest.fixture(autouse=True)
