@@ -14,7 +14,7 @@ import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.programs import RandomModel
 from conformance.ranks import on_ranks
-from lowtide.driver.reader import Reader
+from lowtide.compiler.reader import Reader
 from lowtide.ir import operator
 
 

@@ -15,8 +15,8 @@ from benchmarks.meter import peak_bytes
 from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
 from lowtide import _torch
+from lowtide.compiler import fusing
 from lowtide.cost.estimate import estimate
-from lowtide.driver import fusing
 from lowtide.fuse import building, curves, kernels, products
 from lowtide.passes import twister
 

@@ -24,6 +24,7 @@ ORDER = [
     "split",
     "fuse",
     "lower",
+    "compiler",
     "driver",
     "pipeline",
     "training",

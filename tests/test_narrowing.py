@@ -9,8 +9,8 @@ from torch import nn
 
 import lowtide
 from conformance.ranks import on_ranks
+from lowtide.compiler import fusing
 from lowtide.cost.estimate import multiplications
-from lowtide.driver import fusing
 from lowtide.split import narrow
 
 TOKENS, WIDTH = 12, 16

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lowtide
-from lowtide.driver import scheduler
+from lowtide.compiler import scheduler
 
 
 def counter(model, h):

@@ -37,7 +37,7 @@ def plan(capsys):
 
 
 def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
-    monkeypatch.setattr("lowtide.driver.compiler._FORECAST_OPS", 5000)  # For the largest batch.
+    monkeypatch.setattr("lowtide.compiler.compiler._FORECAST_OPS", 5000)  # For the largest batch.
     status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
     model = hf.LlamaForCausalLM(CONFIG)
     weights = sum(p.nbytes for p in model.parameters())
@@ -97,8 +97,8 @@ def test_the_largest_batch_and_smaller_ones_fit(
         return plan(tmp_path, *options.split(), "--length", 256, "--batch", batch, "--json")[1]
 
     # As for a large model, a step has few slices and the tries run out.
-    monkeypatch.setattr("lowtide.driver.variants._MOST_FORWARD_OPS", 1200)
-    monkeypatch.setattr("lowtide.driver.compiler._FORECAST_OPS", 500)
+    monkeypatch.setattr("lowtide.compiler.variants._MOST_FORWARD_OPS", 1200)
+    monkeypatch.setattr("lowtide.compiler.compiler._FORECAST_OPS", 500)
     config.save_pretrained(tmp_path)
     largest = ask(1)["largest_batch"]
     assert largest >= least

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
-from lowtide.driver.variants import Variants
+from lowtide.compiler.variants import Variants
 from lowtide.split import Split
 
 VOCABULARY = 2048

@@ -21,8 +21,8 @@ from lowtide.errors import (
 
 if TYPE_CHECKING:
     from lowtide.autodiff import grad, register_rule
+    from lowtide.compiler.plan import Plan
     from lowtide.driver.drop_in import compile
-    from lowtide.driver.plan import Plan
     from lowtide.driver.programs import capture, run
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
@@ -66,7 +66,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Plan": "driver.plan",
+    "Plan": "compiler.plan",
     "Program": "ir",
     "Value": "ir",
     "capture": "driver.programs",

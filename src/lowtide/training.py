@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from lowtide.compiler.options import Options
 from lowtide.driver.loss import default_loss
-from lowtide.driver.options import Options
 from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
 from lowtide.pipeline.options import Pipeline

@@ -13,8 +13,8 @@ import torch
 from samples import SAMPLES
 
 import lowtide
-from lowtide.driver.budget import Budget
-from lowtide.driver.compiler import Compiler
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.compiler import Compiler
 from lowtide.sizing.batches import recorded
 from lowtide.sizing.subjects import Subject
 

@@ -4,7 +4,7 @@ import pytest
 from oracle import Sandwich, features
 
 import lowtide
-from lowtide.driver import scheduler, variants
+from lowtide.compiler import scheduler, variants
 from lowtide.support import disk
 
 

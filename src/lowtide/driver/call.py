@@ -14,14 +14,14 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
-from lowtide.driver.compiler import Compiled, Compiler
+from lowtide.compiler.compiler import Compiled, Compiler
+from lowtide.compiler.handover import Receiver
+from lowtide.compiler.joint import Job
+from lowtide.compiler.plan import Point
 from lowtide.driver.execution import Execution, write_back
-from lowtide.driver.handover import Receiver
 from lowtide.driver.hooks import guarded_hooks
-from lowtide.driver.joint import Job
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.outputs import Outputs
-from lowtide.driver.plan import Point
 from lowtide.ir import Program, Value, kernels
 from lowtide.ir.kernels import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES

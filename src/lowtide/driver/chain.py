@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.handover import Receiver
+from lowtide.compiler.handover import Receiver
 
 _LINK_BYTES = 8 << 20
 """Gradients that stay anyway share a link up to this size."""

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.reverse import reached_from
+from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.joint import passing_gradients_on
 from lowtide.driver import chain, inner_outputs
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution, stamp
-from lowtide.driver.joint import passing_gradients_on
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record.fingerprints import Fingerprints

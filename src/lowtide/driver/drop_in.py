@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from lowtide import _torch
+from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.options import Options
+from lowtide.compiler.plan import Plan
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiled
 from lowtide.driver.deferred import Choice, DeferredBackward
-from lowtide.driver.options import Options
-from lowtide.driver.plan import Plan
 from lowtide.errors import ArgumentError
 from lowtide.record.process import is_recording
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.compiler import Compiled
-from lowtide.driver.handover import PUBLISH, is_delivery
+from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.handover import PUBLISH, is_delivery
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.lower import Run

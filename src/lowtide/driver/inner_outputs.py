@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.joint import passing_gradients_on
+from lowtide.compiler.joint import passing_gradients_on
 from lowtide.driver.outputs import Outputs
 from lowtide.errors import LowtideError
 from lowtide.ir import Op, Value, defined_at

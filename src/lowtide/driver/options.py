@@ -1,33 +1,5 @@
-"""The arguments that `train_step` and `compile` share."""
+"""Where pickles of compiled models from earlier releases look for their options."""
 
-from __future__ import annotations
+from lowtide.compiler.options import Options
 
-from dataclasses import dataclass
-
-from lowtide.driver.budget import Budget
-from lowtide.driver.compiler import Compiler
-from lowtide.errors import ArgumentError
-
-
-@dataclass(frozen=True)
-class Options:
-    memory: int | str
-    fuse: bool | str
-    exact: bool
-    static: bool
-    find_nan: bool = False
-
-    def compiler(self, model: object) -> Compiler:
-        if not callable(model):
-            raise ArgumentError(
-                f"the model must be a module or a function, not {type(model).__name__}"
-            )
-        for name in ("exact", "static", "find_nan"):
-            if not isinstance(flag := getattr(self, name), bool):
-                raise ArgumentError(f"{name}={flag!r} must be True or False")
-        if not isinstance(self.fuse, bool) and self.fuse != "auto":
-            raise ArgumentError(f'fuse={self.fuse!r} must be "auto", True or False')
-        if self.fuse is True and self.exact:
-            raise ArgumentError("fuse=True changes rounding, which exact=True rules out")
-        fuse = not (self.exact or self.find_nan) and self.fuse  # A region would hide its ops.
-        return Compiler(Budget.parse(self.memory), self.exact, self.static, fuse, self.find_nan)
+__all__ = ["Options"]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.compiler import Compiler
 from lowtide.cost.estimate import estimate
-from lowtide.driver.budget import Budget
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiler
 from lowtide.driver.execution import write_back
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Program, TensorType, Value, kernels, values_in

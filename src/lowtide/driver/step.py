@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.joint import Job
+from lowtide.compiler.options import Options
+from lowtide.compiler.plan import Plan, Point
 from lowtide.driver import chain
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiled
 from lowtide.driver.execution import Execution
-from lowtide.driver.joint import Job
 from lowtide.driver.loss import checked, checked_scale, scalar_in
 from lowtide.driver.optimizer import PromptOptimizer
-from lowtide.driver.options import Options
-from lowtide.driver.plan import Plan, Point
 from lowtide.driver.replicas import Replicas
 from lowtide.driver.verification import Comparison, Verification
 from lowtide.errors import ArgumentError

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.options import Options
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiler
 from lowtide.driver.loss import checked
-from lowtide.driver.options import Options
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.types import CPU

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lowtide.driver.scheduler import LOWEST_SLOWDOWN, searched_frontier
-from lowtide.driver.variants import Variant, Variants
+from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, searched_frontier
+from lowtide.compiler.variants import Variant, Variants
 from lowtide.lower import StepGraph
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.choices import PAUSED, Way, requests, ways

@@ -6,10 +6,10 @@ import platform
 
 import torch
 
-from lowtide.driver.budget import free_bytes
-from lowtide.driver.compiler import Compiler
-from lowtide.driver.scheduler import costed
-from lowtide.driver.variants import Variant
+from lowtide.compiler.budget import free_bytes
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.scheduler import costed
+from lowtide.compiler.variants import Variant
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph

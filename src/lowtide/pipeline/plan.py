@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from lowtide.driver.describe import Alive
-from lowtide.driver.plan import show_alive
+from lowtide.compiler.describe import Alive
+from lowtide.compiler.plan import show_alive
 from lowtide.report.page import Page
 from lowtide.schedules.simulation import Chronicle
 from lowtide.support.sizes import format_size

@@ -13,9 +13,9 @@ import torch
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
+from lowtide.compiler.budget import Budget, room_after_failure
+from lowtide.compiler.compiler import Compiler
 from lowtide.cost.store import kernel_settings
-from lowtide.driver.budget import Budget, room_after_failure
-from lowtide.driver.compiler import Compiler
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
 from lowtide.ir import Program

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.driver.budget import OPTIMIZER_COPIES
+from lowtide.compiler.budget import OPTIMIZER_COPIES
 from lowtide.errors import ArgumentError
 from lowtide.pipeline.layout import Layout, named_firsts
 from lowtide.pipeline.options import Pipeline

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lowtide.driver import describe
+from lowtide.compiler import describe
 from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.ir import TensorType
 from lowtide.lower import Code, generate

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lowtide.driver.compiler import Compiler
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.options import Options
 from lowtide.driver.loss import default_loss
-from lowtide.driver.options import Options
 from lowtide.errors import ArgumentError
 from lowtide.ir import Program, TensorType
 from lowtide.pipeline.batch import Batch, Model

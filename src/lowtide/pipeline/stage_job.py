@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowtide.driver import joint
-from lowtide.driver.handover import Receiver, publication
+from lowtide.compiler import joint
+from lowtide.compiler.handover import Receiver, publication
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.pipeline.bodies import Body

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.compiler.options import Options
 from lowtide.driver.loss import checked_scale
 from lowtide.driver.optimizer import PromptOptimizer
-from lowtide.driver.options import Options
 from lowtide.errors import ArgumentError, PipelineError
 from lowtide.pipeline import checkpoints, weighting
 from lowtide.pipeline.batch import Batch, Model

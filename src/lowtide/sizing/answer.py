@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lowtide.driver import plan as single
-from lowtide.driver.budget import free_bytes
+from lowtide.compiler import plan as single
+from lowtide.compiler.budget import free_bytes
 from lowtide.pipeline import plan as pipelined
 from lowtide.report.page import Page
 from lowtide.sizing import subjects

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.joint import Job
+from lowtide.compiler.variants import Variants, most_slices
 from lowtide.driver.call import Call
-from lowtide.driver.compiler import Compiler
-from lowtide.driver.joint import Job
 from lowtide.driver.loss import checked, default_loss
-from lowtide.driver.variants import Variants, most_slices
 from lowtide.sizing.subjects import Subject
 from lowtide.support.collector import collection_paused
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lowtide.driver.budget import Budget
-from lowtide.driver.compiler import Compiler
-from lowtide.driver.plan import Plan
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.plan import Plan
 from lowtide.errors import BudgetError
 from lowtide.ir.types import CPU
 from lowtide.pipeline.options import Pipeline

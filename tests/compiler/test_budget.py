@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
+from lowtide.compiler import budget, planning
+from lowtide.compiler.budget import Budget
 from lowtide.cost import table
-from lowtide.driver import budget, planning
-from lowtide.driver.budget import Budget
 
 
 def stack():

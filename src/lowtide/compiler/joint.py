@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lowtide.autodiff import backpropagate
-from lowtide.driver.handover import PUBLISH, Receiver, publication, with_handovers
+from lowtide.compiler.handover import PUBLISH, Receiver, publication, with_handovers
 from lowtide.fuse import FASTER_KERNELS, channels_last, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes

@@ -10,10 +10,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
+from lowtide.compiler import joint
+from lowtide.compiler.handover import is_delivery
+from lowtide.compiler.scheduler import LOWEST_SLOWDOWN
 from lowtide.cost.store import machine
-from lowtide.driver import joint
-from lowtide.driver.handover import is_delivery
-from lowtide.driver.scheduler import LOWEST_SLOWDOWN
 from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Schedule

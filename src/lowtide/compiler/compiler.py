@@ -12,18 +12,18 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
+from lowtide.compiler import describe, plan
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.changes import Circumstances
+from lowtide.compiler.fusing import Fusing
+from lowtide.compiler.handover import PUBLISH, is_delivery
+from lowtide.compiler.joint import Job
+from lowtide.compiler.planning import Decision, Planned, Planning
+from lowtide.compiler.reader import Reader
+from lowtide.compiler.scheduler import Scheduler
+from lowtide.compiler.variants import Variants
 from lowtide.cost.libraries import BlasWorkspaces
 from lowtide.cost.store import kernel_settings
-from lowtide.driver import describe, plan
-from lowtide.driver.budget import Budget
-from lowtide.driver.changes import Circumstances
-from lowtide.driver.fusing import Fusing
-from lowtide.driver.handover import PUBLISH, is_delivery
-from lowtide.driver.joint import Job
-from lowtide.driver.planning import Decision, Planned, Planning
-from lowtide.driver.reader import Reader
-from lowtide.driver.scheduler import Scheduler
-from lowtide.driver.variants import Variants
 from lowtide.errors import BudgetError
 from lowtide.ir import Program, values_in
 from lowtide.ir.placement import main_device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lowtide.driver.joint import Job
+from lowtide.compiler.joint import Job
 from lowtide.ir import Op, Value
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowtide.allocator import Settings, fits_when_reserved
+from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, free_bytes, room_after_failure
+from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
+from lowtide.compiler.variants import Variant, Variants
 from lowtide.cost import known_costs
-from lowtide.driver.budget import OPTIMIZER_COPIES, Budget, free_bytes, room_after_failure
-from lowtide.driver.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
-from lowtide.driver.variants import Variant, Variants
 from lowtide.lower import StepGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import allocation_trace, pareto

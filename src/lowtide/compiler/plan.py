@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.driver.describe import MOST_ROWS, Alive, Rerun, shortened
-from lowtide.driver.scheduler import searched_frontier
+from lowtide.compiler.describe import MOST_ROWS, Alive, Rerun, shortened
+from lowtide.compiler.scheduler import searched_frontier
 from lowtide.lower import Code
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.bound import least_extra_cost
