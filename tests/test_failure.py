@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import lowtide
-from lowtide.driver.execution import Execution
 from lowtide.ir import operator
+from lowtide.runtime.execution import Execution
 
 
 def throw(error):

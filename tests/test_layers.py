@@ -25,6 +25,7 @@ ORDER = [
     "fuse",
     "lower",
     "compiler",
+    "runtime",
     "driver",
     "pipeline",
     "training",

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
-from lowtide.driver.loss import default_loss
 from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
+from lowtide.runtime.loss import default_loss
 
 __all__ = ["Trainer"]
 

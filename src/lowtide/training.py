@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from lowtide.compiler.options import Options
-from lowtide.driver.loss import default_loss
 from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
 from lowtide.pipeline.options import Pipeline
+from lowtide.runtime.loss import default_loss
 
 
 def train_step(

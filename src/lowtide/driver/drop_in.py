@@ -14,10 +14,10 @@ from lowtide import _torch
 from lowtide.compiler.compiler import Compiled
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
-from lowtide.driver.call import Call
-from lowtide.driver.deferred import Choice, DeferredBackward
 from lowtide.errors import ArgumentError
 from lowtide.record.process import is_recording
+from lowtide.runtime.call import Call
+from lowtide.runtime.deferred import Choice, DeferredBackward
 
 
 def compile(

@@ -12,8 +12,6 @@ from lowtide import _torch
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.cost.estimate import estimate
-from lowtide.driver.call import Call
-from lowtide.driver.execution import write_back
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Program, TensorType, Value, kernels, values_in
 from lowtide.ir.placement import main_device
@@ -21,6 +19,8 @@ from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
 from lowtide.planner import Schedule
 from lowtide.record import Recording
+from lowtide.runtime.call import Call
+from lowtide.runtime.execution import write_back
 
 
 def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -15,15 +15,15 @@ from lowtide.compiler.compiler import Compiled
 from lowtide.compiler.joint import Job
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
-from lowtide.driver import chain
-from lowtide.driver.call import Call
-from lowtide.driver.execution import Execution
-from lowtide.driver.loss import checked, checked_scale, scalar_in
-from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.driver.replicas import Replicas
 from lowtide.driver.verification import Comparison, Verification
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
+from lowtide.runtime import chain
+from lowtide.runtime.call import Call
+from lowtide.runtime.execution import Execution
+from lowtide.runtime.loss import checked, checked_scale, scalar_in
+from lowtide.runtime.optimizer import InStepOptimizer
 
 
 class TrainStep:
@@ -45,7 +45,7 @@ class TrainStep:
                 "after the backward. Step the optimizer after the call instead."
             )
         self._loss = loss
-        self._optimizer = None if optimizer is None else PromptOptimizer(optimizer)
+        self._optimizer = None if optimizer is None else InStepOptimizer(optimizer)
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.tolerance: float | None = None
@@ -91,7 +91,7 @@ class TrainStep:
         return Comparison(recording, (args, kwargs)).run(eager, ours, self.tolerance)
 
     def _run(
-        self, args: Any, kwargs: Any, optimizer: PromptOptimizer | None, replicas: Replicas
+        self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
     ) -> Any:
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         execution = None
@@ -131,12 +131,12 @@ class TrainStep:
             raise ArgumentError("a training step was called under no_grad or inference_mode")
         return checked(self._loss(self._apply(self._model, *args, **kwargs)))
 
-    def _job(self, call: Call, optimizer: PromptOptimizer | None) -> Job:
+    def _job(self, call: Call, optimizer: InStepOptimizer | None) -> Job:
         if optimizer:
             optimizer.refresh()
         return call.job([call.value_of(scalar_in(call.recording.result))], True, optimizer)
 
-    def _compile(self, call: Call, optimizer: PromptOptimizer | None) -> tuple[Job, Compiled]:
+    def _compile(self, call: Call, optimizer: InStepOptimizer | None) -> tuple[Job, Compiled]:
         job = self._job(call, optimizer)
         compiled = call.compile(job)
         self.plan = compiled.plan
@@ -152,7 +152,7 @@ class TrainStep:
 
 class _SeededBackward:
     def __init__(
-        self, execution: Execution, tensors: Sequence[Tensor], optimizer: PromptOptimizer | None
+        self, execution: Execution, tensors: Sequence[Tensor], optimizer: InStepOptimizer | None
     ) -> None:
         self._execution, self._tensors, self._optimizer = execution, tensors, optimizer
         self._delivered: Sequence[int] = ()

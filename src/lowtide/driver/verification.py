@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.loss import scalar_in
 from lowtide.errors import VerificationError
 from lowtide.ir import TensorType, kernels
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.rollback import Rollback
+from lowtide.runtime.loss import scalar_in
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-3, torch.float64: 1e-8}
 _NOISE = 1e-2

@@ -14,8 +14,6 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.options import Options
-from lowtide.driver.call import Call
-from lowtide.driver.loss import checked
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.types import CPU
@@ -26,6 +24,8 @@ from lowtide.pipeline.weights import Absent, Weights
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
+from lowtide.runtime.call import Call
+from lowtide.runtime.loss import checked
 from lowtide.split.tiles import shares
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused

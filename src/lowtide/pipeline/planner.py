@@ -16,7 +16,6 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler.budget import Budget, room_after_failure
 from lowtide.compiler.compiler import Compiler
 from lowtide.cost.store import kernel_settings
-from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import BudgetError
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
@@ -33,6 +32,7 @@ from lowtide.pipeline.search import Search
 from lowtide.pipeline.share import Share
 from lowtide.pipeline.stages import Backbone
 from lowtide.record.seen import HASHED_BYTES
+from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.simulation import simulate
 from lowtide.split import Split
 from lowtide.support.caching import BoundedCache
@@ -93,7 +93,7 @@ class _Unfit(BudgetError):
 
 class Planner:
     def __init__(
-        self, model: Model, optimizer: PromptOptimizer | None, team: Team, machine: Machine
+        self, model: Model, optimizer: InStepOptimizer | None, team: Team, machine: Machine
     ) -> None:
         self._options, self._weights = model.options, model.weights
         self._compiler, self._exact = model.compiler, model.compiler.exact

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.driver.execution import write_back
 from lowtide.ir import TensorType, kernels
 from lowtide.pipeline.batch import Batch
 from lowtide.pipeline.bodies import Body
 from lowtide.pipeline.itinerary import Itinerary, size_of
 from lowtide.pipeline.links import Links
 from lowtide.record.placeholder import make_real
+from lowtide.runtime.execution import write_back
 
 
 def result_bytes(bodies: Sequence[Body]) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from lowtide.compiler import describe
-from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.ir import TensorType
 from lowtide.lower import Code, generate
 from lowtide.pipeline.bodies import Body
@@ -21,6 +20,7 @@ from lowtide.pipeline.results import result_bytes
 from lowtide.pipeline.stages import Stage
 from lowtide.pipeline.totals import gradient_bytes
 from lowtide.planner import Schedule
+from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.split import Split
 
 _MOST_ALIVE = 20
@@ -36,7 +36,7 @@ class Share:
         itinerary: Itinerary,
         fitting: Fitting,
         held: dict[int, Tensor],
-        optimizer: PromptOptimizer | None,
+        optimizer: InStepOptimizer | None,
         born: int,
         read_peak: int,
     ) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.options import Options
-from lowtide.driver.loss import default_loss
 from lowtide.errors import ArgumentError
 from lowtide.ir import Program, TensorType
 from lowtide.pipeline.batch import Batch, Model
@@ -19,6 +18,7 @@ from lowtide.pipeline.plan import PipelinePlan
 from lowtide.pipeline.planner import Planner
 from lowtide.pipeline.profile import Hardware
 from lowtide.pipeline.weights import become
+from lowtide.runtime.loss import default_loss
 
 _UNBOUNDED = 2**60
 

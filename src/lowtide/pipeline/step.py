@@ -13,8 +13,6 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.options import Options
-from lowtide.driver.loss import checked_scale
-from lowtide.driver.optimizer import PromptOptimizer
 from lowtide.errors import ArgumentError, PipelineError
 from lowtide.pipeline import checkpoints, weighting
 from lowtide.pipeline.batch import Batch, Model
@@ -26,6 +24,8 @@ from lowtide.pipeline.plan import PipelinePlan, save_trace
 from lowtide.pipeline.planner import Planned, Planner
 from lowtide.pipeline.runtime import Runtime
 from lowtide.pipeline.totals import Totals
+from lowtide.runtime.loss import checked_scale
+from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.jobs import UPDATE, Job
 from lowtide.schedules.simulation import Chronicle, Span
 
@@ -50,7 +50,7 @@ class PipelinedStep:
         pipeline: Pipeline,
     ) -> None:
         self._model = Model.of(model, loss, options, pipeline)
-        self._optimizer = None if optimizer is None else PromptOptimizer(optimizer)
+        self._optimizer = None if optimizer is None else InStepOptimizer(optimizer)
         self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
         pipeline.candidates(len(links.pipeline))
         machine = RealMachine(links, self._model.weights, pipeline.device_bytes)

@@ -13,8 +13,8 @@ from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.joint import Job
 from lowtide.compiler.variants import Variants, most_slices
-from lowtide.driver.call import Call
-from lowtide.driver.loss import checked, default_loss
+from lowtide.runtime.call import Call
+from lowtide.runtime.loss import checked, default_loss
 from lowtide.sizing.subjects import Subject
 from lowtide.support.collector import collection_paused
 

@@ -14,13 +14,13 @@ from lowtide import _torch
 from lowtide.autodiff.reverse import reached_from
 from lowtide.compiler.compiler import Compiled
 from lowtide.compiler.joint import passing_gradients_on
-from lowtide.driver import chain, inner_outputs
-from lowtide.driver.call import Call
-from lowtide.driver.execution import Execution, stamp
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record.fingerprints import Fingerprints
 from lowtide.record.origins import current_origin
+from lowtide.runtime import chain, inner_outputs
+from lowtide.runtime.call import Call
+from lowtide.runtime.execution import Execution, stamp
 
 Choice = tuple[int, ...]
 """Which of the differentiable outputs get a gradient."""

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
-from lowtide.driver.execution import Callback
 from lowtide.record import Recording
 from lowtide.record.origins import refusal
+from lowtide.runtime.execution import Callback
 
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _CUTS_THE_GRAPH = (Tensor.detach, torch.detach, vars(_torch.TensorBase)["data"].__get__)

@@ -18,10 +18,6 @@ from lowtide.compiler.compiler import Compiled, Compiler
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.joint import Job
 from lowtide.compiler.plan import Point
-from lowtide.driver.execution import Execution, write_back
-from lowtide.driver.hooks import guarded_hooks
-from lowtide.driver.optimizer import PromptOptimizer
-from lowtide.driver.outputs import Outputs
 from lowtide.ir import Program, Value, kernels
 from lowtide.ir.kernels import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
@@ -30,6 +26,10 @@ from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import make_real
+from lowtide.runtime.execution import Execution, write_back
+from lowtide.runtime.hooks import guarded_hooks
+from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.runtime.outputs import Outputs
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
 """Gives the bases of the outputs their places in autograd's graph."""
@@ -69,7 +69,7 @@ class Call:
         return answer[0]
 
     def job(
-        self, targets: Sequence[Value], is_seeded: bool, optimizer: PromptOptimizer | None = None
+        self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
     ) -> Job:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
         recording = self.recording

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.joint import passing_gradients_on
-from lowtide.driver.outputs import Outputs
 from lowtide.errors import LowtideError
 from lowtide.ir import Op, Value, defined_at
+from lowtide.runtime.outputs import Outputs
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from torch import Tensor, optim
 
 from lowtide import _torch
 from lowtide.allocator import allocated
-from lowtide.driver.probe import is_per_parameter
 from lowtide.errors import ArgumentError
 from lowtide.ir.in_place import piece_bytes
+from lowtide.runtime.probe import is_per_parameter
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -24,7 +24,7 @@ _TEMPORARIES = 6
 _GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
 
 
-class PromptOptimizer:
+class InStepOptimizer:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         if not isinstance(optimizer, optim.Optimizer):
             raise ArgumentError(f"optimizer= must be an Optimizer, not {type(optimizer).__name__}")

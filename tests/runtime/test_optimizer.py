@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide.driver import optimizer as prompt
+from lowtide.runtime import optimizer as prompt
 
 
 class Squashed(optim.Optimizer):
