@@ -26,6 +26,7 @@ ORDER = [
     "lower",
     "compiler",
     "runtime",
+    "distributed",
     "driver",
     "pipeline",
     "training",

@@ -22,15 +22,15 @@ from lowtide.errors import (
 if TYPE_CHECKING:
     from lowtide.autodiff import grad, register_rule
     from lowtide.compiler.plan import Plan
+    from lowtide.distributed.pipeline.options import Pipeline
+    from lowtide.distributed.pipeline.plan import PipelinePlan
+    from lowtide.distributed.pipeline.profile import Hardware
     from lowtide.driver.drop_in import compile
     from lowtide.driver.programs import capture, run
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
-    from lowtide.pipeline.options import Pipeline
-    from lowtide.pipeline.plan import PipelinePlan
-    from lowtide.pipeline.profile import Hardware
     from lowtide.pipeline.simulated import simulate
     from lowtide.training import train_step
 
@@ -81,9 +81,9 @@ _HOMES = {
     "run_passes": "passes",
     "train_step": "training",
     "simulate": "pipeline.simulated",
-    "Hardware": "pipeline.profile",
-    "Pipeline": "pipeline.options",
-    "PipelinePlan": "pipeline.plan",
+    "Hardware": "distributed.pipeline.profile",
+    "Pipeline": "distributed.pipeline.options",
+    "PipelinePlan": "distributed.pipeline.plan",
 }
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lowtide.compiler.options import Options
+from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
-from lowtide.pipeline.options import Pipeline
 from lowtide.runtime.loss import default_loss
 
 

@@ -95,7 +95,7 @@ def test_a_pipeline_trains_saves_and_loads(schedule, tmp_path):
 @two_devices
 @on_ranks(2)
 def test_a_rank_that_fails_wakes_one_that_waits_on_nccl():
-    from lowtide.pipeline.runtime import Runtime
+    from lowtide.distributed.pipeline.runtime import Runtime
 
     step, batch = pipelined(Language().cuda(), timeout=200), [each.cuda() for each in tokens()]
     step(*batch)

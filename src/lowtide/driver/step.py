@@ -15,7 +15,7 @@ from lowtide.compiler.compiler import Compiled
 from lowtide.compiler.joint import Job
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
-from lowtide.driver.replicas import Replicas
+from lowtide.distributed.ddp import Replicas
 from lowtide.driver.verification import Comparison, Verification
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value

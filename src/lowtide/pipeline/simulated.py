@@ -9,15 +9,15 @@ import torch
 
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.options import Options
+from lowtide.distributed.pipeline.batch import Batch, Model
+from lowtide.distributed.pipeline.fitting import Price
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.pipeline.plan import PipelinePlan
+from lowtide.distributed.pipeline.planner import Planner
+from lowtide.distributed.pipeline.profile import Hardware
+from lowtide.distributed.state.weights import become
 from lowtide.errors import ArgumentError
 from lowtide.ir import Program, TensorType
-from lowtide.pipeline.batch import Batch, Model
-from lowtide.pipeline.fitting import Price
-from lowtide.pipeline.options import Pipeline
-from lowtide.pipeline.plan import PipelinePlan
-from lowtide.pipeline.planner import Planner
-from lowtide.pipeline.profile import Hardware
-from lowtide.pipeline.weights import become
 from lowtide.runtime.loss import default_loss
 
 _UNBOUNDED = 2**60

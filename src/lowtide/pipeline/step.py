@@ -13,21 +13,22 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.options import Options
+from lowtide.distributed.pipeline import weighting
+from lowtide.distributed.pipeline.batch import Batch, Model
+from lowtide.distributed.pipeline.machine import RealMachine
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.pipeline.plan import PipelinePlan, save_trace
+from lowtide.distributed.pipeline.planner import Planned, Planner
+from lowtide.distributed.pipeline.runtime import Runtime
+from lowtide.distributed.pipeline.totals import Totals
+from lowtide.distributed.state import checkpoints
+from lowtide.distributed.state.ownership import Ownership
+from lowtide.distributed.transport import Links, grid_of
 from lowtide.errors import ArgumentError, PipelineError
-from lowtide.pipeline import checkpoints, weighting
-from lowtide.pipeline.batch import Batch, Model
-from lowtide.pipeline.links import Links, grid_of
-from lowtide.pipeline.machine import RealMachine
-from lowtide.pipeline.options import Pipeline
-from lowtide.pipeline.ownership import Ownership
-from lowtide.pipeline.plan import PipelinePlan, save_trace
-from lowtide.pipeline.planner import Planned, Planner
-from lowtide.pipeline.runtime import Runtime
-from lowtide.pipeline.totals import Totals
 from lowtide.runtime.loss import checked_scale
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.jobs import UPDATE, Job
-from lowtide.schedules.simulation import Chronicle, Span
+from lowtide.schedules.simulation import JobTimes, Span
 
 Path = str | os.PathLike[str]
 _ADVICE = {
@@ -56,7 +57,7 @@ class PipelinedStep:
         machine = RealMachine(links, self._model.weights, pipeline.device_bytes)
         self._planner = Planner(self._model, self._optimizer, links, machine)
         self._known_ownership: Ownership | None = None
-        self._chronicle: Chronicle | None = None
+        self._job_times: JobTimes | None = None
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.plan: PipelinePlan | None = None
@@ -113,9 +114,9 @@ class PipelinedStep:
 
     def save_trace(self, path: Path) -> None:
         """Write the last step as a Chrome trace. One rank may call this alone."""
-        if not self._chronicle:
+        if not self._job_times:
             raise ArgumentError("no step has run yet; plan.save_trace writes a simulated one")
-        save_trace(self._chronicle, path)
+        save_trace(self._job_times, path)
 
     @property
     def _ownership(self) -> Ownership:
@@ -172,7 +173,7 @@ class PipelinedStep:
             firsts[links.replica]["seeds"],
         )
         runtime = Runtime(
-            planned.itinerary, planned.codes, batch, links, totals.tensors, seeds, scale
+            planned.pipeline, planned.codes, batch, links, totals.tensors, seeds, scale
         )
         try:
             with links.running(lambda: str(runtime.job)):
@@ -190,7 +191,7 @@ class PipelinedStep:
         times = [(job, begun - start, ended - start) for job, begun, ended in runtime.times]
         ranks = links.each("ending the step", lambda _: times)
         spans = [Span(Job(*job), i, *span) for i, own in enumerate(ranks) for job, *span in own]
-        self._chronicle = Chronicle(spans, len(ranks))
+        self._job_times = JobTimes(spans, len(ranks))
 
     def _update(self, runtime: Runtime, totals: Totals) -> None:
         """The optimizer's turn for each chunk. Ranks take shared weights in one order."""

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lowtide.schedules.simulation import Chronicle
+from lowtide.schedules.simulation import JobTimes
 
 Curve = tuple[Sequence[float], Sequence[float]]
 """Seconds and bytes."""
@@ -51,18 +51,18 @@ def frontier(ours: Curve, unsplit: Curve | None, seconds: float, peak: int) -> s
     return _svg(axes)
 
 
-def timeline(chronicle: Chronicle) -> str:
-    axes = _axes(min(1.4 + 0.3 * chronicle.ranks, 9))
-    is_dense = len(chronicle.spans) > _MOST_JOBS_AS_SHAPES
-    for rank in range(chronicle.ranks):
-        own = [span for span in chronicle.spans if span.rank == rank]
+def timeline(job_times: JobTimes) -> str:
+    axes = _axes(min(1.4 + 0.3 * job_times.ranks, 9))
+    is_dense = len(job_times.spans) > _MOST_JOBS_AS_SHAPES
+    for rank in range(job_times.ranks):
+        own = [span for span in job_times.spans if span.rank == rank]
         bars = [(span.start, span.end - span.start) for span in own]
         style = {"edgecolor": "white", "linewidth": 0.5 * (not is_dense), "rasterized": is_dense}
         colors = [_JOBS[span.job.kind][1] for span in own]
         axes.broken_barh(bars, (rank - 0.4, 0.8), facecolors=colors, **style)
-    axes.set(xlabel="seconds", ylabel="rank", xlim=(0, None), ylim=(chronicle.ranks - 0.5, -0.5))
+    axes.set(xlabel="seconds", ylabel="rank", xlim=(0, None), ylim=(job_times.ranks - 0.5, -0.5))
     axes.locator_params("y", integer=True, min_n_ticks=1)
-    kinds = dict.fromkeys(span.job.kind for span in chronicle.spans)
+    kinds = dict.fromkeys(span.job.kind for span in job_times.spans)
     return _svg(axes, [Patch(label=_JOBS[kind][0], color=_JOBS[kind][1]) for kind in kinds])
 
 

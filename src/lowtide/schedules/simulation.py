@@ -16,7 +16,7 @@ class Span(NamedTuple):
     end: float
 
 
-class Chronicle(NamedTuple):
+class JobTimes(NamedTuple):
     """A simulated or real step. If simulated, each span comes after those that it waits for."""
 
     spans: Sequence[Span]
@@ -45,7 +45,7 @@ class Chronicle(NamedTuple):
         return {"traceEvents": names + jobs, "displayTimeUnit": "ms"}
 
 
-def simulate(table: Timetable, loads: Sequence[Load], link: Link) -> Chronicle:
+def simulate(table: Timetable, loads: Sequence[Load], link: Link) -> JobTimes:
     """Each job starts once its rank is free and its messages have arrived."""
     ranks = len(table.jobs)
     ends: dict[Job, float] = {}
@@ -73,4 +73,4 @@ def simulate(table: Timetable, loads: Sequence[Load], link: Link) -> Chronicle:
     for missing, (rank, *_) in waiting.items():
         stuck = table.jobs[rank][position[rank]]
         raise PipelineError(f"the schedule deadlocks: on rank {rank}, {stuck} waits for {missing}")
-    return Chronicle(spans, ranks)
+    return JobTimes(spans, ranks)

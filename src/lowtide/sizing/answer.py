@@ -10,7 +10,7 @@ import torch
 
 from lowtide.compiler import plan as single
 from lowtide.compiler.budget import free_bytes
-from lowtide.pipeline import plan as pipelined
+from lowtide.distributed.pipeline import plan as pipelined
 from lowtide.report.page import Page
 from lowtide.sizing import subjects
 from lowtide.sizing.forecast import Forecast, forecast

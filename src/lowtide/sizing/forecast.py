@@ -11,13 +11,13 @@ import torch
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.plan import Plan
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.pipeline.plan import PipelinePlan
+from lowtide.distributed.pipeline.profile import Hardware
+from lowtide.distributed.state.weights import Weights
 from lowtide.errors import BudgetError
 from lowtide.ir.types import CPU
-from lowtide.pipeline.options import Pipeline
-from lowtide.pipeline.plan import PipelinePlan
-from lowtide.pipeline.profile import Hardware
 from lowtide.pipeline.simulated import simulate
-from lowtide.pipeline.weights import Weights
 from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.subjects import Subject
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import lowtide
 from conformance.ranks import on_ranks, run_ranks
-from lowtide.pipeline import stores
+from lowtide.distributed.state import stores
 
 
 def llama_config():

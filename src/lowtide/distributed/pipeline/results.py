@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.distributed.pipeline.batch import Batch
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.program import PipelineProgram, size_of
+from lowtide.distributed.transport import Links
 from lowtide.ir import TensorType, kernels
-from lowtide.pipeline.batch import Batch
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.itinerary import Itinerary, size_of
-from lowtide.pipeline.links import Links
 from lowtide.record.placeholder import make_real
 from lowtide.runtime.execution import write_back
 
@@ -26,8 +26,8 @@ def result_bytes(bodies: Sequence[Body]) -> int:
 class Results:
     """Buffers change only when the step has ended."""
 
-    def __init__(self, batch: Batch, itinerary: Itinerary) -> None:
-        self._batch, self._itinerary = batch, itinerary
+    def __init__(self, batch: Batch, pipeline: PipelineProgram) -> None:
+        self._batch, self._pipeline = batch, pipeline
         self._outputs: dict[tuple[int, int], Tensor] = {}
         """By micro-batch and position."""
         self._written: dict[Hashable, Tensor] = {}
@@ -45,7 +45,7 @@ class Results:
         return [program.state[value] for value in program.writes]
 
     def add(self, micro_batch: int, values: Mapping[int, Tensor]) -> None:
-        count, targets = len(self._itinerary.bodies[micro_batch].joins), self._targets(micro_batch)
+        count, targets = len(self._pipeline.bodies[micro_batch].joins), self._targets(micro_batch)
         for position, tensor in values.items():
             if position < count:
                 copy = kernels.copy_as(tensor, TensorType.of(tensor).packed())
@@ -63,9 +63,9 @@ class Results:
 
     def publish(self, links: Links, loss: float) -> None:
         """Make the returned placeholders real, and carry out the writes, on every rank."""
-        itinerary, writes = self._itinerary, {}
-        for j, body in enumerate(itinerary.bodies):
-            for holder, stage in zip(itinerary.table.placement, itinerary.stages[body]):
+        pipeline, writes = self._pipeline, {}
+        for j, body in enumerate(pipeline.bodies):
+            for holder, stage in zip(pipeline.table.placement, pipeline.stages[body]):
                 source, outputs = links.pipeline[holder], []
                 for position, value in stage.results.items():
                     if position >= len(body.joins):

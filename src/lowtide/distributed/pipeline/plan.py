@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lowtide.compiler.describe import Alive
 from lowtide.compiler.plan import show_alive
 from lowtide.report.page import Page
-from lowtide.schedules.simulation import Chronicle
+from lowtide.schedules.simulation import JobTimes
 from lowtide.support.sizes import format_size
 
 _MOST_RANKS_SHOWN = 8
@@ -36,20 +36,20 @@ class PipelinePlan:
     schedule: str
     micro_batches: int
     ranks: list[RankPlan]
-    _chronicle: Chronicle
+    _job_times: JobTimes
 
     @property
     def seconds(self) -> float:
-        return self._chronicle.seconds
+        return self._job_times.seconds
 
     @property
     def idle_share(self) -> float:
         """The share of the step for which the average rank waits."""
-        return self._chronicle.idle_share
+        return self._job_times.idle_share
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the simulated step as a Chrome trace."""
-        save_trace(self._chronicle, path)
+        save_trace(self._job_times, path)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no network."""
@@ -92,7 +92,7 @@ def describe_on(page: Page, plan: PipelinePlan) -> None:
     from lowtide.report import charts  # Matplotlib takes a second to import.
 
     peaks, budgets = zip(*((rank.peak_bytes, rank.budget_bytes) for rank in plan.ranks))
-    page.chart("Timeline", charts.timeline(plan._chronicle))
+    page.chart("Timeline", charts.timeline(plan._job_times))
     page.chart("Peak of each rank", charts.peaks_by_rank(peaks, budgets))
     rows = [
         (i, format_size(r.weight_bytes), f"{r.recompute_share:.1%}", "; ".join(r.stages + r.split))
@@ -104,5 +104,5 @@ def describe_on(page: Page, plan: PipelinePlan) -> None:
     show_alive(page, f"Alive at the peak of rank {fullest}", alive)
 
 
-def save_trace(chronicle: Chronicle, path: str | os.PathLike[str]) -> None:
-    Path(path).write_text(json.dumps(chronicle.as_chrome_trace()))
+def save_trace(job_times: JobTimes, path: str | os.PathLike[str]) -> None:
+    Path(path).write_text(json.dumps(job_times.as_chrome_trace()))

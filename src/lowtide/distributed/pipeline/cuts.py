@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.compiler.budget import OPTIMIZER_COPIES
+from lowtide.distributed.pipeline.layout import Layout, named_firsts
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.pipeline.profile import Hardware, Profile
+from lowtide.distributed.pipeline.stages import Backbone
+from lowtide.distributed.pipeline.totals import gradient_bytes
 from lowtide.errors import ArgumentError
-from lowtide.pipeline.layout import Layout, named_firsts
-from lowtide.pipeline.options import Pipeline
-from lowtide.pipeline.profile import Hardware, Profile
-from lowtide.pipeline.stages import Backbone
-from lowtide.pipeline.totals import gradient_bytes
 from lowtide.schedules import BACKWARD, FORWARD, Load, Timetable
 from lowtide.schedules.orders import SCHEDULES, timetable
 from lowtide.schedules.simulation import simulate
@@ -44,7 +44,7 @@ class Outlook(NamedTuple):
     seconds: float
 
 
-class Search:
+class CutSearch:
     """`rooms` are the ranks' budgets, and `capacities` the memory of their devices."""
 
     def __init__(

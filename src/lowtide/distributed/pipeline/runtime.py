@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.distributed.pipeline.batch import Batch
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.program import PipelineProgram
+from lowtide.distributed.pipeline.results import Results
+from lowtide.distributed.pipeline.stages import Stage
+from lowtide.distributed.pipeline.streams import mixed
+from lowtide.distributed.transport import Links
 from lowtide.ir import Value, kernels
 from lowtide.lower import Code, Run
-from lowtide.pipeline.batch import Batch
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.itinerary import Itinerary
-from lowtide.pipeline.links import Links
-from lowtide.pipeline.results import Results
-from lowtide.pipeline.stages import Stage
-from lowtide.pipeline.streams import mixed
 from lowtide.schedules import BACKWARD, FORWARD, Job
 from lowtide.schedules.instructions import Verb
 
@@ -27,7 +27,7 @@ class Runtime:
 
     def __init__(
         self,
-        itinerary: Itinerary,
+        pipeline: PipelineProgram,
         codes: Mapping[tuple[Body, int], Code],
         batch: Batch,
         links: Links,
@@ -35,21 +35,21 @@ class Runtime:
         seeds: Sequence[Sequence[int]],
         scale: float,
     ) -> None:
-        self._itinerary, self._codes, self._batch, self._links = itinerary, codes, batch, links
+        self._pipeline, self._codes, self._batch, self._links = pipeline, codes, batch, links
         self._totals, self._seeds, self._scale = totals, seeds, scale
         self._paused: dict[tuple[int, int], Run] = {}
         self._mail: dict[tuple[Job, Job], list[Tensor]] = {}
         self._transfers: dict[tuple[Job, Job], Callable[[], None]] = {}
-        self.results = Results(batch, itinerary)
-        self.job = Job(FORWARD, itinerary.table.placement.index(links.position))
+        self.results = Results(batch, pipeline)
+        self.job = Job(FORWARD, pipeline.table.placement.index(links.position))
         """The one that is running, or ran last."""
         self.times: list[tuple[Job, float, float]] = []
 
     def run(self) -> None:
         links = self._links
-        peers = [links.pipeline[position] for position in self._itinerary.table.placement]
+        peers = [links.pipeline[position] for position in self._pipeline.table.placement]
         try:
-            for verb, subject in self._itinerary.instructions[links.position]:
+            for verb, subject in self._pipeline.instructions[links.position]:
                 if verb is Verb.RUN:
                     self.job, start = subject, time.perf_counter()
                     self._run(subject)
@@ -62,7 +62,7 @@ class Runtime:
                         "send", self._mail.pop(key), peers[target.stage], what
                     )
                 elif verb is Verb.RECEIVE:
-                    self._mail[key] = [kind.empty() for kind in self._itinerary.contents(subject)]
+                    self._mail[key] = [kind.empty() for kind in self._pipeline.contents(subject)]
                     what = f"to end {source}"
                     self._transfers[key] = links.begin(
                         "recv", self._mail[key], peers[source.stage], what
@@ -75,8 +75,8 @@ class Runtime:
             self._mail, self._transfers = {}, {}
 
     def _run(self, job: Job) -> None:
-        body, place = self._itinerary.bodies[job.micro_batch], (job.stage, job.micro_batch)
-        stage = self._itinerary.stages[body][job.stage]
+        body, place = self._pipeline.bodies[job.micro_batch], (job.stage, job.micro_batch)
+        stage = self._pipeline.stages[body][job.stage]
         if job.kind == FORWARD:
             self._paused[place] = Run(self._codes[body, job.stage], self._inputs(job, stage))
         run = self._paused[place]
@@ -87,7 +87,7 @@ class Runtime:
         elif job.kind == BACKWARD:
             self._return(job, stage, run.resume(_drained(self._gradients(job, stage)))[1])
             run.resume()
-        if job.kind == self._itinerary.table.kinds[-1]:
+        if job.kind == self._pipeline.table.kinds[-1]:
             while run.resume()[0] is not None:
                 pass
             self._paused.pop(place).close()

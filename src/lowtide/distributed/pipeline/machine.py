@@ -10,15 +10,15 @@ from lowtide.compiler.budget import free_bytes
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.scheduler import costed
 from lowtide.compiler.variants import Variant
+from lowtide.distributed.pipeline.batch import Batch
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.fitting import Price
+from lowtide.distributed.pipeline.profile import Hardware
+from lowtide.distributed.state.weights import Absent, Weights
+from lowtide.distributed.transport import Links
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph
-from lowtide.pipeline.batch import Batch
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.fitting import Price
-from lowtide.pipeline.links import Links
-from lowtide.pipeline.profile import Hardware
-from lowtide.pipeline.weights import Absent, Weights
 
 
 class RealMachine:

@@ -16,21 +16,21 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler.budget import Budget, room_after_failure
 from lowtide.compiler.compiler import Compiler
 from lowtide.cost.store import kernel_settings
+from lowtide.distributed.pipeline.batch import Batch, Model
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.cuts import CutSearch
+from lowtide.distributed.pipeline.fitting import Fitting, Price
+from lowtide.distributed.pipeline.layout import Layout
+from lowtide.distributed.pipeline.plan import PipelinePlan, RankPlan
+from lowtide.distributed.pipeline.profile import Hardware
+from lowtide.distributed.pipeline.program import PipelineProgram
+from lowtide.distributed.pipeline.share import Share
+from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.errors import BudgetError
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.pipeline.batch import Batch, Model
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.fitting import Fitting, Price
-from lowtide.pipeline.itinerary import Itinerary
-from lowtide.pipeline.layout import Layout
-from lowtide.pipeline.plan import PipelinePlan, RankPlan
-from lowtide.pipeline.profile import Hardware
-from lowtide.pipeline.search import Search
-from lowtide.pipeline.share import Share
-from lowtide.pipeline.stages import Backbone
 from lowtide.record.seen import HASHED_BYTES
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.simulation import simulate
@@ -71,14 +71,14 @@ class Machine(Protocol):
 class Trial:
     """One layout on one kind of batch. It holds no tensor of a step."""
 
-    itinerary: Itinerary
+    pipeline: PipelineProgram
     reports: dict[int, dict[str, Any]] = field(default_factory=dict)
     codes: dict[tuple[Body, int], Code] = field(default_factory=dict)
     plan: PipelinePlan | None = None
 
 
 class Planned(NamedTuple):
-    itinerary: Itinerary
+    pipeline: PipelineProgram
     codes: dict[tuple[Body, int], Code]
     plan: PipelinePlan
     reached: set[int]
@@ -126,11 +126,11 @@ class Planner:
             self._compiler.budget = Budget(self._budgets[position or 0])
         if not trial.plan:
             trial.plan = _summarise(
-                layout, trial.itinerary, own, self._machine.hardware(device), position
+                layout, trial.pipeline, own, self._machine.hardware(device), position
             )
             _log.info("planned a pipelined step: %r", trial.plan)
         reached = {number for report in reports for number in report["reached"]}
-        return Planned(trial.itinerary, trial.codes, trial.plan, reached)
+        return Planned(trial.pipeline, trial.codes, trial.plan, reached)
 
     def _layouts(
         self, batch: Batch, device: torch.device, memory: Sequence[tuple[int, int]]
@@ -142,7 +142,7 @@ class Planner:
         def propose(position: int) -> list[Layout]:
             if position or self._team.replica:
                 return []
-            return Search(
+            return CutSearch(
                 Backbone(batch.micro_batches[0].body),
                 self._options,
                 len(batch.micro_batches),
@@ -184,15 +184,15 @@ class Planner:
                 return known
             hardware = self._machine.hardware(device)
             return self._trials.put(
-                key, Trial(Itinerary(bodies, layout, self._weights.names, hardware))
+                key, Trial(PipelineProgram(bodies, layout, self._weights.names, hardware))
             )
 
         def share(position: int, gain: float | None, least_room: float = 0) -> Share:
             held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
-            room, itinerary = self._compiler.budget.limit(device) - born, trial().itinerary
+            room, pipeline = self._compiler.budget.limit(device) - born, trial().pipeline
             price = self._machine.price(batch, max(room, least_room), bool(self.layout))
-            fitting = Fitting(itinerary, position, price, self._exact, gain)
-            return Share(itinerary, fitting, held, self._optimizer, born, read_peak)
+            fitting = Fitting(pipeline, position, price, self._exact, gain)
+            return Share(pipeline, fitting, held, self._optimizer, born, read_peak)
 
         plain_peak = 0
         if self._compiler.budget.share and not self._budgets:
@@ -254,18 +254,18 @@ class Planner:
 
 def _summarise(
     layout: Layout,
-    itinerary: Itinerary,
+    pipeline: PipelineProgram,
     reports: Sequence[Any],
     hardware: Hardware,
     position: int | None,
 ) -> PipelinePlan:
     """With the times of the ways that the ranks chose."""
-    seconds: dict[Body, dict[tuple[str, int], float]] = {body: {} for body in itinerary.stages}
+    seconds: dict[Body, dict[tuple[str, int], float]] = {body: {} for body in pipeline.stages}
     for body, stage, times in (row for report in reports for row in report["seconds"]):
         list(seconds.values())[body].update(((kind, stage), t) for kind, t in zip("FBW", times))
-    pairs = zip(itinerary.bodies, itinerary.loads)
+    pairs = zip(pipeline.bodies, pipeline.loads)
     loads = [load._replace(seconds=seconds[body]) for body, load in pairs]
     ranks = [RankPlan(*report["summary"]) for report in reports]
     peak = max(each.peak_bytes for each in (ranks if position is None else [ranks[position]]))
-    chronicle = simulate(itinerary.table, loads, hardware.link)
-    return PipelinePlan(peak, layout.schedule, len(loads), ranks, chronicle)
+    job_times = simulate(pipeline.table, loads, hardware.link)
+    return PipelinePlan(peak, layout.schedule, len(loads), ranks, job_times)

@@ -8,19 +8,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lowtide.allocator import allocated
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.layout import Layout
+from lowtide.distributed.pipeline.ledger import PAUSED, RUNNING, USES, Ledger
+from lowtide.distributed.pipeline.profile import Hardware, Profile
+from lowtide.distributed.pipeline.stages import Backbone, Stage
 from lowtide.ir import TensorType
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.choices import PAUSED, RUNNING, USES, Ledger
-from lowtide.pipeline.layout import Layout
-from lowtide.pipeline.profile import Hardware, Profile
-from lowtide.pipeline.stages import Backbone, Stage
 from lowtide.schedules import BACKWARD, FORWARD, Job, Load, Message
 from lowtide.schedules.instructions import Verb, instructions
 from lowtide.schedules.orders import timetable
 from lowtide.schedules.validation import validate
 
 
-class Itinerary:
+class PipelineProgram:
     def __init__(
         self, bodies: Sequence[Body], layout: Layout, names: Sequence[str], hardware: Hardware
     ) -> None:

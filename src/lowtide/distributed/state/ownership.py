@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.distributed.pipeline.layout import Layout
+from lowtide.distributed.state.weights import Absent, Weights
+from lowtide.distributed.transport import Links
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.pipeline.layout import Layout
-from lowtide.pipeline.links import Links
-from lowtide.pipeline.weights import Absent, Weights
 
 
 class Ownership:

@@ -11,8 +11,8 @@ import numpy as np
 
 from lowtide.autodiff.reverse import reached_from
 from lowtide.cost.estimate import multiplications
+from lowtide.distributed.pipeline.bodies import Body
 from lowtide.ir import Op, Value, defined_at, operator
-from lowtide.pipeline.bodies import Body
 
 _CHEAP_MULTIPLICATIONS = 16
 """For each element of its result. A table of positions takes one, and a spectrogram hundreds."""

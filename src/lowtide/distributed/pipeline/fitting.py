@@ -9,11 +9,11 @@ import numpy as np
 
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, searched_frontier
 from lowtide.compiler.variants import Variant, Variants
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.ledger import PAUSED, Way, requests, ways
+from lowtide.distributed.pipeline.program import PipelineProgram
+from lowtide.distributed.pipeline.stage_spec import StageJob
 from lowtide.lower import StepGraph
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.choices import PAUSED, Way, requests, ways
-from lowtide.pipeline.itinerary import Itinerary
-from lowtide.pipeline.stage_job import StageJob
 from lowtide.planner.seeds import seeds
 from lowtide.schedules import WEIGHTS
 from lowtide.split import WHOLE, Split
@@ -39,13 +39,18 @@ def _searched(variant: Variant, graph: StepGraph) -> list[np.ndarray]:
 
 class Fitting:
     def __init__(
-        self, itinerary: Itinerary, rank: int, price: Price, exact: bool, least_gain: float | None
+        self,
+        pipeline: PipelineProgram,
+        rank: int,
+        price: Price,
+        exact: bool,
+        least_gain: float | None,
     ) -> None:
-        self.programs = list(itinerary.programs(rank))
-        self.ledger = itinerary.ledger(rank)
-        self.jobs = [StageJob.of(body, itinerary.stages[body][s]) for body, s in self.programs]
+        self.programs = list(pipeline.programs(rank))
+        self.ledger = pipeline.ledger(rank)
+        self.jobs = [StageJob.of(body, pipeline.stages[body][s]) for body, s in self.programs]
         self.variants = [Variants(job, least_gain) for job in self.jobs]
-        self._defers, self._price, self._exact = WEIGHTS in itinerary.table.kinds, price, exact
+        self._defers, self._price, self._exact = WEIGHTS in pipeline.table.kinds, price, exact
 
     def plain(self) -> list[Way]:
         """With nothing split or recomputed."""

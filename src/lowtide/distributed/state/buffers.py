@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.distributed.state.weights import Absent, Weights, become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.pipeline.weights import Absent, Weights, become
 
 
 def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:

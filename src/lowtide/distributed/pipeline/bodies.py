@@ -11,15 +11,15 @@ from typing import Literal
 
 import torch
 
+from lowtide.distributed.pipeline.streams import with_streams
+from lowtide.distributed.pipeline.weighting import terms_of, without_zero_divisors
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, TensorType, Value
 from lowtide.ir.facts import SUM
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
-from lowtide.pipeline.batch_axis import BatchAxis
-from lowtide.pipeline.streams import with_streams
-from lowtide.pipeline.weighting import terms_of, without_zero_divisors
 from lowtide.split import narrow
+from lowtide.split.batch_axis import BatchAxis
 from lowtide.split.cuts import Cut
 from lowtide.split.prepare import prepare
 from lowtide.split.tiles import piece_of, reshape, shares

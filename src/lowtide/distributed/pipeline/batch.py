@@ -14,13 +14,13 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.options import Options
+from lowtide.distributed.pipeline import weighting
+from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.state.weights import Absent, Weights
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.types import CPU
-from lowtide.pipeline import weighting
-from lowtide.pipeline.bodies import Body, Coupling, Forward, sample_count
-from lowtide.pipeline.options import Pipeline
-from lowtide.pipeline.weights import Absent, Weights
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from lowtide.compiler import joint
 from lowtide.compiler.handover import Receiver, publication
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.sinks import into_totals
+from lowtide.distributed.pipeline.stages import Stage
+from lowtide.distributed.pipeline.totals import total_type
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.sinks import into_totals
-from lowtide.pipeline.stages import Stage
-from lowtide.pipeline.totals import total_type
 from lowtide.split import Split
 
 IMPORT, EXPORT, PAUSE = "import", "export", "pause"

@@ -9,16 +9,16 @@ import numpy as np
 from torch import Tensor
 
 from lowtide.compiler import describe
+from lowtide.distributed.pipeline.bodies import Body
+from lowtide.distributed.pipeline.fitting import Fitting
+from lowtide.distributed.pipeline.ledger import Way
+from lowtide.distributed.pipeline.plan import RankPlan
+from lowtide.distributed.pipeline.program import PipelineProgram
+from lowtide.distributed.pipeline.results import result_bytes
+from lowtide.distributed.pipeline.stages import Stage
+from lowtide.distributed.pipeline.totals import gradient_bytes
 from lowtide.ir import TensorType
 from lowtide.lower import Code, generate
-from lowtide.pipeline.bodies import Body
-from lowtide.pipeline.choices import Way
-from lowtide.pipeline.fitting import Fitting
-from lowtide.pipeline.itinerary import Itinerary
-from lowtide.pipeline.plan import RankPlan
-from lowtide.pipeline.results import result_bytes
-from lowtide.pipeline.stages import Stage
-from lowtide.pipeline.totals import gradient_bytes
 from lowtide.planner import Schedule
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.split import Split
@@ -33,24 +33,24 @@ class Share:
 
     def __init__(
         self,
-        itinerary: Itinerary,
+        pipeline: PipelineProgram,
         fitting: Fitting,
         held: dict[int, Tensor],
         optimizer: InStepOptimizer | None,
         born: int,
         read_peak: int,
     ) -> None:
-        self._itinerary, self._read_peak = itinerary, read_peak
+        self._pipeline, self._read_peak = pipeline, read_peak
         self._fitting = fitting
-        trained = {body.weights[value] for body in itinerary.bodies for value in body.trained}
+        trained = {body.weights[value] for body in pipeline.bodies for value in body.trained}
         tensors = [tensor for number, tensor in held.items() if number in trained]
         self.trainable_bytes = sum(tensor.nbytes for tensor in tensors)
         self.weight_bytes = sum(tensor.nbytes for tensor in held.values())
         self._gradients = sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in tensors)
         self._update = max((optimizer.workspace(t) or 0 for t in tensors if optimizer), default=0)
-        rows = sum(body.program.inputs[-1].type.nbytes + _SMALL_INPUTS for body in itinerary.bodies)
-        runs = sum(self._fitting.ledger.runs) // len(itinerary.bodies)
-        self._fixed = self._gradients + born + result_bytes(itinerary.bodies) + runs * rows
+        rows = sum(body.program.inputs[-1].type.nbytes + _SMALL_INPUTS for body in pipeline.bodies)
+        runs = sum(self._fitting.ledger.runs) // len(pipeline.bodies)
+        self._fixed = self._gradients + born + result_bytes(pipeline.bodies) + runs * rows
         self._chosen: list[Way] = []
 
     def _peak(self, chosen: Sequence[Way]) -> int:
@@ -69,7 +69,7 @@ class Share:
         fitting = self._fitting
         known = known if known and len(known) == len(fitting.jobs) else None
         chosen = fitting.lowest() if budget is None else fitting.within(budget - self._fixed, known)
-        self._chosen, bodies = chosen, list(self._itinerary.stages)
+        self._chosen, bodies = chosen, list(self._pipeline.stages)
         total = sum(runs * way.seconds.sum() for runs, way in zip(fitting.ledger.runs, chosen))
         once = sum(runs * way.graph.cost.sum() for runs, way in zip(fitting.ledger.runs, chosen))
         stages = dict.fromkeys(stage for _, stage in fitting.programs)
@@ -77,7 +77,7 @@ class Share:
             peak_bytes=self._peak(chosen),
             budget_bytes=budget,
             weight_bytes=self.weight_bytes,
-            stages=[f"stage {s}: {_extent(self._itinerary.stages[bodies[0]][s])}" for s in stages],
+            stages=[f"stage {s}: {_extent(self._pipeline.stages[bodies[0]][s])}" for s in stages],
             split=describe.split([piece for way in chosen for piece in way.variant.joint.pieces]),
             recompute_share=max(float(1 - once / total), 0.0),
             alive=self._alive(),

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.errors import ArgumentError
-from lowtide.pipeline.stages import Backbone
 from lowtide.schedules.orders import SCHEDULES
 
 

@@ -20,13 +20,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowtide.distributed.state import stores
+from lowtide.distributed.state.buffers import rebuild_buffers
+from lowtide.distributed.state.ownership import Ownership
+from lowtide.distributed.state.weights import Absent, become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.ir.kernels import default_generator
-from lowtide.pipeline import stores
-from lowtide.pipeline.buffers import rebuild_buffers
-from lowtide.pipeline.ownership import Ownership
-from lowtide.pipeline.weights import Absent, become
 from lowtide.support.progress import progress
 
 VERSION = 1

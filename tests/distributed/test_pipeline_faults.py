@@ -12,7 +12,7 @@ from pipelined import Language, assert_like_one_process, pipelined, tokens
 
 import lowtide
 from conformance.ranks import on_ranks
-from lowtide.pipeline.runtime import Runtime
+from lowtide.distributed.pipeline.runtime import Runtime
 
 
 def at_job(rank, job, fault):

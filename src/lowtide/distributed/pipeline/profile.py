@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from lowtide.cost.estimate import Rates, likely, multiplications
+from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
-from lowtide.pipeline.stages import Backbone
 from lowtide.schedules import BACKWARD, FORWARD, WEIGHTS, Link
 
 _KINDS = (FORWARD, BACKWARD, WEIGHTS)
