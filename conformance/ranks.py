@@ -23,7 +23,7 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
         *["conformance.cuda"] * (device() != "cpu"),
-        *("lowtide.pipeline.step", "transformers.models.llama.modeling_llama", "pytest"),
+        *("lowtide.api.pipelined_step", "transformers.models.llama.modeling_llama", "pytest"),
     ]
 )
 _PATIENCE = 240

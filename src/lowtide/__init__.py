@@ -20,19 +20,19 @@ from lowtide.errors import (
 )
 
 if TYPE_CHECKING:
+    from lowtide.api.drop_in import compile
+    from lowtide.api.programs import capture, run
+    from lowtide.api.simulation import simulate
+    from lowtide.api.training import train_step
     from lowtide.autodiff import grad, register_rule
     from lowtide.compiler.plan import Plan
     from lowtide.distributed.pipeline.options import Pipeline
     from lowtide.distributed.pipeline.plan import PipelinePlan
     from lowtide.distributed.pipeline.profile import Hardware
-    from lowtide.driver.drop_in import compile
-    from lowtide.driver.programs import capture, run
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
-    from lowtide.pipeline.simulated import simulate
-    from lowtide.training import train_step
 
 __version__ = "0.1.0"
 
@@ -69,18 +69,18 @@ _HOMES = {
     "Plan": "compiler.plan",
     "Program": "ir",
     "Value": "ir",
-    "capture": "driver.programs",
+    "capture": "api.programs",
     "always_recompute": "marks",
     "never_recompute": "marks",
-    "compile": "driver.drop_in",
+    "compile": "api.drop_in",
     "decompose": "passes",
     "grad": "autodiff",
     "parse": "ir.parser",
     "register_rule": "autodiff",
-    "run": "driver.programs",
+    "run": "api.programs",
     "run_passes": "passes",
-    "train_step": "training",
-    "simulate": "pipeline.simulated",
+    "train_step": "api.training",
+    "simulate": "api.simulation",
     "Hardware": "distributed.pipeline.profile",
     "Pipeline": "distributed.pipeline.options",
     "PipelinePlan": "distributed.pipeline.plan",

@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
-from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
 

@@ -1,1 +1,1 @@
-"""Takes a step through all the stages, and hands the results to Python and to autograd."""
+"""Only the names that pickles from earlier releases refer to."""

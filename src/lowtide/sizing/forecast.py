@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lowtide.api.simulation import simulate
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.plan import Plan
@@ -17,7 +18,6 @@ from lowtide.distributed.pipeline.profile import Hardware
 from lowtide.distributed.state.weights import Weights
 from lowtide.errors import BudgetError
 from lowtide.ir.types import CPU
-from lowtide.pipeline.simulated import simulate
 from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.subjects import Subject
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline.options import Pipeline
-from lowtide.driver.step import TrainStep
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
 
@@ -42,6 +42,6 @@ def train_step(
         return TrainStep(model, loss, optimizer, options)
     if not isinstance(pipeline, Pipeline):
         raise ArgumentError(f"pipeline= must be a lowtide.Pipeline, not {type(pipeline).__name__}")
-    from lowtide.pipeline.step import PipelinedStep  # Its checkpoints take a second to import.
+    from lowtide.api.pipelined_step import PipelinedStep  # Its checkpoints take a second to import.
 
     return PipelinedStep(model, loss, optimizer, options, pipeline)

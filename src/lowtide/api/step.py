@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.api.verification import Comparison, Verification
 from lowtide.compiler.compiler import Compiled
 from lowtide.compiler.joint import Job
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
 from lowtide.distributed.ddp import Replicas
-from lowtide.driver.verification import Comparison, Verification
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 from lowtide.runtime import chain

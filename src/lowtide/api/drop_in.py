@@ -1,0 +1,153 @@
+"""`compile`: the model itself, with a forward and backward that keep to a budget."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowtide import _torch
+from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.options import Options
+from lowtide.compiler.plan import Plan
+from lowtide.errors import ArgumentError
+from lowtide.record.process import is_recording
+from lowtide.runtime.call import Call
+from lowtide.runtime.deferred import Choice, DeferredBackward
+
+
+def compile(
+    model: Callable[..., Any],
+    memory: int | str = "auto",
+    *,
+    outputs: Iterable[str | int] | None = None,
+    fuse: bool | str = "auto",
+    exact: bool = False,
+    static: bool = False,
+    find_nan: bool = False,
+) -> Any:
+    """A drop-in for `model`, on the same parameters, whose forward and backward fit `memory`.
+
+    `outputs` names the entries of the output to keep, such as `("loss",)`.
+    """
+    entries = (outputs,) if isinstance(outputs, str) else outputs and tuple(outputs)
+    if outputs is not None and not entries:
+        raise ArgumentError("outputs= names nothing to keep")
+    return _drop_in(model, Options(memory, fuse, exact, static, find_nan), entries)
+
+
+def _drop_in(model: Any, options: Options, entries: Any) -> Any:
+    model = getattr(type(model), "_lowtide_original", lambda: model)()
+    lean = LeanFunction(model, options, entries)
+    return _lean_module(model, lean) if isinstance(model, nn.Module) else lean
+
+
+class LeanFunction:
+    def __init__(self, model: Callable[..., Any], options: Options, entries: Any) -> None:
+        self._compiler = options.compiler(model)
+        self._choices: dict[tuple[bool, ...], Choice] = {}
+        self.__wrapped__ = model
+        self._options, self._entries = options, entries
+        self.plan: Plan | None = None
+        """The plan last used."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _drop_in, (self.__wrapped__, self._options, self._entries)
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Plan a step for these arguments, and leave the model as it was."""
+        with torch.enable_grad():
+            call = self._record(self.__wrapped__, args, kwargs)
+        try:
+            DeferredBackward(call, self._choices, self._report)
+        finally:
+            call.recording.undo()
+        assert self.plan
+        return self.plan
+
+    def apply(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if is_recording() or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        call = self._record(function, args, kwargs)
+        try:
+            with _torch.plain_dispatch():
+                DeferredBackward(call, self._choices, self._report).run_forward(call)
+        except BaseException:
+            call.recording.undo()
+            raise
+        return call.recording.result
+
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            output = function(*args, **kwargs)
+            return _select(output, self._entries) if self._entries else output
+
+        return Call(self._compiler, self.__wrapped__, forward, args, kwargs)
+
+    def _report(self, compiled: Compiled) -> None:
+        self.plan = compiled.plan
+
+
+def _select(output: Any, entries: tuple[str | int, ...]) -> Any:
+    """`output` with only `entries`: a mapping loses the others, and elsewhere they are None."""
+    present: list[Any]
+    if isinstance(output, Mapping):
+        present = list(output)
+    elif dataclasses.is_dataclass(output):
+        present = [field.name for field in dataclasses.fields(output)]
+    else:
+        present = (
+            list(getattr(output, "_fields", range(len(output))))
+            if isinstance(output, tuple | list)
+            else []
+        )
+    if missing := [entry for entry in entries if entry not in present]:
+        raise ArgumentError(
+            f"outputs= names {missing[0]!r}, but the model's {type(output).__name__} has the "
+            f"entries {present}"
+        )
+    kind: Any = type(output)
+    if isinstance(output, Mapping):
+        kept = {key: output[key] for key in present if key in entries}
+        return kind(**kept) if dataclasses.is_dataclass(output) else kept
+    if dataclasses.is_dataclass(output):
+        return kind(**{key: getattr(output, key) if key in entries else None for key in present})
+    items = [item if key in entries else None for key, item in zip(present, output)]
+    return kind(*items) if hasattr(output, "_fields") else kind(items)
+
+
+def _lean_module(model: nn.Module, lean: LeanFunction) -> nn.Module:
+    """An instance of a same-named subclass that shares the model's `__dict__`.
+
+    Trainers look at a model's class, signature and attributes, which no wrapper gets right.
+    """
+    original = type(model)
+
+    @functools.wraps(original.forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return lean.apply(functools.partial(original.forward, model), args, kwargs)
+
+    members = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        "__call__": lambda self, /, *args, **kwargs: lean(*args, **kwargs),
+        "__reduce_ex__": lambda self, protocol: lean.__reduce__(),
+        "_lowtide_original": staticmethod(lambda: model),
+        "forward": forward,
+        "plan": property(lambda self: lean.plan),
+        "prepare": staticmethod(lean.prepare),
+    }
+    for name in ("plan", "prepare"):
+        if hasattr(model, name):  # The model's own attribute wins.
+            del members[name]
+    module = object.__new__(type(original)(original.__name__, (original,), members))  # type: ignore[misc]
+    object.__setattr__(module, "__dict__", vars(model))
+    return module
