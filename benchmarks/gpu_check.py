@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 
 def _tests(name: str) -> Case:
-    path = f"tests/cuda/test_cuda_{name}.py"
+    path = f"tests/backends/cuda/test_cuda_{name}.py"
     options = ["-p", "conformance.cuda", "-p", "no:cacheprovider", "--tb=short"]
     return Case(f"tests-{name}", ["-m", "pytest", *options, path], fuses=name == "triton")
 

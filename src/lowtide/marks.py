@@ -14,14 +14,14 @@ from lowtide.errors import ArgumentError
 M = TypeVar("M", bound=nn.Module)
 
 
-class Region(NamedTuple):
+class Mark(NamedTuple):
     always: bool
     identity: object
 
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.regions: list[Region] = []
+        self.regions: list[Mark] = []
 
 
 _open = _Open()
@@ -45,14 +45,14 @@ def never_recompute(module: Any = None) -> Any:
     return _region(False) if module is None else _mark(module, False)
 
 
-def current_region() -> Region | None:
+def current_mark() -> Mark | None:
     """The innermost mark wins."""
     return _open.regions[-1] if _open.regions else None
 
 
 @contextmanager
 def _region(always: bool) -> Iterator[None]:
-    _open.regions.append(Region(always, object()))
+    _open.regions.append(Mark(always, object()))
     try:
         yield
     finally:
@@ -60,7 +60,7 @@ def _region(always: bool) -> Iterator[None]:
 
 
 @contextmanager
-def own_regions() -> Iterator[None]:
+def own_marks() -> Iterator[None]:
     """Ctrl-C skips the hooks that close a module's region."""
     outer = list(_open.regions)
     try:
@@ -82,7 +82,7 @@ def _mark(module: Any, always: bool) -> Any:
 
 
 def _enter(module: nn.Module, args: object) -> None:
-    _open.regions.append(Region(vars(module)["_lowtide_always"], object()))
+    _open.regions.append(Mark(vars(module)["_lowtide_always"], object()))
 
 
 def _leave(module: nn.Module, args: object, output: object) -> None:

@@ -8,7 +8,7 @@ from lowtide.compiler.joint import Job
 from lowtide.ir import Op, Value
 
 
-class Circumstances(NamedTuple):
+class PlanInputs(NamedTuple):
     """Those of a plan. They hold no tensor."""
 
     inputs: tuple[Value, ...]
@@ -19,11 +19,11 @@ class Circumstances(NamedTuple):
     settings: object
 
     @staticmethod
-    def of(job: Job, is_fused: bool, settings: object) -> Circumstances:
+    def of(job: Job, is_fused: bool, settings: object) -> PlanInputs:
         counts = len(job.receivers), sum(receiver.keeps for receiver in job.receivers)
-        return Circumstances(job.forward.inputs, job.forward.ops, *counts, is_fused, settings)
+        return PlanInputs(job.forward.inputs, job.forward.ops, *counts, is_fused, settings)
 
-    def since(self, old: Circumstances) -> str:
+    def since(self, old: PlanInputs) -> str:
         pairs = list(zip(old.ops, self.ops))
         if old.gradients != self.gradients:
             return f"{self.gradients} tensors need a gradient, and {old.gradients} did"

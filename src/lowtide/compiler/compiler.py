@@ -14,7 +14,7 @@ from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler import describe, plan
 from lowtide.compiler.budget import Budget
-from lowtide.compiler.changes import Circumstances
+from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.fusing import Fusing
 from lowtide.compiler.handover import PUBLISH, is_delivery
 from lowtide.compiler.joint import Job
@@ -71,7 +71,7 @@ class Compiler:
     ) -> None:
         """With `estimates`, no kernel is measured, and a plan is not fit to run."""
         self.find_nan, self._estimates = find_nan, estimates
-        self._last: Circumstances | None = None
+        self._last: PlanInputs | None = None
         self._reader = Reader()
         self.blas = BlasWorkspaces()
         self.replays = Replays() if static else None
@@ -103,7 +103,7 @@ class Compiler:
             key = (shape, *flags, held, read_peak, *settings)
             if known := self._steps.get(key):
                 return known
-            now = Circumstances.of(job, gains[0] is not None, settings[1:])
+            now = PlanInputs.of(job, gains[0] is not None, settings[1:])
             if self._last:
                 _log.info("planning the step again, as %s", now.since(self._last))
             self._last = now

@@ -15,7 +15,7 @@ from lowtide.ir import Op, Operator, TensorType, Value, kernels, operator, primi
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
 from lowtide.ir.operators import Arguments
 from lowtide.ir.program import NEVER_AGAIN
-from lowtide.marks import Region, current_region
+from lowtide.marks import Mark, current_mark
 from lowtide.record.at_once import AtOnce
 from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
@@ -61,7 +61,7 @@ class Recorder(Tracer):
         self.stand_ins: set[int] = set()
         """The ids of the placeholders that stand for arguments with a history."""
         self._module_paths = module_paths
-        self._regions: dict[Region, int] = {}
+        self._regions: dict[Mark, int] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
         self.is_tracking = False
         """Whether autograd is recording the current op."""
@@ -94,7 +94,7 @@ class Recorder(Tracer):
     def prepare_op(self) -> None:
         self.gradients.settle()
         origin = current_origin(self._module_paths)
-        if region := current_region():
+        if region := current_mark():
             number = self._regions.setdefault(region, len(self._regions) + 1)
             origin = origin._replace(region=number if region.always else NEVER_AGAIN)
         self.builder.origin = origin

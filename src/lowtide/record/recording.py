@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
-from lowtide.marks import own_regions
+from lowtide.marks import own_marks
 from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.opaque import finish
@@ -78,7 +78,7 @@ def record(
             torch.profiler.record_function("lowtide: recording"),
             _torch.ops_unprofiled(),
             recording_settings(),
-            own_regions(),
+            own_marks(),
             _watched_modules(model, rollback) as module_paths,
         ):
             rollback.watch([*args, *kwargs.values()])

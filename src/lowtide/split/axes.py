@@ -62,7 +62,7 @@ def _drawn(op: Op) -> Axes | None:
     return axes and Axes([*axes.operands, (None,)], [*axes.results, (None,)], axes.reduction)
 
 
-def _fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:
+def axis_fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:
     def declare(fact: Fact) -> Fact:
         _FACTS.update(
             dict.fromkeys([*(operator(f"aten.{n}") for n in names.split()), *others], fact)
@@ -70,6 +70,10 @@ def _fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:
         return fact
 
     return declare
+
+
+_fact = axis_fact
+"""Its name in earlier releases."""
 
 
 def _rank(value: Value) -> int:
@@ -97,7 +101,7 @@ def _without(rank: int, dims: set[int]) -> Labels:
     return tuple(None if i in dims else i for i in range(rank))
 
 
-@_fact(
+@axis_fact(
     "alias detach clone _to_copy copy_ fill_.Scalar fill_.Tensor zero_ expand where.self "
     "masked_fill.Scalar masked_fill_.Scalar masked_fill.Tensor masked_fill_.Tensor "
     "empty_like zeros_like ones_like full_like",
@@ -109,12 +113,12 @@ def _elementwise(op: Op) -> Axes:
     return Axes([_broadcast(v, shape, labels) for v in op.operands], [labels] * len(op.defined))
 
 
-@_fact("full zeros ones new_full new_zeros new_ones")
+@axis_fact("full zeros ones new_full new_zeros new_ones")
 def _filled(op: Op) -> Axes:
     return Axes([_leading(v, 0) for v in op.operands], [tuple(range(_rank(op.defined[0])))])
 
 
-@_fact("t transpose.int permute")
+@axis_fact("t transpose.int permute")
 def _permuted(op: Op) -> Axes:
     rank = _rank(op.defined[0])
     order = [dim % rank for dim in op.args.get("dims", range(rank))]
@@ -124,7 +128,7 @@ def _permuted(op: Op) -> Axes:
     return Axes([tuple(range(rank))], [tuple(order)])
 
 
-@_fact(
+@axis_fact(
     "slice.Tensor split.Tensor split_with_sizes unsafe_split.Tensor cat cumsum _softmax "
     "_safe_softmax _log_softmax glu topk sort gather"
 )
@@ -142,7 +146,7 @@ def _along_one_axis(op: Op) -> Axes | None:
     )
 
 
-@_fact("", primitives.window, primitives.scatter)
+@axis_fact("", primitives.window, primitives.scatter)
 def _within_rows(op: Op) -> Axes | None:
     """A write through a view, such as a recurrent cell's to its gates, that keeps to each row."""
     base, stride = op.args["base"].type, op.args["stride"]
@@ -158,21 +162,21 @@ def _within_rows(op: Op) -> Axes | None:
     return Axes([_leading(value, 1) for value in op.operands], [_leading(op.defined[0], 1)])
 
 
-@_fact("flip roll")
+@axis_fact("flip roll")
 def _along_some_axes(op: Op) -> Axes:
     rank = _rank(op.defined[0])
     labels = _without(rank, _dims(op, "dims", rank))
     return Axes([labels], [labels])
 
 
-@_fact("index_select")
+@axis_fact("index_select")
 def _index_select(op: Op) -> Axes:
     rank = _rank(op.defined[0])
     labels = _without(rank, _dims(op, "dim", rank))
     return Axes([labels, _leading(op.args["index"], 0)], [labels])
 
 
-@_fact("select.int unbind.int stack")
+@axis_fact("select.int unbind.int stack")
 def _one_axis_more_or_less(op: Op) -> Axes:
     rank = max(_rank(op.operands[0]), _rank(op.defined[0]))
     full = _without(rank, _dims(op, "dim", rank))
@@ -181,7 +185,7 @@ def _one_axis_more_or_less(op: Op) -> Axes:
     return Axes([before] * len(op.operands), [after] * len(op.defined))
 
 
-@_fact("constant_pad_nd")
+@axis_fact("constant_pad_nd")
 def _padded(op: Op) -> Axes:
     rank, pad = _rank(op.defined[0]), op.args["pad"]
     labels = _without(rank, {rank - 1 - i // 2 for i, width in enumerate(pad) if width})
@@ -196,15 +200,15 @@ def _reduced(op: Op, reduction: int | None) -> Axes:
     return Axes([tuple(range(rank)) if reduction else kept], [result] * len(op.defined), reduction)
 
 
-_fact("sum sum.dim_IntList")(lambda op: _reduced(op, SUM))
-_fact("mean mean.dim")(lambda op: _reduced(op, MEAN))
-_fact(
+axis_fact("sum sum.dim_IntList")(lambda op: _reduced(op, SUM))
+axis_fact("mean mean.dim")(lambda op: _reduced(op, MEAN))
+axis_fact(
     "amax amin max.dim min.dim argmax argmin any.dim all.dim logsumexp var.correction "
     "std.correction var_mean.correction linalg_vector_norm"
 )(lambda op: _reduced(op, None))
 
 
-@_fact("mm bmm addmm baddbmm")
+@axis_fact("mm bmm addmm baddbmm")
 def _product(op: Op) -> Axes:
     *addend, left, _ = op.operands
     batch = ("batch",) * (_rank(left) - 2)
@@ -213,7 +217,7 @@ def _product(op: Op) -> Axes:
     return Axes([*added, (*batch, "row", inner), (*batch, inner, "column")], [result], SUM)
 
 
-@_fact("embedding")
+@axis_fact("embedding")
 def _embedding(op: Op) -> Axes | None:
     if op.arg("sparse") or op.arg("scale_grad_by_freq"):
         return None
@@ -228,25 +232,25 @@ def _sample_by_sample(op: Op, count: int) -> Axes:
     return Axes(operands, [_leading(result, count) for result in op.defined])
 
 
-_fact("convolution native_group_norm")(lambda op: _sample_by_sample(op, 1))
-_fact("native_layer_norm _fused_rms_norm")(
+axis_fact("convolution native_group_norm")(lambda op: _sample_by_sample(op, 1))
+axis_fact("native_layer_norm _fused_rms_norm")(
     lambda op: _sample_by_sample(op, _rank(op.operands[0]) - len(op.args["normalized_shape"]))
 )
-_fact("", unpack_bits)(lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 1))
-_fact("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d")(
+axis_fact("", unpack_bits)(lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 1))
+axis_fact("upsample_nearest1d upsample_linear1d reflection_pad1d replication_pad1d")(
     lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 1)
 )
-_fact(
+axis_fact(
     "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d tril triu "
     "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d replication_pad2d"
 )(lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 2))
-_fact(
+axis_fact(
     "max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d upsample_nearest3d "
     "upsample_trilinear3d reflection_pad3d replication_pad3d"
 )(lambda op: _sample_by_sample(op, _rank(op.operands[0]) - 3))
 
 
-@_fact("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+@axis_fact("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 def _batch_norm(op: Op) -> Axes | None:
     if op.args["training"]:
         return None
@@ -255,7 +259,7 @@ def _batch_norm(op: Op) -> Axes | None:
     return _sample_by_sample(op, 1)._replace(results=results)
 
 
-@_fact(
+@axis_fact(
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
 )
@@ -269,7 +273,7 @@ def _attention(op: Op) -> Axes:
     return Axes([labels, heads, heads, *(_broadcast(m, scores, labels) for m in masks)], results)
 
 
-@_fact("nll_loss_forward nll_loss2d_forward")
+@axis_fact("nll_loss_forward nll_loss2d_forward")
 def _picked_loss(op: Op) -> Axes | None:
     """A mean is over the labelled elements, which differ from piece to piece."""
     if op.args["reduction"] == MEAN or _rank(op.operands[0]) < 2:
@@ -281,7 +285,9 @@ def _picked_loss(op: Op) -> Axes | None:
     return Axes(operands, [(), ()], SUM)
 
 
-@_fact("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+@axis_fact(
+    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
 def _elementwise_loss(op: Op) -> Axes | None:
     shape = op.operands[0].type.shape
     if op.args["target"].type.shape != shape:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Program, Value, primitives
 from lowtide.ir.operators import RNG
-from lowtide.split.cuts import Cut, Passage, passage
+from lowtide.split.cuts import Cut, OpCuts, op_cuts
 
 
 class _Coupling(Exception):
@@ -24,7 +24,7 @@ class BatchAxis:
     def __init__(
         self, program: Program, hints: Mapping[Value, Cut], weights: Iterable[Value]
     ) -> None:
-        self.members: dict[Op, Passage] = {}
+        self.members: dict[Op, OpCuts] = {}
         self.cuts: dict[Value, Cut] = {}
         self.reductions: dict[Value, int] = {}
         """The members' results that add up over the micro-batches, and how."""
@@ -79,14 +79,14 @@ class BatchAxis:
                 if cut and value.type.shape and cut.fits(value.type.shape):
                     self._hints[value] = cut
 
-    def _way(self, op: Op, position: int, cut: Cut) -> Passage | None:
-        way = None if op.operator in registered_rules else passage(op, position, cut, draws=True)
+    def _way(self, op: Op, position: int, cut: Cut) -> OpCuts | None:
+        way = None if op.operator in registered_rules else op_cuts(op, position, cut, draws=True)
         if way is None or way.reduction:
             return way
         lost = (value for value, each in zip(op.defined, way.results) if not each)
         return None if any(self._reads[value] for value in lost) else way
 
-    def _add(self, op: Op, way: Passage) -> None:
+    def _add(self, op: Op, way: OpCuts) -> None:
         self.members[op] = way
         for value, cut in zip(op.defined, way.results):
             if cut:

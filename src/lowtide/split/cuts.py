@@ -30,7 +30,7 @@ class Cut(NamedTuple):
         return tuple(n // self.units * units if i == self.dim else n for i, n in enumerate(shape))
 
 
-class Passage(NamedTuple):
+class OpCuts(NamedTuple):
     """How an op works in pieces. It reads an operand without a cut whole."""
 
     operands: tuple[Cut | None, ...]
@@ -39,10 +39,10 @@ class Passage(NamedTuple):
     """How results without a cut are put together. If None, they cannot be."""
 
 
-_known: BoundedCache[tuple[Passage | None]] = BoundedCache(8192)
+_known: BoundedCache[tuple[OpCuts | None]] = BoundedCache(8192)
 
 
-def passage(op: Op, position: int, cut: Cut, draws: bool = False) -> Passage | None:
+def op_cuts(op: Op, position: int, cut: Cut, draws: bool = False) -> OpCuts | None:
     """The passage that has this cut at this position among the operands and then the results.
 
     Pieces do not draw what the whole does, so a random op has one only if other `draws` will do.
@@ -53,11 +53,11 @@ def passage(op: Op, position: int, cut: Cut, draws: bool = False) -> Passage | N
     return (_known.get(key) or _known.put(key, (_find(op, position, cut),)))[0]
 
 
-def _find(op: Op, position: int, cut: Cut) -> Passage | None:
+def _find(op: Op, position: int, cut: Cut) -> OpCuts | None:
     shapes = [value.type.shape for value in (*op.operands, *op.defined)]
     if is_reshape(op):
         both = [_reshaped(cut, shapes[position], shape) for shape in shapes]
-        return Passage((both[0],), (both[1],), None) if all(both) else None
+        return OpCuts((both[0],), (both[1],), None) if all(both) else None
     axes = axes_of(op)
     if axes is None:
         return None
@@ -71,7 +71,7 @@ def _find(op: Op, position: int, cut: Cut) -> Passage | None:
     if label is None or not all(each.fits(shape) for each, shape in zip(cuts, shapes) if each):
         return None
     operands, results = tuple(cuts[: len(op.operands)]), tuple(cuts[len(op.operands) :])
-    return Passage(operands, results, None if any(results) else axes.reduction)
+    return OpCuts(operands, results, None if any(results) else axes.reduction)
 
 
 def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:

@@ -13,7 +13,7 @@ from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, Op, Program, Value, operator, primitives, values_in
 from lowtide.ir.operators import RNG
 from lowtide.split.axes import axes_of, is_reshape
-from lowtide.split.cuts import Cut, Passage, passage
+from lowtide.split.cuts import Cut, OpCuts, op_cuts
 from lowtide.split.prepare import prepare
 from lowtide.split.tiles import piece_of, reshape
 
@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     units: int
 
 
-Members = dict[Op, tuple[Passage, _Part]]
+Members = dict[Op, tuple[OpCuts, _Part]]
 
 
 def narrow(forward: Program, wrt: Collection[Value]) -> Program:
@@ -82,12 +82,12 @@ def _members(program: Program, watched: Collection[Value]) -> Members:
     return members
 
 
-def _member(op: Op, demands: dict[int, _Part | None]) -> tuple[Passage, _Part] | None:
+def _member(op: Op, demands: dict[int, _Part | None]) -> tuple[OpCuts, _Part] | None:
     position, part = next(iter(demands.items()), (0, None))
     # A bad index must fail wherever it lies.
     if not part or op.operator in registered_rules or op.operator.index_range:
         return None
-    way = passage(op, len(op.operands) + position, part.cut)
+    way = op_cuts(op, len(op.operands) + position, part.cut)
     if not way:
         return None
     given = [cut and part._replace(cut=cut) for cut in way.results]

@@ -13,7 +13,7 @@ from lowtide.autodiff.reverse import reached_from
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
 from lowtide.ir.operators import RNG
-from lowtide.split.cuts import Cut, Passage
+from lowtide.split.cuts import Cut, OpCuts
 from lowtide.split.prepare import draw_masks_apart, prepare
 from lowtide.split.regions import Admits, Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
@@ -125,7 +125,7 @@ class _Splitter:
                 self._settled.add(op)
 
     def _find(self, at: int, cut: Cut, admits: Admits) -> Region | None:
-        def is_free(op: Op, way: Passage) -> bool:
+        def is_free(op: Op, way: OpCuts) -> bool:
             # A rule that someone registered may couple what the kernel does not.
             return (
                 op not in self._settled and op.operator not in registered_rules and admits(op, way)
@@ -182,7 +182,7 @@ class _Splitter:
             self._apply(region, min(slices, region.units), is_batch=True)
 
     def tile(self, limit: int) -> None:
-        def is_large(op: Op, way: Passage) -> bool:
+        def is_large(op: Op, way: OpCuts) -> bool:
             pairs = zip((*op.operands, *op.defined), (*way.operands, *way.results))
             return any(cut and value.type.nbytes > limit for value, cut in pairs)
 

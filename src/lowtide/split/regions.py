@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lowtide.ir import Op, Value
-from lowtide.split.cuts import Cut, Passage, passage
+from lowtide.split.cuts import Cut, OpCuts, op_cuts
 
-Admits = Callable[[Op, Passage], bool]
+Admits = Callable[[Op, OpCuts], bool]
 
 
 @dataclass
@@ -20,13 +20,13 @@ class Region:
     last: int
     """The positions of the first and the last member."""
     units: int
-    members: dict[Op, Passage] = field(default_factory=dict)
+    members: dict[Op, OpCuts] = field(default_factory=dict)
     cuts: dict[Value, Cut | None] = field(default_factory=dict)
     """For each result of a member."""
     searched: int = 0
     """How many ops were looked at to find it."""
 
-    def add(self, op: Op, way: Passage, at: int) -> None:
+    def add(self, op: Op, way: OpCuts, at: int) -> None:
         self.members[op] = way
         self.cuts.update(zip(op.defined, way.results))
         self.first, self.last = min(self.first, at), max(self.last, at)
@@ -54,8 +54,8 @@ def find_region(
 ) -> Region | None:
     """The region around that cut of `ops[at]`'s first result. `reads` counts each value's uses."""
 
-    def way_through(op: Op, position: int, cut: Cut) -> Passage | None:
-        way = passage(op, position, cut)
+    def way_through(op: Op, position: int, cut: Cut) -> OpCuts | None:
+        way = op_cuts(op, position, cut)
         if way is None or not admits(op, way):
             return None
         lost = (value for value, each in zip(op.defined, way.results) if not each)
@@ -72,7 +72,7 @@ def find_region(
     return region
 
 
-WayThrough = Callable[[Op, int, Cut], Passage | None]
+WayThrough = Callable[[Op, int, Cut], OpCuts | None]
 
 
 def _grow_upstream(
@@ -126,7 +126,7 @@ def _grow_downstream(
             return
 
 
-def _way_on(op: Op, inner: list[tuple[int, Cut | None]], way_through: WayThrough) -> Passage | None:
+def _way_on(op: Op, inner: list[tuple[int, Cut | None]], way_through: WayThrough) -> OpCuts | None:
     if inner and (cut := inner[0][1]):
         way = way_through(op, inner[0][0], cut)
         if way and all(each and way.operands[i] == each for i, each in inner):

@@ -11,7 +11,7 @@ from lowtide.ir.facts import MEAN
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
 from lowtide.split.axes import is_reshape
-from lowtide.split.cuts import Cut, Passage
+from lowtide.split.cuts import Cut, OpCuts
 from lowtide.split.regions import Region
 
 TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
@@ -24,7 +24,7 @@ def shares(units: int, pieces: int) -> list[int]:
 
 
 def piece_of(
-    builder: Builder, op: Op, way: Passage, units: int, operands: Sequence[Value]
+    builder: Builder, op: Op, way: OpCuts, units: int, operands: Sequence[Value]
 ) -> Sequence[Value]:
     """Append `op` for a piece of so many units, on the pieces of its operands."""
     pieces = iter(operands)
@@ -96,7 +96,7 @@ class Tiler:
                 builder.ops.append(Op(operator("aten.alias"), {"self": whole}, (value,), op.origin))
         return builder.ops + afterwards
 
-    def _copy(self, op: Op, way: Passage, number: int, origin: Origin) -> None:
+    def _copy(self, op: Op, way: OpCuts, number: int, origin: Origin) -> None:
         cuts = zip(op.operands, way.operands)
         operands = [self._operand(value, cut, number, op.origin, origin) for value, cut in cuts]
         self._builder.origin = origin

@@ -10,15 +10,15 @@ import torch
 
 from conformance import FUSE
 
-ROOT = Path(__file__).parent.parent
-TRITON = "tests/cuda/test_cuda_triton.py"
+ROOT = Path(__file__).parents[2]
+TRITON = "tests/backends/cuda/test_cuda_triton.py"
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 
 
 @pytest.mark.parametrize("with_triton", [False, True])
 def test_on_the_mock(with_triton):
-    chosen = [TRITON] if with_triton else ["tests/cuda", "--ignore", TRITON]
+    chosen = [TRITON] if with_triton else ["tests/backends/cuda", "--ignore", TRITON]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "conformance.cuda", "-p", "no:xdist", *chosen],
         cwd=ROOT,

@@ -16,7 +16,7 @@ import lowtide
 from conformance.ranks import run_ranks
 from lowtide.schedules.orders import SCHEDULES
 
-RELEASE = Path(__file__).parent / "released" / "7a7704d"
+RELEASE = Path(__file__).parents[1] / "released" / "7a7704d"
 
 
 def stored(name):

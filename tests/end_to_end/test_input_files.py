@@ -16,7 +16,7 @@ from lowtide.planner import Schedule
 from lowtide.planner.files import parse_graph
 from lowtide.sizing import configs, subjects
 
-SAMPLES = Path(__file__).parent / "released" / "7a7704d"
+SAMPLES = Path(__file__).parents[1] / "released" / "7a7704d"
 FORWARD, GRAPH = (SAMPLES / "forward.ir").read_text(), (SAMPLES / "graph.json").read_text()
 CONFIG = json.loads((SAMPLES / "llama" / "config.json").read_text())
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -14,7 +14,7 @@ from torch import nn
 import lowtide
 from conformance.ranks import run_ranks
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [path.name for path in sorted(ROOT.glob("docs/*.md")) if "```python" in path.read_text()]
 
 

@@ -9,7 +9,7 @@ import lowtide
 from lowtide.ir import Program
 from lowtide.passes.bits import unpack_bits
 from lowtide.split import axes
-from lowtide.split.cuts import Cut, passage
+from lowtide.split.cuts import Cut, op_cuts
 from lowtide.split.regions import Region
 from lowtide.split.tiles import Tiler
 
@@ -126,7 +126,7 @@ def test_pieces_give_the_whole(index):
     program, checked = lowtide.capture(SAMPLES[index], x, y), 0
     for at, op in enumerate(program.ops):
         values = [*op.operands, *op.defined]
-        ways = {passage(op, i, cut) for i, v in enumerate(values) for cut in cuts_of(v.type.shape)}
+        ways = {op_cuts(op, i, cut) for i, v in enumerate(values) for cut in cuts_of(v.type.shape)}
         for way in filter(None, ways) if "empty" not in op.operator.name else ():
             results = tuple(v for v, cut in zip(op.defined, way.results) if cut or way.reduction)
             region = Region(at, at, next(filter(None, way.operands + way.results)).units)

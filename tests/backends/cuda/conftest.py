@@ -1,4 +1,4 @@
-"""These tests need CUDA, which on the mock takes a process of its own: see `tests/test_cuda.py`."""
+"""These tests need CUDA. On the mock, `test_mock.py` runs them in a process of their own."""
 
 import sys
 
