@@ -131,7 +131,7 @@ def test_a_pickled_marked_model_trains_and_keeps_its_marks():
     lowtide.always_recompute(fresh[0])
     lowtide.never_recompute(fresh[1])
     regions = [
-        [op.origin.region for op in lowtide.capture(each, rows()).ops] for each in (model, fresh)
+        [op.scope.region for op in lowtide.capture(each, rows()).ops] for each in (model, fresh)
     ]
     assert regions[0] == regions[1] and len(set(regions[0])) == 3
 

@@ -24,7 +24,7 @@ class TestShapeOnlyReads:
         x = torch.randn(1, 1, 512, 512, requires_grad=True)
         step = lowtide.train_step(lambda x: F.avg_pool2d(x * 2, 64).square().sum(), "min")
         step(x)
-        forward, backward = step.plan.code.split("yield 'publish'")
+        forward, backward = step.plan.code.split("yield Publish()")
         (doubled,) = re.findall(r"(v\d+) = .*aten_mul", forward)
         assert re.search(rf"del .*\b{doubled}\b", forward)
         assert not re.search(rf"\b{doubled}\b", backward)

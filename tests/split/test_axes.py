@@ -131,7 +131,7 @@ def test_pieces_give_the_whole(index):
             results = tuple(v for v, cut in zip(op.defined, way.results) if cut or way.reduction)
             region = Region(at, at, next(filter(None, way.operands + way.results)).units)
             region.add(op, way, at)
-            tiled = Tiler(region, 2, {}).run([op], results, lambda origin, _: origin)
+            tiled = Tiler(region, 2, {}).run([op], results, lambda scope, _: scope)
             if op.operator.view_of:  # The whole is viewed anew, so look at the pieces.
                 results, tiled = joined_pieces(region, op)
             pieces = Program(program.inputs, program.ops[:at] + tiled, results, state=program.state)
@@ -148,7 +148,7 @@ def test_pieces_give_the_whole(index):
 
 def joined_pieces(region, op):
     tiler = Tiler(region, 2, {})
-    tiler.run([op], (), lambda origin, _: origin)
+    tiler.run([op], (), lambda scope, _: scope)
     return tuple(tiler._joined(value, op) for value in op.defined), tiler._builder.ops
 
 

@@ -13,7 +13,8 @@ from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.cost.estimate import estimate
 from lowtide.errors import ArgumentError, CaptureError
-from lowtide.ir import Program, TensorType, Value, kernels, values_in
+from lowtide.fuse import build_kernels, with_kernels
+from lowtide.ir import Program, TensorType, Value, kernels, primitives, values_in
 from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
@@ -119,7 +120,10 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
             raise ArgumentError(f"an input must be a list of {len(values)} tensors")
         sources.update((value, tensor) for value, tensor in zip(values, tensors) if value)
 
-    lowered = insert_copies(strip_marks(program)).pruned()
+    lowered = with_kernels(insert_copies(strip_marks(program)).pruned())
+    if asking := next((op for op in lowered.ops if op.operator is primitives.host), None):
+        raise ArgumentError(f"run cannot serve the request {asking.request}; only a step can")
+    build_kernels(lowered.ops)
     storage = StorageGraph(lowered, main_device(lowered))
     graph = storage.graph([estimate(op) for op in storage.nodes])
     with _torch.plain_dispatch():

@@ -141,7 +141,7 @@ class _ReversePass:
         return self._gradients
 
     def _pull_back(self, op: Op) -> None:
-        self._builder.origin = op.origin
+        self._builder.follow(op)
         tangents = [self._finished(value) for value in op.defined]
         wanted = [self._dtype(value) if value in self._active else None for value in op.operands]
         if not any(wanted):
@@ -170,13 +170,13 @@ class _ReversePass:
             return value
 
         args = {slot: map_values(latest, arg) for slot, arg in op.args.items()}
-        return Op(op.operator, args, map_values(latest, op.results), op.origin)
+        return op.replace(op.operator, args, map_values(latest, op.results))
 
     def _finished(self, value: Value) -> Value | None:
         """The whole gradient of `value`, once its hooks have seen it."""
         for hook in self._hooks.pop(value, ()):
             if gradient := self._gradients.get(value):
-                request, types = hook.args["request"], (gradient.type.packed(),)
+                request, types = hook.request, (gradient.type.packed(),)
                 (self._gradients[value],) = self._builder.call(
                     primitives.host, request, (gradient,), types
                 )

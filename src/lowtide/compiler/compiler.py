@@ -6,7 +6,6 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +15,6 @@ from lowtide.compiler import describe, plan
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.fusing import Fusing
-from lowtide.compiler.handover import PUBLISH, is_delivery
 from lowtide.compiler.joint import Job
 from lowtide.compiler.planning import Decision, Planned, Planning
 from lowtide.compiler.reader import Reader
@@ -27,6 +25,7 @@ from lowtide.cost.store import kernel_settings
 from lowtide.errors import BudgetError
 from lowtide.ir import Program, values_in
 from lowtide.ir.placement import main_device
+from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import Code, StorageGraph, generate
 from lowtide.planner import Schedule
 from lowtide.record.failures import own_faults_named
@@ -182,12 +181,12 @@ def _traffic(
     storage: StorageGraph, schedule: Schedule, outputs: int
 ) -> tuple[tuple[int, ...], frozenset[int], frozenset[int]]:
     ops = [storage.nodes[node] for node in schedule.order.tolist()]
-    requests: list[Any] = [op.args.get("request") for op in ops]
-    published = requests.index(PUBLISH)
+    requests = [op.request for op in ops]
+    published = requests.index(Publish())
     late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
     handed = ops[published].args["operands"][:outputs]
     return (
-        tuple(request[1] for request in requests if is_delivery(request)),
+        tuple(request.receiver for request in requests if isinstance(request, Deliver)),
         frozenset(i for i, value in enumerate(values_in(storage.program.inputs)) if value in late),
         frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
     )

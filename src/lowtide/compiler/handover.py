@@ -9,15 +9,7 @@ from typing import NamedTuple
 from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
-
-PUBLISH = "publish"
-"""Hands over the forward's results and, unless seeded, gets their gradients."""
-DELIVER = "deliver"
-"""`(DELIVER, receiver, bytes)` hands over a gradient; the host may allocate so many bytes."""
-FINISH = "finish"
-"""`(FINISH, bytes)` ends a step, after which the host may allocate so many bytes."""
-
-_HOOK_COPIES = 3
+from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish
 
 
 class Receiver(NamedTuple):
@@ -34,12 +26,8 @@ class Receiver(NamedTuple):
     """If it is not the tensor's own."""
 
 
-def is_delivery(request: object) -> bool:
-    return isinstance(request, tuple) and request[0] == DELIVER
-
-
 def publication(program: Program) -> int:
-    return next(at for at, op in enumerate(program.ops) if op.args.get("request") == PUBLISH)
+    return next(at for at, op in enumerate(program.ops) if isinstance(op.request, Publish))
 
 
 def with_handovers(
@@ -50,7 +38,7 @@ def with_handovers(
     program, gradients = _with_deliveries(program, receivers)
     builder, kept = Builder(program.ops), outputs + gradients
     if final_bytes:
-        builder.call(primitives.host, (FINISH, final_bytes), kept, ())
+        builder.call(primitives.host, Finish(final_bytes), kept, ())
     return program.with_ops(builder.ops), kept
 
 
@@ -93,7 +81,7 @@ def _with_deliveries(
     builder, kept = Builder(), []
     for at, op in enumerate(program.ops):
         builder.ops.append(op)
-        builder.origin = op.origin
+        builder.follow(op)
         for index, receiver, gradient in due.get(at, ()):
             kind, is_sparse = receiver.value.type, gradient.type.is_sparse
             if (receiver.keeps or receiver.has_hooks or receiver.stepped) and not is_sparse:
@@ -106,7 +94,7 @@ def _with_deliveries(
             if receiver.keeps:
                 kept.append(gradient)
             size = allocated(gradient.type.nbytes, gradient.type.device)
-            copies = _HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
-            request = (DELIVER, index, copies + receiver.step_bytes)
+            copies = HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
+            request = Deliver(index, copies + receiver.step_bytes)
             builder.call(primitives.host, request, (gradient,), ())
     return Program(program.inputs, builder.ops, ()), kept

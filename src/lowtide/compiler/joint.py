@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lowtide.autodiff import backpropagate
-from lowtide.compiler.handover import PUBLISH, Receiver, publication, with_handovers
+from lowtide.compiler.handover import Receiver, publication, with_handovers
 from lowtide.fuse import FASTER_KERNELS, channels_last, fuse
 from lowtide.ir import Builder, Op, Program, Value, primitives
+from lowtide.ir.requests import Publish
 from lowtide.passes import cleanup, insert_copies, keeps, lean, run_passes
 from lowtide.passes.indices import check_unread_indices
 from lowtide.passes.marked import recompute_marked
@@ -124,7 +125,7 @@ def _differentiate(job: Job, forward: Program, wrt: list[Value]) -> tuple[Progra
     handed, targets = forward.outputs[:count], forward.outputs[count:]
     types = tuple(target.type.packed() for target in targets)
     seeds = tuple(map(Value, types)) if job.is_seeded else ()
-    tangents = builder.call(primitives.host, PUBLISH, handed, () if seeds else types) or seeds
+    tangents = builder.call(primitives.host, Publish(), handed, () if seeds else types) or seeds
     dtypes = {each.value: each.grad_dtype for each in job.receivers if each.grad_dtype}
     gradients = backpropagate(builder, zip(targets, tangents), wrt, grad_dtypes=dtypes)
     reached = [i for i, value in enumerate(wrt) if value in gradients]

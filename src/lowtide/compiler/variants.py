@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler import joint
-from lowtide.compiler.handover import is_delivery
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN
 from lowtide.cost.store import machine
+from lowtide.fuse import with_kernels
 from lowtide.ir.placement import main_device
+from lowtide.ir.requests import Deliver
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
@@ -72,11 +73,13 @@ class Variants:
     def get(self, split: Split, compact: bool = False) -> Variant:
         if (split, compact) not in self._built:
             built = joint.build(self.job, split, compact, self._least_gain)
-            storage = StorageGraph(built.program, main_device(built.program), built.kept)
+            storage = StorageGraph(
+                with_kernels(built.program), main_device(built.program), built.kept
+            )
             storage.stale_after = {
-                op: self.job.receivers[op.args["request"][1]].stepped
+                op: self.job.receivers[op.request.receiver].stepped
                 for op in storage.nodes
-                if is_delivery(op.args.get("request"))
+                if isinstance(op.request, Deliver)
             }
             self._built[split, compact] = Variant(split, compact, built, storage)
         return self._built[split, compact]

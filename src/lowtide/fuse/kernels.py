@@ -13,7 +13,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.cost.store import kernel_settings
 from lowtide.fuse import members
-from lowtide.ir import Op, Operator, Program, TensorType, Value
+from lowtide.ir import Op, Operator, Program, TensorType, Value, primitives
 from lowtide.ir.program import map_values
 from lowtide.passes.bits import unpack_bits
 from lowtide.support.caching import BoundedCache
@@ -103,7 +103,18 @@ def region_key(region: Program) -> Hashable:
     return tuple([(op.signature, *map(number, op.operands)) for op in region.ops])
 
 
-def fused_operator(region: Program, overwritten: int | None, aligned: Sequence[bool]) -> Operator:
+def with_kernels(program: Program) -> Program:
+    """Turn each `lowtide.fused` op into a call of its region's kernel. Equal regions share one."""
+
+    def with_kernel(op: Op) -> Op:
+        target = _operator(op.args["region"], op.args["overwritten"], op.args["aligned"])
+        return op.replace(target, dict(zip(target.slots, op.operands)))
+
+    ops = [with_kernel(op) if op.operator is primitives.fused else op for op in program.ops]
+    return program.with_ops(ops)
+
+
+def _operator(region: Program, overwritten: int | None, aligned: Sequence[bool]) -> Operator:
     kind = region.outputs[0].type
     aligned = [True] * len(aligned) if kind.device.type == "cpu" else aligned
     key = (region_key(region), overwritten, *aligned, kernel_settings())

@@ -135,7 +135,7 @@ def _is_plain(kind: TensorType) -> bool:
 def member_of(op: Op) -> Member | None:
     """No draw is among them, and no op that the user marked."""
     member = _MEMBERS.get(_functional(op))
-    if member is None or op.origin.region or len(op.operands) > 4:
+    if member is None or op.scope.region or len(op.operands) > 4:
         return None
     kinds = [value.type for value in (*op.operands, *op.defined)]
     if _SKIPS_ROUNDING and kinds[-1].device.type == "cpu" and kinds[-1].dtype in _HALVES:

@@ -12,9 +12,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from lowtide.cost.estimate import Rates, likely
-from lowtide.fuse.kernels import fused_operator, region_key
+from lowtide.fuse.kernels import region_key
 from lowtide.fuse.members import is_inner_view, member_of
-from lowtide.ir import Op, Program, Value, values_in
+from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.ir.placement import device_of
 from lowtide.split.axes import is_reshape
 
@@ -181,7 +181,7 @@ class _Fusion:
         for op in self._program.ops:
             if region := regions.get(op):
                 aligned = tuple(map(self._is_aligned, region.inputs))
-                target = fused_operator(region, self._overwritten(region, last), aligned)
-                op = Op(target, dict(zip(target.slots, region.inputs)), op.results, op.origin)
+                args = (region.inputs, region, self._overwritten(region, last), aligned)
+                op = op.replace(primitives.fused, dict(zip(primitives.fused.slots, args)))
             ops.append(op)
         return self._program.with_ops(ops).pruned()

@@ -12,8 +12,8 @@ from lowtide.ir.infer import infer, new_values
 from lowtide.ir.operators import Arguments, Operator
 from lowtide.ir.program import (
     NOWHERE,
+    TOP_LEVEL,
     Op,
-    Origin,
     Program,
     Value,
     map_values,
@@ -28,8 +28,11 @@ from lowtide.ir.types import TensorType
 class Builder:
     def __init__(self, ops: Sequence[Op] = ()) -> None:
         self.ops = list(ops)
-        self.origin: Origin = NOWHERE
-        """Given to each new op."""
+        self.origin, self.scope = NOWHERE, TOP_LEVEL
+
+    def follow(self, op: Op) -> None:
+        """Give the ops that come next the origin and the scope of `op`."""
+        self.origin, self.scope = op.origin, op.scope
 
     def append(self, target: Operator, args: Arguments) -> Op:
         inferred = infer(target, args, signature(target, args))
@@ -39,7 +42,7 @@ class Builder:
         self, target: Operator, args: Arguments, results: Any, known_signature: Hashable = None
     ) -> Op:
         """Append an op whose results the caller has made, and derive which are differentiable."""
-        op = Op(target, args, results, self.origin, known_signature)
+        op = Op(target, args, results, self.origin, self.scope, known_signature)
         if any(value.differentiable for value in op.gradient_operands):
             for value in op.defined:
                 value.differentiable = value.type.is_inexact
@@ -87,5 +90,5 @@ class Builder:
             args = {slot: map_values(renamed.__getitem__, arg) for slot, arg in op.args.items()}
             new = self.define(op.operator, args, map_values(fresh, op.results), op.signature)
             if op.origin.file:
-                new.origin = op.origin
+                new.origin, new.scope = op.origin, op.scope
         return substitute(program.outputs, renamed)

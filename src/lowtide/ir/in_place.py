@@ -66,11 +66,11 @@ def overwriting(op: Op, slot: str) -> Op:
     if op.operator.writes:
         return op
     if op.operator.rowwise:
-        return Op(_by_rows(op.operator, slot), op.args, op.results, op.origin)
+        return op.replace(_by_rows(op.operator, slot), op.args)
     variant = writing_variant(op.operator, slot)
     assert variant
     (written,) = variant.returned_slots
-    return Op(variant, {**op.args, str(written): op.args[slot]}, op.results, op.origin)
+    return op.replace(variant, {**op.args, str(written): op.args[slot]})
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any, Literal, NamedTuple
 
 Arguments = Mapping[str, Any]
@@ -22,6 +22,17 @@ class IndexRange(NamedTuple):
     low: int
     high: int
     ignored: int | None = None
+
+
+class Effect(IntEnum):
+    """What an op does beside computing its results. Only `PURE` is false."""
+
+    PURE = 0
+    """Nothing: it may be dropped, repeated, merged with an equal op, or run to be measured."""
+    ORDERED = 1
+    """It runs exactly once, in its place among the other effects, even if no result is used."""
+    COLLECTIVE = 2
+    """It is ordered, and all ranks must run it at the same point."""
 
 
 class Work(Enum):
@@ -71,14 +82,16 @@ class Operator:
     draws: bool | Callable[[Arguments], bool] = False
     seeded_kernel: Callable[..., Any] | None = None
     """For an op that draws, its kernel or a twin that takes a `generator`, if there is one."""
-    collective: bool = False
-    """Communicates with other ranks, so that all of them must run it, equally often."""
     index_range: Callable[[Arguments], Sequence[IndexRange]] | None = None
     """The indices that the kernel checks, and fails on."""
     takes_zeros: bool = False
     """Zero is a valid element of each of its integer operands, so it can be measured on blanks."""
-    effect: bool = False
-    """Runs exactly once, even if no result is used."""
+    effect: Effect = Effect.PURE
+    accumulates: str | None = None
+    """A slot with an input of the program, into whose own memory the kernel adds.
+
+    Such an op runs exactly once, in any order, and no other kind of op may read that input.
+    """
     mark: bool = False
     """Speaks only to differentiation, and is gone before lowering."""
     leaves_unset: bool = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from lowtide.errors import IRError
 from lowtide.ir.printer import HEADER, VERSION
 from lowtide.ir.program import NOWHERE, Op, Origin, Program, Value
 from lowtide.ir.registry import operator
+from lowtide.ir.requests import REQUESTS, Request
 from lowtide.ir.types import TensorType
 from lowtide.ir.verifier import verify
 
@@ -239,6 +241,8 @@ class _Parser:
             return self._program()
         if token in _WORDS:
             return _WORDS[token]
+        if token in REQUESTS:
+            return self._request(token)
         if token in ("type", "device", "complex"):
             return self._constructed(token)
         constant = vars(torch).get(token.removeprefix("torch."))
@@ -246,6 +250,13 @@ class _Parser:
             return constant
         number = int if token.lstrip("-").isdigit() else float
         return self._convert("a value or an attribute", number, token)
+
+    def _request(self, name: str) -> Request:
+        self._expect("(")
+        numbers, count = self._list(self._integer, ")"), len(fields(REQUESTS[name]))
+        if len(numbers) != count:
+            self.fail(f"{name} takes {count} integers, not {len(numbers)}")
+        return REQUESTS[name](*numbers)
 
     def _constructed(self, kind: str) -> Any:
         self._expect("(")

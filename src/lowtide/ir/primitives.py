@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowtide.errors import IRError
-from lowtide.ir.operators import Work
+from lowtide.ir.operators import Effect, Work
 from lowtide.ir.registry import primitive
 from lowtide.ir.types import TensorType
 
@@ -88,9 +88,22 @@ def _has_no_kernel() -> NoReturn:
     raise IRError("this operator has no kernel")
 
 
-@primitive(effect=True, gradient_slots=(), result_types=lambda request, operands, types: (types,))
+@primitive(effect=Effect.ORDERED, gradient_slots=(), result_types=lambda types, **_: (types,))
 def host(request: Any, operands: Sequence[Tensor], types: Sequence[TensorType]) -> list[Tensor]:
     """Hands `operands` to whoever runs the program, and gets tensors of `types` back."""
+    _has_no_kernel()
+
+
+# Fusion
+
+
+@primitive(result_types=lambda region, **_: (region.outputs[0].type,))
+def fused(operands: Sequence[Tensor], region: Any, overwritten: Any, aligned: Any) -> Tensor:
+    """Runs the program `region` on `operands` as one kernel, which `fuse.with_kernels` supplies.
+
+    The result may reuse the operand at the position `overwritten`. `aligned` says for each operand
+    whether it begins where its storage does.
+    """
     _has_no_kernel()
 
 
@@ -151,11 +164,11 @@ def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Te
     _has_no_kernel()
 
 
-@primitive(mark=True, effect=True, returned_slots=())
+@primitive(mark=True, effect=Effect.ORDERED, returned_slots=())
 def hook(value: Tensor, request: Any) -> None:
     """The whole gradient of `value` passes through the host."""
 
 
-@primitive(mark=True, effect=True, returned_slots=())
+@primitive(mark=True, effect=Effect.ORDERED, returned_slots=())
 def overwritten(old: Tensor, new: Tensor) -> None:
     """Gradient rules read `new` for `old`, as autograd does after a write through `.data`."""

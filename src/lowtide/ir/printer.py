@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from dataclasses import astuple
 from typing import Any
 
 import torch
 
 from lowtide.ir.program import Op, Program, Value
+from lowtide.ir.requests import Request
 from lowtide.ir.types import TensorType
 
 HEADER = "lowtide-ir"
@@ -40,7 +42,7 @@ class Printer:
         if op.results:
             text = f"{', '.join(map(self._definition, op.results))} = {text}"
         if op.origin.file or op.origin.module:
-            file, line, module = op.origin[:3]
+            file, line, module = op.origin
             text += f" at {json.dumps(file)}:{line}" + f" in {json.dumps(module)}" * bool(module)
         return text
 
@@ -62,6 +64,8 @@ class Printer:
                 return f"[{', '.join(map(self._term, item))}]"
             case Program():
                 return Printer(item, self._indent).program()
+            case Request():
+                return f"{type(item).__name__}({', '.join(map(str, astuple(item)))})"
             case str():
                 return json.dumps(item)
             case complex():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from lowtide.errors import IRError
 from lowtide.ir.operators import Arguments, Operator
+from lowtide.ir.requests import Request
 from lowtide.ir.types import TensorType
 
 
@@ -48,18 +49,24 @@ class Origin(NamedTuple):
     file: str = ""
     line: int = 0
     module: str = ""
-    region: int = 0
-    """`NEVER_AGAIN`, or the number of a region that is always recomputed."""
-    piece: int = 0
-    """The number of the innermost tile or slice that the op is a part of."""
-    slice: int = 0
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown line"
         return f"{place} (in {self.module})" if self.module else place
 
 
-NOWHERE = Origin()
+class Scope(NamedTuple):
+    """The marked region and the piece that an op belongs to. Passes act on these."""
+
+    region: int = 0
+    """`NEVER_AGAIN`, or the number of a region that is always recomputed. Zero if unmarked."""
+    piece: int = 0
+    """The number of the innermost tile or slice that the op is part of. Zero if none."""
+    slice: int = 0
+    """The number of the slice of the batch that the op works on. Zero if none."""
+
+
+NOWHERE, TOP_LEVEL = Origin(), Scope()
 NEVER_AGAIN = -1
 
 
@@ -108,7 +115,16 @@ def _frozen(arg: Any) -> Hashable:
 class Op:
     """One application of an operator. `args` maps slot names to operands and attributes."""
 
-    __slots__ = ("_signature", "args", "defined", "operands", "operator", "origin", "results")
+    __slots__ = (
+        "_signature",
+        "args",
+        "defined",
+        "operands",
+        "operator",
+        "origin",
+        "results",
+        "scope",
+    )
 
     def __init__(
         self,
@@ -116,12 +132,13 @@ class Op:
         args: Arguments,
         results: tuple[Any, ...],
         origin: Origin = NOWHERE,
+        scope: Scope = TOP_LEVEL,
         known_signature: Hashable = None,
     ) -> None:
         self.operator = operator
         self.args = args
         self.results = results
-        self.origin = origin
+        self.origin, self.scope = origin, scope
         self.operands = values_in(args.values())
         self.defined = values_in(results)
         self._signature = known_signature
@@ -146,6 +163,11 @@ class Op:
         slots = self.operator.gradient_slots
         return self.operands if slots is None else values_in(self.args[slot] for slot in slots)
 
+    @property
+    def request(self) -> Request | None:
+        """What this op asks of the host, if anything."""
+        return self.args.get("request") if self.operator.effect else None
+
     def arg(self, slot: str) -> Any:
         return self.args[slot] if slot in self.args else self.operator.defaults[slot]
 
@@ -154,7 +176,12 @@ class Op:
         if not any(value in replacements for value in self.operands):
             return self
         args = {slot: substitute(arg, replacements) for slot, arg in self.args.items()}
-        return Op(self.operator, args, self.results, self.origin, self._signature)
+        return Op(self.operator, args, self.results, self.origin, self.scope, self._signature)
+
+    def replace(self, operator: Operator, args: Arguments, results: Any = None) -> Op:
+        """Another op with this one's origin and scope, and by default with its results."""
+        results = self.results if results is None else results
+        return Op(operator, args, results, self.origin, self.scope)
 
     def __repr__(self) -> str:
         return f"<{self.operator.name} at {self.origin}>"
@@ -227,7 +254,7 @@ class Program:
         number = {value: i for i, value in enumerate(values)}.__getitem__
         return (
             tuple([(value.type, value.stop_gradient) for value in values]),
-            tuple([(op.signature, op.origin.region, *map(number, op.operands)) for op in self.ops]),
+            tuple([(op.signature, op.scope.region, *map(number, op.operands)) for op in self.ops]),
             map_values(number, (self.inputs, self.outputs, tuple(self.writes.items()), also)),
         )
 

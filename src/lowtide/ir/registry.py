@@ -12,7 +12,7 @@ import torch
 from lowtide import _torch
 from lowtide.errors import IRError
 from lowtide.ir.facts import COLLECTIVE_NAMESPACES, DECLARED
-from lowtide.ir.operators import Operator, Work
+from lowtide.ir.operators import Effect, Operator, Work
 
 _operators: dict[Any, Operator] = {}
 
@@ -114,7 +114,7 @@ def _from_schema(overload: Any) -> Operator:
         "writes": tuple(a.name for a in written),
         "draws": torch.Tag.nondeterministic_seeded in overload.tags,
         "pointwise": torch.Tag.pointwise in overload.tags,
-        "collective": overload.namespace in COLLECTIVE_NAMESPACES,
+        "effect": Effect.COLLECTIVE if overload.namespace in COLLECTIVE_NAMESPACES else Effect.PURE,
     }
     if facts["draws"]:
         facts["seeded_kernel"] = _seeded_kernel(overload)

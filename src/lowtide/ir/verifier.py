@@ -34,6 +34,7 @@ def verify(program: Program) -> None:
         if fault := _fault(op, defined):
             raise IRError(f"{fault}, in\n  {Printer(program).op(op)}")
         defined.update(op.defined)
+    _verify_totals(program, given)
     if not _are_tensors(program.outputs) or not defined.issuperset(values_in(program.outputs)):
         raise IRError("an output is no value of the program")
     for target, new in program.writes.items():
@@ -41,6 +42,13 @@ def verify(program: Program) -> None:
             raise IRError("a write-back must put a value of the program into an input")
         if target.type.packed() != new.type.packed():
             raise IRError(f"a write-back puts {new.type} into {target.type}")
+
+
+def _verify_totals(program: Program, inputs: set[Value]) -> None:
+    totals = {op.args[slot] for op in program.ops if (slot := op.operator.accumulates)}
+    readers = (op for op in program.ops if not op.operator.accumulates)
+    if totals - inputs or any(not totals.isdisjoint(op.data_operands) for op in readers):
+        raise IRError("a total that ops add into must be an input that no other op reads")
 
 
 def _are_tensors(items: tuple[Any, ...]) -> bool:
@@ -55,7 +63,7 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
         return "a result is defined twice"
     if unknown := op.args.keys() - {*op.operator.slots, RNG}:
         return f"{op.operator.name} has no slot {min(unknown)}"
-    for arg in op.args.values():
+    for arg in _torch.tree_leaves(list(op.args.values())):
         if isinstance(arg, Program):
             verify(arg)
     try:

@@ -15,6 +15,7 @@ from lowtide.ir import Op, Operator, TensorType, Value, kernels, values_in
 from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
+from lowtide.ir.requests import REQUESTS
 from lowtide.lower.code import Code
 from lowtide.lower.resident import STRIDE, Gaps
 from lowtide.lower.storage import StepGraph, StorageGraph
@@ -85,7 +86,7 @@ class _Writer:
             kernels.stand_in,
             kernels.refuse_nan,
         )
-        namespace = {helper.__name__: helper for helper in helpers}
+        namespace: dict[str, Any] = {helper.__name__: helper for helper in helpers} | REQUESTS
         for item, name in self._constants.items():
             namespace[name] = item.kernel if isinstance(item, Operator) else item[-1]
         return Code("\n".join(self._lines) + "\n", namespace, self._ops, self._storage.device)
@@ -93,8 +94,8 @@ class _Writer:
     def run(self, op: Op, overwritten: str | None, dying: list[Value]) -> None:
         for value in op.data_operands:
             self._make_views(value)
-        if op.operator.effect:
-            request = f"yield {op.args['request']!r}, {self._term(op.args['operands'])}"
+        if op.request:
+            request = f"yield {op.request!r}, {self._term(op.args['operands'])}"
             self._line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
         elif overwritten:
             self._kernel(overwriting(op, overwritten), op.args[overwritten])

@@ -16,10 +16,8 @@ from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import NEVER_AGAIN
+from lowtide.ir.requests import Request
 from lowtide.planner import Graph, Node
-
-_CALLBACK_COPIES = 3
-"""A hook gets its own copy of a gradient, and is allowed two more for its work."""
 
 
 class StepGraph(Graph):
@@ -56,7 +54,8 @@ class StorageGraph:
         """The floating-point operands of `op` that are inputs, or views of them."""
         found = {}
         for value in op.data_operands:
-            if value.type.is_inexact and tensors.get(self.roots[value]) is not None:
+            is_read = value is not op.args.get(op.operator.accumulates or "")
+            if is_read and value.type.is_inexact and tensors.get(self.roots[value]) is not None:
                 made = {self.roots[value]: tensors[self.roots[value]]}
                 for view in self.view_chain(value, made):
                     args = {slot: substitute(arg, made) for slot, arg in view.args.items()}
@@ -95,13 +94,13 @@ class StorageGraph:
             sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
             buffers = [number[root] for root in roots if root in number]
             workspace = cost.workspace if device_of(op) == self.device else 0
-            once = op.origin.region == NEVER_AGAIN
-            node = Node(cost.seconds, sizes, buffers, workspace, once, slice=op.origin.slice)
+            once = op.scope.region == NEVER_AGAIN or bool(op.operator.accumulates)
+            node = Node(cost.seconds, sizes, buffers, workspace, once, slice=op.scope.slice)
             number.update((value, len(contents) + i) for i, value in enumerate(op.defined))
             contents += op.defined
             if op.operator.effect:
                 after = [i for value in self.stale_after.get(op, ()) for i in readers[value]]
-                node = self._host_node(op, node, token)._replace(after=after)
+                node = self._effect_node(op, node, token)._replace(after=after)
                 if len(node.sizes) > len(sizes):
                     token = len(contents)
                     contents.append(None)
@@ -120,17 +119,13 @@ class StorageGraph:
         graph.buffers, graph.overwritten = contents, overwritten
         return graph
 
-    def _host_node(self, op: Op, node: Node, token: int | None) -> Node:
-        """Requests keep their order. A callback is an int; a tuple only takes values away, may
-        come at any later time, and ends with the bytes that the host may allocate."""
+    def _effect_node(self, op: Op, node: Node, token: int | None) -> Node:
+        """An effect reads the token of the last one that blocks, and makes one if it blocks too."""
+        request = op.request or Request()
         reads = [*node.reads] if token is None else [*node.reads, token]
-        request = op.args["request"]
-        if isinstance(request, tuple):
-            return Node(node.cost, node.sizes, reads, request[-1], once=True)
         sizes = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
-        handed = sum(allocated(size, self.device) for size in sizes)
-        copies = _CALLBACK_COPIES if isinstance(request, int) else 0
-        return Node(node.cost, [*node.sizes, 0], reads, copies * handed, once=True)
+        workspace = request.host_bytes(sum(allocated(size, self.device) for size in sizes))
+        return Node(node.cost, [*node.sizes, *[0] * request.blocks], reads, workspace, once=True)
 
     def _owns(self, op: Op, slot: str, writable: Mapping[Value, int]) -> bool:
         """Whether the operand fills a storage of ours that the op sees through no other value."""

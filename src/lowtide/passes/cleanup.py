@@ -40,10 +40,10 @@ def eliminate_common_subexpressions(program: Program) -> Program:
     first: dict[Hashable, Op] = {}
 
     def merge(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.operator.effect or (hooked and not hooked.isdisjoint(op.defined)):
+        if op.operator.effect or op.operator.accumulates or not hooked.isdisjoint(op.defined):
             return None
         # Pieces run at different times, and a marked op must stay what its mark says.
-        place = (op.origin.piece, op.origin.region)
+        place = (op.scope.piece, op.scope.region)
         key = (op.signature, place, *op.operands, *[value.stop_gradient for value in op.defined])
         earlier = first.setdefault(key, op)
         return None if earlier is op else earlier.defined

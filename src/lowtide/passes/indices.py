@@ -47,7 +47,7 @@ def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
             continue
         if any(value.type.is_inexact or value in costly for value in op.data_operands):
             costly.update(op.defined)
-        builder.origin = op.origin
+        builder.follow(op)
         for checked in op.operator.index_range(op.args) if op.operator.index_range else ():
             if checked.indices.type.numel and checked.indices not in costly:
                 receipts.append(builder.call(check_indices, *checked))

@@ -106,7 +106,7 @@ def read_the_side_that_is_kept(program: Program, forward: Collection[Value]) -> 
         other, source = other_side.get((activation, read), (None, None))
         if other and source and readers[roots[read]] == 1 and readers[roots[other]]:
             args = {**op.args, "self": other}
-            return Op(op.operator, args, op.results, op.origin) if agrees(op, source) else op
+            return op.replace(op.operator, args) if agrees(op, source) else op
         return op
 
     position = defined_at(program.ops)
@@ -172,7 +172,7 @@ def compact(program: Program, sites: dict[Op, Value]) -> Program:
     builder = Builder()
     restore: dict[Op, Restore] = {}
     for op in program.ops:
-        builder.origin = op.origin
+        builder.follow(op)
         builder.ops.append(op.reading({sites[op]: restore[op](builder)}) if op in restore else op)
         for value in op.defined:
             for reader in readers.get(value, ()):

@@ -13,20 +13,20 @@ def recompute_marked(program: Program, forward: Collection[Value]) -> Program:
 
     No pass that merges equal ops may follow.
     """
-    marked = [op for op in program.ops if op.origin.region > 0]
+    marked = [op for op in program.ops if op.scope.region > 0]
     inner = {v: op for op in marked for v in op.defined if v in forward and not op.operator.effect}
     if not inner:
         return program
     roots = program.storage_roots()
 
     def is_forward(op: Op) -> bool:
-        return op.operator.effect or op.defined[0] in forward
+        return bool(op.operator.effect) or op.defined[0] in forward
 
     leaving = {
         roots[value]
         for op in filter(is_forward, program.ops)
         for value in op.data_operands
-        if value in inner and inner[value].origin.region != op.origin.region
+        if value in inner and inner[value].scope.region != op.scope.region
     }
     inner = {value: op for value, op in inner.items() if roots[value] not in leaving}
     position = {op: at for at, op in enumerate(marked)}
@@ -42,7 +42,7 @@ def recompute_marked(program: Program, forward: Collection[Value]) -> Program:
                     pending += inner[value].data_operands
             for old in sorted(cone, key=position.__getitem__):
                 results = map_values(again.__getitem__, old.results)
-                ops.append(Op(old.operator, old.reading(again).args, results, old.origin))
+                ops.append(old.replace(old.operator, old.reading(again).args, results))
             op = op.reading(again)
         ops.append(op)
     return program.with_ops(ops)

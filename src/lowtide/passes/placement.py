@@ -23,7 +23,7 @@ def insert_copies(program: Program) -> Program:
             if (value, device) not in copies:
                 copies[value, device] = builder.call("aten._to_copy", value, device=device)
         args = op.reading({value: copies[value, device] for value, device in moves.items()}).args
-        builder.ops.append(Op(op.operator, args, op.results, op.origin))
+        builder.ops.append(op.replace(op.operator, args))
         return op.defined
 
     return rewrite(program, place)

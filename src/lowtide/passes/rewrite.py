@@ -15,7 +15,7 @@ def rewrite(program: Program, rewriter: Rewriter) -> Program:
     replacements: dict[Value, Value] = {}
     for original in program.ops:
         op = original.reading(replacements)
-        builder.origin = op.origin
+        builder.follow(op)
         substitutes = rewriter(builder, op)
         if substitutes is None:
             builder.ops.append(op)

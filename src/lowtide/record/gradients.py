@@ -139,8 +139,7 @@ class Gradients:
             inputs = tuple(self._known(edge) if edge[0] else None for edge in node.next_functions)
             types = [TensorType.contiguous(*parts) for parts in _torch.node_result_types(node)]
             carriers = tuple(self._passing(Value(type)) for type in types)
-            op = Op(primitives.custom, {"inputs": inputs}, (carriers,), self._tracer.builder.origin)
-            self._tracer.builder.ops.append(op)
+            op = self._tracer.builder.define(primitives.custom, {"inputs": inputs}, (carriers,))
             self.opaque.append((node, op))
             self._carriers.update({(node, i): carrier for i, carrier in enumerate(carriers)})
         return self._carriers[last, result]

@@ -13,6 +13,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
+from lowtide.ir.requests import Callback
 from lowtide.record.process import CONSTANT_RESULTS, MATERIALIZES
 from lowtide.record.recorder import Recorder
 
@@ -34,17 +35,15 @@ def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
     except (NotImplementedError, AssertionError) as error:
         return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
     args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
-    return [
-        Op(primitives.custom, {**unfinished.args, **args}, unfinished.results, unfinished.origin)
-    ]
+    return [unfinished.replace(primitives.custom, {**unfinished.args, **args})]
 
 
 def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
     builder, sources = Builder(), tuple(unfinished.operands)
-    builder.origin = unfinished.origin
+    builder.follow(unfinished)
     for carrier in unfinished.defined:
         args = {"like": builder.blank(carrier.type), "sources": sources, "reason": reason}
-        builder.ops.append(Op(primitives.undifferentiable, args, (carrier,), unfinished.origin))
+        builder.ops.append(unfinished.replace(primitives.undifferentiable, args, (carrier,)))
     return builder.ops
 
 
@@ -73,12 +72,7 @@ def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]
     )
     types = tuple(carrier.type for carrier in unfinished.defined)
     args = {"saved": saved, "cases": cases, "hooks": _hooks(recorder, node), "types": types}
-    return Op(
-        primitives.custom_by_case,
-        {**unfinished.args, **args},
-        unfinished.results,
-        unfinished.origin,
-    )
+    return unfinished.replace(primitives.custom_by_case, {**unfinished.args, **args})
 
 
 def _used_results(recorder: Recorder, unfinished: Op, positions: list[int]) -> list[int]:
@@ -170,7 +164,7 @@ def _state_setter(generator: torch.Generator) -> Callable[[Tensor], list[Tensor]
     return set_state
 
 
-def _hooks(recorder: Recorder, node: Any) -> tuple[int | None, int | None]:
+def _hooks(recorder: Recorder, node: Any) -> tuple[Callback | None, Callback | None]:
     """Requests for the node's hooks, which is how modules' backward hooks are made."""
     before, after = _torch.node_hooks(node.register_prehook), _torch.node_hooks(node.register_hook)
     count = len(node.next_functions)

@@ -13,8 +13,9 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
-from lowtide.ir.operators import Arguments
-from lowtide.ir.program import NEVER_AGAIN
+from lowtide.ir.operators import Arguments, Effect
+from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope
+from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
 from lowtide.record.at_once import AtOnce
 from lowtide.record.draws import DRAW_SCRATCH, Draws
@@ -93,16 +94,15 @@ class Recorder(Tracer):
 
     def prepare_op(self) -> None:
         self.gradients.settle()
-        origin = current_origin(self._module_paths)
-        if region := current_mark():
-            number = self._regions.setdefault(region, len(self._regions) + 1)
-            origin = origin._replace(region=number if region.always else NEVER_AGAIN)
-        self.builder.origin = origin
+        self.builder.origin, self.builder.scope = current_origin(self._module_paths), TOP_LEVEL
+        if mark := current_mark():
+            number = self._regions.setdefault(mark, len(self._regions) + 1)
+            self.builder.scope = Scope(number if mark.always else NEVER_AGAIN)
         # No gradient flows through the backward of a Function, whatever graphs it builds itself.
         self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
 
     def handler(self, func: Any) -> Handler:
-        if operator(func).collective or func is aten.record_stream.default:
+        if operator(func).effect is Effect.COLLECTIVE or func is aten.record_stream.default:
             return super().handler(func)
         if func is aten._fused_moving_avg_obs_fq_helper.default:
             return self._observe
@@ -131,9 +131,9 @@ class Recorder(Tracer):
         is_hashing = self._for_replay and bool(self.at_once.seen)
         return working + self.draws.scratch + HASHED_BYTES * is_hashing
 
-    def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> int:
+    def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> Callback:
         self.callbacks.append(callback)
-        return len(self.callbacks) - 1
+        return Callback(len(self.callbacks) - 1)
 
     # Tensors and their values
 

@@ -14,7 +14,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_from_zeros, new_values
 from lowtide.ir.kernels import result_device
-from lowtide.ir.operators import RNG, Arguments
+from lowtide.ir.operators import RNG, Arguments, Effect
 from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant
 from lowtide.record.origins import refusal
@@ -159,7 +159,7 @@ class Tracer(_torch.DispatchMode):
         return handle(target, given)
 
     def handler(self, func: Any) -> Handler:
-        if operator(func).collective:
+        if operator(func).effect is Effect.COLLECTIVE:
             return _refuse_collective
         if operator(func).name.startswith(("aten.quantize_per_", "aten._make_per_")):
             return _refuse_quantized

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiled
-from lowtide.compiler.handover import PUBLISH, is_delivery
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
+from lowtide.ir.requests import Callback, Deliver, Publish
 from lowtide.lower import Run
 from lowtide.support.caching import BoundedCache
 
-Callback = Callable[..., Sequence[Tensor | None]]
+Hook = Callable[..., Sequence[Tensor | None]]
 
 _write_backs: BoundedCache[int] = BoundedCache(1 << 14)
 _write_back_numbers = itertools.count(1)
@@ -37,7 +37,7 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
 
 class Execution:
     def __init__(
-        self, compiled: Compiled, inputs: Sequence[Tensor], callbacks: Sequence[Callback]
+        self, compiled: Compiled, inputs: Sequence[Tensor], callbacks: Sequence[Hook]
     ) -> None:
         self.compiled = compiled
         # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
@@ -52,7 +52,7 @@ class Execution:
     def forward(self) -> tuple[Tensor, ...]:
         """The outputs, the write-backs and the transient values."""
         request, handed = self._run.resume()
-        assert request == PUBLISH
+        assert isinstance(request, Publish)
         return handed
 
     def start_backward(self, tangents: Sequence[Tensor]) -> None:
@@ -71,17 +71,18 @@ class Execution:
     def _advance(self) -> None:
         answer, self._answer = self._answer, None
         request, operands = self._run.resume(answer)
-        if request is None:
-            self.close()
-        elif is_delivery(request):
-            # Autograd takes a gradient as it is only if no one else refers to that tensor.
-            self._gradients[request[1]] = operands[0].detach()
-            self._outstanding.discard(request[1])
-        elif isinstance(request, int):
-            self._answer = self._call(self._callbacks[request], operands)
+        match request:
+            case None:
+                self.close()
+            case Deliver(receiver):
+                # Autograd takes a gradient as it is only if no one else refers to that tensor.
+                self._gradients[receiver] = operands[0].detach()
+                self._outstanding.discard(receiver)
+            case Callback(number):
+                self._answer = self._call(self._callbacks[number], operands)
 
     @staticmethod
-    def _call(callback: Callback, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def _call(callback: Hook, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A hook may keep or change what it is given, so it is given copies."""
         copies = kernels.map_tensors(
             lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands

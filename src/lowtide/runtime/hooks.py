@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from lowtide import _torch
 from lowtide.record import Recording
 from lowtide.record.origins import refusal
-from lowtide.runtime.execution import Callback
+from lowtide.runtime.execution import Hook
 
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _CUTS_THE_GRAPH = (Tensor.detach, torch.detach, vars(_torch.TensorBase)["data"].__get__)
 
 
-def guarded_hooks(recording: Recording) -> list[Callback]:
+def guarded_hooks(recording: Recording) -> list[Hook]:
     """The recording's callbacks, each of which refuses to use the history of an activation."""
     if not recording.callbacks:
         return []
@@ -30,7 +30,7 @@ def guarded_hooks(recording: Recording) -> list[Callback]:
     return [partial(_call, callback, activations) for callback in recording.callbacks]
 
 
-def _call(callback: Callback, activations: Mapping[int, Tensor], *gradients: Any) -> Sequence[Any]:
+def _call(callback: Hook, activations: Mapping[int, Tensor], *gradients: Any) -> Sequence[Any]:
     with _HistoryGuard(activations):
         return callback(*gradients)
 

@@ -106,7 +106,7 @@ class _Narrower:
     def run(self, ops: Sequence[Op], members: Members) -> list[Op]:
         builder = self._builder
         for op in ops:
-            builder.origin = op.origin
+            builder.follow(op)
             if op in members:
                 way, part = members[op]
                 pairs = zip(op.operands, way.operands)
@@ -144,7 +144,7 @@ class _Narrower:
         for old, new in zip(op.defined, results):
             new.stop_gradient = old.stop_gradient
             same = self._builder.with_strides(new, old.type.strides)
-            self._builder.ops.append(Op(_ALIAS, {"self": same}, (old,), op.origin))
+            self._builder.ops.append(op.replace(_ALIAS, {"self": same}, (old,)))
             if not old.type.is_dense and old not in self._watched:
                 self._gapless[old] = new
 

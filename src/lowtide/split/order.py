@@ -20,13 +20,11 @@ def interleave(program: Program, boundary: int) -> Program:
         while values:
             if (op := unmade.get(values.pop())) and op not in called:
                 called.add(op)
-                opened.add(op.origin.piece)
+                opened.add(op.scope.piece)
                 values += op.operands
         left = []
         for op in waiting:
-            if op in called or (
-                op.origin.piece in opened and unmade.keys().isdisjoint(op.operands)
-            ):
+            if op in called or (op.scope.piece in opened and unmade.keys().isdisjoint(op.operands)):
                 ops.append(op)
                 for value in op.defined:
                     del unmade[value]

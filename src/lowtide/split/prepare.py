@@ -67,7 +67,7 @@ def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:
         and (is_closed or not arg.differentiable)
         and not (arg.type.conj or arg.type.neg)
     }
-    builder.ops.append(Op(op.operator, {**op.args, **blanks}, op.results, op.origin))
+    builder.ops.append(op.replace(op.operator, {**op.args, **blanks}))
     return op.defined
 
 

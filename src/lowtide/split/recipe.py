@@ -13,6 +13,7 @@ from lowtide.autodiff.reverse import reached_from
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
 from lowtide.ir.operators import RNG
+from lowtide.ir.program import Scope
 from lowtide.split.cuts import Cut, OpCuts
 from lowtide.split.prepare import draw_masks_apart, prepare
 from lowtide.split.regions import Admits, Region, find_region, is_closed
@@ -148,8 +149,8 @@ class _Splitter:
         numbers = [next(self._numbers) for _ in range(pieces)]
 
         @cache
-        def tag(origin: Origin, i: int) -> Origin:
-            return origin._replace(piece=numbers[i], slice=numbers[i] if is_batch else origin.slice)
+        def tag(scope: Scope, i: int) -> Scope:
+            return Scope(scope.region, numbers[i], numbers[i] if is_batch else scope.slice)
 
         span = self._ops[region.first : region.last + 1]
         outside = region.read_outside(self._reads)
@@ -158,7 +159,7 @@ class _Splitter:
         self._note(new)
         self._ops[region.first : region.last + 1] = new
         old = set(span)
-        self._settled.update(op for op in new if op.origin.piece not in numbers and op not in old)
+        self._settled.update(op for op in new if op.scope.piece not in numbers and op not in old)
         largest = max(region.members, key=storage_bytes)
         self.pieces.append(Piece(None if is_batch else largest.origin, pieces, region.units))
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
-from lowtide.ir import Builder, Op, Origin, Value, operator, primitives
+from lowtide.ir import Builder, Op, Value, operator, primitives
 from lowtide.ir.facts import MEAN
 from lowtide.ir.operators import Work
-from lowtide.ir.program import map_values
+from lowtide.ir.program import Scope, map_values
 from lowtide.split.axes import is_reshape
 from lowtide.split.cuts import Cut, OpCuts
 from lowtide.split.regions import Region
 
 TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
-Tag = Callable[[Origin, int], Origin]
-"""The origin of an op's copy in piece number i."""
+Tag = Callable[[Scope, int], Scope]
+"""The scope of an op's copy in piece number i."""
 
 
 def shares(units: int, pieces: int) -> list[int]:
@@ -75,7 +75,7 @@ class Tiler:
         for op in span:
             if op in region.members:
                 members.append(op)
-                self._copy(op, region.members[op], 0, tag(op.origin, 0))
+                self._copy(op, region.members[op], 0, tag(op.scope, 0))
             elif late.isdisjoint(op.operands):
                 builder.ops.append(op)
             else:
@@ -83,29 +83,30 @@ class Tiler:
                 afterwards.append(op)
         for number in range(1, len(self._shares)):
             for op in members:
-                self._copy(op, region.members[op], number, tag(op.origin, number))
+                self._copy(op, region.members[op], number, tag(op.scope, number))
 
         needed = region.needed_whole(span, read_outside)
         for op in members:
-            builder.origin = op.origin
+            builder.follow(op)
             if op.operator.view_of and not needed.isdisjoint(op.defined):
                 builder.ops.append(op)
                 continue
             for value in filter(needed.__contains__, op.defined):
                 whole = builder.with_strides(self._joined(value, op), value.type.strides)
-                builder.ops.append(Op(operator("aten.alias"), {"self": whole}, (value,), op.origin))
+                builder.ops.append(op.replace(operator("aten.alias"), {"self": whole}, (value,)))
         return builder.ops + afterwards
 
-    def _copy(self, op: Op, way: OpCuts, number: int, origin: Origin) -> None:
+    def _copy(self, op: Op, way: OpCuts, number: int, scope: Scope) -> None:
+        self._builder.origin = op.origin
         cuts = zip(op.operands, way.operands)
-        operands = [self._operand(value, cut, number, op.origin, origin) for value, cut in cuts]
-        self._builder.origin = origin
+        operands = [self._operand(value, cut, number, op.scope, scope) for value, cut in cuts]
+        self._builder.scope = scope
         results = piece_of(self._builder, op, way, self._shares[number], operands)
         for old, new in zip(op.defined, results):
             self._pieces[old].append(new)
 
     def _operand(
-        self, value: Value, cut: Cut | None, number: int, outer: Origin, own: Origin
+        self, value: Value, cut: Cut | None, number: int, outer: Scope, own: Scope
     ) -> Value:
         builder = self._builder
         if value in self._pieces:
@@ -114,19 +115,19 @@ class Tiler:
             return self._whole(value, outer, own)
         shape = value.type.shape
         if (value, cut) not in self._slices:
-            builder.origin = outer
+            builder.scope = outer
             apart = reshape(builder, value, _apart(shape, cut)) if cut.outer > 1 else value
             sizes = [shape[cut.dim] // cut.outer // cut.units * units for units in self._shares]
             axis = cut.dim + (cut.outer > 1)
             self._slices[value, cut] = builder.call("aten.split_with_sizes", apart, sizes, axis)
-        builder.origin, piece = own, self._slices[value, cut][number]
+        builder.scope, piece = own, self._slices[value, cut][number]
         return (
             piece
             if cut.outer == 1
             else reshape(builder, piece, cut.piece(shape, self._shares[number]))
         )
 
-    def _whole(self, value: Value, outer: Origin, own: Origin) -> Value:
+    def _whole(self, value: Value, outer: Scope, own: Scope) -> Value:
         """All the gradients of a weight must meet in one sum, whichever view of it is read."""
         builder, views = self._builder, []
         if not value.differentiable:
@@ -136,10 +137,10 @@ class Tiler:
             value = views[-1].args["self"]
         if value.type.dtype in (torch.float16, torch.bfloat16):
             if value not in self._shared:
-                builder.origin = outer
+                builder.scope = outer
                 self._shared[value] = builder.call(primitives.shared, value)
             value = self._shared[value]
-        builder.origin = own
+        builder.scope = own
         for view in reversed(views):
             (value,) = builder.append(view.operator, {**view.args, "self": value}).defined
         return value

@@ -158,7 +158,7 @@ class Forward:
             return slices[value, cut]
 
         for op in program.ops:
-            builder.origin = op.origin
+            builder.follow(op)
             if not (way := axis.members.get(op)):
                 builder.ops.append(op.reading(scaled))
                 continue

@@ -32,7 +32,7 @@ class Way(NamedTuple):
 
 
 def requests(variant: Variant) -> list[int]:
-    """The nodes of `IMPORT`, `EXPORT`, `PAUSE`, `EXPORT` and `PAUSE`."""
+    """The nodes of `Import`, `Export`, `Pause`, `Export` and `Pause`."""
     return [node for node, op in enumerate(variant.storage.nodes) if op.operator.effect]
 
 

@@ -23,22 +23,22 @@ def _receipt(total: Value, **_: Any) -> tuple[TensorType]:
     return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
 
 
-@primitive(result_types=_receipt, work=Work.STREAM)
+@primitive(accumulates="total", result_types=_receipt, work=Work.STREAM)
 def sink(total: Tensor, term: Tensor) -> Tensor:
     return total.add_(term).new_empty(0)
 
 
-@primitive(result_types=_receipt, work=Work.MATMUL)
+@primitive(accumulates="total", result_types=_receipt, work=Work.MATMUL)
 def sink_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right).new_empty(0)
 
 
-@primitive(result_types=_receipt, work=Work.MATMUL)
+@primitive(accumulates="total", result_types=_receipt, work=Work.MATMUL)
 def sink_narrow_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return sums.add_narrow_product.kernel(total, left, right).new_empty(0)
 
 
-@primitive(result_types=_receipt)
+@primitive(accumulates="total", result_types=_receipt)
 def sink_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tensor:
     return sums.add_rows.kernel(total, grad, indices, padding).new_empty(0)
 
@@ -74,7 +74,7 @@ def into_totals(program: Program, totals: Mapping[int, Value], earliest: int) ->
     builder, receipts = Builder(), []
     for at, op in enumerate(program.ops):
         builder.ops.append(op)
-        builder.origin = op.origin
+        builder.follow(op)
         for total, term, is_transposed in due.get(at, ()):
             receipts.append(_add(builder, total, term, is_transposed, sole_producer(term)))
     others = [value for index, value in enumerate(program.outputs) if index not in totals]

@@ -1,8 +1,8 @@
 """One stage on one micro-batch, as a program that pauses between its jobs.
 
-    IMPORT  forward  EXPORT  PAUSE  backward  EXPORT  PAUSE  weight gradients
+    Import  forward  Export  Pause  backward  Export  Pause  weight gradients
 
-`IMPORT` gets the earlier stages' values, and the first `PAUSE` the later stages' gradients. What
+`Import` gets the earlier stages' values, and the first `Pause` the later stages' gradients. What
 one job leaves for another stays in the paused program, which frees it at its last use.
 """
 
@@ -18,9 +18,8 @@ from lowtide.distributed.pipeline.stages import Stage
 from lowtide.distributed.pipeline.totals import total_type
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives
+from lowtide.ir.requests import Export, Import, Pause
 from lowtide.split import Split
-
-IMPORT, EXPORT, PAUSE = "import", "export", "pause"
 
 
 @dataclass
@@ -38,7 +37,7 @@ class StageJob(joint.Job):
         for value in stage.hollow:
             builder.blank(value.type)
             builder.ops[-1] = Op(builder.ops[-1].operator, builder.ops[-1].args, (value,))
-        request = {"request": IMPORT, "operands": (), "types": tuple(v.type for v in imports)}
+        request = {"request": Import(), "operands": (), "types": tuple(v.type for v in imports)}
         ops = [Op(primitives.host, request, (imports,)), *builder.ops, *stage.ops]
         totals = [Value(total_type(value.type), stop_gradient=True) for value in body.trained]
         exports = [value for edge in stage.exports for value in edge.values]
@@ -69,14 +68,14 @@ class StageJob(joint.Job):
     def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
         at = publication(program)
         publish, builder = program.ops[at], Builder(program.ops[:at])
-        builder.call(primitives.host, EXPORT, publish.args["operands"], ())
-        pause = {**publish.args, "request": PAUSE, "operands": ()}
+        builder.call(primitives.host, Export(), publish.args["operands"], ())
+        pause = {**publish.args, "request": Pause(), "operands": ()}
         builder.ops += [Op(primitives.host, pause, publish.results), *program.ops[at + 1 :]]
         found = {index: v for index, v in zip(reached, program.outputs) if index < self.returned}
         gradients = [
             found.get(index) or builder.full(receiver.value.type, 0)
             for index, receiver in enumerate(self.receivers[: self.returned])
         ]
-        builder.call(primitives.host, EXPORT, gradients, ())
-        builder.call(primitives.host, PAUSE, (), ())
+        builder.call(primitives.host, Export(), gradients, ())
+        builder.call(primitives.host, Pause(), (), ())
         return Program(program.inputs, builder.ops, ()), list(program.outputs[len(found) :])
