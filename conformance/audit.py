@@ -13,6 +13,7 @@ from conformance import device
 from lowtide.ir import TensorType, Value, kernels, operator
 from lowtide.ir.infer import NeedsData, infer
 from lowtide.ir.operators import RNG
+from lowtide.ir.placement import default_generator
 from lowtide.ir.program import signature
 from lowtide.ir.registry import writing_variant
 
@@ -34,7 +35,7 @@ def _same(first, second) -> bool:
 
 
 def _generator_state() -> Tensor:
-    return kernels.default_generator(torch.device(device())).get_state()
+    return default_generator(torch.device(device())).get_state()
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:

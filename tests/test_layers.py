@@ -1,39 +1,34 @@
-"""Imports flow one way, and PyTorch's private modules are named in one file."""
+"""Imports flow one way, and few files know the device's type or PyTorch's private names."""
 
 import ast
+import re
 from pathlib import Path
 
 import lowtide
 
 SOURCE = Path(lowtide.__file__).parent
+WITHOUT_TORCH = ["errors", "support", "planner", "schedules", "report"]
 ORDER = [
-    "errors",
-    "support",
-    "planner",
-    "schedules",
-    "report",
-    "_torch",
-    "allocator",
-    "metering",
-    "marks",
-    "ir",
-    "record",
-    "autodiff",
-    "passes",
-    "cost",
-    "split",
-    "fuse",
-    "lower",
-    "compiler",
-    "runtime",
-    "distributed",
-    "api",
-    "driver",
-    "hf",
-    "sizing",
-    "cli",
-    "__main__",
+    *WITHOUT_TORCH,
+    *("_torch", "marks", "target", "ir", "record", "autodiff", "passes", "cost", "split", "fuse"),
+    *("backends", "lower", "compiler", "runtime", "distributed", "api", "sizing"),
+    *("driver", "hf", "cli", "__main__", "__init__"),
 ]
+MAY_ASK_FOR_THE_DEVICE = {
+    "backends": "all that the compiler asks of a device",
+    "target.py": "typical speeds and the allocator's rounding, which the recorder needs too",
+    "_torch.py": "private functions that exist for one device only",
+    "ir/facts.py": "ATen's kernels whose results differ by device",
+    "ir/placement.py": "the host against an accelerator: scalars, streams and generators",
+    "ir/shortcuts.py": "typing by running a kernel, which is quick only on the host",
+    "ir/types.py": "the text of a type leaves out the CPU",
+    "record/draws.py": "the layout of each kind of generator's state",
+    "record/seen.py": "copies to the host for Python to read",
+    "distributed/transport.py": "gloo or NCCL",
+}
+ASKS = re.compile(
+    r"""\.type (?:[!=]=|in|not in) \(?"|\.is_(?:cpu|cuda)\b|torch\.cuda\.|[!=]= _?CPU\b"""
+)
 
 
 def imports():
@@ -45,14 +40,27 @@ def imports():
                 yield from ((part, (prefix + alias.name).split(".")) for alias in node.names)
 
 
+def test_the_tree_has_just_these_parts_and_no_crowded_folder():
+    files = [path.relative_to(SOURCE) for path in SOURCE.rglob("*.py")]
+    assert {path.parts[0].removesuffix(".py") for path in files} == set(ORDER)
+    folders = [path.parent for path in files]
+    assert max(map(folders.count, folders)) < 30
+
+
 def test_no_part_imports_a_later_one():
     inner = {(part, name[1]) for part, name in imports() if name[0] == "lowtide"}
-    inner = {(a, b) for a, b in inner if a != "__init__" and b != "__version__"}
-    assert {part for part, _ in inner} > {"ir", "driver"}
+    inner = {(a, b) for a, b in inner if b != "__version__"}
+    assert {part for part, _ in inner} > {"ir", "compiler"}
     assert not {(a, b) for a, b in inner if ORDER.index(b) > ORDER.index(a)}
 
 
 def test_torch_is_imported_only_where_it_belongs():
     uses = [(part, name) for part, name in imports() if name[0] == "torch"]
-    assert not {part for part, _ in uses} & {*ORDER[: ORDER.index("_torch")], "cli"}
+    assert not {part for part, _ in uses} & {*WITHOUT_TORCH, "cli"}
     assert {part for part, name in uses if any(n.startswith("_") for n in name)} == {"_torch"}
+
+
+def test_only_the_listed_places_ask_for_the_device_type():
+    asking = [path for path in SOURCE.rglob("*.py") if ASKS.search(path.read_text())]
+    names = {path.relative_to(SOURCE).as_posix() for path in asking}
+    assert {re.sub("^backends/.*", "backends", name) for name in names} == {*MAY_ASK_FOR_THE_DEVICE}

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from lowtide.compiler.plan import Plan
     from lowtide.distributed.pipeline.options import Pipeline
     from lowtide.distributed.pipeline.plan import PipelinePlan
-    from lowtide.distributed.pipeline.profile import Hardware
     from lowtide.ir import Program, Value
     from lowtide.ir.parser import parse
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
+    from lowtide.target import Hardware
 
 __version__ = "0.1.0"
 
@@ -81,7 +81,7 @@ _HOMES = {
     "run_passes": "passes",
     "train_step": "api.training",
     "simulate": "api.simulation",
-    "Hardware": "distributed.pipeline.profile",
+    "Hardware": "target",
     "Pipeline": "distributed.pipeline.options",
     "PipelinePlan": "distributed.pipeline.plan",
 }

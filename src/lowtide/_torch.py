@@ -72,8 +72,12 @@ def has_declared_effect(overload: OpOverload) -> bool:
     return _get_effect(overload) is not None
 
 
-def assert_on_device(holds: Tensor, message: str) -> None:
-    torch._assert_async(holds, message)
+def check_index(holds: Tensor, message: str) -> None:
+    """Fail as ATen's kernels do: at once on the CPU, and without waiting on an accelerator."""
+    if not holds.is_cpu:
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise IndexError(message)
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

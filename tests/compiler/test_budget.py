@@ -6,9 +6,8 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
-from lowtide.compiler import budget, planning
+from lowtide.backends import cpu
 from lowtide.compiler.budget import Budget
-from lowtide.cost import table
 
 
 def stack():
@@ -88,8 +87,7 @@ def test_a_share_becomes_bytes_once():
 
 
 def test_auto_leaves_room_for_the_optimizer(monkeypatch):
-    for module in (budget, planning):
-        monkeypatch.setattr(module, "free_bytes", lambda device: 5 * MIB)
+    monkeypatch.setattr(cpu.memory, "free_bytes", lambda: 5 * MIB)
     model, x = stack()
     weights = sum(p.nbytes for p in model.parameters())
     assert lowtide.train_step(model, loss=energy).prepare(x).peak_bytes < 5 * MIB - 2 * weights
@@ -180,7 +178,7 @@ def test_workspaces_that_depend_on_values_count(name, static):
 
 def test_the_minimum_is_not_that_of_a_kernel_too_large_to_measure(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(table, "_ALWAYS_MEASURED_BYTES", 0)
+    monkeypatch.setattr(cpu, "_ALWAYS_MEASURED_BYTES", 0)
     head, x = nn.Linear(16, 512), features(256)
 
     def loss(x):

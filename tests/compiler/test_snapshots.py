@@ -41,8 +41,8 @@ def pinned(request):
 def estimated_plan(name, memory, fuse=False):
     model, batch = SAMPLES[name]()
     compiler = Compiler(Budget.parse(memory), fuse=fuse, estimates=True)
-    with recorded(Subject(model, lambda _: batch), 1, compiler) as (call, job):
-        plan = call.compile(job).plan
+    with recorded(Subject(model, lambda _: batch), 1, compiler) as (call, spec):
+        plan = call.compile(spec).plan
     details = plan._details
     counts = {"ops": len(details.graph), "runs": len(details.schedule.order)}
     return {"split": details.split, "peak": plan.peak_bytes, **counts}

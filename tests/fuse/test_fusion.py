@@ -15,10 +15,10 @@ from benchmarks.meter import peak_bytes
 from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
 from lowtide import _torch
+from lowtide.backends.cpu import curves, products, twister
 from lowtide.compiler import fusing
 from lowtide.cost.estimate import estimate
-from lowtide.fuse import building, curves, kernels, products
-from lowtide.passes import twister
+from lowtide.fuse import building, kernels
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
+from lowtide.backends.cpu import resident
 from lowtide.cost.estimate import estimate
 from lowtide.ir.types import CPU
-from lowtide.lower import StorageGraph, resident
+from lowtide.lower import StorageGraph
 
 
 def planner_view(program):

@@ -10,6 +10,7 @@ from torch import nn
 import lowtide
 from conformance.ranks import on_ranks
 from lowtide.compiler import fusing
+from lowtide.compiler.spec import Fusion
 from lowtide.cost.estimate import multiplications
 from lowtide.split import narrow
 
@@ -18,7 +19,7 @@ TOKENS, WIDTH = 12, 16
 
 @pytest.fixture(autouse=True)
 def narrowed_without_regions(monkeypatch):
-    monkeypatch.setattr(fusing.Fusing, "choices", lambda *_: [1e9])
+    monkeypatch.setattr(fusing.Fusing, "choices", lambda *_: [Fusion(True, least_gain=1e9)])
 
 
 class Doubled(torch.autograd.Function):

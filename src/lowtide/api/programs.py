@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
+from lowtide.backends import backend_for
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.cost.estimate import estimate
@@ -120,11 +121,13 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
             raise ArgumentError(f"an input must be a list of {len(values)} tensors")
         sources.update((value, tensor) for value, tensor in zip(values, tensors) if value)
 
-    lowered = with_kernels(insert_copies(strip_marks(program)).pruned())
+    lowered = insert_copies(strip_marks(program)).pruned()
+    backend = backend_for(main_device(lowered))
+    lowered = with_kernels(lowered, backend.target(), backend.dialect)
     if asking := next((op for op in lowered.ops if op.operator is primitives.host), None):
         raise ArgumentError(f"run cannot serve the request {asking.request}; only a step can")
     build_kernels(lowered.ops)
-    storage = StorageGraph(lowered, main_device(lowered))
+    storage = StorageGraph(lowered, backend.device)
     graph = storage.graph([estimate(op) for op in storage.nodes])
     with _torch.plain_dispatch():
         tensors = [_placed(sources[value], value) for value in values_in(program.inputs)]

@@ -14,11 +14,11 @@ from lowtide.distributed.pipeline.fitting import Price
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.planner import Planner
-from lowtide.distributed.pipeline.profile import Hardware
 from lowtide.distributed.state.weights import become
 from lowtide.errors import ArgumentError
 from lowtide.ir import Program, TensorType
 from lowtide.runtime.loss import default_loss
+from lowtide.target import Hardware, Target
 
 _UNBOUNDED = 2**60
 
@@ -68,8 +68,8 @@ class _World:
     def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
         return [work(position) for position in self.grid[0]]
 
-    def hardware(self, device: torch.device) -> Hardware:
-        return self._hardware
+    def target(self, device: torch.device) -> Target:
+        return Target(device, self._hardware.rates, self._hardware.link)
 
     def memory(self, device: torch.device) -> list[tuple[int, int]]:
         return [(self._device_bytes, self._device_bytes)] * len(self.grid[0])

@@ -13,9 +13,9 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.api.verification import Comparison, Verification
 from lowtide.compiler.compiler import Compiled
-from lowtide.compiler.joint import Job
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
+from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
@@ -65,7 +65,7 @@ class TrainStep:
         """Peak against time over all budgets, from the lowest peak up. Changes nothing."""
         call = Call(self._compiler, self._model, self._forward, args, kwargs)
         try:
-            return call.frontier(self._job(call, self._optimizer))
+            return call.frontier(self._spec(call, self._optimizer))
         finally:
             call.recording.undo()
 
@@ -98,8 +98,8 @@ class TrainStep:
         try:
             with _torch.plain_dispatch():
                 try:
-                    job, compiled = self._compile(call, optimizer)
-                    seed = self._seed(job.targets[0])
+                    spec, compiled = self._compile(call, optimizer)
+                    seed = self._seed(spec.targets[0])
                     execution = Execution(compiled, [*call.inputs(), seed], call.callbacks)
                     with torch.no_grad():
                         call.publish(execution, attach=lambda bases: {})
@@ -109,7 +109,7 @@ class TrainStep:
                 prompt = optimizer if optimizer and call.is_foreseen() else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
-                    backward, [seed], call.tensors, job.receivers, compiled.deliveries
+                    backward, [seed], call.tensors, spec.receivers, compiled.deliveries
                 )
             # On autograd's own thread, cuBLAS would take a second workspace.
             with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -131,16 +131,16 @@ class TrainStep:
             raise ArgumentError("a training step was called under no_grad or inference_mode")
         return checked(self._loss(self._apply(self._model, *args, **kwargs)))
 
-    def _job(self, call: Call, optimizer: InStepOptimizer | None) -> Job:
+    def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
         if optimizer:
             optimizer.refresh()
-        return call.job([call.value_of(scalar_in(call.recording.result))], True, optimizer)
+        return call.spec([call.value_of(scalar_in(call.recording.result))], True, optimizer)
 
-    def _compile(self, call: Call, optimizer: InStepOptimizer | None) -> tuple[Job, Compiled]:
-        job = self._job(call, optimizer)
-        compiled = call.compile(job)
+    def _compile(self, call: Call, optimizer: InStepOptimizer | None) -> tuple[StepSpec, Compiled]:
+        spec = self._spec(call, optimizer)
+        compiled = call.compile(spec)
         self.plan = compiled.plan
-        return job, compiled
+        return spec, compiled
 
     def _seed(self, loss: Value) -> Tensor:
         scale = checked_scale(self.loss_scale, self._optimizer is not None)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.errors import VerificationError
-from lowtide.ir import TensorType, kernels
+from lowtide.ir import TensorType
+from lowtide.ir.placement import default_generator
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.rollback import Rollback
@@ -85,7 +86,7 @@ class Comparison:
         for module in self._recording.modules:
             rollback.watch_module(module)
         rollback.watch([self._arguments])
-        generators = {kernels.default_generator(torch.device("cpu"))}
+        generators = {default_generator(torch.device("cpu"))}
         states = {g: g.get_state() for g in {*generators, *self._recording.generator_ends}}
         gradients = {name: tensor.grad for name, tensor in self._trained.items()}
         contents = {name: tensor.detach().clone() for name, tensor in self._changed.items()}

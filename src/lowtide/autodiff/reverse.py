@@ -89,6 +89,16 @@ def reached_from(
     return active
 
 
+def passing_gradients_on(ops: list[Op], targets: tuple[Value, ...]) -> set[Value]:
+    """The values that may get a gradient from within the program."""
+    reached, inner = set(targets), set()
+    for op in reversed(ops):
+        if any(value in reached and not value.stop_gradient for value in op.defined):
+            reached.update(op.operands)
+            inner.update(op.operands)
+    return inner
+
+
 def backpropagate(
     builder: Builder,
     seeds: Iterable[tuple[Value, Value]],

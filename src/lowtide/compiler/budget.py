@@ -6,12 +6,10 @@ import math
 import numbers
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
-from lowtide.allocator import Usage
+from lowtide.backends import backend_for
 from lowtide.errors import ArgumentError
 from lowtide.support.sizes import parse_size
 
@@ -20,15 +18,6 @@ OPTIMIZER_COPIES = 2
 """Adam keeps two tensors for each parameter."""
 _HEADROOM = 0.9
 """The share of free memory that "auto" takes: allocators hold more than they hand out."""
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,7 @@ class Budget:
         """What may be used now, though the budget may not be in bytes yet."""
         if self.bytes is not None:
             return self.bytes
-        return _HEADROOM * free_bytes(device) if self.is_auto else math.inf
+        return _HEADROOM * backend_for(device).free_bytes() if self.is_auto else math.inf
 
     def resolved(
         self, free: int, plain_peak: int, trainable_bytes: int, library_bytes: int
@@ -85,31 +74,4 @@ class Budget:
 
 def room_after_failure(device: torch.device) -> float:
     """What measuring may take once a step is certain not to fit, to name the true minimum."""
-    return free_bytes(device) / 4
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type in ("cpu", "meta"):
-        return min(psutil.virtual_memory().available, *_container_room())
-    return Usage.of(device).available
-
-
-def _container_room() -> list[int]:
-    """What each control group around this process has left, page cache counted as free."""
-    rooms = [2**63]
-    try:
-        groups = [line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().split()]
-    except (OSError, IndexError):
-        return rooms
-    nested = {folder for group in groups for folder in (Path(group), *Path(group).parents)}
-    for mount, limit, usage, cache in _CGROUP_FILES:
-        for folder in (Path(mount + str(each)) for each in nested):
-            try:
-                stats = dict(
-                    line.split() for line in (folder / "memory.stat").read_text().splitlines()
-                )
-                used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
-                rooms.append(int((folder / limit).read_text()) - used)
-            except (OSError, ValueError):  # No such group, or "max".
-                continue
-    return rooms
+    return backend_for(device).free_bytes() / 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lowtide.compiler.joint import Job
+from lowtide.compiler.spec import StepSpec
 from lowtide.ir import Op, Value
 
 
@@ -19,9 +19,9 @@ class PlanInputs(NamedTuple):
     settings: object
 
     @staticmethod
-    def of(job: Job, is_fused: bool, settings: object) -> PlanInputs:
-        counts = len(job.receivers), sum(receiver.keeps for receiver in job.receivers)
-        return PlanInputs(job.forward.inputs, job.forward.ops, *counts, is_fused, settings)
+    def of(spec: StepSpec, is_fused: bool, settings: object) -> PlanInputs:
+        counts = len(spec.receivers), sum(receiver.keeps for receiver in spec.receivers)
+        return PlanInputs(spec.forward.inputs, spec.forward.ops, *counts, is_fused, settings)
 
     def since(self, old: PlanInputs) -> str:
         pairs = list(zip(old.ops, self.ops))

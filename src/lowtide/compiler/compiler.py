@@ -1,9 +1,10 @@
-"""From a job to code that fits the budget, and the caches that make that rare."""
+"""From a spec to code that fits the budget, and the caches that make that rare."""
 
 from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,17 +12,17 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
+from lowtide.backends import backend_for
+from lowtide.backends.base import kernel_settings
 from lowtide.compiler import describe, plan
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.fusing import Fusing
-from lowtide.compiler.joint import Job
 from lowtide.compiler.planning import Decision, Planned, Planning
 from lowtide.compiler.reader import Reader
 from lowtide.compiler.scheduler import Scheduler
+from lowtide.compiler.spec import Fusion, StepSpec
 from lowtide.compiler.variants import Variants
-from lowtide.cost.libraries import BlasWorkspaces
-from lowtide.cost.store import kernel_settings
 from lowtide.errors import BudgetError
 from lowtide.ir import Program, values_in
 from lowtide.ir.placement import main_device
@@ -72,7 +73,7 @@ class Compiler:
         self.find_nan, self._estimates = find_nan, estimates
         self._last: PlanInputs | None = None
         self._reader = Reader()
-        self.blas = BlasWorkspaces()
+        self.library_bytes, self._libraries_done = 0, set[Hashable]()
         self.replays = Replays() if static else None
         self.exact = exact
         self.budget = budget
@@ -87,58 +88,65 @@ class Compiler:
     ) -> tuple[list[Tensor], int] | None:
         """The outputs of a forward-only program, and its peak without cuBLAS's workspaces."""
         self._allocate_blas(program, False)
-        answer = self._reader.read(program, self.budget, held + self.blas.nbytes, spare)
-        return answer and (answer[0], answer[1] - self.blas.nbytes)
+        answer = self._reader.read(program, self.budget, held + self.library_bytes, spare)
+        return answer and (answer[0], answer[1] - self.library_bytes)
 
     def _allocate_blas(self, program: Program, on_autograd_s_thread: bool) -> None:
         if not self._estimates:
-            self.blas.allocate(program.ops, main_device(program), on_autograd_s_thread)
+            self.library_bytes += backend_for(main_device(program)).allocate_workspaces(
+                program.ops, on_autograd_s_thread, self._libraries_done
+            )
 
-    def step(self, job: Job, held: int, read_peak: int) -> Compiled:
-        shape, *flags = job.key()
+    def step(self, spec: StepSpec, held: int, read_peak: int) -> Compiled:
+        shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
-            gains = self.fusing.choices(shape, [job.forward])
+            gains = self.fusing.choices(shape, [spec.forward])
             settings = (gains[0], kernel_settings(), *registered_rules.values())
             key = (shape, *flags, held, read_peak, *settings)
             if known := self._steps.get(key):
                 return known
-            now = PlanInputs.of(job, gains[0] is not None, settings[1:])
+            now = PlanInputs.of(spec, gains[0].is_on, settings[1:])
             if self._last:
                 _log.info("planning the step again, as %s", now.since(self._last))
             self._last = now
-            self._allocate_blas(job.forward, not job.is_seeded)
-            held, read_peak = held + self.blas.nbytes, read_peak + self.blas.nbytes
+            self._allocate_blas(spec.forward, not spec.is_seeded)
+            held, read_peak = held + self.library_bytes, read_peak + self.library_bytes
             with progress("planning a step"):
                 compiled = self.fusing.first_that_fits(
-                    gains, partial(self._compile, job, held, read_peak)
+                    gains, partial(self._compile, spec, held, read_peak)
                 )
             return self._steps.put(key, compiled)
 
-    def frontier(self, job: Job, held: int, read_peak: int) -> list[plan.Point]:
-        self._allocate_blas(job.forward, False)
-        held, read_peak = held + self.blas.nbytes, read_peak + self.blas.nbytes
+    def frontier(self, spec: StepSpec, held: int, read_peak: int) -> list[plan.Point]:
+        self._allocate_blas(spec.forward, False)
+        held, read_peak = held + self.library_bytes, read_peak + self.library_bytes
 
-        def search(gain: float | None) -> list[Schedule]:
-            return self._planning(job, held, read_peak, gain).frontier()
+        def search(gain: Fusion) -> list[Schedule]:
+            return self._planning(spec, held, read_peak, gain).frontier()
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
             fusing = Fusing(self.fusing.mode)  # This is no step, and must not count as one.
-            schedules = fusing.first_that_fits(fusing.choices(job.key()[0], [job.forward]), search)
+            schedules = fusing.first_that_fits(fusing.choices(spec.key[0], [spec.forward]), search)
         # Of those that the recording's peak hides, the last is the fastest.
         times = {max(each.peak + held, read_peak): each.cost for each in schedules}
-        return [plan.Point(peak, cost + _recording_seconds(job)) for peak, cost in times.items()]
+        return [plan.Point(peak, cost + _recording_seconds(spec)) for peak, cost in times.items()]
 
-    def _planning(self, job: Job, held: int, read_peak: int, gain: float | None) -> Planning:
-        variants = Variants(job, gain, _FORECAST_OPS if self._estimates else math.inf)
+    def _planning(self, spec: StepSpec, held: int, read_peak: int, gain: Fusion) -> Planning:
+        variants = Variants(
+            spec,
+            backend_for(main_device(spec.forward)).target(),
+            gain,
+            _FORECAST_OPS if self._estimates else math.inf,
+        )
         planning = Planning(
             variants, held, self.budget, self._scheduler, self.exact, self._estimates
         )
-        planning.resolve_budget(read_peak, self.blas.nbytes)
+        planning.resolve_budget(read_peak, self.library_bytes)
         return planning
 
-    def _compile(self, job: Job, held: int, read_peak: int, gain: float | None) -> Compiled:
-        planning = self._planning(job, held, read_peak, gain)
-        structure = (job.forward.structure(), gain)
+    def _compile(self, spec: StepSpec, held: int, read_peak: int, gain: Fusion) -> Compiled:
+        planning = self._planning(spec, held, read_peak, gain)
+        structure = (spec.forward.structure(), gain)
         decision = self._decisions.get(structure)
         planned = planning.as_decided(decision) if decision else None
         if not (decision and planned):
@@ -150,31 +158,36 @@ class Compiler:
         limit = planning.budget.bytes
         if limit is not None and max(planned.schedule.peak + held, read_peak) > limit:
             raise _over_budget(limit, planning.remeasured(planned), held, read_peak)
-        (split, _, built, storage), graph, schedule, plain = planned
+        built, graph, schedule, plain = planned
+        split, storage = built.strategy.split, built.storage
         peak = max(schedule.peak + held, read_peak)
         alive = describe.at_the_peak(storage, graph, schedule, held)[1]
         self.budget = planning.budget
         self._decisions.put(structure, decision)
         # Fresh pages take time, which a fused step is not asked to spend.
-        resident = (limit or peak) if gain is None and storage.device.type == "cpu" else None
+        resident = (
+            (limit or peak)
+            if not gain.is_on and backend_for(storage.device).keeps_freed_pages
+            else None
+        )
         code = generate(storage, graph, schedule.order, self.find_nan, resident)
         plain_peak = plain.peak if split == WHOLE else planning.plain_peak(decision)
         rows = describe.split(built.pieces), describe.recomputed(storage, graph, schedule), alive
         unsplit = (None, 1.0) if split == WHOLE else (decision.unsplit, decision.slowdown)
         summary = plan.Plan(
             peak_bytes=peak,
-            seconds=schedule.cost + _recording_seconds(job),
+            seconds=schedule.cost + _recording_seconds(spec),
             budget_bytes=limit,
             plain_peak_bytes=max(plain_peak + held, peak),
             recompute_seconds=schedule.cost - plain.cost,
             _details=plan.Details(*rows, code, graph, schedule, held, *unsplit),
         )
-        _log.info("planned a step of %d ops: %r", len(built.program.ops), summary)
-        return Compiled(code, summary, *_traffic(storage, schedule, len(job.forward.outputs)))
+        _log.info("planned a step of %d ops: %r", len(storage.program.ops), summary)
+        return Compiled(code, summary, *_traffic(storage, schedule, len(spec.forward.outputs)))
 
 
-def _recording_seconds(job: Job) -> float:
-    return _RECORDING_SECONDS_PER_OP * (len(job.forward.ops) + 1)
+def _recording_seconds(spec: StepSpec) -> float:
+    return _RECORDING_SECONDS_PER_OP * (len(spec.forward.ops) + 1)
 
 
 def _traffic(

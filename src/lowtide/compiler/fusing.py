@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.cost.estimate import likely
 from lowtide.errors import BudgetError
 from lowtide.fuse import CompilerFailure
@@ -17,8 +18,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("lowtide")
 _LEAST_ACTIVATION_BYTES = 128 << 20
-_LEAST_GAIN = 0.002
-"""The share of a step's time that is worth compiling one more kernel."""
+_WHERE_IT_PAYS = Fusion(True, least_gain=0.002)
 _SECONDS_THAT_PAY = 40.0
 """Once the forwards of one shape have taken this long, fusion would have paid for compiling."""
 
@@ -34,18 +34,18 @@ class Fusing:
         """The estimated time of one forward, and of those that are left to run unfused."""
         self._is_first = True
 
-    def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[float | None]:
-        """The `least_gain`s to try until one fits, with None for no fusion. Counts one step."""
+    def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[Fusion]:
+        """What to try, in order, until a plan fits. Each call counts as one step."""
         if self.mode is True:
-            return [0.0]
+            return [Fusion(True)]
         if not self.is_on:
-            return [None]
+            return [UNFUSED]
         key = hash(shape)
         seconds, left = self._shapes.get(key) or self._new_shape(forwards)
         self._shapes.put(key, (seconds, left - seconds))
         if not seconds:
-            return [None]
-        return [_LEAST_GAIN, None] if left <= 0 else [None, _LEAST_GAIN]
+            return [UNFUSED]
+        return [_WHERE_IT_PAYS, UNFUSED] if left <= 0 else [UNFUSED, _WHERE_IT_PAYS]
 
     def _new_shape(self, forwards: Sequence[Program]) -> tuple[float, float]:
         kernels = [op for forward in forwards for op in forward.ops if storage_bytes(op)]
@@ -54,12 +54,12 @@ class Fusing:
         wait, self._is_first = 0.0 if self._is_first else _SECONDS_THAT_PAY, False
         return sum(likely(op).seconds for op in kernels), wait
 
-    def first_that_fits(self, gains: list[float | None], plan: Callable[[float | None], T]) -> T:
+    def first_that_fits(self, fusions: list[Fusion], plan: Callable[[Fusion], T]) -> T:
         errors = []
-        gains = [None] if Fusing._has_failed and self.mode is not True else gains
-        for gain in gains:
+        fusions = [UNFUSED] if Fusing._has_failed and self.mode is not True else fusions
+        for fusion in fusions:
             try:
-                return plan(gain)
+                return plan(fusion)
             except BudgetError as error:
                 errors.append(error)
             except CompilerFailure as failure:

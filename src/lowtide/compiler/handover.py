@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
 from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish
+from lowtide.target import allocated
 
 
 class Receiver(NamedTuple):

@@ -1,15 +1,17 @@
-"""Finds the split and the schedule with which one job fits."""
+"""Finds the split and the schedule with which one spec fits."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from lowtide.allocator import Settings, fits_when_reserved
-from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, free_bytes, room_after_failure
+from lowtide.backends import backend_for
+from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, room_after_failure
+from lowtide.compiler.build import Variant
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Scheduler, costed, searched_frontier
-from lowtide.compiler.variants import Variant, Variants
+from lowtide.compiler.variants import Variants
 from lowtide.cost import known_costs
 from lowtide.lower import StepGraph
 from lowtide.planner import Graph, Schedule
@@ -53,7 +55,7 @@ class Planning:
         exact: bool,
         estimates: bool,
     ) -> None:
-        self._job, self._held, self.budget = variants.job, held, budget
+        self._spec, self._held, self.budget = variants.spec, held, budget
         self._scheduler, self._exact = scheduler, exact
         self._variants, self._estimates = variants, estimates
         self._has_failed = False
@@ -73,25 +75,24 @@ class Planning:
         if self.budget.bytes is None and not self.budget.is_lowest:
             whole = self._variants.get(WHOLE)
             peak = max(Schedule.plain(self._costed(whole)).peak + self._held, least)
-            trainable = sum(receiver.value.type.nbytes for receiver in self._job.receivers)
-            free = free_bytes(whole.storage.device)
+            trainable = sum(receiver.value.type.nbytes for receiver in self._spec.receivers)
+            free = backend_for(whole.storage.device).free_bytes()
             self.budget = self.budget.resolved(free, peak, trainable, library_bytes)
             self._reservable = free - OPTIMIZER_COPIES * trainable - self._held + library_bytes
 
     def leave_room_for_gaps(self, planned: Planned) -> bool:
         """Lower the budget if the plan fits it, but would not fit the device as reserved bytes."""
         peak, device = planned.schedule.peak, planned.variant.storage.device
-        has_gaps = device.type == "cuda" and Settings.current().has_gaps
-        if not has_gaps or self.room is None or not self._reservable / 4 < peak <= self.room:
+        if self.room is None or not self._reservable / 4 < peak <= self.room:
             return False
-        trace = allocation_trace(planned.graph, planned.schedule.order)
-        if fits_when_reserved(trace, self._reservable):
+        trace = partial(allocation_trace, planned.graph, planned.schedule.order)
+        if backend_for(device).can_serve(trace, self._reservable):
             return False
         self.budget = Budget(self._held + int(_TIGHTENING * peak))
         return True
 
     def plain_peak(self, decision: Decision) -> int:
-        """An estimate, for this job's size."""
+        """An estimate, for this spec's size."""
         return decision.plain_peak * self._variants.activation_bytes // decision.activation_bytes
 
     def as_decided(self, decision: Decision) -> Planned | None:
@@ -112,7 +113,7 @@ class Planning:
     def search(self) -> tuple[Planned, Decision]:
         """The fastest plan that fits. If none does, one whose peak is a budget that works."""
         variants, planned = self._variants, self._search()
-        split, compact = planned.variant[:2]
+        split, compact = planned.variant.strategy[:2]
         sizes = variants.activation_bytes, self._unsplit_peak()
         unsplit = variants.estimated(WHOLE), variants.slowdown(split)
         return planned, Decision(*sizes, split, compact, *unsplit)
@@ -122,7 +123,9 @@ class Planning:
         if self._estimates:
             return self._variants.plain.peak
         storage = self._variants.get(WHOLE).storage
-        return Schedule.plain(storage.graph(known_costs(storage.nodes, storage.device))).peak
+        return Schedule.plain(
+            storage.graph(known_costs(storage.nodes, backend_for(storage.device).target()))
+        ).peak
 
     def remeasured(self, lowest: Planned) -> Planned:
         """The lowest plan of a step that does not fit, with more room to measure its kernels in.
@@ -184,8 +187,8 @@ class Planning:
 
     def _costed(self, variant: Variant, hurry: bool = False) -> StepGraph:
         if self._estimates:
-            return variant.storage.estimated()
+            return variant.storage.estimated(backend_for(variant.storage.device).target().rates)
         device = variant.storage.device
         room = self.budget.limit(device) - self._held
         room = max(room, room_after_failure(device)) if self._has_failed else room
-        return costed(variant.storage, self._job.forward.state, room, hurry)
+        return costed(variant.storage, self._spec.forward.state, room, hurry)

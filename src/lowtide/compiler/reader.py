@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from lowtide.backends.base import kernel_settings
 from lowtide.compiler.budget import Budget, room_after_failure
 from lowtide.compiler.scheduler import Scheduler, costed
-from lowtide.cost.store import kernel_settings
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code, Run, StorageGraph, generate

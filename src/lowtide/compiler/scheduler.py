@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from lowtide.backends import backend_for
 from lowtide.cost import op_costs
 from lowtide.fuse import build_kernels
 from lowtide.ir import Value
@@ -32,8 +33,9 @@ def costed(
 ) -> StepGraph:
     """The planner's graph, with costs measured within `room`. `tensors` are the inputs."""
     build_kernels(storage.nodes)
+    target = backend_for(storage.device).target()
     resident = partial(storage.resident_operands, tensors=tensors)
-    return storage.graph(op_costs(storage.nodes, storage.device, room, resident, hurry))
+    return storage.graph(op_costs(storage.nodes, target, backend_for, room, resident, hurry))
 
 
 def searched_frontier(graph: Graph) -> list[Schedule]:

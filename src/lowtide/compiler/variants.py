@@ -7,29 +7,24 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
-from lowtide.compiler import joint
+from lowtide.compiler.build import StepBuilder, Variant
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN
-from lowtide.cost.store import machine
-from lowtide.fuse import with_kernels
-from lowtide.ir.placement import main_device
-from lowtide.ir.requests import Deliver
-from lowtide.lower import StepGraph, StorageGraph
+from lowtide.compiler.spec import Fusion, StepSpec, Strategy
+from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.split import WHOLE, Split
 from lowtide.split.recipe import batch_size, storage_bytes
 from lowtide.support import disk
+from lowtide.target import Target
 
 _WORTH_SPLITTING = 0.03
 """More pieces must save this share of the time."""
 _WORTH_LOWERING = 0.05
 """For "min", more pieces must save this share of the peak."""
 _NOT_WORTH_LOWERING = 512 << 10
-_LEAST_SAVING_ON_A_GPU = 2 << 20
-"""CUDA's allocator reserves no less at a time."""
 _MOST_FORWARD_OPS = 12_000
 """Slices are unrolled, and compiling takes time for each op."""
 _SMALLEST_TILE = 4 << 10
@@ -48,45 +43,32 @@ _NEAR_MISS = 1.05
 """A fallback that needs more than this share of the room is not tried with other tiles."""
 
 
-class Variant(NamedTuple):
-    split: Split
-    compact: bool
-    joint: joint.Joint
-    storage: StorageGraph
-
-
 class Variants:
-    """The programs that would do one job."""
+    """The programs that would do one spec."""
 
     def __init__(
-        self, job: joint.Job, least_gain: float | None, most_ops: float = math.inf
+        self, spec: StepSpec, target: Target, fusion: Fusion, most_ops: float = math.inf
     ) -> None:
         """Once the splits tried have `most_ops` forward ops in all, only `fallback` is left."""
-        self.job, self._least_gain, self._ops_left = job, least_gain, most_ops
+        self.spec, self._target, self._fusion, self._ops_left = spec, target, fusion, most_ops
+        self._builder = StepBuilder(spec, target)
         self._tried: set[Split] = set()
-        self._built: dict[tuple[Split, bool], Variant] = {}
+        self._built: dict[Strategy, Variant] = {}
         self._estimated: dict[Split, StepGraph] = {}
         self._outlooks: dict[Split, list[Schedule]] = {}
-        self._sizes = sizes = [storage_bytes(op) for op in job.needed.ops]
+        self._sizes = sizes = [storage_bytes(op) for op in self._builder.forward.ops]
         self.activation_bytes, self._largest = max(sum(sizes), 1), max(sizes, default=0)
 
     def get(self, split: Split, compact: bool = False) -> Variant:
-        if (split, compact) not in self._built:
-            built = joint.build(self.job, split, compact, self._least_gain)
-            storage = StorageGraph(
-                with_kernels(built.program), main_device(built.program), built.kept
-            )
-            storage.stale_after = {
-                op: self.job.receivers[op.request.receiver].stepped
-                for op in storage.nodes
-                if isinstance(op.request, Deliver)
-            }
-            self._built[split, compact] = Variant(split, compact, built, storage)
-        return self._built[split, compact]
+        strategy = Strategy(split, compact, self._fusion)
+        if strategy not in self._built:
+            self._built[strategy] = self._builder.build(strategy)
+        return self._built[strategy]
 
     def forms(self, split: Split) -> Iterator[Variant]:
+        """The variant with this split, and its compact form if it has one."""
         yield (direct := self.get(split))
-        if direct.joint.can_compact:
+        if direct.can_compact:
             yield self.get(split, compact=True)
 
     @cached_property
@@ -96,7 +78,7 @@ class Variants:
 
     def estimated(self, split: Split) -> StepGraph:
         if split not in self._estimated:
-            self._estimated[split] = self.get(split).storage.estimated()
+            self._estimated[split] = self.get(split).storage.estimated(self._target.rates)
         return self._estimated[split]
 
     def _outlook(self, split: Split) -> list[Schedule]:
@@ -113,7 +95,7 @@ class Variants:
         """Rising numbers of slices, as even as they can be."""
         yield 1
         batch, wanted, last = self._batch, 1, 1
-        most = min(batch, _most_unrolled(self.job))
+        most = min(batch, self.most_slices)
         while wanted < most:
             wanted = min(wanted * factor, most)
             if (slices := -(-batch // -(-batch // wanted))) > last:
@@ -121,7 +103,12 @@ class Variants:
 
     @cached_property
     def _batch(self) -> int:
-        return batch_size(self.job.needed)
+        return batch_size(self._builder.forward)
+
+    @property
+    def most_slices(self) -> int:
+        """How many slices a step like this could have, given enough samples."""
+        return max(_MOST_FORWARD_OPS // (len(self._sizes) + 1), 1) if self._batch > 1 else 1
 
     def forward_ops(self, split: Split) -> int:
         """About how many there would be."""
@@ -146,7 +133,7 @@ class Variants:
 
     def _made_ops(self, split: Split) -> int:
         """Tiles within tiles make many more forward ops than was foreseen."""
-        return len(self.get(split).joint.program.ops) // _OPS_PER_FORWARD_OP
+        return len(self.get(split).storage.program.ops) // _OPS_PER_FORWARD_OP
 
     def _all_tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
         """Ever smaller tiles. Only slices leave anything to try without tiles."""
@@ -194,8 +181,7 @@ class Variants:
 
     @cached_property
     def _identity(self) -> str:
-        device = self.get(WHOLE).storage.device
-        return repr((self.job.key(), self._least_gain, machine(device), [*registered_rules]))
+        return repr((self.spec.key, self._fusion, self._target, [*registered_rules]))
 
     def _rank(self, room: float) -> list[Split]:
         costs = {WHOLE: self._cost(WHOLE, room)}
@@ -235,8 +221,7 @@ class Variants:
     def lowest(self) -> Split:
         peak = self.lowest_peak
         best, tried = WHOLE, list[Split]()
-        is_cpu = self.get(WHOLE).storage.device.type == "cpu"
-        least_saving = 0 if is_cpu else _LEAST_SAVING_ON_A_GPU
+        least_saving = self._target.least_saving
         if peak(WHOLE) < max(_NOT_WORTH_LOWERING, least_saving):
             return WHOLE
         for slices in self._slicings(4):
@@ -259,12 +244,3 @@ class Variants:
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""
         return self._outlook(split)[-1].cost / self.plain.cost if split != WHOLE else 1.0
-
-
-def _most_unrolled(job: joint.Job) -> int:
-    return max(_MOST_FORWARD_OPS // (len(job.needed.ops) + 1), 1)
-
-
-def most_slices(job: joint.Job) -> int:
-    """Of a step like this with any number of samples."""
-    return _most_unrolled(job) if batch_size(job.needed) > 1 else 1

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from lowtide.allocator import allocated
 from lowtide.ir import Op
 from lowtide.ir.in_place import piece_workspace
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 from lowtide.support.caching import BoundedCache
+from lowtide.target import Rates, allocated
 
 CALL_SECONDS = 3e-6
 _STEP_SECONDS = 1e-5
@@ -20,17 +20,6 @@ _STEP_SECONDS = 1e-5
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
-
-
-class Rates(NamedTuple):
-    """Seconds for a byte moved, and for a multiplication."""
-
-    per_byte: float
-    per_multiplication: float
-
-    @staticmethod
-    def usual(device: torch.device) -> Rates:
-        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14)
 
 
 class Cost(NamedTuple):

@@ -2,41 +2,59 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.cost.estimate import Cost
 from lowtide.ir import Op, TensorType, Value, kernels, substitute
 from lowtide.ir.in_place import overwritable_slots, overwriting
+from lowtide.ir.metering import peak_of
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import map_values
-from lowtide.metering import peak_of
+from lowtide.target import allocated
 
 _TIMING_SECONDS = 0.02
 """A kernel is timed again until this is spent, unless its first run took ten times as long."""
 _MOST_TIMINGS = 4
 
 
-def measure(op: Op, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool) -> Cost:
+class Meter(Protocol):
+    """What measuring needs from the backend of an op's device."""
+
+    warms_up: bool
+    """Whether a kernel's first run is unlike later ones, as when it loads a library."""
+
+    def stopwatch(self) -> Callable[[], float]:
+        """Start timing. Returns a function that gives the seconds of work since."""
+
+    def measuring_excess(self, op: Op, nbytes: int, room: float) -> float:
+        """By how much a trial of `op` on `nbytes` of tensors exceeds `room`; infinite if unsafe."""
+
+    def kernel_context(self) -> AbstractContextManager[None]:
+        """The settings under which a step's kernels run."""
+
+
+def measure(
+    op: Op, meter: Meter, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool
+) -> Cost:
     """Needs a thread without a profiler. Operands in `resident` are read where they are."""
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
-        costs = [] if only_in_place else [_observe(op, tensors, None, repeat)]
+        costs = [] if only_in_place else [_observe(op, meter, tensors, None, repeat)]
         if slots:
             reused = op.args[slots[0]]
             if reused in resident:
                 tensors[reused] = _blank(reused.type)
-            costs.append(_observe(overwriting(op, slots[0]), tensors, reused, repeat))
+            costs.append(_observe(overwriting(op, slots[0]), meter, tensors, reused, repeat))
     workspace = max(cost.workspace for cost in costs)
     return costs[0]._replace(seconds_in_place=costs[-1].seconds, workspace=workspace)
 
@@ -71,18 +89,20 @@ def _laid_out(tensor: Tensor | None, type: TensorType) -> Tensor | None:
     return kernels.laid_out(tensor, type) if tensor is not None and is_comparable else tensor
 
 
-def _observe(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None, repeat: bool) -> Cost:
+def _observe(
+    op: Op, meter: Meter, tensors: Mapping[Value, Tensor], reused: Value | None, repeat: bool
+) -> Cost:
     device = device_of(op)
     sizes: list[int] = []
     timings: list[float] = []
 
     def timed() -> None:
-        stop = _stopwatch(device)
+        stop = meter.stopwatch()
         with _torch.below_autograd():
             sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
         timings.append(stop())
 
-    if device.type != "cpu":  # A first run may load a library, or allocate its lasting workspace.
+    if meter.warms_up:
         timed()
         timings.clear()
     peak = peak_of(timed, device)
@@ -98,20 +118,3 @@ def _storage_bytes(tensor: Tensor | None) -> int:
     if tensor is None or tensor.layout != torch.strided:
         return 0
     return allocated(tensor.untyped_storage().nbytes(), tensor.device)
-
-
-def _stopwatch(device: torch.device) -> Callable[[], float]:
-    """Returns what gives the seconds of work since. Events leave out the wait for a device."""
-    if device.type in ("cpu", "meta"):
-        start = time.perf_counter()
-        return lambda: time.perf_counter() - start
-    stream = torch.accelerator.current_stream(device)
-    first, last = (torch.Event(device, enable_timing=True) for _ in range(2))
-    first.record(stream)
-
-    def stop() -> float:
-        last.record(stream)
-        last.synchronize()
-        return first.elapsed_time(last) / 1000
-
-    return stop

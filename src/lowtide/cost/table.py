@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.allocator import allocated
 from lowtide.cost import store
 from lowtide.cost.estimate import (
     CALL_SECONDS,
@@ -22,20 +21,18 @@ from lowtide.cost.estimate import (
     typed_result_bytes,
     work_seconds,
 )
-from lowtide.cost.libraries import bounded_workspaces
-from lowtide.cost.measure import measure
+from lowtide.cost.measure import Meter, measure
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
+from lowtide.ir.metering import unprofiled
 from lowtide.ir.operators import Work
 from lowtide.ir.placement import device_of
-from lowtide.metering import unprofiled
 from lowtide.support.caching import BoundedCache
+from lowtide.target import Target, allocated
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
 
-_ALWAYS_MEASURED_BYTES = 16 << 20
-"""On the CPU an op this small is measured whatever the budget, as its estimate is far too high."""
 _SCALAR_BYTES = 64
 """A workspace of this size holds wrapped scalars, and does not grow."""
 _FARTHEST_SCALING = 16
@@ -76,20 +73,21 @@ _table_at = lru_cache(maxsize=8)(_Table)
 
 def op_costs(
     ops: Sequence[Op],
-    device: torch.device,
+    target: Target,
+    meters: Callable[[torch.device], Meter],
     room: float,
     resident: Callable[[Op], Mapping[Value, Tensor]],
-    hurry: bool = False,
+    scales: bool = False,
 ) -> list[Cost]:
     """The cost of each op. No measurement takes more than `room` bytes for operands and results.
 
-    `resident` gives those operands of an op that exist already. In a `hurry`, costs are scaled
+    `resident` gives those operands of an op that exist already. If it `scales`, costs are taken
     from other sizes where that is safe.
     """
     distinct = {op.signature: op for op in ops}
     costs: dict[Hashable, Cost] = {}
     unmeasured: dict[str, list[Op]] = {}
-    path = store.path_for(device)
+    path = store.path_for(target)
     with _lock:
         table = _table_at(path)
         for signature, op in distinct.items():
@@ -98,37 +96,38 @@ def op_costs(
             elif cost := table.measured.get(key := _describe(op, str)):
                 costs[signature] = cost
                 table.learn(op, cost)
-            elif hurry and (cost := table.scaled(op)):
+            elif scales and (cost := table.scaled(op)):
                 costs[signature] = cost
             else:
                 unmeasured.setdefault(key, []).append(op)
         if unmeasured:
             samples = {key: alike[0] for key, alike in unmeasured.items()}
-            new = _measure_all(samples, device, room, resident, hurry)
+            new = _measure_all(samples, target, meters, room, resident, scales)
             for key, alike in unmeasured.items():
                 if key in new:
                     table.learn(alike[0], table.measured.put(key, new[key]))
                 costs |= {op.signature: new.get(key) or estimate(op) for op in alike}
-            if new and not hurry:
+            if new and not scales:
                 store.add(path, new)
     return [costs[op.signature] for op in ops]
 
 
-def known_costs(ops: Sequence[Op], device: torch.device) -> list[Cost]:
+def known_costs(ops: Sequence[Op], target: Target) -> list[Cost]:
     """Measured costs where there are any, and best guesses elsewhere. It runs no kernel."""
     distinct = {op.signature: op for op in ops}
     with _lock:
-        measured = _table_at(store.path_for(device)).measured
+        measured = _table_at(store.path_for(target)).measured
     costs = {key: measured.get(_describe(op, str)) or likely(op) for key, op in distinct.items()}
     return [costs[op.signature] for op in ops]
 
 
 def _measure_all(
     ops: dict[str, Op],
-    device: torch.device,
+    target: Target,
+    meters: Callable[[torch.device], Meter],
     room: float,
     resident: Callable[[Op], Mapping[Value, Tensor]],
-    hurry: bool,
+    scales: bool,
 ) -> dict[str, Cost]:
     def attempt(op: Op) -> Cost | None:
         if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
@@ -136,16 +135,12 @@ def _measure_all(
         at_hand = resident(op)
         blanks = {value for value in op.data_operands if value not in at_hand}
         needed = sum(allocated(v.type.nbytes, v.type.device) for v in (*blanks, *op.defined))
-        if device_of(op).type == "cpu":
-            excess = needed - max(room, _ALWAYS_MEASURED_BYTES)
-        elif _takes_blanks(op):
-            excess = needed + allocated(piece_workspace(op), device_of(op)) - room
-        else:
-            return None
+        meter = meters(device_of(op))
+        excess = meter.measuring_excess(op, needed, room)
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
         try:
-            cost = measure(op, at_hand, only_in_place=excess > 0, repeat=not hurry)
+            cost = measure(op, meter, at_hand, only_in_place=excess > 0, repeat=not scales)
         except Exception as error:  # Blank operands are not valid for every kernel.
             _log.debug("estimating the cost of %s: %s", op.operator.name, error)
             return None
@@ -154,17 +149,9 @@ def _measure_all(
             result_bytes=tuple(map(max, cost.result_bytes, typed_result_bytes(op))),
         )
 
-    with bounded_workspaces(device):
-        costs = unprofiled(lambda: {key: attempt(op) for key, op in ops.items()}, device)
+    with meters(target.device).kernel_context():
+        costs = unprofiled(lambda: {key: attempt(op) for key, op in ops.items()}, target.device)
     return {key: cost for key, cost in costs.items() if cost}
-
-
-def _takes_blanks(op: Op) -> bool:
-    """On a GPU a bad index or length trips an assertion, after which every later call fails."""
-    if not any(value.type.dtype in (torch.int32, torch.int64) for value in op.data_operands):
-        return True
-    operator = op.operator
-    return operator.takes_zeros or operator.work is Work.STREAM or operator.index_range is not None
 
 
 def _layout(type: TensorType) -> str:

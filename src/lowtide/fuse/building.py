@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lowtide import _torch
-from lowtide.cost.store import machine
 from lowtide.errors import LowtideError
 from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op
@@ -59,7 +58,7 @@ def _build(kernels: list[Kernel]) -> None:
 
 
 def _source(kernel: Kernel) -> str:
-    path = disk.path_for("region", (kernel.digest, machine(kernel.result_type.device)))
+    path = disk.path_for("region", (kernel.digest, kernel.target.identity))
     if (source := disk.read(path)) is None:
         disk.write(path, source := kernel.source())
     return source

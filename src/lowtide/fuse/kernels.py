@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.cost.store import kernel_settings
 from lowtide.fuse import members
+from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, Program, TensorType, Value, primitives
 from lowtide.ir.program import map_values
-from lowtide.passes.bits import unpack_bits
 from lowtide.support.caching import BoundedCache
+from lowtide.target import Target
 
 _VERSION = 4
 """Changes with the spelling of any member, and with Inductor's settings."""
@@ -28,11 +28,20 @@ _operators: BoundedCache[Operator] = BoundedCache(1024)
 class Kernel:
     """The input at `overwritten` becomes the result. `aligned` ones begin where a storage does."""
 
-    def __init__(self, region: Program, overwritten: int | None, aligned: Sequence[bool]) -> None:
+    def __init__(
+        self,
+        region: Program,
+        overwritten: int | None,
+        aligned: Sequence[bool],
+        target: Target,
+        dialect: Dialect,
+    ) -> None:
+        self.target, self._dialect = target, dialect
         self._region, self._overwritten, self._aligned = region, overwritten, aligned
         self.result_type: TensorType = region.outputs[0].type
         self._views = [
-            None if i == overwritten else _read_as(region, v) for i, v in enumerate(region.inputs)
+            None if i == overwritten else dialect.read_as(region, v)
+            for i, v in enumerate(region.inputs)
         ]
         identity = (_VERSION, str(region), overwritten, aligned, torch.get_num_threads())
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
@@ -78,19 +87,8 @@ class Kernel:
         given = [t.float() != 0 if to is torch.uint8 else t for t, to in zip(viewed, self._views)]
         tensors = dict(zip(self._region.inputs, given))
         for op in self._region.ops:
-            tensors[op.defined[0]] = result = members.apply(op, tensors)
+            tensors[op.defined[0]] = result = members.apply(op, tensors, self._dialect)
         return result
-
-
-def _read_as(region: Program, value: Value) -> torch.dtype | None:
-    """The CPU's code loads booleans one by one. A word of bits serves a vector of any width."""
-    kind = value.type
-    if kind.device.type != "cpu":
-        return None
-    if all(op.operator is unpack_bits for op in region.ops if value in op.operands):
-        is_in_words = not any(n % 4 for n in (kind.shape[-1], *kind.strides[:-1]))
-        return torch.int32 if is_in_words and kind.strides[-1] == 1 else None
-    return torch.uint8 if kind.dtype == torch.bool else None
 
 
 def _blank(kind: TensorType, is_aligned: bool) -> Tensor:
@@ -103,24 +101,31 @@ def region_key(region: Program) -> Hashable:
     return tuple([(op.signature, *map(number, op.operands)) for op in region.ops])
 
 
-def with_kernels(program: Program) -> Program:
+def with_kernels(program: Program, target: Target, dialect: Dialect) -> Program:
     """Turn each `lowtide.fused` op into a call of its region's kernel. Equal regions share one."""
 
     def with_kernel(op: Op) -> Op:
-        target = _operator(op.args["region"], op.args["overwritten"], op.args["aligned"])
-        return op.replace(target, dict(zip(target.slots, op.operands)))
+        _, region, overwritten, aligned = map(op.arg, primitives.fused.slots)
+        call = _operator(region, overwritten, aligned, target, dialect)
+        return op.replace(call, dict(zip(call.slots, op.operands)))
 
     ops = [with_kernel(op) if op.operator is primitives.fused else op for op in program.ops]
     return program.with_ops(ops)
 
 
-def _operator(region: Program, overwritten: int | None, aligned: Sequence[bool]) -> Operator:
+def _operator(
+    region: Program,
+    overwritten: int | None,
+    aligned: Sequence[bool],
+    target: Target,
+    dialect: Dialect,
+) -> Operator:
     kind = region.outputs[0].type
-    aligned = [True] * len(aligned) if kind.device.type == "cpu" else aligned
-    key = (region_key(region), overwritten, *aligned, kernel_settings())
+    aligned = aligned if dialect.assumes_alignment else [True] * len(aligned)
+    key = (region_key(region), overwritten, *aligned, target)
     if known := _operators.get(key):
         return known
-    kernel = Kernel(_anonymous(region), overwritten, aligned)
+    kernel = Kernel(_anonymous(region), overwritten, aligned, target, dialect)
     names = [
         op.operator.name.split(".")[1].strip("_") for op in region.ops if not op.operator.view_of
     ]

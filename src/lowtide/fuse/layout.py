@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import torch
-
 from lowtide.cost.estimate import multiplications
+from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Builder, Op, Program, Value, operator, primitives, substitute
 from lowtide.ir.operators import RNG
 from lowtide.passes.rewrite import rewrite
@@ -27,9 +26,9 @@ _LEAST_CHANNELS = 64
 """With fewer, the weights' gradients lose more than the copies cost."""
 
 
-def channels_last(forward: Program, wrt: Collection[Value]) -> Program:
+def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) -> Program:
     convolutions = [op for op in forward.ops if _is_plane_convolution(op)]
-    suited = sum(multiplications(op) for op in convolutions if _gains(op))
+    suited = sum(multiplications(op) for op in convolutions if _gains(op, dialect))
     is_watched = any(op.operator.mark and op.operator.effect for op in forward.ops)
     if is_watched or 4 * suited <= 3 * sum(map(multiplications, convolutions)):
         return forward
@@ -62,10 +61,9 @@ def _is_plane_convolution(op: Op) -> bool:
     return op.operator is _CONVOLUTION and len(op.args["weight"].type.shape) == 4
 
 
-def _gains(op: Op) -> bool:
+def _gains(op: Op, dialect: Dialect) -> bool:
     image, result = op.args["input"].type, op.defined[0].type
-    is_half = image.dtype in (torch.float16, torch.bfloat16)
-    has_kernel = image.dtype == torch.float32 if image.device.type == "cpu" else is_half
+    has_kernel = image.dtype in dialect.channels_last_dtypes
     return has_kernel and min(image.shape[1], result.shape[1]) >= _LEAST_CHANNELS
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowtide.fuse import curves
+from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
@@ -18,12 +18,8 @@ from lowtide.passes.decomposition import widened
 from lowtide.passes.lean import cross_entropy_backward
 from lowtide.split.axes import is_reshape
 
-aten = torch.ops.aten
-_HALVES = {torch.bfloat16, torch.float16}
-_DTYPES = {torch.float64, torch.float32, *_HALVES, torch.int64, torch.bool, torch.uint8}
-_SKIPS_ROUNDING = torch.__version__ < "2.13"
-"""Inductor's C++ then keeps in float32 what a model rounds to half precision."""
-_BLOCK_ROWS = (16, 64)
+_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
+_DTYPES |= {torch.int64, torch.bool, torch.uint8}
 
 
 class Member(NamedTuple):
@@ -38,17 +34,6 @@ class Member(NamedTuple):
 
 def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
     return self.to(dtype or self.dtype)
-
-
-def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    """Compiled for the CPU, a sum of rows would walk down each column. Blocks stay in the cache."""
-    dims = sorted(each % self.dim() for each in dim or ()) if self.dim() else []
-    rows = math.prod(self.shape[: len(dims)])
-    block = next((n for n in range(*_BLOCK_ROWS) if rows % n == 0), 0)
-    is_of_rows = dims == list(range(len(dims))) and 0 < len(dims) < self.dim()
-    if not (self.is_cpu and is_of_rows and block and self.is_floating_point() and dtype is None):
-        return aten.sum.dim_IntList(self, dim, keepdim, dtype=dtype)
-    return widened(self).reshape(rows // block, block, -1).sum(1).sum(0)
 
 
 def _safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -99,19 +84,17 @@ _MEMBERS = {
         "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward "
         "silu_backward tanh_backward sigmoid_backward leaky_relu_backward hardtanh_backward "
         "hardswish_backward hardsigmoid_backward native_dropout_backward full scalar_tensor "
-        "slice_backward cat",
+        "slice_backward cat tanh",
         Member(),
     ),
     **_members("_to_copy clone", Member(_cast)),
-    **_members("tanh", Member(curves.tanh)),
-    **_members("gelu", Member(curves.gelu, passes=2)),
-    **_members("gelu_backward", Member(curves.gelu_backward, passes=2)),
+    **_members("gelu gelu_backward", Member(passes=2)),
     **_members(
-        "mean.dim amax _log_softmax _softmax_backward_data _log_softmax_backward_data",
+        "sum.dim_IntList mean.dim amax _log_softmax _softmax_backward_data "
+        "_log_softmax_backward_data",
         Member(reduces=True),
     ),
     **_members("_softmax", Member(reduces=True, keeps_rows=True)),
-    **_members("sum.dim_IntList", Member(_sum, reduces=True)),
     **_members("_safe_softmax", Member(_safe_softmax, reduces=True, passes=3, keeps_rows=True)),
     cross_entropy_backward: Member(_cross_entropy_backward, passes=3),
     unpack_bits: Member(_unpack_bits, passes=3),
@@ -132,15 +115,14 @@ def _is_plain(kind: TensorType) -> bool:
     return kind.dtype in _DTYPES and kind.numel > 0 and not (kind.neg or kind.is_sparse)
 
 
-def member_of(op: Op) -> Member | None:
+def member_of(op: Op, device: torch.device, dialect: Dialect) -> Member | None:
     """No draw is among them, and no op that the user marked."""
     member = _MEMBERS.get(_functional(op))
     if member is None or op.scope.region or len(op.operands) > 4:
         return None
     kinds = [value.type for value in (*op.operands, *op.defined)]
-    if _SKIPS_ROUNDING and kinds[-1].device.type == "cpu" and kinds[-1].dtype in _HALVES:
-        return None
-    return member if all(_is_plain(k) and k.device == kinds[0].device for k in kinds) else None
+    is_plain = all(_is_plain(kind) and kind.device == device for kind in kinds)
+    return member if is_plain and dialect.admits(op) else None
 
 
 def is_inner_view(op: Op) -> bool:
@@ -148,7 +130,7 @@ def is_inner_view(op: Op) -> bool:
     return op.operator in _BY_INDEX or is_reshape(op)
 
 
-def apply(op: Op, tensors: dict[Value, Tensor]) -> Tensor:
+def apply(op: Op, tensors: dict[Value, Tensor], dialect: Dialect) -> Tensor:
     """The result of a member or an inner view, under any strides."""
     args = {
         slot: [tensors[v] for v in arg] if slot == "tensors" else tensors.get(arg, arg)
@@ -157,7 +139,7 @@ def apply(op: Op, tensors: dict[Value, Tensor]) -> Tensor:
     kind, target = op.defined[0].type, _functional(op)
     if is_reshape(op):
         return tensors[op.operands[0]].reshape(kind.shape)
-    if target in _MEMBERS and (spell := _MEMBERS[target].spell):
+    if target in _MEMBERS and (spell := dialect.spellings.get(target) or _MEMBERS[target].spell):
         return spell(**args).to(kind.dtype).reshape(kind.shape)
     ordered, named = target.split(args)
     return target.overload(*ordered, **named).to(kind.dtype)

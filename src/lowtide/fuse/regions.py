@@ -11,12 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from lowtide.cost.estimate import Rates, likely
+from lowtide.cost.estimate import likely
+from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.kernels import region_key
 from lowtide.fuse.members import is_inner_view, member_of
 from lowtide.ir import Op, Program, Value, primitives, values_in
-from lowtide.ir.placement import device_of
 from lowtide.split.axes import is_reshape
+from lowtide.target import Target
 
 _MOST_OPS = 48
 _MOST_REPEATED_OPS = 16
@@ -31,18 +32,21 @@ class _Cone(NamedTuple):
     ops: int
 
 
-def fuse(program: Program, least_gain: float) -> Program:
+def fuse(program: Program, least_gain: float, target: Target, dialect: Dialect) -> Program:
     """Equal regions are compiled if together they save `least_gain` of the program's time."""
-    return _Fusion(program).run(least_gain)
+    return _Fusion(program, target, dialect).run(least_gain)
 
 
 class _Fusion:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, target: Target, dialect: Dialect) -> None:
+        self._rates = target.rates
         self._program, self._roots = program, program.storage_roots()
         self._producers = program.producers()
         self._position = {op: at for at, op in enumerate(program.ops)}
         self._kernels = [op for op in program.ops if not op.operator.view_of]
-        self._members = {op: member for op in self._kernels if (member := member_of(op))}
+        self._members = {
+            op: member for op in self._kernels if (member := member_of(op, target.device, dialect))
+        }
         self._readers: dict[Value, list[Op]] = defaultdict(list)
         self._results = {self._roots[value] for value in values_in(program.outputs)}
         self._written = set(self._results)
@@ -146,7 +150,7 @@ class _Fusion:
         if len(kernels) == 1 and self._members[kernels[0]].passes == 1:
             return 0.0
         moved = sum(value.type.nbytes for value in (*region.inputs, *region.outputs))
-        return apart - moved * Rates.usual(device_of(kernels[-1])).per_byte
+        return apart - moved * self._rates.per_byte
 
     def _last_readers(self, regions: dict[Op, Program]) -> dict[Value, Op | None]:
         last: dict[Value, Op | None] = dict.fromkeys(self._results)

@@ -213,6 +213,17 @@ _declare("_to_copy", any_device=("self",))
 _declare("copy_ copy", any_device=("src",))
 _declare("index index_put index_put_ _index_put_impl_", any_device=("indices",))
 
+
+def saves_running_statistics(device: torch.device) -> bool:
+    """Whether batch norm returns its mean and scale in evaluation too, and not empty tensors."""
+    return device.type == "cuda"
+
+
+def drops_out_like_bernoulli(device: torch.device) -> bool:
+    """Whether `native_dropout` draws the mask that `bernoulli_` would."""
+    return device.type == "cpu"
+
+
 # Draws
 
 _declare(

@@ -13,15 +13,7 @@ from lowtide.ir.operators import RNG, Operator
 from lowtide.ir.program import Op, Value
 from lowtide.ir.registry import writing_variant
 from lowtide.ir.types import TensorType
-
-_CPU_PIECE = 2 << 20
-"""Small enough to stay in the cache, and large enough to share among threads."""
-_ACCELERATOR_PIECE = 64 << 20
-"""Large enough that a kernel takes longer than its launch."""
-
-
-def piece_bytes(device: torch.device) -> int:
-    return _CPU_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE
+from lowtide.target import piece_bytes
 
 
 def rows_per_piece(matrix: Tensor | TensorType) -> int:

@@ -12,6 +12,7 @@ import torch
 from lowtide import _torch
 from lowtide.ir import kernels, shortcuts
 from lowtide.ir.operators import RNG, Arguments, Operator
+from lowtide.ir.placement import result_device
 from lowtide.ir.program import Value, map_values, values_in
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import BoundedCache
@@ -98,9 +99,7 @@ def _run_on_blanks(
             for slot, arg in args.items()
             if slot != RNG
         }
-        device = args.get("device") or kernels.result_device(
-            [v.type for v in values_in(args.values())]
-        )
+        device = args.get("device") or result_device([v.type for v in values_in(args.values())])
         if real and RNG in args:
             blanks[RNG] = torch.Generator(device).get_state()
         elif RNG in args and "generator" in operator.slots:

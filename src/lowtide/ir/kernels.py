@@ -10,19 +10,11 @@ import torch
 from torch import Tensor
 
 from lowtide.ir.operators import RNG, Arguments, Operator
+from lowtide.ir.placement import default_generator
 from lowtide.ir.types import CPU, TensorType
 
 generator_lock = threading.RLock()
 """Held while a shared generator is in a state that is not its user's."""
-
-
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    module.init()
-    index = module.current_device() if device.index is None else device.index
-    return module.default_generators[index]
 
 
 def draw(
@@ -78,11 +70,6 @@ def refuse_nan(tensor: Tensor) -> None:
     numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
     if numbers.numel() and numbers.amax().isnan():
         raise FloatingPointError("it is the first op of the step to give a NaN")
-
-
-def result_device(types: list[TensorType]) -> torch.device:
-    """The device on which an op with these results runs."""
-    return next((type.device for type in types if type.device != CPU), CPU)
 
 
 def arrange(operator: Operator, args: Arguments, returned: Any) -> list[Any]:

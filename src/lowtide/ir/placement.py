@@ -1,13 +1,22 @@
-"""Which device an op runs on: that of its results."""
+"""Which device an op runs on, and what differs between the host and an accelerator."""
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
 
-from lowtide.ir.kernels import result_device
+import torch
+from torch import Tensor
+
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import Op, Program, Value, values_in
-from lowtide.ir.types import CPU
+from lowtide.ir.types import CPU, TensorType
+
+
+def result_device(types: Iterable[TensorType | Tensor]) -> torch.device:
+    """The device on which an op with these results runs: an accelerator if any is on one."""
+    return next((type.device for type in types if type.device != CPU), CPU)
 
 
 def device_of(op: Op) -> torch.device:
@@ -40,3 +49,30 @@ def _is_host_scalar(value: Value, op: Op) -> bool:
 def main_device(program: Program) -> torch.device:
     """The budget is for the accelerator, if the program uses one."""
     return result_device([value.type for op in program.ops for value in op.defined])
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    module.init()
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    """This thread's stream on an accelerator; None for the host."""
+    return None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Within this, a kernel that is launched on raw pointers runs on `device`."""
+    return torch.accelerator.device_index(None if device.type == "cpu" else device.index)
+
+
+def fix_device_arguments(given: dict[str, Any]) -> None:
+    """Change a dispatched op's arguments so that it does the same when it runs later."""
+    if (device := given.get("device")) and device.type == "cuda" and device.index is None:
+        given["device"] = torch.device("cuda", torch.cuda.current_device())
+    if given.get("non_blocking") and (device or given["self"].device).type == "cpu":
+        given["non_blocking"] = False  # The model's own wait for the copy is no op of the program.

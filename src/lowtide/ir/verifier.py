@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -17,11 +18,15 @@ from lowtide.ir.placement import misplaced_operands
 from lowtide.ir.printer import Printer
 from lowtide.ir.program import Op, Program, Value, map_values, signature, values_in
 from lowtide.ir.types import TensorType
+from lowtide.support.caching import BoundedCache
 
 _INTERNAL = re.compile(r"aten\.(_|native_|mkldnn_|\w+_backward)")
 """Kernels that count on their callers' checks, and may crash the process on faulty operands."""
 _MOST_TRIAL_ELEMENTS = 16 << 20
 _MOST_SURPLUS_RESULTS = 1000
+
+_accepted: BoundedCache[bool] = BoundedCache(8192)
+"""The signatures that a meta kernel has taken."""
 
 
 def verify(program: Program) -> None:
@@ -51,6 +56,14 @@ def _verify_totals(program: Program, inputs: set[Value]) -> None:
         raise IRError("a total that ops add into must be an input that no other op reads")
 
 
+def _verify_nested(args: Iterable[Any]) -> None:
+    for arg in args:
+        if type(arg) is Program:
+            verify(arg)
+        elif type(arg) is tuple:
+            _verify_nested(arg)
+
+
 def _are_tensors(items: tuple[Any, ...]) -> bool:
     members = (each for item in items for each in (item if type(item) is tuple else (item,)))
     return all(each is None or type(each) is Value for each in members)
@@ -63,9 +76,7 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
         return "a result is defined twice"
     if unknown := op.args.keys() - {*op.operator.slots, RNG}:
         return f"{op.operator.name} has no slot {min(unknown)}"
-    for arg in _torch.tree_leaves(list(op.args.values())):
-        if isinstance(arg, Program):
-            verify(arg)
+    _verify_nested(op.args.values())
     try:
         if op.operator.is_random(op.args) != (RNG in op.args):
             return f"an op takes a generator state in `{RNG}` exactly if it draws"
@@ -124,14 +135,17 @@ def _result_types(operator: Operator, args: Arguments) -> tuple[Any, ...]:
     elements = sum(value.type.numel for value in values_in(args.values()))
     is_risky = _INTERNAL.match(operator.name) or elements > _MOST_TRIAL_ELEMENTS
     is_aten = operator.name.startswith("aten.")
-    if is_risky and is_aten and not (operator.result_types or shortcuts.infer(operator, args)):
+    key = signature(operator, args)
+    is_typed = _accepted.get(key) or operator.result_types
+    if is_risky and is_aten and not (is_typed or shortcuts.infer(operator, args)):
         try:
             _run_meta_kernel(operator, args)
         except Exception as error:
             if "_backward" in operator.name:  # Some of their meta kernels reject sound operands.
                 raise NeedsData from error
             raise
-    return infer(operator, args, signature(operator, args)).types
+    _accepted.put(key, True)
+    return infer(operator, args, key).types
 
 
 def _run_meta_kernel(operator: Operator, args: Arguments) -> None:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import Usage
-from lowtide.cost.libraries import bounded_workspaces
+from lowtide.backends import backend_for
 from lowtide.errors import KernelError
 from lowtide.ir import Op
 from lowtide.ir.program import NOWHERE
@@ -36,7 +35,7 @@ class Code:
     def __init__(
         self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None], device: torch.device
     ) -> None:
-        self._source, self.device = source, device
+        self._source, self.backend = source, backend_for(device)
         self._places = [(op.operator.name, op.origin) if op else None for op in ops]
         exec(compile(source, "<lowtide step>", "exec"), namespace)
         self.function = namespace.pop("step")
@@ -49,8 +48,8 @@ class Code:
         place = self._places[entry.tb_lineno - 1] if entry else None
         name, origin = place or ("a kernel", NOWHERE)
         message = f"{name} failed at {origin}: {error}"
-        if isinstance(error, torch.OutOfMemoryError) and self.device.type != "cpu":
-            message += f"\n{Usage.of(self.device).explained()}"
+        if isinstance(error, torch.OutOfMemoryError):
+            message += self.backend.out_of_memory_advice()
         return _ALSO_EAGERS.get(type(error), KernelError)(message)
 
     def __str__(self) -> str:
@@ -75,7 +74,7 @@ class Run:
                 _torch.no_autocast(),
                 _torch.below_autograd(),
                 torch.enable_grad(),
-                bounded_workspaces(self._code.device),
+                self._code.backend.kernel_context(),
             ):
                 return self._steps.send(answer)
         except Exception as error:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from lowtide.backends.cpu.resident import STRIDE, Gaps
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, values_in
 from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.requests import REQUESTS
 from lowtide.lower.code import Code
-from lowtide.lower.resident import STRIDE, Gaps
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner.schedule import Timeline
 

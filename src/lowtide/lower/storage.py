@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.cost import Cost
-from lowtide.cost.estimate import Rates, likely
+from lowtide.cost.estimate import likely
 from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import NEVER_AGAIN
 from lowtide.ir.requests import Request
 from lowtide.planner import Graph, Node
+from lowtide.target import Rates, allocated
 
 
 class StepGraph(Graph):
@@ -73,7 +73,7 @@ class StorageGraph:
             value = op.args[op.operator.view_of or ""]
         return chain[::-1]
 
-    def estimated(self, rates: Rates | None = None) -> StepGraph:
+    def estimated(self, rates: Rates) -> StepGraph:
         """With costs to compare programs by, on which no plan that runs may rest."""
         return self.graph([likely(op, rates) for op in self.nodes])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.errors import ArgumentError
-from lowtide.ir import Builder, Op, Operator, Program, Value, operator, values_in
+from lowtide.ir import Builder, Op, Operator, Program, Value, facts, operator, values_in
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
 from lowtide.passes.rewrite import keeping_stop, rewrite
@@ -170,7 +170,9 @@ def _batch_norm(
     if not training:
         scale = (widened(variances) + eps).rsqrt()
         normal = (x - means.view(shape)) * scale.view(shape)
-        statistics = [means, scale] if x.is_cuda else [x.new_empty(0)] * 2
+        statistics = (
+            [means, scale] if facts.saves_running_statistics(x.device) else [x.new_empty(0)] * 2
+        )
         return [_affine(normal, weight, bias, shape), *statistics]
     mean, variance = _moments(x, [0, *range(2, x.dim())])
     scale, count = (variance + eps).rsqrt(), x.numel() // x.shape[1]
@@ -196,8 +198,8 @@ def _silu(x: Tensor) -> list[Tensor]:
 
 @_decomposition("dropout", "aten.native_dropout")
 def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor] | None:
-    if x.device.type != "cpu" or train is False:
-        return None  # Only on the CPU does `bernoulli_` make this kernel's draws.
+    if train is False or not facts.drops_out_like_bernoulli(x.device):
+        return None
     mask = torch.empty_like(x, dtype=torch.bool, memory_format=torch.contiguous_format)
     return [x * mask.bernoulli_(1 - p) * (0 if p == 1 else 1 / (1 - p)), mask]
 

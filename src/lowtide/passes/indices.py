@@ -20,16 +20,12 @@ def _receipt(indices: Value, **_: object) -> tuple[TensorType]:
 
 @primitive(result_types=_receipt)
 def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> Tensor:
-    """Fails as ATen's kernels do: at once on the CPU, and without waiting on an accelerator."""
+    """Fails if an index is out of range. Its empty result keeps the check in the program."""
     wide = (
         indices.long() if ignored is None else indices.long().masked_fill(indices == ignored, low)
     )
     least, most = torch.aminmax(wide)
-    holds, message = (least >= low) & (most < high), f"an index is not in range({low}, {high})"
-    if not indices.is_cpu:
-        _torch.assert_on_device(holds, message)
-    elif not holds:
-        raise IndexError(message)
+    _torch.check_index((least >= low) & (most < high), f"an index is not in range({low}, {high})")
     return indices.new_empty(0)
 
 

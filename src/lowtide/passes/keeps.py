@@ -7,48 +7,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 
 from lowtide.ir import Builder, Op, Operator, Program, Value, defined_at, operator
-from lowtide.ir.operators import RNG
-from lowtide.passes.bits import packed, packed_shape, unpacked
-from lowtide.passes.rewrite import keeping_stop, rewrite
-from lowtide.passes.twister import draw_bits, matches_aten
+from lowtide.passes.bits import packed
 
-_WORTHWHILE_BYTES = 32 << 10
+WORTHWHILE_BYTES = 32 << 10
 Restore = Callable[[Builder], Value]
 Codec = Callable[[Builder, Op, Value], Restore]
 """Appends what shrinks an operand of the op. Returns what appends a stand-in for it."""
 
 
-def _typed_like(builder: Builder, value: Value, like: Value) -> Value:
+def typed_like(builder: Builder, value: Value, like: Value) -> Value:
     return builder.with_strides(builder.cast(value, like.type.dtype), like.type.strides)
-
-
-def draw_masks_as_bits(forward: Program) -> Program:
-    """On the CPU, `bernoulli_` draws the same numbers into booleans as into floats."""
-
-    def narrow(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.operator is not operator("aten.bernoulli_.float"):
-            return None
-        target = op.args["self"]
-        kind = target.type
-        is_plain = kind.dtype.is_floating_point and kind.is_dense and kind.device.type == "cpu"
-        if target.differentiable or not is_plain or kind.nbytes < _WORTHWHILE_BYTES:
-            return None
-        if (shape := packed_shape(kind)) and 0 <= op.arg("p") <= 1 and matches_aten():
-            bits, state = builder.call(draw_bits, shape, op.arg("p"), rng=op.args[RNG])
-            mask = unpacked(builder, bits, kind)
-        else:
-            blank = builder.blank(kind._replace(dtype=torch.bool))
-            mask, state = builder.append(op.operator, {**op.args, "self": blank}).results
-            mask = packed(builder, mask)(builder)
-        floats = _typed_like(builder, mask, target)
-        return [keeping_stop(builder, op.defined[0], floats), state]
-
-    return rewrite(forward, narrow)
 
 
 def _backward_readers(program: Program, forward: Collection[Value]) -> Counter[Value]:
@@ -119,7 +92,7 @@ def _signs(builder: Builder, op: Op, value: Value) -> Restore:
     """Zero where the gradient stops, and one where it passes, as it does at a NaN."""
     passes = builder.call("aten.logical_not", builder.call("aten.le.Scalar", value, 0))
     unpack = packed(builder, passes)
-    return lambda builder: _typed_like(builder, unpack(builder), value)
+    return lambda builder: typed_like(builder, unpack(builder), value)
 
 
 def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
@@ -127,7 +100,7 @@ def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
     fitting = (torch.uint8, torch.uint16, torch.int32, torch.int64)
     dtype = next(each for each in fitting if plane - 1 <= torch.iinfo(each).max)
     narrow = builder.call("aten._to_copy", indices, dtype=dtype)
-    return lambda builder: _typed_like(builder, narrow, indices)
+    return lambda builder: typed_like(builder, narrow, indices)
 
 
 _CODECS: dict[Operator, tuple[str, Codec]] = {
@@ -160,7 +133,7 @@ def compactable(program: Program, forward: Collection[Value]) -> dict[Op, Value]
         and readers[roots[value]] == 1
         and roots[value].type == value.type
         and value.type.is_dense
-        and value.type.nbytes >= _WORTHWHILE_BYTES
+        and value.type.nbytes >= WORTHWHILE_BYTES
     }
 
 

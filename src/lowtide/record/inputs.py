@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.ir import Builder, TensorType, Value
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Binding, Storage, start_of
 from lowtide.record.windows import paste
+from lowtide.target import allocated
 
 
 @dataclass(eq=False)

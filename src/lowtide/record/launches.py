@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Operator, TensorType, Value
+from lowtide.ir.placement import made_current
 from lowtide.record.origins import refusal
 from lowtide.record.pointers import written_arguments
 from lowtide.support.caching import BoundedCache
@@ -125,8 +125,7 @@ def _operator(
                     return each
             raise LookupError("the tuner chose a configuration that it did not list")
 
-        device = args[written[0]].device
-        with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
+        with made_current(args[written[0]].device):
             kernel.run(grid=grids[0] if len(set(grids)) == 1 else grid, warmup=False, **args)
 
     name, source = function.fn.__name__, inspect.getsource(function.fn)

@@ -8,10 +8,10 @@ from typing import Protocol
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.record.inputs import Inputs
 from lowtide.record.origins import refusal
+from lowtide.target import allocated
 
 _CHEAP_TO_REDO = 16
 """A read of at most this many ops keeps nothing for later reads."""

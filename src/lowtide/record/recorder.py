@@ -14,6 +14,7 @@ from lowtide import _torch
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
 from lowtide.ir.operators import Arguments, Effect
+from lowtide.ir.placement import default_generator
 from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope
 from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
@@ -193,7 +194,7 @@ class Recorder(Tracer):
     def begin_draw(
         self, target: Operator, generator: Any, device: torch.device
     ) -> tuple[Value, Callable[[Value], None]]:
-        return self.draws.begin(generator or kernels.default_generator(device))
+        return self.draws.begin(generator or default_generator(device))
 
     def _lift(self, target: Operator, given: dict[str, Any]) -> Tensor:
         """A tensor made from Python data is real, and an input like any other."""

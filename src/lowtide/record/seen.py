@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Operator, Value, kernels, substitute
+from lowtide.ir.metering import metered
 from lowtide.ir.operators import Arguments
-from lowtide.metering import metered
+from lowtide.ir.placement import result_device
 from lowtide.record.origins import refusal
 
 HASHED_BYTES = 32 << 10
@@ -71,7 +72,7 @@ def measured_run(
 ) -> tuple[list[Any], int]:
     """`run_at_once`, and the most that it allocated. That can depend on what the operands hold."""
     elements = sum(value.type.numel for value in real)
-    device = kernels.result_device([value.type for value in real])
+    device = result_device([value.type for value in real])
     if elements > _FEW_ELEMENTS or (
         device.type != "cpu" and target.name != "aten._local_scalar_dense"
     ):

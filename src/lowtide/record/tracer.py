@@ -13,8 +13,8 @@ from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_from_zeros, new_values
-from lowtide.ir.kernels import result_device
 from lowtide.ir.operators import RNG, Arguments, Effect
+from lowtide.ir.placement import fix_device_arguments, result_device
 from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant
 from lowtide.record.origins import refusal
@@ -184,10 +184,7 @@ class Tracer(_torch.DispatchMode):
             wide = TensorType.contiguous((), _WIDEST[type(number)])
             given[target.view_of] = self.placeholder(self.builder.full(wide, number))
         generator = given.pop("generator", None)
-        if (device := given.get("device")) and device.type == "cuda" and device.index is None:
-            given["device"] = torch.device("cuda", torch.cuda.current_device())
-        if given.get("non_blocking") and (device or given["self"].device).type == "cpu":
-            given["non_blocking"] = False  # The model's own wait for it is no op of the program.
+        fix_device_arguments(given)
         operand = self.operand
         args = {slot: self.convert(arg, operand) for slot, arg in given.items()}
         if target.draws and target.is_random(args):

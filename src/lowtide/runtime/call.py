@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.autodiff.templates import GradDtype
 from lowtide.compiler.compiler import Compiled, Compiler
 from lowtide.compiler.handover import Receiver
-from lowtide.compiler.joint import Job
 from lowtide.compiler.plan import Point
+from lowtide.compiler.spec import StepSpec
 from lowtide.ir import Program, Value, kernels
-from lowtide.ir.kernels import result_device
+from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record import Recording, record
 from lowtide.record.failures import own_faults_named
@@ -30,6 +29,7 @@ from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.outputs import Outputs
+from lowtide.target import allocated
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
 """Gives the bases of the outputs their places in autograd's graph."""
@@ -68,9 +68,9 @@ class Call:
         self._read_peak = max(self._read_peak, answer[1])
         return answer[0]
 
-    def job(
+    def spec(
         self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
-    ) -> Job:
+    ) -> StepSpec:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
         recording = self.recording
         sharing: dict[int, list[Value]] = defaultdict(list)
@@ -88,7 +88,7 @@ class Call:
             keeps = not is_added or _torch.has_accumulation_hooks(tensor)
             return Receiver(value, keeps, has_hooks, grad_dtype=dtype)
 
-        return Job(
+        return StepSpec(
             forward=replace(recording.program, outputs=self.outputs.bases),
             transient=tuple(recording.generator_ends.values()),
             targets=tuple(targets),
@@ -110,15 +110,15 @@ class Call:
             for tensor in self.tensors
         )
 
-    def held(self, job: Job) -> int:
+    def held(self, spec: StepSpec) -> int:
         """The bytes that the host allocates for the whole step."""
-        seeds = [target for target in job.targets if target.type.numel == 1]
+        seeds = [target for target in spec.targets if target.type.numel == 1]
         copies = [*self.recording.overwritten, *seeds]
-        device = result_device([value.type for value in job.forward.inputs])
+        device = result_device([value.type for value in spec.forward.inputs])
         fixed = NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
-        if not job.is_seeded:  # Taken after the forward, and again before the backward.
-            watched = len(job.forward.inputs) + len(job.forward.outputs)
+        if not spec.is_seeded:  # Taken after the forward, and again before the backward.
+            watched = len(spec.forward.inputs) + len(spec.forward.outputs)
             fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
         return self.recording.born_bytes + fixed + copied
 
@@ -131,11 +131,11 @@ class Call:
         )
         return max(self._read_peak, self.recording.peak_bytes + 2 * trial)
 
-    def compile(self, job: Job) -> Compiled:
-        return self.compiler.step(job, self.held(job), self.recording_peak)
+    def compile(self, spec: StepSpec) -> Compiled:
+        return self.compiler.step(spec, self.held(spec), self.recording_peak)
 
-    def frontier(self, job: Job) -> list[Point]:
-        return self.compiler.frontier(job, self.held(job), self.recording_peak)
+    def frontier(self, spec: StepSpec) -> list[Point]:
+        return self.compiler.frontier(spec, self.held(spec), self.recording_peak)
 
     def inputs(self) -> list[Tensor]:
         """An input that will be overwritten is copied, for the backward to recompute from."""

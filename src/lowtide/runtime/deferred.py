@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.autodiff.reverse import reached_from
+from lowtide.autodiff.reverse import passing_gradients_on, reached_from
 from lowtide.compiler.compiler import Compiled
-from lowtide.compiler.joint import passing_gradients_on
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record.fingerprints import Fingerprints
@@ -50,9 +49,9 @@ class DeferredBackward:
             i for i, is_scalar in enumerate(self._scalars) if is_scalar or not any(self._scalars)
         ]
         self._choice = choices.get(self._scalars, tuple(guess))
-        self._job = call.job([self._candidates[i] for i in self._choice], is_seeded=False)
-        self._compiled = call.compile(self._job)
-        self._compiler, self._held = call.compiler, call.held(self._job)
+        self._spec = call.spec([self._candidates[i] for i in self._choice], is_seeded=False)
+        self._compiled = call.compile(self._spec)
+        self._compiler, self._held = call.compiler, call.held(self._spec)
         self._callbacks = call.callbacks
         self._report = report
         self._origin = current_origin({})
@@ -62,19 +61,19 @@ class DeferredBackward:
 
     def run_forward(self, call: Call) -> None:
         self._inputs = call.inputs()
-        self._job.forward.state = dict(zip(self._job.forward.inputs, self._inputs))
+        self._spec.forward.state = dict(zip(self._spec.forward.inputs, self._inputs))
         execution = self._execution = Execution(self._compiled, self._inputs, self._callbacks)
         self._watched: list[tuple[Value, weakref.ref[Tensor], Mapping[int, object]]] = []
         self._outputs: list[Tensor] = []
 
         def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
-            late = [bases[self._job.forward.outputs[i]] for i in self._compiled.late_outputs]
+            late = [bases[self._spec.forward.outputs[i]] for i in self._compiled.late_outputs]
             self._outputs = [tensor.detach() for tensor in late]  # `make_real` uses the bases up.
             if not self._candidates:
                 return {}
             outputs = [bases[value] for value in self._candidates]
             attached = chain.attach(
-                self, outputs, call.tensors, self._job.receivers, self._compiled.deliveries
+                self, outputs, call.tensors, self._spec.receivers, self._compiled.deliveries
             )
             results = dict(zip(self._candidates, attached))
             refusal = partial(
@@ -84,7 +83,7 @@ class DeferredBackward:
             )
             made = {**call.recording.program.state, **bases}
             return inner_outputs.guarded(
-                results, made, call.outputs, self._job.forward.ops, refusal
+                results, made, call.outputs, self._spec.forward.ops, refusal
             )
 
         call.publish(execution, attach)
@@ -126,7 +125,7 @@ class DeferredBackward:
                 self._execution = self._run_again(choice)
             self._execution.start_backward([tangent for tangent in tangents if tangent is not None])
         finally:
-            del self._inputs, self._outputs, self._job, self._callbacks, self._fingerprints
+            del self._inputs, self._outputs, self._spec, self._callbacks, self._fingerprints
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         assert self._execution
@@ -136,15 +135,15 @@ class DeferredBackward:
         return gradients
 
     def _run_again(self, choice: Choice) -> Execution:
-        forward = self._job.forward
+        forward = self._spec.forward
         targets = tuple(self._candidates[i] for i in choice)
         roots = forward.storage_roots()
         held = self._held + sum(
             root.type.nbytes for root in {roots[value] for value in forward.outputs}
         )
         silent = replace(forward, outputs=(), writes={})
-        job = replace(self._job, forward=silent, transient=(), targets=targets)
-        compiled = self._compiler.step(job, held, 0)
+        spec = replace(self._spec, forward=silent, transient=(), targets=targets)
+        compiled = self._compiler.step(spec, held, 0)
         self._report(compiled)
         self._check(choice, range(len(self._inputs)), reads_outputs=False)
         execution = Execution(compiled, self._inputs, self._callbacks)
@@ -157,7 +156,7 @@ class DeferredBackward:
             changed, count = self._fingerprints.changed(), len(self._fingerprinted)
         silently = {self._fingerprinted[i] for i in changed if i < count}
         modified = [
-            f"an input of type {self._job.forward.inputs[i].type}"
+            f"an input of type {self._spec.forward.inputs[i].type}"
             for i in needed_inputs
             if i in silently or stamp(self._inputs[i]) != self._input_stamps[i]
         ]
@@ -171,7 +170,9 @@ class DeferredBackward:
         targets = tuple(self._candidates[i] for i in choice)
         for value, reference, hooks in self._watched:
             retains = (tensor := reference()) is not None and tensor.retains_grad
-            if (hooks or retains) and value in passing_gradients_on(self._job.forward.ops, targets):
+            if (hooks or retains) and value in passing_gradients_on(
+                self._spec.forward.ops, targets
+            ):
                 raise self._refusal(
                     "a hook or retain_grad() added after the call to a tensor that the model used",
                     "Add it during the forward, in a forward hook for instance.",

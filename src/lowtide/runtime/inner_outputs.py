@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.joint import passing_gradients_on
+from lowtide.autodiff.reverse import passing_gradients_on
 from lowtide.errors import LowtideError
 from lowtide.ir import Op, Value, defined_at
 from lowtide.runtime.outputs import Outputs

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, optim
 
 from lowtide import _torch
-from lowtide.allocator import allocated
 from lowtide.errors import ArgumentError
-from lowtide.ir.in_place import piece_bytes
 from lowtide.runtime.probe import is_per_parameter
+from lowtide.target import allocated, piece_bytes
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from lowtide.backends import backend_for
 from lowtide.compiler import plan as single
-from lowtide.compiler.budget import free_bytes
 from lowtide.distributed.pipeline import plan as pipelined
 from lowtide.report.page import Page
 from lowtide.sizing import subjects
@@ -30,7 +30,7 @@ def answer(args: argparse.Namespace) -> bool:
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
-    device_bytes = args.memory or free_bytes(accelerator or torch.device("cpu"))
+    device_bytes = args.memory or backend_for(accelerator or torch.device("cpu")).free_bytes()
     with progress("planning"):
         subject = subjects.load(
             args.model, args.length, args.dtype, args.lora, args.trust_remote_code

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
+from lowtide.backends import backend_for
 from lowtide.compiler.compiler import Compiler
-from lowtide.compiler.joint import Job
-from lowtide.compiler.variants import Variants, most_slices
+from lowtide.compiler.spec import UNFUSED, StepSpec
+from lowtide.compiler.variants import Variants
+from lowtide.ir.placement import main_device
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked, default_loss
 from lowtide.sizing.subjects import Subject
@@ -33,7 +35,7 @@ _MOST_FLOAT_BYTES = 4 << 30
 
 
 @contextmanager
-def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, Job]]:
+def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, StepSpec]]:
     """One training step on so many samples, which is undone afterwards."""
 
     def forward(**batch: Any) -> Any:
@@ -42,7 +44,7 @@ def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tup
     call = Call(compiler, subject.model, forward, (), subject.batch(samples))
     try:
         with _torch.plain_dispatch(), collection_paused():
-            yield call, call.job([call.value_of(call.recording.result)], is_seeded=True)
+            yield call, call.spec([call.value_of(call.recording.result)], is_seeded=True)
     finally:
         call.recording.undo()
 
@@ -121,10 +123,11 @@ class BatchSearch:
 
     def _trial(self, samples: int, sliced: bool) -> _Trial:
         if (samples, sliced) not in self._trials:
-            with recorded(self._subject, samples, self._compiler) as (call, job):
+            with recorded(self._subject, samples, self._compiler) as (call, spec):
+                target = backend_for(main_device(spec.forward)).target()
+                variants, held = Variants(spec, target, UNFUSED), call.held(spec)
                 if not self._trials:
-                    self._slices = most_slices(job)
-                variants, held = Variants(job, None), call.held(job)
+                    self._slices = variants.most_slices
                 peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held
                 self._trials[samples, sliced] = _Trial(samples, max(peak, call.recording_peak))
         return self._trials[samples, sliced]

@@ -14,12 +14,12 @@ from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.plan import Plan
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
-from lowtide.distributed.pipeline.profile import Hardware
 from lowtide.distributed.state.weights import Weights
 from lowtide.errors import BudgetError
 from lowtide.ir.types import CPU
 from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.subjects import Subject
+from lowtide.target import Hardware
 
 _STATE_BYTES = {
     "adamw": lambda p: 2 * p.nbytes,
@@ -64,13 +64,13 @@ def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -
 
 def _on_one(subject: Subject, result: Forecast, room: int) -> None:
     compiler = Compiler(Budget(room), estimates=True)
-    with recorded(subject, subject.samples, compiler) as (call, job):
-        gradients = sum(receiver.value.type.nbytes for receiver in job.receivers)
+    with recorded(subject, subject.samples, compiler) as (call, spec):
+        gradients = sum(receiver.value.type.nbytes for receiver in spec.receivers)
         if gradients >= room:
             result.step_bytes = gradients
             return
         try:
-            result.plan = plan = call.compile(job).plan
+            result.plan = plan = call.compile(spec).plan
         except BudgetError as error:
             result.step_bytes = error.minimum_bytes
         else:

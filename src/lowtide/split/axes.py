@@ -266,7 +266,7 @@ def _batch_norm(op: Op) -> Axes | None:
 def _attention(op: Op) -> Axes:
     query, masks = op.args["query"], op.operands[3:]
     # Other kernels pad their statistics along the queries, and a causal mask counts them.
-    by_query = query.type.device.type == "cpu" and not op.args.get("is_causal")
+    by_query = op.operator.name.endswith("_for_cpu") and not op.args.get("is_causal")
     heads, labels = _leading(query, 2), _leading(query, 2 + by_query)
     scores = (*query.type.shape[:3], op.args["key"].type.shape[2])
     results = [_leading(value, 2 + by_query if i < 2 else 0) for i, value in enumerate(op.defined)]

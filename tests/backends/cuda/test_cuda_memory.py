@@ -11,8 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import lowtide
 from benchmarks.meter import MIB, device_peaks
-from lowtide import allocator
+from lowtide.backends import backend_for
+from lowtide.backends.cuda import allocator
 from lowtide.cost import store, table
+from lowtide.target import AllocatorRules, allocated
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +64,13 @@ def test_a_workspace_that_exists_costs_nothing_and_is_no_kernel_s_own(new_stream
     model, x = Sandwich().cuda(), features().cuda()
     first, second = (lowtide.train_step(model).prepare(x) for _ in range(2))
     assert 4 * MIB < first.peak_bytes < 70 * MIB and second.peak_bytes < MIB
-    assert max(cost.workspace for cost in store.load(store.path_for(x.device)).values()) < MIB
+    assert (
+        max(
+            cost.workspace
+            for cost in store.load(store.path_for(backend_for(x.device).target())).values()
+        )
+        < MIB
+    )
 
 
 def test_nothing_but_a_workspace_is_taken_for_one():
@@ -99,8 +107,8 @@ def test_the_budget_holds_under_the_allocator_s_settings(settings):
             before = torch.cuda.memory_allocated()
             tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
             taken = torch.cuda.memory_allocated() - before
-            assert allocator.Settings.current().rounded(size) <= taken
-            assert taken <= allocator.allocated(size, tensor.device)
+            assert AllocatorRules.current().rounded(size) <= taken
+            assert taken <= allocated(size, tensor.device)
             del tensor
     finally:
         torch._C._accelerator_setAllocatorSettings("")
@@ -176,10 +184,10 @@ def test_costs_are_kept_apart_by_what_changes_a_kernel():
     programs = [lowtide.capture(lambda q, p=p: attend(q, q, q, dropout_p=p), q) for p in (0.0, 0.1)]
     keys = [[table._describe(op, str).partition("rng")[0][:-2] for op in p.ops] for p in programs]
     assert keys[0] != keys[1]
-    usual = store.path_for(q.device)
+    usual = store.path_for(backend_for(q.device).target())
     for changed in ({"deterministic": True, "allow_tf32": True}, {"allow_tf32": False}):
         with torch.backends.cudnn.flags(enabled=True, **changed):
-            assert store.path_for(q.device) != usual
+            assert store.path_for(backend_for(q.device).target()) != usual
 
 
 def test_updates_go_in_parts_that_are_worth_a_launch(monkeypatch):

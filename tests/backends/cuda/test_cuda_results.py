@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import lowtide
 from conformance import Verdict, programs, zoo
+from lowtide.backends.cuda import CudaBackend
 from lowtide.fuse import channels_last
 
 
@@ -143,7 +144,7 @@ def test_cudnn_chooses_the_size_of_batch_norm_s_reserve(mock, monkeypatch):
 def test_cudnn_s_batch_norm_keeps_the_channels_last():
     with torch.autocast("cuda", torch.float16):
         program = lowtide.capture(convolutions(), torch.randn(2, 64, 8, 8, device="cuda"))
-    names = [op.operator.name for op in channels_last(program, ()).ops]
+    names = [op.operator.name for op in channels_last(program, (), CudaBackend.dialect).ops]
     assert (names.count("aten.cudnn_batch_norm"), names.count("lowtide.relayout")) == (3, 2)
 
 

@@ -20,7 +20,7 @@ from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.state.weights import Absent, Weights
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
-from lowtide.ir.types import CPU
+from lowtide.ir.placement import result_device
 from lowtide.record import Recording
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
@@ -86,8 +86,7 @@ class Batch:
         self.parts: list[Part] = []
         self.micro_batches: list[MicroBatch] = []
         self.samples = sample_count(t.shape for t in self._leaves if isinstance(t, Tensor))
-        devices = [leaf.device for leaf in self._leaves if isinstance(leaf, Tensor)]
-        model.weights.leave_meta(next((d for d in devices if d != CPU), CPU))
+        model.weights.leave_meta(result_device(t for t in self._leaves if isinstance(t, Tensor)))
         try:
             self._divide(model.options.most_micro_batches(len(grid[0])))
         except BaseException:

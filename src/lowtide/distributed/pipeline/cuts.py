@@ -12,7 +12,7 @@ import numpy as np
 from lowtide.compiler.budget import OPTIMIZER_COPIES
 from lowtide.distributed.pipeline.layout import Layout, named_firsts
 from lowtide.distributed.pipeline.options import Pipeline
-from lowtide.distributed.pipeline.profile import Hardware, Profile
+from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.distributed.pipeline.totals import gradient_bytes
 from lowtide.errors import ArgumentError
@@ -20,6 +20,7 @@ from lowtide.schedules import BACKWARD, FORWARD, Load, Timetable
 from lowtide.schedules.orders import SCHEDULES, timetable
 from lowtide.schedules.simulation import simulate
 from lowtide.support.sizes import format_size
+from lowtide.target import Target
 
 _SIMULATED_JOBS = 40_000
 """For each schedule."""
@@ -52,12 +53,12 @@ class CutSearch:
         backbone: Backbone,
         options: Pipeline,
         micro_batches: int,
-        hardware: Hardware,
+        target: Target,
         rooms: Sequence[float],
         capacities: Sequence[float],
     ) -> None:
         self._backbone, self._options, self._micro_batches = backbone, options, micro_batches
-        self._profile, self._link = Profile(backbone, hardware), hardware.link
+        self._profile, self._link = Profile(backbone, target), target.link
         self._ranks, self._rooms, self._capacities = len(rooms), rooms, capacities
         body = backbone.body
         self._sizes = {number: value.type.nbytes for value, number in body.weights.items()}

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from lowtide.compiler.build import Variant
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, searched_frontier
-from lowtide.compiler.variants import Variant, Variants
+from lowtide.compiler.spec import Fusion
+from lowtide.compiler.variants import Variants
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.ledger import PAUSED, Way, requests, ways
 from lowtide.distributed.pipeline.program import PipelineProgram
-from lowtide.distributed.pipeline.stage_spec import StageJob
+from lowtide.distributed.pipeline.stage_spec import StageSpec
 from lowtide.lower import StepGraph
 from lowtide.planner.seeds import seeds
 from lowtide.schedules import WEIGHTS
 from lowtide.split import WHOLE, Split
+from lowtide.target import Target
 
 Price = Callable[[Body, Variant], StepGraph]
 """The graph of a stage, with the costs that a plan may rest on."""
@@ -29,7 +32,7 @@ def _plain(variant: Variant, graph: StepGraph) -> list[np.ndarray]:
 
 def _seeded(variant: Variant, graph: StepGraph) -> list[np.ndarray]:
     """What waits at the first pause counts once for each micro-batch under way."""
-    found = [*seeds(graph, requests(variant)[2]), *(seeds(graph) if variant.joint.pieces else ())]
+    found = [*seeds(graph, requests(variant)[2]), *(seeds(graph) if variant.pieces else ())]
     return _plain(variant, graph) + [schedule.order for schedule in found]
 
 
@@ -44,12 +47,13 @@ class Fitting:
         rank: int,
         price: Price,
         exact: bool,
-        least_gain: float | None,
+        fusion: Fusion,
+        target: Target,
     ) -> None:
         self.programs = list(pipeline.programs(rank))
         self.ledger = pipeline.ledger(rank)
-        self.jobs = [StageJob.of(body, pipeline.stages[body][s]) for body, s in self.programs]
-        self.variants = [Variants(job, least_gain) for job in self.jobs]
+        self.jobs = [StageSpec.of(body, pipeline.stages[body][s]) for body, s in self.programs]
+        self.variants = [Variants(job, target, fusion) for job in self.jobs]
         self._defers, self._price, self._exact = WEIGHTS in pipeline.table.kinds, price, exact
 
     def plain(self) -> list[Way]:
@@ -90,7 +94,7 @@ class Fitting:
             list(dict.fromkeys([WHOLE, each.ranked(room)[0], each.ranked(room / under_way)[0]]))
             for each in self.variants
         ]
-        return [way.variant.split for way in self._estimate(candidates, _seeded, room)]
+        return [way.variant.strategy.split for way in self._estimate(candidates, _seeded, room)]
 
     def _estimate(
         self, splits: Sequence[Sequence[Split]], orders: Orders, room: float

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.compiler.variants import Variant
+from lowtide.compiler.build import Variant
 from lowtide.lower import StepGraph
 from lowtide.planner.schedule import Timeline
 

@@ -6,37 +6,34 @@ import platform
 
 import torch
 
-from lowtide.compiler.budget import free_bytes
+from lowtide.backends import backend_for
+from lowtide.compiler.build import Variant
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.scheduler import costed
-from lowtide.compiler.variants import Variant
 from lowtide.distributed.pipeline.batch import Batch
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.fitting import Price
-from lowtide.distributed.pipeline.profile import Hardware
 from lowtide.distributed.state.weights import Absent, Weights
 from lowtide.distributed.transport import Links
 from lowtide.ir import Program
-from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph
+from lowtide.target import Target
 
 
 class RealMachine:
     def __init__(self, links: Links, weights: Weights, device_bytes: int | None) -> None:
         self._links, self._weights, self._device_bytes = links, weights, device_bytes
 
-    def hardware(self, device: torch.device) -> Hardware:
-        return Hardware.usual(device)
+    def target(self, device: torch.device) -> Target:
+        return backend_for(device).target()
 
     def memory(self, device: torch.device) -> list[tuple[int, int]]:
         """Ranks on one device share it evenly. Each position gets the least of any replica."""
 
         def report(position: int) -> tuple[str, int, int]:
-            name = (
-                torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device
-            )
+            backend = backend_for(device)
             present = sum(t.nbytes for t in self._weights.tensors if type(t) is not Absent)
-            return f"{platform.node()} {name}", free_bytes(device), present
+            return f"{platform.node()} {backend.serial()}", backend.free_bytes(), present
 
         reports = self._links.each("measuring free memory", report)
         devices = [name for name, _, _ in reports]
@@ -55,5 +52,5 @@ class RealMachine:
         return price
 
     def library_bytes(self, compiler: Compiler, program: Program) -> int:
-        compiler.blas.allocate(program.ops, main_device(program), on_autograd_s_thread=False)
-        return compiler.blas.nbytes
+        compiler._allocate_blas(program, False)
+        return compiler.library_bytes

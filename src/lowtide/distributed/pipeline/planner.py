@@ -13,16 +13,16 @@ import torch
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
+from lowtide.backends.base import kernel_settings
 from lowtide.compiler.budget import Budget, room_after_failure
 from lowtide.compiler.compiler import Compiler
-from lowtide.cost.store import kernel_settings
+from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.cuts import CutSearch
 from lowtide.distributed.pipeline.fitting import Fitting, Price
 from lowtide.distributed.pipeline.layout import Layout
 from lowtide.distributed.pipeline.plan import PipelinePlan, RankPlan
-from lowtide.distributed.pipeline.profile import Hardware
 from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.share import Share
 from lowtide.distributed.pipeline.stages import Backbone
@@ -39,6 +39,7 @@ from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
 from lowtide.support.progress import progress
 from lowtide.support.sizes import format_size
+from lowtide.target import Target
 
 _log = logging.getLogger("lowtide")
 _LEANER = {"fthenb": "1f1b", "eager1f1b": "1f1b", "zbh1": "1f1b", "zbv": "vhalf"}
@@ -56,7 +57,7 @@ class Team(Protocol):
 
 
 class Machine(Protocol):
-    def hardware(self, device: torch.device) -> Hardware: ...
+    def target(self, device: torch.device) -> Target: ...
 
     def memory(self, device: torch.device) -> list[tuple[int, int]]:
         """For each position: the free bytes, and those with the model's counted as free."""
@@ -126,7 +127,7 @@ class Planner:
             self._compiler.budget = Budget(self._budgets[position or 0])
         if not trial.plan:
             trial.plan = _summarise(
-                layout, trial.pipeline, own, self._machine.hardware(device), position
+                layout, trial.pipeline, own, self._machine.target(device), position
             )
             _log.info("planned a pipelined step: %r", trial.plan)
         reached = {number for report in reports for number in report["reached"]}
@@ -146,7 +147,7 @@ class Planner:
                 Backbone(batch.micro_batches[0].body),
                 self._options,
                 len(batch.micro_batches),
-                self._machine.hardware(device),
+                self._machine.target(device),
                 [self._compiler.budget.bytes or math.inf] * self._ranks,
                 [capacity for _, capacity in memory],
             ).layouts(self._compiler.budget.is_lowest)
@@ -161,7 +162,7 @@ class Planner:
         device: torch.device,
         memory: Sequence[tuple[int, int]],
         own_position: int | None,
-        gains: list[float | None],
+        gains: list[Fusion],
     ) -> tuple[Trial, list[Any]]:
         bodies = [each.body for each in batch.micro_batches]
         born = sum(part.recording.born_bytes for part in batch.parts)
@@ -182,21 +183,25 @@ class Planner:
         def trial() -> Trial:
             if known := self._trials.get(key):
                 return known
-            hardware = self._machine.hardware(device)
+            target = self._machine.target(device)
             return self._trials.put(
-                key, Trial(PipelineProgram(bodies, layout, self._weights.names, hardware))
+                key, Trial(PipelineProgram(bodies, layout, self._weights.names, target))
             )
 
-        def share(position: int, gain: float | None, least_room: float = 0) -> Share:
+        def share(position: int, gain: Fusion, least_room: float = 0) -> Share:
             held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
             room, pipeline = self._compiler.budget.limit(device) - born, trial().pipeline
             price = self._machine.price(batch, max(room, least_room), bool(self.layout))
-            fitting = Fitting(pipeline, position, price, self._exact, gain)
+            fitting = Fitting(
+                pipeline, position, price, self._exact, gain, self._machine.target(device)
+            )
             return Share(pipeline, fitting, held, self._optimizer, born, read_peak)
 
         plain_peak = 0
         if self._compiler.budget.share and not self._budgets:
-            plain_peak = max(self._team.each("planning", lambda at: share(at, None).plain_peak()))
+            plain_peak = max(
+                self._team.each("planning", lambda at: share(at, UNFUSED).plain_peak())
+            )
 
         def budget(position: int, own: Share) -> int | None:
             if self._budgets:
@@ -209,7 +214,7 @@ class Planner:
                 free, plain_peak, own.trainable_bytes, library
             ).bytes
 
-        def attempt(position: int, gain: float | None) -> dict[str, Any]:
+        def attempt(position: int, gain: Fusion) -> dict[str, Any]:
             own, mode = share(position, gain), (position, bool(bodies[0].trained))
             report = own.fit(budget(position, own), self._splits.get(mode) if self.layout else None)
             if report["floor"]:  # Kernels that were too large to measure make that peak too high.
@@ -256,7 +261,7 @@ def _summarise(
     layout: Layout,
     pipeline: PipelineProgram,
     reports: Sequence[Any],
-    hardware: Hardware,
+    target: Target,
     position: int | None,
 ) -> PipelinePlan:
     """With the times of the ways that the ranks chose."""
@@ -267,5 +272,5 @@ def _summarise(
     loads = [load._replace(seconds=seconds[body]) for body, load in pairs]
     ranks = [RankPlan(*report["summary"]) for report in reports]
     peak = max(each.peak_bytes for each in (ranks if position is None else [ranks[position]]))
-    job_times = simulate(pipeline.table, loads, hardware.link)
+    job_times = simulate(pipeline.table, loads, target.link)
     return PipelinePlan(peak, layout.schedule, len(loads), ranks, job_times)

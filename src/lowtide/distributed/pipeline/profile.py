@@ -3,58 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-import torch
 
-from lowtide.cost.estimate import Rates, likely, multiplications
+from lowtide.cost.estimate import likely, multiplications
 from lowtide.distributed.pipeline.stages import Backbone
-from lowtide.errors import ArgumentError
 from lowtide.ir import Value
-from lowtide.schedules import BACKWARD, FORWARD, WEIGHTS, Link
+from lowtide.schedules import BACKWARD, FORWARD, WEIGHTS
+from lowtide.target import Target
 
 _KINDS = (FORWARD, BACKWARD, WEIGHTS)
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """Speeds that are reached in practice, which are about half of a data sheet's."""
-
-    flops: float
-    memory_bandwidth: float
-    """Bytes a second."""
-    link_bandwidth: float
-    link_latency: float = 2e-5
-    """Seconds."""
-
-    def __post_init__(self) -> None:
-        for name, speed in vars(self).items():
-            is_instant = (name, speed) == ("link_latency", 0)
-            if not isinstance(speed, int | float) or not (speed > 0 or is_instant):
-                raise ArgumentError(f"{name}={speed!r} must be a positive number")
-
-    @staticmethod
-    def usual(device: torch.device) -> Hardware:
-        rates = Rates.usual(device)
-        link = (1e9, 2e-4) if device.type == "cpu" else (2e10, 2e-5)
-        return Hardware(2 / rates.per_multiplication, 1 / rates.per_byte, *link)
-
-    @property
-    def rates(self) -> Rates:
-        return Rates(1 / self.memory_bandwidth, 2 / self.flops)
-
-    @property
-    def link(self) -> Link:
-        return Link(self.link_latency, 1 / self.link_bandwidth)
 
 
 class Profile:
     """A gradient is taken to cost what its op did, for each operand that gets one."""
 
-    def __init__(self, backbone: Backbone, hardware: Hardware) -> None:
-        roots, rates = backbone.body.program.storage_roots(), hardware.rates
+    def __init__(self, backbone: Backbone, target: Target) -> None:
+        roots, rates = backbone.body.program.storage_roots(), target.rates
         seconds = np.zeros((len(backbone.ops) + 1, len(_KINDS)))
         saved, counted = np.zeros(len(seconds)), set[Value]()
         for at, op in enumerate(backbone.ops, 1):

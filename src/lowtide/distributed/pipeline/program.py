@@ -7,22 +7,22 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lowtide.allocator import allocated
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.layout import Layout
 from lowtide.distributed.pipeline.ledger import PAUSED, RUNNING, USES, Ledger
-from lowtide.distributed.pipeline.profile import Hardware, Profile
+from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone, Stage
 from lowtide.ir import TensorType
 from lowtide.schedules import BACKWARD, FORWARD, Job, Load, Message
 from lowtide.schedules.instructions import Verb, instructions
 from lowtide.schedules.orders import timetable
 from lowtide.schedules.validation import validate
+from lowtide.target import Target, allocated
 
 
 class PipelineProgram:
     def __init__(
-        self, bodies: Sequence[Body], layout: Layout, names: Sequence[str], hardware: Hardware
+        self, bodies: Sequence[Body], layout: Layout, names: Sequence[str], target: Target
     ) -> None:
         self.bodies = bodies
         """One for each micro-batch."""
@@ -32,11 +32,11 @@ class PipelineProgram:
             backbone = Backbone(body)
             borders = layout.borders(backbone, names)
             self.stages[body] = stages = backbone.cut(borders)
-            loads[body] = Load(Profile(backbone, hardware).seconds(borders), _inboxes(stages))
+            loads[body] = Load(Profile(backbone, target).seconds(borders), _inboxes(stages))
         self.loads = [loads[body] for body in bodies]
-        table = timetable(layout.schedule, layout.ranks, layout.chunks, self.loads, hardware.link)
+        table = timetable(layout.schedule, layout.ranks, layout.chunks, self.loads, target.link)
         self.table = table if bodies[0].trained else table.forward_only()
-        self.instructions = instructions(self.table, self.loads, hardware.link)
+        self.instructions = instructions(self.table, self.loads, target.link)
         validate(self.table, self.loads, self.instructions)
 
     def programs(self, rank: int) -> Counter[tuple[Body, int]]:

@@ -62,7 +62,7 @@ class Share:
 
     @property
     def splits(self) -> list[Split]:
-        return [way.variant.split for way in self._chosen]
+        return [way.variant.strategy.split for way in self._chosen]
 
     def fit(self, budget: int | None, known: Sequence[Split] | None) -> dict[str, Any]:
         """Choose ways, and report on them in JSON. `known` are the splits of an earlier step."""
@@ -78,14 +78,14 @@ class Share:
             budget_bytes=budget,
             weight_bytes=self.weight_bytes,
             stages=[f"stage {s}: {_extent(self._pipeline.stages[bodies[0]][s])}" for s in stages],
-            split=describe.split([piece for way in chosen for piece in way.variant.joint.pieces]),
+            split=describe.split([piece for way in chosen for piece in way.variant.pieces]),
             recompute_share=max(float(1 - once / total), 0.0),
             alive=self._alive(),
         )
         reached = {
             body.weights[job.receivers[index].value]
             for (body, _), job, way in zip(fitting.programs, fitting.jobs, chosen)
-            for index in way.variant.joint.reached
+            for index in way.variant.reached
             if index >= job.returned
         }
         seconds = [

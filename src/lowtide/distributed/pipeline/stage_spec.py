@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowtide.compiler import joint
 from lowtide.compiler.handover import Receiver, publication
+from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.sinks import into_totals
 from lowtide.distributed.pipeline.stages import Stage
@@ -22,15 +22,15 @@ from lowtide.ir.requests import Export, Import, Pause
 from lowtide.split import Split
 
 
-@dataclass
-class StageJob(joint.Job):
+@dataclass(frozen=True, eq=False)
+class StageSpec(StepSpec):
     """It takes the body's inputs, a total for each trained weight, and on the last stage a seed."""
 
     returned: int
     """The receivers are so many imports, and then the trained weights."""
 
     @staticmethod
-    def of(body: Body, stage: Stage) -> StageJob:
+    def of(body: Body, stage: Stage) -> StageSpec:
         imports = tuple(value for edge in stage.imports for value in edge.values)
         returned = [value for edge in stage.imports for value in edge.gradients]
         builder = Builder()
@@ -43,7 +43,7 @@ class StageJob(joint.Job):
         exports = [value for edge in stage.exports for value in edge.values]
         targets = dict.fromkeys(value for edge in stage.exports for value in edge.gradients)
         is_seeded = bool(stage.loss and body.trained)
-        return StageJob(
+        return StageSpec(
             forward=Program((*body.program.inputs, *totals), ops, ()),
             transient=(*exports, *stage.results.values()),
             targets=(stage.loss,) if stage.loss and is_seeded else tuple(targets),

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lowtide.allocator import allocated
 from lowtide.ir import TensorType, kernels
+from lowtide.target import allocated
 
 
 def total_type(weight: TensorType) -> TensorType:

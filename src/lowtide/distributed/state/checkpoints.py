@@ -26,7 +26,7 @@ from lowtide.distributed.state.ownership import Ownership
 from lowtide.distributed.state.weights import Absent, become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.ir.kernels import default_generator
+from lowtide.ir.placement import default_generator
 from lowtide.support.progress import progress
 
 VERSION = 1

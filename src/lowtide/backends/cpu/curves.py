@@ -61,7 +61,7 @@ _GELU_SLOPE = _Odd(
 
 
 def _suits(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype != torch.float64
+    return x.dtype != torch.float64
 
 
 def tanh(self: Tensor) -> Tensor:

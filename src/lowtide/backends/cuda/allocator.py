@@ -1,99 +1,19 @@
-"""How a device's allocator turns a request into allocated and reserved bytes.
-
-The rules are those of CUDA's caching allocator. On the CPU a request is taken as it is.
-"""
+"""Where a GPU's memory is, and a simulation of CUDA's caching allocator."""
 
 from __future__ import annotations
 
 import bisect
-import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from lowtide import _torch
 from lowtide.support.sizes import format_size
+from lowtide.target import LEAST_BLOCK, AllocatorRules
 
 _MIB = 1 << 20
-_LEAST_BLOCK = 512
-_SIZE_CLASSES = 16
-"""`roundup_power2_divisions` has a value for each power of two from 1 MiB on."""
-
-
-class Settings(NamedTuple):
-    """What `PYTORCH_ALLOC_CONF` says about the sizes of blocks."""
-
-    divisions: tuple[int, ...] = (0,) * _SIZE_CLASSES
-    max_split: float = math.inf
-    oversize_slack: int = 20 * _MIB
-    large_segment: int = 20 * _MIB
-    has_gaps: bool = True
-    """False with expandable segments and with `cudaMallocAsync`, which map pages as needed."""
-
-    @staticmethod
-    def current() -> Settings:
-        return _parsed(_torch.allocator_settings())
-
-    def rounded(self, nbytes: int) -> int:
-        power = max(nbytes, 1).bit_length() - 1
-        divisions = self.divisions[min(max(power - 20, 0), _SIZE_CLASSES - 1)]
-        is_divided = divisions > 1 and nbytes > _LEAST_BLOCK * divisions
-        step = (1 << power) // divisions if is_divided else _LEAST_BLOCK
-        return -(-nbytes // step) * step
-
-    def slack(self, size: int) -> int:
-        """The most by which a block that is not worth splitting exceeds a rounded request."""
-        if size <= _MIB or not self.has_gaps:
-            return 0
-        return _MIB if size < self.max_split else self.oversize_slack
-
-
-@lru_cache(maxsize=8)
-def _parsed(text: str) -> Settings:
-    options = dict(re.findall(r"(\w+):(\[[^]]*\]|[^,]*)", text.replace(" ", "")))
-
-    def size(name: str, default: float) -> float:
-        return int(options[name]) * _MIB if name in options else default
-
-    usual = Settings()
-    maps_pages = (
-        options.get("expandable_segments") == "True" or options.get("backend") == "cudaMallocAsync"
-    )
-    return Settings(
-        _divisions(options.get("roundup_power2_divisions", "0")),
-        size("max_split_size_mb", usual.max_split),
-        int(size("max_non_split_rounding_mb", usual.oversize_slack)),
-        int(size("large_segment_size_mb", usual.large_segment)),
-        not maps_pages,
-    )
-
-
-def _divisions(text: str) -> tuple[int, ...]:
-    """From one number, or a list such as [256:1,512:2,>:4] whose keys are MiB."""
-    if not text.startswith("["):
-        return (int(text),) * _SIZE_CLASSES
-    found, last = [0] * _SIZE_CLASSES, -1
-    for key, count in re.findall(r"([\d>]+):(\d+)", text):
-        if key == ">":
-            classes = range(last + 1, _SIZE_CLASSES)
-        else:
-            own = min(int(key).bit_length() - 1, _SIZE_CLASSES - 1)
-            classes, last = range(own if last >= 0 else 0, own + 1), own
-        for each in classes:
-            found[each] = int(count)
-    return tuple(found)
-
-
-def allocated(nbytes: int, device: torch.device) -> int:
-    """The most that the device's allocator counts for a request."""
-    if device.type == "cpu" or not nbytes:
-        return nbytes
-    settings = Settings.current()
-    return (size := settings.rounded(nbytes)) + settings.slack(size)
 
 
 class Usage(NamedTuple):
@@ -127,7 +47,7 @@ class Usage(NamedTuple):
         """For a step that has run out of memory."""
         cached = self.reserved - self.allocated
         advice = 'Lower memory=, or use memory="auto"'
-        if Settings.current().has_gaps and cached > self.total / 50:
+        if AllocatorRules.current().has_gaps and cached > self.total / 50:
             advice += ", or set PYTORCH_ALLOC_CONF=expandable_segments:True to close the gaps"
         if self.others > self.total / 10:
             advice += ", or stop what else uses the device"
@@ -152,7 +72,7 @@ def fits_when_reserved(trace: Iterable[tuple[int, int]], capacity: int) -> bool:
 
     The trace has a tensor's number and size to allocate it, and the number again to free it.
     """
-    allocator, live = _Simulation(Settings.current(), capacity), dict[int, _Block]()
+    allocator, live = _Simulation(AllocatorRules.current(), capacity), dict[int, _Block]()
     for number, size in trace:
         if number in live:
             allocator.free(live.pop(number))
@@ -166,7 +86,7 @@ def fits_when_reserved(trace: Iterable[tuple[int, int]], capacity: int) -> bool:
 class _Simulation:
     """Best fit from two pools of segments, of which the unused ones go when memory runs out."""
 
-    def __init__(self, settings: Settings, capacity: int) -> None:
+    def __init__(self, settings: AllocatorRules, capacity: int) -> None:
         self._settings, self._left = settings, capacity
         self._pools: tuple[list[_Block], list[_Block]] = [], []
 
@@ -182,7 +102,7 @@ class _Simulation:
         if block is None:
             return None
         rest = block.size - size
-        if rest >= _LEAST_BLOCK if is_small else rest > _MIB and not is_oversize:
+        if rest >= LEAST_BLOCK if is_small else rest > _MIB and not is_oversize:
             block.size, block.after = size, _Block(rest, is_small, False, block, block.after)
             if block.after.after:
                 block.after.after.before = block.after

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from lowtide import _torch
+from lowtide.ir.placement import current_stream
 
 T = TypeVar("T")
 
@@ -21,8 +22,7 @@ def unprofiled(work: Callable[[], T], device: torch.device) -> T:
     """
     if not _torch.is_profiled():
         return work()
-    is_accelerator = device.type not in ("cpu", "meta")
-    stream = torch.accelerator.current_stream(device) if is_accelerator else None
+    stream = current_stream(device)
 
     def as_the_caller() -> T:
         if stream:

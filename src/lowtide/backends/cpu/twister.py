@@ -16,8 +16,12 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import TensorType
+from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
+from lowtide.ir.operators import RNG
 from lowtide.ir.registry import primitive
+from lowtide.passes.bits import packed, packed_shape, unpacked
+from lowtide.passes.keeps import WORTHWHILE_BYTES, typed_like
+from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.support.jit import jit
 
 _WORDS, _SHIFT = 624, 397
@@ -97,3 +101,27 @@ def matches_aten() -> bool:
             if (np.packbits(mask.numpy(), bitorder="little") != bits.numpy()).any():
                 return False
         return torch.equal(ours.get_state(), theirs.get_state())
+
+
+def draw_masks_as_bits(forward: Program) -> Program:
+    """On the CPU, `bernoulli_` draws the same numbers into booleans as into floats."""
+
+    def narrow(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.operator is not operator("aten.bernoulli_.float"):
+            return None
+        target = op.args["self"]
+        kind = target.type
+        is_plain = kind.dtype.is_floating_point and kind.is_dense and kind.device.type == "cpu"
+        if target.differentiable or not is_plain or kind.nbytes < WORTHWHILE_BYTES:
+            return None
+        if (shape := packed_shape(kind)) and 0 <= op.arg("p") <= 1 and matches_aten():
+            bits, state = builder.call(draw_bits, shape, op.arg("p"), rng=op.args[RNG])
+            mask = unpacked(builder, bits, kind)
+        else:
+            blank = builder.blank(kind._replace(dtype=torch.bool))
+            mask, state = builder.append(op.operator, {**op.args, "self": blank}).results
+            mask = packed(builder, mask)(builder)
+        floats = typed_like(builder, mask, target)
+        return [keeping_stop(builder, op.defined[0], floats), state]
+
+    return rewrite(forward, narrow)

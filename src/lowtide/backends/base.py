@@ -1,0 +1,96 @@
+"""The interface between the compiler and one device."""
+
+import os
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+import torch
+
+from lowtide.fuse import Dialect
+from lowtide.ir import Op
+from lowtide.passes.runner import Pass
+from lowtide.target import AllocatorRules, Hardware, Rates, Target
+
+
+class Backend(ABC):
+    """All that the compiler and the runtime ask of a device. It is also a `cost.measure.Meter`."""
+
+    dialect: Dialect
+    exact_passes: tuple[Pass, ...] = ()
+    """Rewrites of a forward that change no result."""
+    tuned_passes: tuple[Pass, ...] = ()
+    """Rewrites of a fused step into faster kernels, which may round differently."""
+    least_saving = 0
+    warms_up = False
+    keeps_freed_pages = False
+    """Whether freed tensors stay in the process's resident memory unless it asks to return them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def target(self) -> Target:
+        """The device, under the kernel settings that hold now."""
+        identity = (torch.__version__, self.name(), self._processor, kernel_settings())
+        speeds = Rates.usual(self.device), Hardware.usual(self.device).link
+        return Target(self.device, *speeds, self.least_saving, identity)
+
+    @cached_property
+    def _processor(self) -> tuple[object, ...]:
+        name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        return name, os.cpu_count(), torch.backends.cpu.get_cpu_capability()
+
+    def name(self) -> str:
+        """The model of the device."""
+        return self.device.type
+
+    def serial(self) -> str:
+        """Tells this device from the machine's others, under whichever index a rank sees it."""
+        return str(self.device)
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """What a step can count on allocating."""
+
+    @abstractmethod
+    def stopwatch(self) -> Callable[[], float]: ...
+
+    @abstractmethod
+    def measuring_excess(self, op: Op, nbytes: int, room: float) -> float: ...
+
+    def kernel_context(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def allocate_workspaces(self, ops: Iterable[Op], on_autograd: bool, done: set[Hashable]) -> int:
+        """Have libraries allocate what they keep for running `ops`, and return the new bytes.
+
+        `on_autograd` includes autograd's own thread. `done` remembers earlier calls.
+        """
+        return 0
+
+    def can_serve(self, trace: Callable[[], Iterable[tuple[int, int]]], capacity: int) -> bool:
+        """Whether a step's allocations, with the gaps between them, fit `capacity` bytes."""
+        return True
+
+    def out_of_memory_advice(self) -> str:
+        """Lines to add to an out-of-memory error."""
+        return ""
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """What a process can change about its kernels' speed and workspaces."""
+    return (
+        torch.get_num_threads(),
+        torch.backends.mkldnn.enabled,
+        torch.backends.cudnn.enabled,
+        torch.backends.cudnn.deterministic,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        AllocatorRules.current(),
+    )

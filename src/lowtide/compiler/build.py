@@ -1,0 +1,169 @@
+"""The list of passes that turns a forward into a whole step, for one strategy."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from lowtide import fuse, split
+from lowtide.autodiff import backpropagate
+from lowtide.backends import backend_for
+from lowtide.compiler.handover import publication
+from lowtide.compiler.spec import StepSpec, Strategy
+from lowtide.ir import Builder, Program, Value, primitives
+from lowtide.ir.requests import Deliver, Publish
+from lowtide.lower import StorageGraph
+from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
+from lowtide.passes.indices import check_unread_indices
+from lowtide.passes.runner import Pass
+from lowtide.split import order, slabs
+from lowtide.split.recipe import Piece
+from lowtide.target import Target
+
+Runner = Callable[[Program, Iterable[Pass]], Program]
+"""Applies passes. Tests give one that verifies the program after each."""
+
+
+class Variant(NamedTuple):
+    """A step's program under one strategy, ready to be costed and ordered."""
+
+    strategy: Strategy
+    storage: StorageGraph
+    pieces: list[Piece]
+    can_compact: bool
+    """Whether the strategy's `compact` makes a difference."""
+    reached: list[int]
+    """The receivers that get a gradient."""
+
+
+class StepBuilder:
+    """Builds the variants of one spec. The passes that all of them share run once."""
+
+    def __init__(self, spec: StepSpec, target: Target, run: Runner = run_passes) -> None:
+        self._spec, self._target, self._run = spec, target, run
+        self._backend = backend_for(target.device)
+
+    @cached_property
+    def forward(self) -> Program:
+        """What is needed of the forward. Its outputs are all that is handed over, then targets."""
+        return self._run(self._spec.forward, [self.keep_what_is_used, *self._backend.exact_passes])
+
+    @cached_property
+    def _narrowed(self) -> Program:
+        return self._run(self.forward, [self.narrow])
+
+    def keep_what_is_used(self, forward: Program) -> Program:
+        handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
+        program, receipts = check_unread_indices(
+            Program(forward.inputs, forward.ops, (*handed, *self._spec.targets))
+        )
+        return replace(program, outputs=(*handed, *receipts, *self._spec.targets)).pruned()
+
+    def narrow(self, forward: Program) -> Program:
+        return split.narrow(forward, self._spec.wrt)
+
+    def build(self, strategy: Strategy) -> Variant:
+        passes, spec = _Passes(self._spec, strategy, self._target), self._spec
+        program = self._run(self._narrowed if strategy.fusion.is_on else self.forward, passes.all())
+        program = fuse.with_kernels(program, self._target, self._backend.dialect)
+        storage = StorageGraph(program, self._target.device, passes.kept)
+        storage.stale_after = {
+            op: spec.receivers[op.request.receiver].stepped
+            for op in storage.nodes
+            if isinstance(op.request, Deliver)
+        }
+        return Variant(strategy, storage, passes.pieces, passes.can_compact, passes.reached)
+
+
+class _Passes:
+    """The passes of one variant, and what they learn on the way."""
+
+    def __init__(self, spec: StepSpec, strategy: Strategy, target: Target) -> None:
+        self._spec, self._strategy, self._target = spec, strategy, target
+        self._backend = backend_for(target.device)
+        self.pieces: list[Piece] = []
+        self.reached: list[int] = []
+        self.kept: list[Value] = []
+        self.can_compact = False
+
+    def all(self) -> list[Pass]:
+        is_split, is_fused = self._strategy.split != split.WHOLE, self._strategy.fusion.is_on
+        return [
+            *[self.split_forward] * is_split,
+            *[self.channels_last] * is_fused,
+            self.differentiate,
+            cleanup.strip_marks,
+            insert_copies,
+            cleanup.eliminate_dead_code,
+            cleanup.simplify_arithmetic,
+            cleanup.fold_constants,
+            cleanup.eliminate_common_subexpressions,
+            lean.merge_cross_entropy_backward,
+            lean.halve_convolution_backward,
+            cleanup.eliminate_dead_code,
+            self.sum_gradients,
+            *[self.convolve_in_slabs] * is_split,
+            *self._backend.tuned_passes * is_fused,
+            self.read_the_side_that_is_kept,
+            self.recompute_marked,
+            self.compact,
+            *[self.interleave] * is_split,
+            *[self.fuse_regions] * is_fused,
+            self.hand_over,
+        ]
+
+    def split_forward(self, forward: Program) -> Program:
+        forward, self.pieces = split.split_forward(forward, self._strategy.split, self._spec.wrt)
+        return forward
+
+    def channels_last(self, forward: Program) -> Program:
+        return fuse.channels_last(forward, self._spec.wrt, self._backend.dialect)
+
+    def differentiate(self, forward: Program) -> Program:
+        """Append the publication of the forward's results and the backward. Gives gradients."""
+        spec, builder, wrt = self._spec, Builder(forward.ops), self._spec.wrt
+        count = len(forward.outputs) - len(spec.targets)
+        handed, targets = forward.outputs[:count], forward.outputs[count:]
+        types = tuple(target.type.packed() for target in targets)
+        seeds = tuple(map(Value, types)) if spec.is_seeded else ()
+        tangents = builder.call(primitives.host, Publish(), handed, () if seeds else types) or seeds
+        dtypes = {each.value: each.grad_dtype for each in spec.receivers if each.grad_dtype}
+        gradients = backpropagate(builder, zip(targets, tangents), wrt, grad_dtypes=dtypes)
+        self.reached = [i for i, value in enumerate(wrt) if value in gradients]
+        results = tuple(gradients[wrt[i]] for i in self.reached)
+        return Program((*forward.inputs, *seeds), builder.ops, results)
+
+    def sum_gradients(self, program: Program) -> Program:
+        return self._spec.sum_gradients(program, self.reached, self._strategy.split)
+
+    def convolve_in_slabs(self, program: Program) -> Program:
+        if limit := self._strategy.split.tile_bytes:
+            program, pieces = slabs.in_slabs(program, limit)
+            self.pieces += pieces
+        return program
+
+    def read_the_side_that_is_kept(self, program: Program) -> Program:
+        return keeps.read_the_side_that_is_kept(program, _forward_values(program))
+
+    def recompute_marked(self, program: Program) -> Program:
+        return marked.recompute_marked(program, _forward_values(program))
+
+    def compact(self, program: Program) -> Program:
+        sites = keeps.compactable(program, _forward_values(program))
+        self.can_compact = bool(sites)
+        return keeps.compact(program, sites) if self._strategy.compact else program
+
+    def interleave(self, program: Program) -> Program:
+        return order.interleave(program, publication(program) + 1) if self.pieces else program
+
+    def fuse_regions(self, program: Program) -> Program:
+        least_gain = self._strategy.fusion.least_gain
+        return fuse.fuse(program, least_gain, self._target, self._backend.dialect)
+
+    def hand_over(self, program: Program) -> Program:
+        program, self.kept = self._spec.hand_over(program, self.reached)
+        return program
+
+
+def _forward_values(program: Program) -> set[Value]:
+    return {value for op in program.ops[: publication(program)] for value in op.defined}

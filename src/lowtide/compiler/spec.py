@@ -1,0 +1,70 @@
+"""What a step must do, and the choices that the compiler has in doing it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from lowtide.compiler.handover import Receiver, with_handovers
+from lowtide.ir import Program, Value
+from lowtide.split import WHOLE, Split
+from lowtide.split.sums import accumulate_in_place
+
+
+class Fusion(NamedTuple):
+    """Whether a step is fused, which also allows the other rewrites that change rounding."""
+
+    is_on: bool = False
+    least_gain: float = 0.0
+    """The share of the step's time that a region must save to be worth compiling."""
+
+
+UNFUSED = Fusion()
+
+
+class Strategy(NamedTuple):
+    """One way to build a step's program. The planner then orders that program's ops."""
+
+    split: Split = WHOLE
+    compact: bool = False
+    """Whether masks and indices are kept for the backward in a smaller form."""
+    fusion: Fusion = UNFUSED
+
+
+@dataclass(frozen=True, eq=False)
+class StepSpec:
+    """A recorded forward, the tensors that get its gradients, and how results are handed over."""
+
+    forward: Program
+    """Its outputs outlive the step; its write-backs are handed over with them."""
+    transient: tuple[Value, ...]
+    """Further values to hand over, which the host does not keep."""
+    targets: tuple[Value, ...]
+    """The values whose gradients come from outside, such as the loss."""
+    is_seeded: bool
+    """Whether those gradients are known from the start, as the last inputs."""
+    receivers: tuple[Receiver, ...]
+    final_bytes: int = field(default=0, kw_only=True)
+    """What the host allocates once all gradients exist."""
+
+    @cached_property
+    def key(self) -> tuple[Hashable, ...]:
+        """Equal for specs that compile alike. The first entry stands for the computation alone."""
+        values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
+        flags = tuple((r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype) for r in self.receivers)
+        shape = self.forward.key((self.transient, self.targets, values))
+        return shape, flags, self.is_seeded, self.final_bytes
+
+    @property
+    def wrt(self) -> list[Value]:
+        """The values to differentiate with respect to."""
+        return [receiver.value for receiver in self.receivers]
+
+    def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
+        """Add up the pieces' gradients in place. `program` gives those of `reached` receivers."""
+        return program if split == WHOLE else accumulate_in_place(program)
+
+    def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
+        """`program` with requests in place of outputs, and the values that outlive it."""
+        receivers = [(i, self.receivers[i]) for i in reached]
+        return with_handovers(program, self.forward, receivers, self.final_bytes)

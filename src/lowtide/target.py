@@ -1,0 +1,157 @@
+"""The hardware as plain data: speeds, links, and how the allocator rounds."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from lowtide import _torch
+from lowtide.errors import ArgumentError
+from lowtide.schedules import Link
+
+_MIB = 1 << 20
+LEAST_BLOCK = 512
+_SIZE_CLASSES = 16
+"""`roundup_power2_divisions` has a value for each power of two from 1 MiB on."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device that a step is compiled for. A backend probes it, and caches are keyed by it."""
+
+    device: torch.device
+    rates: Rates
+    link: Link
+    least_saving: int = 0
+    """The fewest bytes that are worth saving: the allocator reserves no less at a time."""
+    identity: tuple[object, ...] = ()
+    """All that a kernel's code and cost depend on beside its op: versions, chips and settings."""
+
+
+class Rates(NamedTuple):
+    """Seconds for a byte moved, and for a multiplication."""
+
+    per_byte: float
+    per_multiplication: float
+
+    @staticmethod
+    def usual(device: torch.device) -> Rates:
+        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Speeds that are reached in practice, which are about half of a data sheet's."""
+
+    flops: float
+    memory_bandwidth: float
+    """Bytes a second."""
+    link_bandwidth: float
+    link_latency: float = 2e-5
+    """Seconds."""
+
+    def __post_init__(self) -> None:
+        for name, speed in vars(self).items():
+            is_instant = (name, speed) == ("link_latency", 0)
+            if not isinstance(speed, int | float) or not (speed > 0 or is_instant):
+                raise ArgumentError(f"{name}={speed!r} must be a positive number")
+
+    @staticmethod
+    def usual(device: torch.device) -> Hardware:
+        """Typical figures for this kind of device."""
+        rates = Rates.usual(device)
+        link = (1e9, 2e-4) if device.type == "cpu" else (2e10, 2e-5)
+        return Hardware(2 / rates.per_multiplication, 1 / rates.per_byte, *link)
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(1 / self.memory_bandwidth, 2 / self.flops)
+
+    @property
+    def link(self) -> Link:
+        return Link(self.link_latency, 1 / self.link_bandwidth)
+
+
+def piece_bytes(device: torch.device) -> int:
+    """How much a kernel that works a few rows at a time takes at once.
+
+    On the CPU this stays in the cache. On a GPU it takes longer than the kernel's launch.
+    """
+    return 2 * _MIB if device.type == "cpu" else 64 * _MIB
+
+
+class AllocatorRules(NamedTuple):
+    """How CUDA's caching allocator sizes its blocks, as `PYTORCH_ALLOC_CONF` sets it."""
+
+    divisions: tuple[int, ...] = (0,) * _SIZE_CLASSES
+    max_split: float = math.inf
+    oversize_slack: int = 20 * _MIB
+    large_segment: int = 20 * _MIB
+    has_gaps: bool = True
+    """False with expandable segments and with `cudaMallocAsync`, which map pages as needed."""
+
+    @staticmethod
+    def current() -> AllocatorRules:
+        return _parsed(_torch.allocator_settings())
+
+    def rounded(self, nbytes: int) -> int:
+        power = max(nbytes, 1).bit_length() - 1
+        divisions = self.divisions[min(max(power - 20, 0), _SIZE_CLASSES - 1)]
+        is_divided = divisions > 1 and nbytes > LEAST_BLOCK * divisions
+        step = (1 << power) // divisions if is_divided else LEAST_BLOCK
+        return -(-nbytes // step) * step
+
+    def slack(self, size: int) -> int:
+        """The most by which a block that is not worth splitting exceeds a rounded request."""
+        if size <= _MIB or not self.has_gaps:
+            return 0
+        return _MIB if size < self.max_split else self.oversize_slack
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> AllocatorRules:
+    options = dict(re.findall(r"(\w+):(\[[^]]*\]|[^,]*)", text.replace(" ", "")))
+
+    def size(name: str, default: float) -> float:
+        return int(options[name]) * _MIB if name in options else default
+
+    usual = AllocatorRules()
+    maps_pages = (
+        options.get("expandable_segments") == "True" or options.get("backend") == "cudaMallocAsync"
+    )
+    return AllocatorRules(
+        _divisions(options.get("roundup_power2_divisions", "0")),
+        size("max_split_size_mb", usual.max_split),
+        int(size("max_non_split_rounding_mb", usual.oversize_slack)),
+        int(size("large_segment_size_mb", usual.large_segment)),
+        not maps_pages,
+    )
+
+
+def _divisions(text: str) -> tuple[int, ...]:
+    """From one number, or a list such as [256:1,512:2,>:4] whose keys are MiB."""
+    if not text.startswith("["):
+        return (int(text),) * _SIZE_CLASSES
+    found, last = [0] * _SIZE_CLASSES, -1
+    for key, count in re.findall(r"([\d>]+):(\d+)", text):
+        if key == ">":
+            classes = range(last + 1, _SIZE_CLASSES)
+        else:
+            own = min(int(key).bit_length() - 1, _SIZE_CLASSES - 1)
+            classes, last = range(own if last >= 0 else 0, own + 1), own
+        for each in classes:
+            found[each] = int(count)
+    return tuple(found)
+
+
+def allocated(nbytes: int, device: torch.device) -> int:
+    """The most that the device's allocator counts for a request."""
+    if device.type == "cpu" or not nbytes:
+        return nbytes
+    settings = AllocatorRules.current()
+    return (size := settings.rounded(nbytes)) + settings.slack(size)
