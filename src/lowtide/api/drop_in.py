@@ -68,7 +68,7 @@ class LeanFunction:
         try:
             DeferredBackward(call, self._choices, self._report)
         finally:
-            call.recording.undo()
+            call.bindings.undo()
         assert self.plan
         return self.plan
 
@@ -80,9 +80,9 @@ class LeanFunction:
             with _torch.plain_dispatch():
                 DeferredBackward(call, self._choices, self._report).run_forward(call)
         except BaseException:
-            call.recording.undo()
+            call.bindings.undo()
             raise
-        return call.recording.result
+        return call.bindings.result
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -79,7 +79,7 @@ class PipelinedStep:
         except BaseException:
             batch.undo()
             raise
-        return batch.parts[-1].recording.result
+        return batch.parts[-1].bindings.result
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the forward alone, and return what a step would."""

@@ -20,7 +20,7 @@ from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
 from lowtide.planner import Schedule
-from lowtide.record import Recording
+from lowtide.record import Bindings
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import write_back
 
@@ -43,11 +43,11 @@ def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             kernels.map_tensors(torch.ops.aten.alias.default, entry) for entry in result
         ]
 
-    recording = Call(Compiler(Budget()), model, forward, args, kwargs).recording
+    call = Call(Compiler(Budget()), model, forward, args, kwargs)
     try:
-        return _program(recording, model, arguments)
+        return _program(call.trace.program, call.bindings, model, arguments)
     finally:
-        recording.undo()
+        call.bindings.undo()
 
 
 def _tensor_entries(tree: Any) -> list[Any]:
@@ -65,18 +65,17 @@ def _tensor_entries(tree: Any) -> list[Any]:
     return [leaf for leaf in leaves if torch.is_tensor(leaf) or is_list(leaf)]
 
 
-def _program(recording: Recording, model: object, arguments: dict[str, Any]) -> Program:
-    raw = recording.program
-    if recording.callbacks:
+def _program(raw: Program, bindings: Bindings, model: object, arguments: dict[str, Any]) -> Program:
+    if bindings.callbacks:
         raise CaptureError("a program cannot hold gradient hooks; use train_step or compile")
     producers = raw.producers()
     aliased = {
         id(t): producers[v].operands[0]
-        for t, v in zip(recording.escaped, raw.outputs)
+        for t, v in zip(bindings.escaped, raw.outputs)
         if v in producers and producers[v].operands
     }
     inputs, outputs = (
-        kernels.map_tensors(lambda t: aliased[id(t)], part) for part in recording.result
+        kernels.map_tensors(lambda t: aliased[id(t)], part) for part in bindings.result
     )
 
     seen: set[Value] = set()
@@ -94,15 +93,17 @@ def _program(recording: Recording, model: object, arguments: dict[str, Any]) -> 
         names = {
             id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())
         } | names
-    for value, tensor in raw.state.items():
-        value.name = "rng" if value in recording.generator_starts else names.get(id(tensor), "")
+    for value, tensor in bindings.inputs.items():
+        value.name = "rng" if value in bindings.generator_starts else names.get(id(tensor), "")
 
-    state = {value: tensor for value, tensor in raw.state.items() if value not in seen}
+    state: dict[Value, Any] = {
+        value: tensor for value, tensor in bindings.inputs.items() if value not in seen
+    }
     writes = dict(raw.writes)
-    for start, generator in recording.generator_starts.items():
+    for start, generator in bindings.generator_starts.items():
         state[start] = generator
-        if generator in recording.generator_ends:
-            writes[start] = recording.generator_ends[generator]
+        if generator in bindings.generator_ends:
+            writes[start] = bindings.generator_ends[generator]
     return Program((*inputs, *state), raw.ops, outputs, writes, state).pruned()
 
 

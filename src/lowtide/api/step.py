@@ -59,7 +59,7 @@ class TrainStep:
         try:
             return self._compile(call, self._optimizer)[1].plan
         finally:
-            call.recording.undo()
+            call.bindings.undo()
 
     def frontier(self, /, *args: Any, **kwargs: Any) -> list[Point]:
         """Peak against time over all budgets, from the lowest peak up. Changes nothing."""
@@ -67,7 +67,7 @@ class TrainStep:
         try:
             return call.frontier(self._spec(call, self._optimizer))
         finally:
-            call.recording.undo()
+            call.bindings.undo()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
@@ -85,10 +85,12 @@ class TrainStep:
                 (scalar_in(result) * self.loss_scale).backward()
             return result
 
-        recording = Call(self._compiler, self._model, self._forward, args, kwargs).recording
-        recording.undo()
+        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        call.bindings.undo()
         ours = partial(self._run, args, kwargs, None, Replicas(None))
-        return Comparison(recording, (args, kwargs)).run(eager, ours, self.tolerance)
+        return Comparison(call.trace, call.bindings, (args, kwargs)).run(
+            eager, ours, self.tolerance
+        )
 
     def _run(
         self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
@@ -104,7 +106,7 @@ class TrainStep:
                     with torch.no_grad():
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
-                    call.recording.undo()
+                    call.bindings.undo()
                     raise
                 prompt = optimizer if optimizer and call.is_foreseen() else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
@@ -124,7 +126,7 @@ class TrainStep:
         finally:
             if execution:
                 execution.close()
-        return call.recording.result
+        return call.bindings.result
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -134,7 +136,7 @@ class TrainStep:
     def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
         if optimizer:
             optimizer.refresh()
-        return call.spec([call.value_of(scalar_in(call.recording.result))], True, optimizer)
+        return call.spec([call.value_of(scalar_in(call.bindings.result))], True, optimizer)
 
     def _compile(self, call: Call, optimizer: InStepOptimizer | None) -> tuple[StepSpec, Compiled]:
         spec = self._spec(call, optimizer)

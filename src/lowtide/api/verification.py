@@ -13,7 +13,7 @@ from lowtide import _torch
 from lowtide.errors import VerificationError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
-from lowtide.record import Recording
+from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.rollback import Rollback
 from lowtide.runtime.loss import scalar_in
@@ -40,21 +40,21 @@ class Verification(NamedTuple):
 
 
 class Comparison:
-    """`recording` is one of the step, undone. It tells which tensors a step can change."""
+    """Runs a step both ways. A recording of it, since undone, tells which tensors it changes."""
 
-    def __init__(self, recording: Recording, arguments: object) -> None:
-        self._recording, self._arguments = recording, arguments
+    def __init__(self, trace: Trace, bindings: Bindings, arguments: object) -> None:
+        self._trace, self._bindings, self._arguments = trace, bindings, arguments
         names: dict[int, str] = {}
-        for module in recording.modules:
+        for module in bindings.modules:
             for path, tensor in (*module.named_parameters(), *module.named_buffers()):
                 names.setdefault(id(tensor), path)
 
         def name(tensor: Tensor, number: int) -> str:
             return names.get(id(tensor)) or f"input {number} ({TensorType.of(tensor)})"
 
-        leaves = [t for t in recording.receivers.values() if not isinstance(t, Placeholder)]
+        leaves = [t for t in bindings.receivers.values() if not isinstance(t, Placeholder)]
         self._trained = {name(t, i): t for i, t in enumerate(leaves) if t.is_leaf}
-        changed = [recording.program.state[value] for value in recording.program.writes]
+        changed = [bindings.inputs[value] for value in trace.program.writes]
         self._changed = {name(tensor, i): tensor for i, tensor in enumerate(changed)}
 
     def run(
@@ -67,7 +67,7 @@ class Comparison:
             key: _error(expected[key], actual[key], noise * key.startswith("gradient"))
             for key in expected
         }
-        dtypes = {value.type.dtype for value in self._recording.program.values()}
+        dtypes = {value.type.dtype for value in self._trace.program.values()}
         usual = max((_TOLERANCES.get(dtype, 0) for dtype in dtypes), default=0)
         result = Verification(errors, usual if tolerance is None else tolerance)
         if max(errors.values()) > result.tolerance:
@@ -83,11 +83,11 @@ class Comparison:
     @contextmanager
     def _restored(self) -> Iterator[None]:
         rollback = Rollback()
-        for module in self._recording.modules:
+        for module in self._bindings.modules:
             rollback.watch_module(module)
         rollback.watch([self._arguments])
         generators = {default_generator(torch.device("cpu"))}
-        states = {g: g.get_state() for g in {*generators, *self._recording.generator_ends}}
+        states = {g: g.get_state() for g in {*generators, *self._bindings.generator_ends}}
         gradients = {name: tensor.grad for name, tensor in self._trained.items()}
         contents = {name: tensor.detach().clone() for name, tensor in self._changed.items()}
         _set_gradients(self._trained, {})

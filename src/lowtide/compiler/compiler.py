@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -97,7 +98,7 @@ class Compiler:
                 program.ops, on_autograd_s_thread, self._libraries_done
             )
 
-    def step(self, spec: StepSpec, held: int, read_peak: int) -> Compiled:
+    def step(self, spec: StepSpec, tensors: Any, held: int, read_peak: int) -> Compiled:
         shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             gains = self.fusing.choices(shape, [spec.forward])
@@ -113,16 +114,16 @@ class Compiler:
             held, read_peak = held + self.library_bytes, read_peak + self.library_bytes
             with progress("planning a step"):
                 compiled = self.fusing.first_that_fits(
-                    gains, partial(self._compile, spec, held, read_peak)
+                    gains, partial(self._compile, spec, tensors, held, read_peak)
                 )
             return self._steps.put(key, compiled)
 
-    def frontier(self, spec: StepSpec, held: int, read_peak: int) -> list[plan.Point]:
+    def frontier(self, spec: StepSpec, tensors: Any, held: int, read_peak: int) -> list[plan.Point]:
         self._allocate_blas(spec.forward, False)
         held, read_peak = held + self.library_bytes, read_peak + self.library_bytes
 
         def search(gain: Fusion) -> list[Schedule]:
-            return self._planning(spec, held, read_peak, gain).frontier()
+            return self._planning(spec, tensors, held, read_peak, gain).frontier()
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
             fusing = Fusing(self.fusing.mode)  # This is no step, and must not count as one.
@@ -131,7 +132,9 @@ class Compiler:
         times = {max(each.peak + held, read_peak): each.cost for each in schedules}
         return [plan.Point(peak, cost + _recording_seconds(spec)) for peak, cost in times.items()]
 
-    def _planning(self, spec: StepSpec, held: int, read_peak: int, gain: Fusion) -> Planning:
+    def _planning(
+        self, spec: StepSpec, tensors: Any, held: int, read_peak: int, gain: Fusion
+    ) -> Planning:
         variants = Variants(
             spec,
             backend_for(main_device(spec.forward)).target(),
@@ -141,11 +144,14 @@ class Compiler:
         planning = Planning(
             variants, held, self.budget, self._scheduler, self.exact, self._estimates
         )
+        planning.tensors = tensors
         planning.resolve_budget(read_peak, self.library_bytes)
         return planning
 
-    def _compile(self, spec: StepSpec, held: int, read_peak: int, gain: Fusion) -> Compiled:
-        planning = self._planning(spec, held, read_peak, gain)
+    def _compile(
+        self, spec: StepSpec, tensors: Any, held: int, read_peak: int, gain: Fusion
+    ) -> Compiled:
+        planning = self._planning(spec, tensors, held, read_peak, gain)
         structure = (spec.forward.structure(), gain)
         decision = self._decisions.get(structure)
         planned = planning.as_decided(decision) if decision else None

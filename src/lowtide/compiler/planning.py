@@ -59,6 +59,7 @@ class Planning:
         self._scheduler, self._exact = scheduler, exact
         self._variants, self._estimates = variants, estimates
         self._has_failed = False
+        self.tensors: dict = {}
         self._reservable = 0
         """What the device has for the step's tensors and the gaps between them."""
 
@@ -191,4 +192,4 @@ class Planning:
         device = variant.storage.device
         room = self.budget.limit(device) - self._held
         room = max(room, room_after_failure(device)) if self._has_failed else room
-        return costed(variant.storage, self._spec.forward.state, room, hurry)
+        return costed(variant.storage, self.tensors, room, hurry)

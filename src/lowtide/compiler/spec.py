@@ -1,12 +1,13 @@
 """What a step must do, and the choices that the compiler has in doing it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from lowtide.compiler.handover import Receiver, with_handovers
 from lowtide.ir import Program, Value
+from lowtide.record import Trace
 from lowtide.split import WHOLE, Split
 from lowtide.split.sums import accumulate_in_place
 
@@ -35,8 +36,9 @@ class Strategy(NamedTuple):
 class StepSpec:
     """A recorded forward, the tensors that get its gradients, and how results are handed over."""
 
-    forward: Program
-    """Its outputs outlive the step; its write-backs are handed over with them."""
+    trace: Trace
+    outputs: tuple[Value, ...]
+    """The values that outlive the step. The trace's write-backs are handed over with them."""
     transient: tuple[Value, ...]
     """Further values to hand over, which the host does not keep."""
     targets: tuple[Value, ...]
@@ -52,8 +54,12 @@ class StepSpec:
         """Equal for specs that compile alike. The first entry stands for the computation alone."""
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
         flags = tuple((r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype) for r in self.receivers)
-        shape = self.forward.key((self.transient, self.targets, values))
-        return shape, flags, self.is_seeded, self.final_bytes
+        roles = self.trace.numbered((self.outputs, self.transient, self.targets, values))
+        return (self.trace.key, roles), flags, self.is_seeded, self.final_bytes
+
+    @cached_property
+    def forward(self) -> Program:
+        return replace(self.trace.program, outputs=self.outputs)
 
     @property
     def wrt(self) -> list[Value]:

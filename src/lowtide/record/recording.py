@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,39 +25,9 @@ from lowtide.record.process import is_recording, recording_settings
 from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
-from lowtide.record.seen import Read, check_unchanged
+from lowtide.record.seen import check_unchanged
+from lowtide.record.trace import Bindings, Recording, Trace
 from lowtide.record.tracer import traceable_autograd
-
-
-@dataclass
-class Recording:
-    program: Program
-    """Its outputs stand for `escaped`, then for `rewritten`; `state` has every input's tensor."""
-    result: Any
-    """What the model returned, made of placeholders."""
-    escaped: list[Any]
-    """The placeholders that Python still holds, in the result or anywhere else."""
-    rewritten: list[Tensor]
-    """Real tensors that were overwritten by something that has a gradient."""
-    overwritten: frozenset[Value]
-    """The inputs that the write-backs change."""
-    receivers: dict[Value, Tensor]
-    """The tensors that want a gradient: real ones, and leaves among `escaped`."""
-    generator_starts: dict[Value, torch.Generator]
-    generator_ends: dict[torch.Generator, Value]
-    callbacks: list[Callable[..., Sequence[Tensor | None]]]
-    reads: list[Read]
-    modules: list[nn.Module]
-    constants: frozenset[Value]
-    """The inputs that the recording itself allocated."""
-    born_bytes: int
-    peak_bytes: int
-    """The most that the recording held between its value reads."""
-    undo: Callable[[], None]
-    side_effects: list[str]
-    """What the forward did that a replay of the program would miss, if it was made for one."""
-    histories: frozenset[int]
-    """The ids of the escaped placeholders that autograd had a graph for."""
 
 
 def record(
@@ -171,25 +140,29 @@ def _record(
     receivers |= {leaves[id(tensor)]: tensor for tensor in escaped if id(tensor) in leaves}
     outputs = (*(candidates[id(tensor)] for tensor in escaped), *rewritten_values)
     sources, side_effects = recorder.inputs.sources, recorder.missed_by_a_replay()
-    return Recording(
-        program=Program(tuple(sources), ops, outputs, writes, sources),
+    trace = Trace(
+        program=Program(tuple(sources), ops, outputs, writes),
+        overwritten=frozenset([*writes, *recorder.inputs.merged]),
+        constants=recorder.inputs.constants(),
+        born_bytes=recorder.inputs.born_bytes,
+        peak_bytes=recorder.peak_bytes(),
+        reads=recorder.at_once.seen,
+        side_effects=side_effects,
+    )
+    bindings = Bindings(
+        inputs=sources,
         result=result,
         escaped=escaped,
+        histories=histories.intersection(map(id, escaped)),
         rewritten=targets,
-        overwritten=frozenset([*writes, *recorder.inputs.merged]),
         receivers=receivers,
         generator_starts=recorder.draws.starts(),
         generator_ends=generator_ends,
         callbacks=recorder.callbacks,
-        reads=recorder.at_once.seen,
         modules=recorder.rollback.modules,
-        constants=recorder.inputs.constants(),
-        born_bytes=recorder.inputs.born_bytes,
-        peak_bytes=recorder.peak_bytes(),
         undo=recorder.rollback.run,
-        side_effects=side_effects,
-        histories=histories.intersection(map(id, escaped)),
     )
+    return Recording(trace, bindings)
 
 
 class _StandIns:

@@ -20,8 +20,9 @@ from lowtide.ir import TensorType, Value, values_in
 from lowtide.record.draws import claim, set_state, state_bytes
 from lowtide.record.placeholder import Placeholder, blank, start_of
 from lowtide.record.reads import Evaluator
-from lowtide.record.recording import Recording, record
+from lowtide.record.recording import record
 from lowtide.record.seen import raw_bytes
+from lowtide.record.trace import Recording
 from lowtide.support.caching import BoundedCache
 
 _log = logging.getLogger("lowtide")
@@ -133,21 +134,21 @@ def _settings() -> list[Hashable]:
 
 
 def _obstacle(recording: Recording) -> str | None:
-    program = recording.program
-    returned, escaped = _torch.tree_leaves(recording.result), set(map(id, recording.escaped))
+    trace, bindings = recording
+    returned, escaped = _torch.tree_leaves(bindings.result), set(map(id, bindings.escaped))
     if not escaped <= set(map(id, returned)):
         return "the model leaves a tensor behind, in a cache or on a module"
     if strangers := [x for x in returned if id(x) not in escaped and not isinstance(x, _ATOMS)]:
         return f"the output holds a {type(strangers[0]).__name__} that the step did not compute"
-    if tagged := [x for x in recording.escaped if type(x) is not Placeholder]:
+    if tagged := [x for x in bindings.escaped if type(x) is not Placeholder]:
         return f"the output holds a {type(tagged[0]).__name__}"
-    if recording.callbacks or not escaped.isdisjoint(map(id, recording.receivers.values())):
+    if bindings.callbacks or not escaped.isdisjoint(map(id, bindings.receivers.values())):
         return "the model hooks or asks for a gradient"
-    if recording.side_effects:
-        return recording.side_effects[0]
-    if recording.rewritten or recording.overwritten != program.writes.keys():
+    if trace.side_effects:
+        return trace.side_effects[0]
+    if bindings.rewritten or trace.overwritten != trace.program.writes.keys():
         return "the model writes to a tensor that has a history or shares its memory"
-    if sum(value.type.nbytes for value in recording.constants) > _MOST_CONSTANT_BYTES:
+    if sum(value.type.nbytes for value in trace.constants) > _MOST_CONSTANT_BYTES:
         return "the model makes large tensors from Python data"
     return None
 
@@ -159,39 +160,34 @@ class _Replay:
     """
 
     def __init__(self, recording: Recording, leaves: Sequence[Any]) -> None:
-        program, position = recording.program, {id(leaf): i for i, leaf in enumerate(leaves)}
-        self._modules = recording.modules
+        trace, bindings = recording
+        program, position = trace.program, {id(leaf): i for i, leaf in enumerate(leaves)}
+        self._modules = bindings.modules
         self._members = self._members_now()
         self._arguments = {
-            v: position[id(t)] for v, t in program.state.items() if id(t) in position
+            v: position[id(t)] for v, t in bindings.inputs.items() if id(t) in position
         }
         self._suspects = {i: weakref.ref(leaves[i]) for i in self._arguments.values()}
         """Arguments that the model may have reached in another way too, as it does a parameter."""
         self._constants = {
-            value: bytes(raw_bytes(_memory_of(program.state[value])))
-            for value in recording.constants - recording.generator_starts.keys()
+            value: bytes(raw_bytes(_memory_of(bindings.inputs[value])))
+            for value in trace.constants - bindings.generator_starts.keys()
         }
-        ours, owned = {*self._arguments, *recording.constants}, set(map(id, self._members))
+        ours, owned = {*self._arguments, *trace.constants}, set(map(id, self._members))
         self._resident = {
             value: _reference(tensor, id(tensor) in owned)
-            for value, tensor in program.state.items()
+            for value, tensor in bindings.inputs.items()
             if value not in ours
         }
-        self._receivers = list(recording.receivers)
-        self._reads = [
-            (read, program.cone(values_in(read.args.values()))) for read in recording.reads
-        ]
+        self._receivers = list(bindings.receivers)
+        self._reads = [(read, program.cone(values_in(read.args.values()))) for read in trace.reads]
 
-        returned, self._layout = _torch.tree_flatten(recording.result)
-        index = {id(tensor): i for i, tensor in enumerate(recording.escaped)}
+        returned, self._layout = _torch.tree_flatten(bindings.result)
+        index = {id(tensor): i for i, tensor in enumerate(bindings.escaped)}
         self._returned = [(index[id(x)], None) if id(x) in index else (None, x) for x in returned]
-        self._recording = replace(
-            recording,
-            program=replace(program, state={}),
-            result=None,
-            escaped=[],
-            receivers={},
-            undo=lambda: None,
+        self._trace = trace
+        self._bindings = replace(
+            bindings, inputs={}, result=None, escaped=[], receivers={}, undo=lambda: None
         )
         self._surroundings = self._describe(self._tensors(leaves))
 
@@ -206,7 +202,7 @@ class _Replay:
     def _describe(self, sources: Mapping[Value, Tensor]) -> object:
         tensors = list(sources.values())
         kinds = [(t.requires_grad, t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-        return kinds, _sharing(tensors, bool(self._recording.program.writes))
+        return kinds, _sharing(tensors, bool(self._trace.program.writes))
 
     def supersedes(self, old: _Replay, leaves: Sequence[Any]) -> bool:
         """Whether `old` recorded the same. Then an argument that it was not given is no suspect."""
@@ -214,7 +210,8 @@ class _Replay:
         def identity(replay: _Replay) -> object:
             places = tuple(replay._arguments), tuple(replay._resident)
             return (
-                replay._recording.program.key(places),
+                replay._trace.key,
+                replay._trace.numbered(places),
                 [*replay._arguments.values(), *replay._constants.values()],
                 [id(reference()) for reference in replay._resident.values()],
                 [read.fingerprint for read, _ in replay._reads],
@@ -239,7 +236,7 @@ class _Replay:
         sources = self._tensors(leaves)
         if not self._is_as_recorded(leaves, sources):
             return None
-        template, program = self._recording, self._recording.program
+        template, program = self._bindings, self._trace.program
         sources |= {value: claim(each)[0] for value, each in template.generator_starts.items()}
         states = {each: state_bytes(sources[v]) for v, each in template.generator_starts.items()}
 
@@ -259,21 +256,22 @@ class _Replay:
         torch.autograd.graph.increment_version([sources[value] for value in program.writes])
         escaped = [blank(value.type) for value in program.outputs]
         returned = [atom if i is None else escaped[i] for i, atom in self._returned]
-        return replace(
+        bindings = replace(
             template,
-            program=replace(program, state={value: sources[value] for value in program.inputs}),
+            inputs={value: sources[value] for value in program.inputs},
             result=_torch.tree_unflatten(returned, self._layout),
             escaped=escaped,
             receivers={value: sources[value] for value in self._receivers},
             undo=undo,
         )
+        return Recording(self._trace, bindings)
 
     def _made(self, values: Iterable[Value]) -> dict[Value, Tensor]:
         """The constants among `values`. A read holds only those that it needs, as when recorded."""
         return {v: _from_bytes(self._constants[v], v) for v in values if v in self._constants}
 
     def _reads_hold(self, sources: Mapping[Value, Tensor], evaluate: Evaluator) -> bool:
-        states = sum(value.type.nbytes for value in self._recording.generator_starts)
+        states = sum(value.type.nbytes for value in self._bindings.generator_starts)
         for read, cone in self._reads:
             made = self._made(cone.inputs)
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from lowtide.compiler.spec import StepSpec
 from lowtide.ir import Program, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.record import Recording, record
+from lowtide.record import record
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
@@ -36,7 +35,7 @@ Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
 
 
 class Call:
-    """Until `publish`, `recording.undo` leaves no trace of it."""
+    """Until `publish`, `bindings.undo` leaves no trace of it."""
 
     def __init__(
         self,
@@ -55,11 +54,11 @@ class Call:
         self.compiler = compiler
         self._read_peak = 0
         obtain = compiler.replays.recording if compiler.replays else record
-        self.recording: Recording = obtain(function, args, kwargs, self._evaluate, model)
-        self.outputs = Outputs(self.recording.program)
-        self.tensors = list(self.recording.receivers.values())
+        self.trace, self.bindings = obtain(function, args, kwargs, self._evaluate, model)
+        self.outputs = Outputs(self.trace.program)
+        self.tensors = list(self.bindings.receivers.values())
         """The tensors that want a gradient."""
-        self.callbacks = guarded_hooks(self.recording)
+        self.callbacks = guarded_hooks(self.bindings)
 
     def _evaluate(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         answer = self.compiler.read(program, held, spare)
@@ -72,10 +71,9 @@ class Call:
         self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
     ) -> StepSpec:
         """Only a seeded backward follows at once, and so can count on `.grad` being there."""
-        recording = self.recording
         sharing: dict[int, list[Value]] = defaultdict(list)
         is_prompt = optimizer is not None and self.is_foreseen()
-        for value, tensor in recording.program.state.items() if is_prompt else ():
+        for value, tensor in self.bindings.inputs.items() if is_prompt else ():
             sharing[_torch.storage_id(tensor)].append(value)
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
@@ -89,21 +87,22 @@ class Call:
             return Receiver(value, keeps, has_hooks, grad_dtype=dtype)
 
         return StepSpec(
-            forward=replace(recording.program, outputs=self.outputs.bases),
-            transient=tuple(recording.generator_ends.values()),
+            trace=self.trace,
+            outputs=self.outputs.bases,
+            transient=tuple(self.bindings.generator_ends.values()),
             targets=tuple(targets),
             is_seeded=is_seeded,
-            receivers=tuple(receiver(*pair) for pair in recording.receivers.items()),
+            receivers=tuple(receiver(*pair) for pair in self.bindings.receivers.items()),
             final_bytes=optimizer.final_workspace(is_prompt) if optimizer else 0,
         )
 
     def value_of(self, placeholder: Tensor) -> Value:
-        pairs = zip(self.recording.escaped, self.recording.program.outputs)
+        pairs = zip(self.bindings.escaped, self.trace.program.outputs)
         return next(value for tensor, value in pairs if tensor is placeholder)
 
     def is_foreseen(self) -> bool:
         """Whether the program is all of the backward: hooks, or a history, may read any weight."""
-        return not self.recording.callbacks and not any(
+        return not self.bindings.callbacks and not any(
             not tensor.is_leaf
             or _torch.tensor_hooks(tensor)
             or _torch.has_accumulation_hooks(tensor)
@@ -113,74 +112,76 @@ class Call:
     def held(self, spec: StepSpec) -> int:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in spec.targets if target.type.numel == 1]
-        copies = [*self.recording.overwritten, *seeds]
+        copies = [*self.trace.overwritten, *seeds]
         device = result_device([value.type for value in spec.forward.inputs])
         fixed = NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
         if not spec.is_seeded:  # Taken after the forward, and again before the backward.
             watched = len(spec.forward.inputs) + len(spec.forward.outputs)
             fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
-        return self.recording.born_bytes + fixed + copied
+        return self.trace.born_bytes + fixed + copied
 
     @property
     def recording_peak(self) -> int:
         """Where no meta kernel is right, the recording runs the real one on zeros."""
-        typed = [op for op in self.recording.program.ops if op.operator.sized_by_kernel(op.args)]
+        typed = [op for op in self.trace.program.ops if op.operator.sized_by_kernel(op.args)]
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
         )
-        return max(self._read_peak, self.recording.peak_bytes + 2 * trial)
+        return max(self._read_peak, self.trace.peak_bytes + 2 * trial)
 
     def compile(self, spec: StepSpec) -> Compiled:
-        return self.compiler.step(spec, self.held(spec), self.recording_peak)
+        return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)
 
     def frontier(self, spec: StepSpec) -> list[Point]:
-        return self.compiler.frontier(spec, self.held(spec), self.recording_peak)
+        return self.compiler.frontier(
+            spec, self.bindings.inputs, self.held(spec), self.recording_peak
+        )
 
     def inputs(self) -> list[Tensor]:
         """An input that will be overwritten is copied, for the backward to recompute from."""
-        overwritten = self.recording.overwritten
+        overwritten = self.trace.overwritten
         return [
             kernels.copy_as(tensor.detach(), value.type) if value in overwritten else tensor
-            for value, tensor in self.recording.program.state.items()
+            for value, tensor in self.bindings.inputs.items()
         ]
 
     def publish(self, execution: Execution, attach: Attach) -> None:
         """Run the forward, carry out its writes, and make every escaped placeholder real."""
-        recording, program = self.recording, self.recording.program
+        bindings, program = self.bindings, self.trace.program
         handed = iter(execution.forward())
         bases = {value: next(handed).detach() for value in self.outputs.bases}
         for target in program.writes:
-            write_back(program.state[target], next(handed))
+            write_back(bindings.inputs[target], next(handed))
         with kernels.generator_lock:
-            for generator in recording.generator_ends:
+            for generator in bindings.generator_ends:
                 generator.set_state(next(handed))
         with _torch.ops_unprofiled(), own_faults_named():
             new_contents = self._make_escaped_real(bases, attach)
-        for rewritten, tensor in zip(recording.rewritten, new_contents):
+        for rewritten, tensor in zip(bindings.rewritten, new_contents):
             if tensor.requires_grad:
                 rewritten.copy_(tensor)
 
     def _make_escaped_real(self, bases: dict[Value, Tensor], attach: Attach) -> list[Tensor]:
         """Returns the other outputs, which are what the rewritten arguments now hold."""
-        recording, program = self.recording, self.recording.program
+        bindings, program = self.bindings, self.trace.program
         leaves = {id(tensor) for tensor in self.tensors}
         leaf_values = [
-            v for v, tensor in zip(program.outputs, recording.escaped) if id(tensor) in leaves
+            v for v, tensor in zip(program.outputs, bindings.escaped) if id(tensor) in leaves
         ]
         if leaf_values:  # They must be real before gradients are led to them.
             with torch.no_grad():
-                plain = self.outputs.rebuild(program.state | bases)
-            for placeholder, tensor in zip(recording.escaped, plain):
+                plain = self.outputs.rebuild(bindings.inputs | bases)
+            for placeholder, tensor in zip(bindings.escaped, plain):
                 if id(placeholder) in leaves:
                     make_real(placeholder, tensor.detach().requires_grad_())
         tensors = self.outputs.rebuild(
-            {**program.state, **bases, **attach(bases)}, program.state.values()
+            {**bindings.inputs, **bases, **attach(bases)}, bindings.inputs.values()
         )
-        for placeholder, tensor in zip(recording.escaped, tensors):
+        for placeholder, tensor in zip(bindings.escaped, tensors):
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
-        return tensors[len(recording.escaped) :]
+        return tensors[len(bindings.escaped) :]
 
 
 def _grad_dtype(tensor: Tensor) -> GradDtype | None:

@@ -15,6 +15,7 @@ from lowtide.autodiff.reverse import passing_gradients_on, reached_from
 from lowtide.compiler.compiler import Compiled
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
+from lowtide.record import Trace
 from lowtide.record.fingerprints import Fingerprints
 from lowtide.record.origins import current_origin
 from lowtide.runtime import chain, inner_outputs
@@ -39,9 +40,9 @@ class DeferredBackward:
         choices: dict[tuple[bool, ...], Choice],
         report: Callable[[Compiled], None],
     ) -> None:
-        program = call.recording.program
+        program = call.trace.program
         hooked = [op.args["value"] for op in program.ops if op.operator is primitives.hook]
-        active = reached_from(program.ops, [*call.recording.receivers, *hooked])
+        active = reached_from(program.ops, [*call.bindings.receivers, *hooked])
         self._candidates = [value for value in call.outputs.bases if value in active]
         self._choices = choices
         self._scalars = tuple(value.type.numel == 1 for value in self._candidates)
@@ -61,7 +62,6 @@ class DeferredBackward:
 
     def run_forward(self, call: Call) -> None:
         self._inputs = call.inputs()
-        self._spec.forward.state = dict(zip(self._spec.forward.inputs, self._inputs))
         execution = self._execution = Execution(self._compiled, self._inputs, self._callbacks)
         self._watched: list[tuple[Value, weakref.ref[Tensor], Mapping[int, object]]] = []
         self._outputs: list[Tensor] = []
@@ -81,7 +81,7 @@ class DeferredBackward:
                 "torch.autograd.grad with respect to an output that the model also used",
                 "Call retain_grad() on it during the forward, and read its .grad after backward().",
             )
-            made = {**call.recording.program.state, **bases}
+            made = {**call.bindings.inputs, **bases}
             return inner_outputs.guarded(
                 results, made, call.outputs, self._spec.forward.ops, refusal
             )
@@ -94,12 +94,12 @@ class DeferredBackward:
         self._fingerprinted = sorted(read_again) if self._candidates else []
         watched = [*(self._inputs[i] for i in self._fingerprinted), *self._outputs]
         self._fingerprints = Fingerprints(watched)
-        if len(call.recording.escaped) > 1:
+        if len(call.bindings.escaped) > 1:
             self._watch(call)
 
     def _watch(self, call: Call) -> None:
         """A hook that the caller adds would miss what flows inside the step."""
-        for value, tensor in zip(call.recording.program.outputs, call.recording.escaped):
+        for value, tensor in zip(call.trace.program.outputs, call.bindings.escaped):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: None).remove()
                 self._watched.append((value, weakref.ref(tensor), _torch.tensor_hooks(tensor)))
@@ -141,9 +141,9 @@ class DeferredBackward:
         held = self._held + sum(
             root.type.nbytes for root in {roots[value] for value in forward.outputs}
         )
-        silent = replace(forward, outputs=(), writes={})
-        spec = replace(self._spec, forward=silent, transient=(), targets=targets)
-        compiled = self._compiler.step(spec, held, 0)
+        silent = Trace(replace(forward, outputs=(), writes={}))
+        spec = replace(self._spec, trace=silent, outputs=(), transient=(), targets=targets)
+        compiled = self._compiler.step(spec, dict(zip(forward.inputs, self._inputs)), held, 0)
         self._report(compiled)
         self._check(choice, range(len(self._inputs)), reads_outputs=False)
         execution = Execution(compiled, self._inputs, self._callbacks)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
-from lowtide.record import Recording
+from lowtide.record import Bindings
 from lowtide.record.origins import refusal
 from lowtide.runtime.execution import Hook
 
@@ -20,14 +20,14 @@ _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _CUTS_THE_GRAPH = (Tensor.detach, torch.detach, vars(_torch.TensorBase)["data"].__get__)
 
 
-def guarded_hooks(recording: Recording) -> list[Hook]:
-    """The recording's callbacks, each of which refuses to use the history of an activation."""
-    if not recording.callbacks:
+def guarded_hooks(bindings: Bindings) -> list[Hook]:
+    """A call's callbacks, each of which refuses to use the history of an activation."""
+    if not bindings.callbacks:
         return []
     activations = weakref.WeakValueDictionary(
-        {id(tensor): tensor for tensor in recording.escaped if id(tensor) in recording.histories}
+        {id(tensor): tensor for tensor in bindings.escaped if id(tensor) in bindings.histories}
     )
-    return [partial(_call, callback, activations) for callback in recording.callbacks]
+    return [partial(_call, callback, activations) for callback in bindings.callbacks]
 
 
 def _call(callback: Hook, activations: Mapping[int, Tensor], *gradients: Any) -> Sequence[Any]:

@@ -28,13 +28,14 @@ class Outputs:
                 path.append(op := views[value])
                 value = op.args[op.operator.view_of or ""]
             self._paths[output], ends[output] = path[::-1], value
+        unchanged = set(program.inputs) - program.writes.keys()
         sharers = Counter(ends[output] for output in self._values)
         self._base = {
-            output: end if sharers[end] > 1 or _is_unchanged_input(program, end) else output
+            output: end if sharers[end] > 1 or end in unchanged else output
             for output, end in ends.items()
         }
         bases = dict.fromkeys(self._base.values())
-        self.bases = tuple(base for base in bases if not _is_unchanged_input(program, base))
+        self.bases = tuple(base for base in bases if base not in unchanged)
         self.views = [output for output, base in self._base.items() if base is not output]
 
     def make_view(self, output: Value, made: dict[Value, Tensor]) -> Tensor:
@@ -58,7 +59,3 @@ class Outputs:
             tensors.append(tensor.view_as(tensor) if id(tensor) in taken else tensor)
             taken.add(id(tensor))
         return tensors
-
-
-def _is_unchanged_input(program: Program, value: Value) -> bool:
-    return value in program.state and value not in program.writes

@@ -44,9 +44,9 @@ def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tup
     call = Call(compiler, subject.model, forward, (), subject.batch(samples))
     try:
         with _torch.plain_dispatch(), collection_paused():
-            yield call, call.spec([call.value_of(call.recording.result)], is_seeded=True)
+            yield call, call.spec([call.value_of(call.bindings.result)], is_seeded=True)
     finally:
-        call.recording.undo()
+        call.bindings.undo()
 
 
 class _Trial(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from lowtide.distributed.state.weights import Absent, Weights
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.placement import result_device
-from lowtide.record import Recording
+from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
 from lowtide.runtime.call import Call
@@ -34,7 +34,8 @@ from lowtide.support.collector import collection_paused
 class Part(NamedTuple):
     """One run of the model's Python."""
 
-    recording: Recording
+    trace: Trace
+    bindings: Bindings
     forward: Forward
     returned: list[Tensor]
     """The placeholders in the result, the loss first, and those that the model left behind."""
@@ -95,7 +96,7 @@ class Batch:
 
     def undo(self) -> None:
         while self.parts:
-            self.parts.pop().recording.undo()
+            self.parts.pop().bindings.undo()
 
     def _divide(self, most: int) -> None:
         part = self._record(self._leaves)
@@ -109,7 +110,7 @@ class Batch:
                     "Pipeline(per_micro_batch=True) to let the model see each on its own, if the "
                     f"{self.samples} samples lie along the first axis of the arguments."
                 ) from None
-            read = set(map(id, part.recording.program.state.values()))
+            read = set(map(id, part.bindings.inputs.values()))
             arguments = [leaf for leaf in self._leaves if id(leaf) in read]
             self.undo()
             self._record_apart(
@@ -128,7 +129,7 @@ class Batch:
         batched = {id(t) for t in self._leaves if _rows(t) == self.samples} - unbatched
         for start, end in pairwise([0, *accumulate(sizes)]):
             part = self._record([t[start:end] if id(t) in batched else t for t in self._leaves])
-            _refuse_stale(part.recording)
+            _refuse_stale(part.trace, part.bindings)
         weights = weighting.shares([self._terms(part) for part in self.parts], sizes)
         is_sampled = tuple(
             i > 0 and all(_rows(part.returned[i]) == size for part, size in zip(self.parts, sizes))
@@ -144,38 +145,43 @@ class Batch:
         call = Call(
             model.compiler, model.owner, model.function, *_torch.tree_unflatten(leaves, self._tree)
         )
-        recording = call.recording
+        trace, bindings = call.trace, call.bindings
         try:
-            _refuse_unfit(recording, leaves)
-            model.weights.learn(recording)
-            kept = [*_torch.tree_leaves(recording.result), *recording.escaped]
+            _refuse_unfit(trace, bindings, leaves)
+            model.weights.learn(bindings)
+            kept = [*_torch.tree_leaves(bindings.result), *bindings.escaped]
             results = {id(tensor): tensor for tensor in kept if isinstance(tensor, Placeholder)}
             with _torch.plain_dispatch(), collection_paused():
-                forward = self._forward(recording, list(results), leaves)
-                seeds = _draw_seeds(recording, forward)
+                forward = self._forward(trace, bindings, list(results), leaves)
+                seeds = _draw_seeds(bindings, forward)
         except BaseException:
-            recording.undo()
+            bindings.undo()
             raise
-        self.parts.append(Part(recording, forward, [*results.values()], seeds, call.recording_peak))
+        self.parts.append(
+            Part(trace, bindings, forward, [*results.values()], seeds, call.recording_peak)
+        )
         return self.parts[-1]
 
-    def _forward(self, recording: Recording, returned: list[int], leaves: Sequence[Any]) -> Forward:
-        program, numbers = recording.program, self._model.weights.numbers
-        values = dict(zip(map(id, recording.escaped), program.outputs))
-        bare = replace(program, outputs=tuple(values[each] for each in returned), state={})
-        weights = {v: numbers[id(t)] for v, t in program.state.items() if id(t) in numbers}
-        inputs = {id(tensor): value for value, tensor in program.state.items()}
+    def _forward(
+        self, trace: Trace, bindings: Bindings, returned: list[int], leaves: Sequence[Any]
+    ) -> Forward:
+        program, numbers = trace.program, self._model.weights.numbers
+        values = dict(zip(map(id, bindings.escaped), program.outputs))
+        bare = replace(program, outputs=tuple(values[each] for each in returned))
+        weights = {v: numbers[id(t)] for v, t in bindings.inputs.items() if id(t) in numbers}
+        inputs = {id(tensor): value for value, tensor in bindings.inputs.items()}
         arguments = tuple(inputs[id(leaf)] for leaf in leaves if id(leaf) in inputs)
-        trained = tuple(recording.receivers) if torch.is_grad_enabled() else ()
-        roles = (trained, arguments, tuple(recording.generator_ends.values()))
-        key: Hashable = (bare.key((tuple(weights), *roles)), tuple(weights.values()), self._is_part)
+        trained = tuple(bindings.receivers) if torch.is_grad_enabled() else ()
+        roles = (trained, arguments, tuple(bindings.generator_ends.values()))
+        places = trace.numbered((bare.outputs, tuple(weights), *roles))
+        key = (trace.key, places, tuple(weights.values()), self._is_part)
         forwards, flags = self._model.forwards, (self._is_part, self._model.compiler.fusing.is_on)
         return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles, *flags))
 
     def _terms(self, part: Part) -> list[weighting.Term]:
         assert part.forward.terms
         known, program, _ = part.forward.terms
-        state = dict(zip(program.inputs, part.recording.program.state.values()))
+        state = dict(zip(program.inputs, part.bindings.inputs.values()))
         with _torch.plain_dispatch():
             answer = self._model.compiler.read(replace(program, state=state), 0, None)
             assert answer
@@ -193,7 +199,7 @@ class Batch:
         with _torch.plain_dispatch():
             for part in self.parts:
                 states = {position for position, _ in part.forward.roots}
-                for position, tensor in enumerate(part.recording.program.state.values()):
+                for position, tensor in enumerate(part.bindings.inputs.values()):
                     is_data = position not in states and id(tensor) not in resident
                     if is_data and not (tensor.is_meta or type(tensor) is Absent):
                         contents = _checksum(tensor, contents)
@@ -214,39 +220,39 @@ def _checksum(tensor: Tensor, start: int) -> int:
     return zlib.crc32(digest(distinct), start)
 
 
-def _draw_seeds(recording: Recording, forward: Forward) -> list[int]:
+def _draw_seeds(bindings: Bindings, forward: Forward) -> list[int]:
     """One number from each generator, which is all that the step moves it by."""
-    states, seeds, after = list(recording.program.state.values()), [], []
+    states, seeds, after = list(bindings.inputs.values()), [], []
     for position, device in forward.roots:
         generator = torch.Generator(device)
         generator.set_state(states[position])
         seeds.append(int(torch.randint(2**62, (), generator=generator, device=device)))
         after.append(generator)
-    for generator, root in zip(recording.generator_ends, forward.final_roots):
+    for generator, root in zip(bindings.generator_ends, forward.final_roots):
         if root is not None:
             generator.set_state(after[root].get_state())
     return seeds
 
 
-def _refuse_unfit(recording: Recording, leaves: Sequence[Any]) -> None:
-    program, given = recording.program, set(map(id, leaves))
+def _refuse_unfit(trace: Trace, bindings: Bindings, leaves: Sequence[Any]) -> None:
+    program, given = trace.program, set(map(id, leaves))
     effects = [op for op in program.ops if op.operator.effect]
     if any(op.operator is primitives.overwritten for op in effects):
         raise _refusal("a write through .data to a tensor that a backward reads", effects)
-    if recording.callbacks:
+    if bindings.callbacks:
         raise _refusal("a gradient hook, which would see one micro-batch at a time", effects)
-    for tensor in recording.receivers.values():
+    for tensor in bindings.receivers.values():
         if id(tensor) in given or not tensor.is_leaf or isinstance(tensor, Placeholder):
             raise _refusal("a gradient for an argument or an activation", [])
         if _torch.tensor_hooks(tensor) or _torch.has_accumulation_hooks(tensor):
             raise _refusal("a hook on a parameter's gradient", [])
-    if recording.rewritten:
+    if bindings.rewritten:
         raise _refusal("a write of something with a gradient into a buffer", [])
     # A rank's copies of the other ranks' weights are out of date, or have no data.
-    trained = {v for v, tensor in program.state.items() if tensor.requires_grad}
+    trained = {v for v, tensor in bindings.inputs.items() if tensor.requires_grad}
     if not trained.isdisjoint(program.writes):
         raise _refusal("a forward that changes a parameter", [])
-    for read in recording.reads:
+    for read in trace.reads:
         cone = program.cone(values_in(read.args.values()))
         data: set[Value] = {*cone.outputs}
         for op in reversed(cone.ops):
@@ -255,14 +261,14 @@ def _refuse_unfit(recording: Recording, leaves: Sequence[Any]) -> None:
             raise _refusal("Python's read of a value that depends on trained weights", cone.ops)
 
 
-def _refuse_stale(recording: Recording) -> None:
+def _refuse_stale(trace: Trace, bindings: Bindings) -> None:
     """All micro-batches are recorded before the first one runs."""
-    returned = set(map(id, _torch.tree_leaves(recording.result)))
-    if not returned.issuperset(map(id, recording.escaped)):
+    returned = set(map(id, _torch.tree_leaves(bindings.result)))
+    if not returned.issuperset(map(id, bindings.escaped)):
         raise _refusal("a forward that leaves a tensor behind with per_micro_batch=True", [])
-    for read in recording.reads:
-        cone = recording.program.cone(values_in(read.args.values()))
-        if not recording.overwritten.isdisjoint(cone.inputs):
+    for read in trace.reads:
+        cone = trace.program.cone(values_in(read.args.values()))
+        if not trace.overwritten.isdisjoint(cone.inputs):
             raise _refusal("Python's read of a buffer that each micro-batch changes", cone.ops)
 
 

@@ -45,7 +45,7 @@ class RealMachine:
     def price(self, batch: Batch, room: float, hurry: bool) -> Price:
         def price(body: Body, variant: Variant) -> StepGraph:
             part = next(each.part for each in batch.micro_batches if each.body is body)
-            pairs = zip(body.program.inputs, batch.parts[part].recording.program.state.values())
+            pairs = zip(body.program.inputs, batch.parts[part].bindings.inputs.values())
             tensors = {value: tensor for value, tensor in pairs if type(tensor) is not Absent}
             return costed(variant.storage, tensors, room, hurry)
 

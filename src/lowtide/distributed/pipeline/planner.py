@@ -165,8 +165,8 @@ class Planner:
         gains: list[Fusion],
     ) -> tuple[Trial, list[Any]]:
         bodies = [each.body for each in batch.micro_batches]
-        born = sum(part.recording.born_bytes for part in batch.parts)
-        read_peak = born + max(part.peak_bytes - part.recording.born_bytes for part in batch.parts)
+        born = sum(part.trace.born_bytes for part in batch.parts)
+        read_peak = born + max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
         read_peak += HASHED_BYTES
         library = self._machine.library_bytes(self._compiler, bodies[0].program)
         born, read_peak = born + library + NAN_CHECK_BYTES * self._find_nan, read_peak + library

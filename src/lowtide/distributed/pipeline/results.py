@@ -34,15 +34,14 @@ class Results:
 
     def inputs(self, part: int) -> list[Tensor]:
         """Micro-batches that were recorded apart see each other's writes."""
-        program = self._batch.parts[part].recording.program
-        if not part:
-            return list(program.state.values())
-        pairs = program.state.items()
-        return [self._written.get(_place(t), t) if v in program.writes else t for v, t in pairs]
+        trace, bindings = self._batch.parts[part][:2]
+        written = trace.program.writes if part else {}
+        pairs = bindings.inputs.items()
+        return [self._written.get(_place(t), t) if v in written else t for v, t in pairs]
 
     def _targets(self, micro_batch: int) -> list[Tensor]:
-        program = self._batch.parts[self._batch.micro_batches[micro_batch].part].recording.program
-        return [program.state[value] for value in program.writes]
+        part = self._batch.parts[self._batch.micro_batches[micro_batch].part]
+        return [part.bindings.inputs[value] for value in part.trace.program.writes]
 
     def add(self, micro_batch: int, values: Mapping[int, Tensor]) -> None:
         count, targets = len(self._pipeline.bodies[micro_batch].joins), self._targets(micro_batch)

@@ -19,6 +19,7 @@ from lowtide.distributed.pipeline.totals import total_type
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.ir.requests import Export, Import, Pause
+from lowtide.record import Trace
 from lowtide.split import Split
 
 
@@ -44,7 +45,8 @@ class StageSpec(StepSpec):
         targets = dict.fromkeys(value for edge in stage.exports for value in edge.gradients)
         is_seeded = bool(stage.loss and body.trained)
         return StageSpec(
-            forward=Program((*body.program.inputs, *totals), ops, ()),
+            trace=Trace(Program((*body.program.inputs, *totals), ops, ())),
+            outputs=(),
             transient=(*exports, *stage.results.values()),
             targets=(stage.loss,) if stage.loss and is_seeded else tuple(targets),
             is_seeded=is_seeded,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.record import Recording
+from lowtide.record import Bindings
 
 
 class Absent(Tensor):
@@ -79,11 +79,11 @@ class Weights:
             self.from_meta.append(tensor)
             become(tensor, _absent(TensorType.of(tensor)._replace(device=device)))
 
-    def learn(self, recording: Recording) -> None:
+    def learn(self, bindings: Bindings) -> None:
         """Number the parameters of the modules that were called, and all else that is trained."""
         if not self.is_final:
             inner = {id(module) for root in self.roots.values() for module in root.modules()}
-            for module in recording.modules:
+            for module in bindings.modules:
                 if id(module) not in inner:
                     name = type(module).__name__
                     taken = f"{name}." in self.roots
@@ -91,8 +91,8 @@ class Weights:
                     inner.update(map(id, module.modules()))
             for prefix, root in self.roots.items():
                 self._add((prefix + name, tensor) for name, tensor in root.named_parameters())
-            self._add((f"tensor{len(self.names)}", t) for t in recording.receivers.values())
-        for tensor in recording.receivers.values():
+            self._add((f"tensor{len(self.names)}", t) for t in bindings.receivers.values())
+        for tensor in bindings.receivers.values():
             if id(tensor) not in self.numbers:
                 raise ArgumentError(
                     f"a tensor of type {TensorType.of(tensor)} needs a gradient, and was not there "
