@@ -9,7 +9,7 @@ import lowtide
 from lowtide.ir import Program
 from lowtide.passes.bits import unpack_bits
 from lowtide.split import axes
-from lowtide.split.cuts import Cut, op_cuts
+from lowtide.split.analysis import Cut, op_cuts
 from lowtide.split.regions import Region
 from lowtide.split.tiles import Tiler
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.compiler import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
@@ -91,8 +91,8 @@ class LeanFunction:
 
         return Call(self._compiler, self.__wrapped__, forward, args, kwargs)
 
-    def _report(self, compiled: Compiled) -> None:
-        self.plan = compiled.plan
+    def _report(self, executable: Executable) -> None:
+        self.plan = executable.plan
 
 
 def _select(output: Any, entries: tuple[str | int, ...]) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.api.verification import Comparison, Verification
-from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.compiler import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
@@ -100,9 +100,9 @@ class TrainStep:
         try:
             with _torch.plain_dispatch():
                 try:
-                    spec, compiled = self._compile(call, optimizer)
+                    spec, executable = self._compile(call, optimizer)
                     seed = self._seed(spec.targets[0])
-                    execution = Execution(compiled, [*call.inputs(), seed], call.callbacks)
+                    execution = Execution(executable, [*call.inputs(), seed], call.callbacks)
                     with torch.no_grad():
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
@@ -111,7 +111,7 @@ class TrainStep:
                 prompt = optimizer if optimizer and call.is_foreseen() else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
-                    backward, [seed], call.tensors, spec.receivers, compiled.deliveries
+                    backward, [seed], call.tensors, spec.receivers, executable.deliveries
                 )
             # On autograd's own thread, cuBLAS would take a second workspace.
             with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -138,11 +138,13 @@ class TrainStep:
             optimizer.refresh()
         return call.spec([call.value_of(scalar_in(call.bindings.result))], True, optimizer)
 
-    def _compile(self, call: Call, optimizer: InStepOptimizer | None) -> tuple[StepSpec, Compiled]:
+    def _compile(
+        self, call: Call, optimizer: InStepOptimizer | None
+    ) -> tuple[StepSpec, Executable]:
         spec = self._spec(call, optimizer)
-        compiled = call.compile(spec)
-        self.plan = compiled.plan
-        return spec, compiled
+        executable = call.compile(spec)
+        self.plan = executable.plan
+        return spec, executable
 
     def _seed(self, loss: Value) -> Tensor:
         scale = checked_scale(self.loss_scale, self._optimizer is not None)

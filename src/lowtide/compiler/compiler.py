@@ -46,7 +46,7 @@ _FORECAST_OPS = 40_000
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Executable:
     """Holds no tensor and no value: inputs, outputs and receivers are known by position."""
 
     code: Code
@@ -81,7 +81,7 @@ class Compiler:
         """The first step that is planned turns a share, or "auto", into bytes."""
         self.fusing = Fusing(fuse)
         self._scheduler = Scheduler()
-        self._steps: BoundedCache[Compiled] = BoundedCache(16)
+        self._steps: BoundedCache[Executable] = BoundedCache(16)
         self._decisions: BoundedCache[Decision] = BoundedCache(64)
 
     def read(
@@ -98,7 +98,7 @@ class Compiler:
                 program.ops, on_autograd_s_thread, self._libraries_done
             )
 
-    def step(self, spec: StepSpec, tensors: Any, held: int, read_peak: int) -> Compiled:
+    def step(self, spec: StepSpec, tensors: Any, held: int, read_peak: int) -> Executable:
         shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             gains = self.fusing.choices(shape, [spec.forward])
@@ -113,10 +113,10 @@ class Compiler:
             self._allocate_blas(spec.forward, not spec.is_seeded)
             held, read_peak = held + self.library_bytes, read_peak + self.library_bytes
             with progress("planning a step"):
-                compiled = self.fusing.first_that_fits(
+                executable = self.fusing.first_that_fits(
                     gains, partial(self._compile, spec, tensors, held, read_peak)
                 )
-            return self._steps.put(key, compiled)
+            return self._steps.put(key, executable)
 
     def frontier(self, spec: StepSpec, tensors: Any, held: int, read_peak: int) -> list[plan.Point]:
         self._allocate_blas(spec.forward, False)
@@ -150,7 +150,7 @@ class Compiler:
 
     def _compile(
         self, spec: StepSpec, tensors: Any, held: int, read_peak: int, gain: Fusion
-    ) -> Compiled:
+    ) -> Executable:
         planning = self._planning(spec, tensors, held, read_peak, gain)
         structure = (spec.forward.structure(), gain)
         decision = self._decisions.get(structure)
@@ -189,7 +189,7 @@ class Compiler:
             _details=plan.Details(*rows, code, graph, schedule, held, *unsplit),
         )
         _log.info("planned a step of %d ops: %r", len(storage.program.ops), summary)
-        return Compiled(code, summary, *_traffic(storage, schedule, len(spec.forward.outputs)))
+        return Executable(code, summary, *_traffic(storage, schedule, len(spec.forward.outputs)))
 
 
 def _recording_seconds(spec: StepSpec) -> float:

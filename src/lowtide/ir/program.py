@@ -6,6 +6,7 @@ as an operand, a result, an input or an output. It has no identity and copies no
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -238,6 +239,11 @@ class Program:
 
     def producers(self) -> dict[Value, Op]:
         return {value: op for op in self.ops for value in op.defined}
+
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is read: as an operand, an output or a write-back."""
+        operands = (value for op in self.ops for value in op.operands)
+        return Counter([*values_in(self.outputs), *self.writes.values(), *operands])
 
     def storage_roots(self) -> dict[Value, Value]:
         """For each value, the one that owns its storage."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import GradDtype
-from lowtide.compiler.compiler import Compiled, Compiler
+from lowtide.compiler.compiler import Compiler, Executable
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.spec import StepSpec
@@ -130,7 +130,7 @@ class Call:
         )
         return max(self._read_peak, self.trace.peak_bytes + 2 * trial)
 
-    def compile(self, spec: StepSpec) -> Compiled:
+    def compile(self, spec: StepSpec) -> Executable:
         return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)
 
     def frontier(self, spec: StepSpec) -> list[Point]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.reverse import passing_gradients_on, reached_from
-from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.compiler import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record import Trace
@@ -38,7 +38,7 @@ class DeferredBackward:
         self,
         call: Call,
         choices: dict[tuple[bool, ...], Choice],
-        report: Callable[[Compiled], None],
+        report: Callable[[Executable], None],
     ) -> None:
         program = call.trace.program
         hooked = [op.args["value"] for op in program.ops if op.operator is primitives.hook]
@@ -51,29 +51,29 @@ class DeferredBackward:
         ]
         self._choice = choices.get(self._scalars, tuple(guess))
         self._spec = call.spec([self._candidates[i] for i in self._choice], is_seeded=False)
-        self._compiled = call.compile(self._spec)
+        self._executable = call.compile(self._spec)
         self._compiler, self._held = call.compiler, call.held(self._spec)
         self._callbacks = call.callbacks
         self._report = report
         self._origin = current_origin({})
         self._execution: Execution | None = None
         self._has_started = False
-        report(self._compiled)
+        report(self._executable)
 
     def run_forward(self, call: Call) -> None:
         self._inputs = call.inputs()
-        execution = self._execution = Execution(self._compiled, self._inputs, self._callbacks)
+        execution = self._execution = Execution(self._executable, self._inputs, self._callbacks)
         self._watched: list[tuple[Value, weakref.ref[Tensor], Mapping[int, object]]] = []
         self._outputs: list[Tensor] = []
 
         def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
-            late = [bases[self._spec.forward.outputs[i]] for i in self._compiled.late_outputs]
+            late = [bases[self._spec.forward.outputs[i]] for i in self._executable.late_outputs]
             self._outputs = [tensor.detach() for tensor in late]  # `make_real` uses the bases up.
             if not self._candidates:
                 return {}
             outputs = [bases[value] for value in self._candidates]
             attached = chain.attach(
-                self, outputs, call.tensors, self._spec.receivers, self._compiled.deliveries
+                self, outputs, call.tensors, self._spec.receivers, self._executable.deliveries
             )
             results = dict(zip(self._candidates, attached))
             refusal = partial(
@@ -90,7 +90,7 @@ class DeferredBackward:
         self._input_stamps = [stamp(tensor) for tensor in self._inputs]
         self._output_stamps = [stamp(tensor) for tensor in self._outputs]
         may_run_again = len(self._candidates) > 1 or self._outputs
-        read_again = range(len(self._inputs)) if may_run_again else self._compiled.late_inputs
+        read_again = range(len(self._inputs)) if may_run_again else self._executable.late_inputs
         self._fingerprinted = sorted(read_again) if self._candidates else []
         watched = [*(self._inputs[i] for i in self._fingerprinted), *self._outputs]
         self._fingerprints = Fingerprints(watched)
@@ -119,7 +119,7 @@ class DeferredBackward:
         assert self._execution
         try:
             if choice == self._choice and is_intact:
-                self._check(choice, self._compiled.late_inputs, reads_outputs=True)
+                self._check(choice, self._executable.late_inputs, reads_outputs=True)
             else:
                 self._execution.close()
                 self._execution = self._run_again(choice)
@@ -143,10 +143,10 @@ class DeferredBackward:
         )
         silent = Trace(replace(forward, outputs=(), writes={}))
         spec = replace(self._spec, trace=silent, outputs=(), transient=(), targets=targets)
-        compiled = self._compiler.step(spec, dict(zip(forward.inputs, self._inputs)), held, 0)
-        self._report(compiled)
+        executable = self._compiler.step(spec, dict(zip(forward.inputs, self._inputs)), held, 0)
+        self._report(executable)
         self._check(choice, range(len(self._inputs)), reads_outputs=False)
-        execution = Execution(compiled, self._inputs, self._callbacks)
+        execution = Execution(executable, self._inputs, self._callbacks)
         execution.forward()
         return execution
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Compiled
+from lowtide.compiler.compiler import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.ir.requests import Callback, Deliver, Publish
@@ -37,16 +37,16 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
 
 class Execution:
     def __init__(
-        self, compiled: Compiled, inputs: Sequence[Tensor], callbacks: Sequence[Hook]
+        self, executable: Executable, inputs: Sequence[Tensor], callbacks: Sequence[Hook]
     ) -> None:
-        self.compiled = compiled
+        self.executable = executable
         # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
         with _torch.no_torch_function():
-            self._run = Run(compiled.code, [tensor.detach() for tensor in inputs])
+            self._run = Run(executable.code, [tensor.detach() for tensor in inputs])
         self._callbacks = callbacks
         self._answer: Sequence[Tensor | None] | None = None
         self._gradients: dict[int, Tensor] = {}
-        self._outstanding = set(compiled.deliveries)
+        self._outstanding = set(executable.deliveries)
         self._is_done = False
 
     def forward(self) -> tuple[Tensor, ...]:

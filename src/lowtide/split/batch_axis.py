@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Program, Value, primitives
 from lowtide.ir.operators import RNG
-from lowtide.split.cuts import Cut, OpCuts, op_cuts
+from lowtide.split.analysis import Cut, Demands, OpCuts, cut_rule, follow
 
 
 class _Coupling(Exception):
@@ -31,8 +30,7 @@ class BatchAxis:
         self.totals: dict[Value, Op] = {}
         """Those and all that follows from them, each with the op that adds up."""
         self._hints, self._learned = dict(hints), set(weights)
-        self._results = [*program.outputs, *program.writes.values()]
-        self._reads = Counter([*self._results, *(v for op in program.ops for v in op.operands)])
+        self._rule = cut_rule(program.use_counts(), draws=True)
         self.coupling = ""
         """Why micro-batches may not give the whole batch's result, if so."""
         self.progress = 0
@@ -52,7 +50,7 @@ class BatchAxis:
         for value in program.writes.values():
             if value in self.cuts or value in self.totals:
                 raise _coupling(program.producers()[value], "changes a buffer from the samples")
-        self._reach_upstream(program.ops)
+        self._reach_upstream(program)
 
     def _follow(self, op: Op) -> None:
         """What comes from the arguments alone stays whole here, such as a count of labels."""
@@ -65,50 +63,34 @@ class BatchAxis:
                 raise _coupling(self.totals[totals[0]], use)
             self.totals.update(dict.fromkeys(op.defined, self.totals[totals[0]]))
         elif inner:
-            way = self._way(op, *inner[0])
-            if not way or any(way.operands[i] != cut for i, cut in inner):
+            if not (cuts := follow(op, inner, self._rule)):
                 raise _coupling(op, "combines the samples, or is not known not to")
-            self._add(op, way)
+            self._add(op, cuts)
         elif hinted := [(i, self._hints[v]) for i, v in enumerate(op.operands) if v in self._hints]:
-            way = next(filter(None, (self._way(op, *each) for each in hinted)), None)
-            if way and is_learned and any(way.results):
-                self._add(op, way)
+            cuts = next(filter(None, (self._rule(op, *each) for each in hinted)), None)
+            if cuts and is_learned and any(cuts.results):
+                self._add(op, cuts)
                 return
             guess = Cut(0, 1, hinted[0][1].units)
-            for value, cut in zip(op.defined, way.results if way else [guess] * len(op.defined)):
+            for value, cut in zip(op.defined, cuts.results if cuts else [guess] * len(op.defined)):
                 if cut and value.type.shape and cut.fits(value.type.shape):
                     self._hints[value] = cut
 
-    def _way(self, op: Op, position: int, cut: Cut) -> OpCuts | None:
-        way = None if op.operator in registered_rules else op_cuts(op, position, cut, draws=True)
-        if way is None or way.reduction:
-            return way
-        lost = (value for value, each in zip(op.defined, way.results) if not each)
-        return None if any(self._reads[value] for value in lost) else way
-
-    def _add(self, op: Op, way: OpCuts) -> None:
-        self.members[op] = way
-        for value, cut in zip(op.defined, way.results):
+    def _add(self, op: Op, cuts: OpCuts) -> None:
+        self.members[op] = cuts
+        for value, cut in zip(op.defined, cuts.results):
             if cut:
                 self.cuts[value] = cut
-            elif way.reduction:
-                self.reductions[value], self.totals[value] = way.reduction, op
+            elif cuts.reduction:
+                self.reductions[value], self.totals[value] = cuts.reduction, op
 
-    def _reach_upstream(self, ops: list[Op]) -> None:
-        """What is only ever read in pieces is made in pieces: masks, noise, scaled inputs."""
-        wanted: dict[Value, Cut | None] = dict.fromkeys(self._results)
-        for op in reversed(ops):
-            way = self.members.get(op)
-            demands = [(i, wanted[value]) for i, value in enumerate(op.defined) if value in wanted]
-            if not way and demands and (cut := demands[0][1]):
-                way = self._way(op, len(op.operands) + demands[0][0], cut)
-                if way and all(each and way.results[i] == each for i, each in demands):
-                    self._add(op, way)
-                else:
-                    way = None
-            for i, value in enumerate(op.operands):
-                cut = way.operands[i] if way else None
-                wanted[value] = cut if wanted.get(value, cut) == cut else None
+    def _reach_upstream(self, program: Program) -> None:
+        """Add the ops whose results are only read in pieces: masks, noise, scaled inputs."""
+        demands = Demands(self._rule, [*program.outputs, *program.writes.values()])
+        for op in reversed(program.ops):
+            if op not in self.members and (cuts := demands.meet(op)[0]):
+                self._add(op, cuts)
+            demands.add(op, self.members.get(op))
 
 
 def _is_affine(op: Op, totals: list[Value]) -> bool:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from lowtide.autodiff.reverse import reached_from
-from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import Scope
-from lowtide.split.cuts import Cut, OpCuts
+from lowtide.split.analysis import Cut, OpCuts, cut_rule
 from lowtide.split.prepare import draw_masks_apart, prepare
-from lowtide.split.regions import Admits, Region, find_region, is_closed
+from lowtide.split.regions import Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
 
 _LEAST_COVERAGE = 0.75
@@ -91,20 +89,19 @@ class _Splitter:
         self.program = forward.with_ops(list(forward.ops))
         self.pieces: list[Piece] = []
         self._ops, self._inputs = self.program.ops, set(values_in(forward.inputs))
-        self._reads = Counter([*values_in(forward.outputs), *forward.writes.values()])
+        self._uses = forward.use_counts()
         self._transposes: dict[Value, Op] = {}
         hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
         self._watched = {*hooked, *wrt}
         """The values whose whole gradient someone wants to see."""
-        self._note(self._ops)
+        self._note_transposes(self._ops)
         self._numbers, self._searched = itertools.count(1), 0
         self._settled = {op for op in self._ops if not self._watched.isdisjoint(op.defined)}
         """Ops that join no region."""
         self._settle_minor_ops()
 
-    def _note(self, ops: Iterable[Op]) -> None:
+    def _note_transposes(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            self._reads.update(op.operands)
             if op.operator in TRANSPOSES:
                 (result,) = op.defined
                 if not result.stop_gradient and result not in self._watched:
@@ -125,24 +122,19 @@ class _Splitter:
                 minor.update(op.defined)
                 self._settled.add(op)
 
-    def _find(self, at: int, cut: Cut, admits: Admits) -> Region | None:
-        def is_free(op: Op, way: OpCuts) -> bool:
-            # A rule that someone registered may couple what the kernel does not.
-            return (
-                op not in self._settled and op.operator not in registered_rules and admits(op, way)
-            )
-
-        region = find_region(self._ops, self._inputs, self._reads, at, cut, is_free)
+    def _find(self, at: int, cut: Cut, admits: Callable[[Op, OpCuts], bool]) -> Region | None:
+        rule = cut_rule(self._uses, lambda op, cuts: op not in self._settled and admits(op, cuts))
+        region = find_region(self._ops, self._inputs, self._uses, at, cut, rule)
         self._searched += region.searched if region else 1
         return region if region and is_closed(self._ops, region) else None
 
     def _gain(self, region: Region) -> int:
         """The bytes that need no longer exist whole, less those that now exist many times."""
         span = self._ops[region.first : region.last + 1]
-        outside = region.needed_whole(span, region.read_outside(self._reads))
+        outside = region.needed_whole(span, region.read_outside(self._uses))
         return sum(
-            storage_bytes(op) * (1 if any(way.results) and outside.isdisjoint(op.defined) else -1)
-            for op, way in region.members.items()
+            storage_bytes(op) * (1 if any(cuts.results) and outside.isdisjoint(op.defined) else -1)
+            for op, cuts in region.members.items()
         )
 
     def _apply(self, region: Region, pieces: int, is_batch: bool) -> None:
@@ -153,10 +145,11 @@ class _Splitter:
             return Scope(scope.region, numbers[i], numbers[i] if is_batch else scope.slice)
 
         span = self._ops[region.first : region.last + 1]
-        outside = region.read_outside(self._reads)
+        outside = region.read_outside(self._uses)
         new = Tiler(region, pieces, self._transposes).run(span, outside, tag)
-        self._reads.subtract(value for op in span for value in op.operands)
-        self._note(new)
+        self._uses.subtract(value for op in span for value in op.operands)
+        self._uses.update(value for op in new for value in op.operands)
+        self._note_transposes(new)
         self._ops[region.first : region.last + 1] = new
         old = set(span)
         self._settled.update(op for op in new if op.scope.piece not in numbers and op not in old)
@@ -173,7 +166,7 @@ class _Splitter:
             pair for pair in sized if storage_bytes(pair[1]) or pair[1].operands[0] in made
         )
         for at, cut in itertools.islice(seeds, _MOST_SEEDS):
-            region = self._find(at, cut, lambda op, way: True)
+            region = self._find(at, cut, lambda op, cuts: True)
             if region and sum(map(storage_bytes, region.members)) >= _LEAST_COVERAGE * total:
                 return region
         return None
@@ -183,8 +176,8 @@ class _Splitter:
             self._apply(region, min(slices, region.units), is_batch=True)
 
     def tile(self, limit: int) -> None:
-        def is_large(op: Op, way: OpCuts) -> bool:
-            pairs = zip((*op.operands, *op.defined), (*way.operands, *way.results))
+        def is_large(op: Op, cuts: OpCuts) -> bool:
+            pairs = zip((*op.operands, *op.defined), (*cuts.operands, *cuts.results))
             return any(cut and value.type.nbytes > limit for value, cut in pairs)
 
         def pieces(region: Region) -> int:

@@ -15,8 +15,8 @@ from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 from lowtide.passes.rewrite import rewrite
+from lowtide.split.pieces import shares
 from lowtide.split.recipe import Piece
-from lowtide.split.tiles import shares
 
 aten = torch.ops.aten
 _AXIS = 2

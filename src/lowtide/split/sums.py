@@ -1,14 +1,29 @@
-"""Adds each piece's share of a weight's gradient straight into the total."""
+"""Gradient accumulation: adds each piece's share of a weight's gradient straight into the total.
+
+Slices and tiles add into a total that the program makes. Micro-batches are separate runs, so theirs
+is an input. In both, the last kernel of a term does the addition, and the term never exists.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lowtide.ir import Builder, Op, Program, Value, operator, values_in
+from lowtide.ir import (
+    Builder,
+    Op,
+    Operator,
+    Program,
+    TensorType,
+    Value,
+    defined_at,
+    operator,
+)
 from lowtide.ir.in_place import rows_per_piece
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
@@ -44,41 +59,126 @@ def add_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tens
     return total.index_add_(0, indices, rows)
 
 
-def accumulate_in_place(program: Program) -> Program:
-    readers = Counter(values_in(program.outputs))
-    readers.update(value for op in program.ops for value in op.operands)
-    producers: dict[Value, Op] = {}
+def _sink(adder: Callable[..., Tensor], name: str, work: Work) -> Operator:
+    """`adder` for a total that is an input. Its result is an empty receipt.
 
-    def fused(builder: Builder, total: Value, term: Value) -> Value | None:
-        is_transposed = False
-        while term in producers and readers[term] == 1:
-            op = producers[term]
-            if op.operator is operator("aten.t"):
-                term, is_transposed = op.operands[0], not is_transposed
-            elif op.operator is operator("aten.mm"):
-                factors = [builder.call("aten.t", v) for v in op.operands[::-1] if is_transposed]
-                is_wider = total.type.dtype != term.type.dtype
-                kernel = add_narrow_product if is_wider else add_product
-                return builder.call(kernel, total, *(factors or op.operands))
-            elif op.operator is operator("aten.embedding_dense_backward") and not is_transposed:
-                if op.args["scale_grad_by_freq"]:
-                    return None
-                return builder.call(add_rows, total, *op.operands, op.args["padding_idx"])
-            else:
-                break
+    Nothing reads a total before the step ends, and receipts are kept, so each sink runs once.
+    """
+
+    @wraps(adder)
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        return adder(*args, **kwargs).new_empty(0)
+
+    def receipt(total: Value, **_: Any) -> tuple[TensorType]:
+        return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
+
+    kernel.__name__ = name
+    return primitive(accumulates="total", result_types=receipt, work=work)(kernel)
+
+
+sink = _sink(lambda total, term: total.add_(term), "sink", Work.STREAM)
+_SINKS = {
+    adder: _sink(adder.kernel, adder.kernel.__name__.replace("add", "sink"), adder.work)
+    for adder in (add_product, add_narrow_product, add_rows)
+}
+
+
+class _Term(NamedTuple):
+    """One term of a gradient, seen through transposes."""
+
+    value: Value
+    is_transposed: bool
+    producer: Op | None
+    """The op that makes the value, if nothing else reads it."""
+
+    @staticmethod
+    def of(value: Value, is_transposed: bool, sole: Callable[[Value], Op | None]) -> _Term:
+        while (op := sole(value)) and op.operator is operator("aten.t"):
+            value, is_transposed = op.operands[0], not is_transposed
+        return _Term(value, is_transposed, op)
+
+    def adder(self, builder: Builder, total: Value) -> tuple[Operator, Sequence[Any]] | None:
+        """The kernel that computes this term and adds it to `total`, and its other arguments."""
+        op = self.producer
+        if op and op.operator is operator("aten.mm"):
+            factors = [builder.call("aten.t", v) for v in op.operands[::-1] if self.is_transposed]
+            is_wider = total.type.dtype != self.value.type.dtype
+            return add_narrow_product if is_wider else add_product, factors or op.operands
+        is_lookup = op and op.operator is operator("aten.embedding_dense_backward")
+        if op and is_lookup and not (self.is_transposed or op.args["scale_grad_by_freq"]):
+            return add_rows, (*op.operands, op.args["padding_idx"])
         return None
 
+
+def accumulate_in_place(program: Program) -> Program:
+    """Merge each addition into a running total with the kernel that makes its term."""
+    uses, producers = program.use_counts(), dict[Value, Op]()
+
     def accumulate(builder: Builder, op: Op) -> Sequence[Value] | None:
-        producers.update(dict.fromkeys(op.defined, op))
-        if op.operator is not operator("aten.add.Tensor") or len(op.operands) != 2:
+        producers.update((value, op) for value in op.defined if uses[value] == 1)
+        if not _is_sum(op):
             return None
         (total, term), (result,) = op.operands, op.defined
-        is_alike = (
-            total.type.packed() == result.type.packed() and term.type.shape == total.type.shape
-        )
-        if op.arg("alpha") != 1 or not (is_alike and total.type.is_dense) or total.type.conj:
+        if (
+            total.type.packed() != result.type.packed()
+            or not total.type.is_dense
+            or total.type.conj
+        ):
             return None
-        new = fused(builder, total, term)
-        return [builder.with_strides(new, result.type.strides)] if new else None
+        if not (found := _Term.of(term, False, producers.get).adder(builder, total)):
+            return None
+        return [builder.with_strides(builder.call(found[0], total, *found[1]), result.type.strides)]
 
     return rewrite(program, accumulate).pruned()
+
+
+def into_totals(program: Program, totals: Mapping[int, Value], earliest: int) -> Program:
+    """Add the outputs at these positions into these inputs, by ops after the `earliest`.
+
+    The other outputs stay, and the receipts follow them.
+    """
+    uses, position = program.use_counts(), defined_at(program.ops)
+    producers = {value: op for value, op in program.producers().items() if uses[value] == 1}
+
+    def terms(gradient: Value) -> Iterator[_Term]:
+        pending = [(gradient, False)]
+        while pending:
+            term = _Term.of(*pending.pop(), producers.get)
+            if (op := term.producer) and (_is_sum(op) or _is_widening(op)):
+                pending += [(operand, term.is_transposed) for operand in op.operands]
+            else:
+                yield term
+
+    def add(total: Value, term: _Term) -> Value:
+        if found := term.adder(builder, total):
+            return builder.call(_SINKS[found[0]], total, *found[1])
+        addend = builder.call("aten.t", term.value) if term.is_transposed else term.value
+        return builder.call(sink, total, addend)
+
+    due = defaultdict(list)
+    for index, total in totals.items():
+        for term in terms(program.outputs[index]):
+            due[max(position.get(term.value, 0), earliest)].append((total, term))
+    builder, receipts = Builder(), list[Value]()
+    for at, op in enumerate(program.ops):
+        builder.ops.append(op)
+        builder.follow(op)
+        receipts += [add(*pair) for pair in due.get(at, ())]
+    others = [value for index, value in enumerate(program.outputs) if index not in totals]
+    return replace(program, ops=builder.ops, outputs=(*others, *receipts)).pruned()
+
+
+def _is_sum(op: Op) -> bool:
+    is_addition = op.operator is operator("aten.add.Tensor") and op.arg("alpha") == 1
+    return is_addition and len(op.operands) == 2 and _keeps_shape(op)
+
+
+def _is_widening(op: Op) -> bool:
+    if op.operator is not operator("aten._to_copy") or not _keeps_shape(op):
+        return False
+    source, result = op.operands[0].type.dtype, op.defined[0].type.dtype
+    return source.is_floating_point and source.itemsize < result.itemsize
+
+
+def _keeps_shape(op: Op) -> bool:
+    return len({(v.type.shape, v.type.device) for v in (*op.operands, *op.defined)}) == 1

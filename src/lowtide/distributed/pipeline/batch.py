@@ -26,7 +26,7 @@ from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked
-from lowtide.split.tiles import shares
+from lowtide.split.pieces import shares
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
 

@@ -14,15 +14,13 @@ import torch
 from lowtide.distributed.pipeline.streams import with_streams
 from lowtide.distributed.pipeline.weighting import terms_of, without_zero_divisors
 from lowtide.errors import CaptureError
-from lowtide.ir import Builder, Op, Program, TensorType, Value
-from lowtide.ir.facts import SUM
-from lowtide.ir.operators import RNG
-from lowtide.ir.program import map_values
+from lowtide.ir import Builder, Program, TensorType, Value
 from lowtide.split import narrow
+from lowtide.split.analysis import Cut
 from lowtide.split.batch_axis import BatchAxis
-from lowtide.split.cuts import Cut
+from lowtide.split.micro_batches import micro_batch
+from lowtide.split.pieces import shares
 from lowtide.split.prepare import prepare
-from lowtide.split.tiles import piece_of, reshape, shares
 
 Join = Literal["mean", "sum", "same"] | int
 """How the micro-batches' values give the batch's. A number is an axis to concatenate along."""
@@ -139,36 +137,11 @@ class Forward:
         raise max(reasons, key=lambda pair: pair[0])[1]
 
     def _piece(self, program: Program, axis: BatchAxis, size: int, samples: int) -> Body:
-        builder, (own_seeds, rows) = Builder(), _extra_inputs(program, size)
-        producers = program.producers()
-        pieces: dict[Value, Value] = {}
-        slices: dict[tuple[Value, Cut], Value] = {}
-        scaled: dict[Value, Value] = {}
+        (own_seeds, rows), producers = _extra_inputs(program, size), program.producers()
 
-        def operand(op: Op, value: Value, cut: Cut | None) -> Value:
-            if value is op.args.get(RNG):
-                source = producers[value]
-                return builder.append(source.operator, {**source.args, "seeds": own_seeds}).defined[
-                    0
-                ]
-            if value in pieces or cut is None:
-                return pieces.get(value, value)
-            if (value, cut) not in slices:
-                slices[value, cut] = _rows_of(builder, value, cut, rows)
-            return slices[value, cut]
-
-        for op in program.ops:
-            builder.follow(op)
-            if not (way := axis.members.get(op)):
-                builder.ops.append(op.reading(scaled))
-                continue
-            operands = [operand(op, *pair) for pair in zip(op.operands, way.operands)]
-            pieces.update(zip(op.defined, piece_of(builder, op, way, size, operands)))
-            for value in filter(axis.reductions.__contains__, op.defined):
-                part = pieces[value]
-                if axis.reductions[value] == SUM and value.type.is_inexact:
-                    part = builder.call("aten.mul.Tensor", part, samples / size)
-                scaled[value] = builder.with_strides(part, value.type.strides)
+        def own_state(builder: Builder, state: Value) -> Value:
+            source = producers[state]
+            return builder.append(source.operator, {**source.args, "seeds": own_seeds}).defined[0]
 
         def join(value: Value) -> Join:
             if value in axis.totals:
@@ -177,8 +150,7 @@ class Forward:
                 raise _unjoinable(value)
             return cut.dim if cut else "same"
 
-        outputs = map_values(lambda v: scaled.get(v) or pieces.get(v, v), program.outputs)
-        piece = replace(program, ops=builder.ops, outputs=outputs).pruned()
+        piece = micro_batch(program, axis, rows, samples, own_state)
         return self._body(piece, (own_seeds, rows), ("mean", *map(join, program.outputs[1:])))
 
     def _body(self, program: Program, extra: Sequence[Value], joins: tuple[Join, ...]) -> Body:
@@ -195,16 +167,6 @@ def sample_count(shapes: Iterable[Sequence[int]]) -> int:
 def _extra_inputs(program: Program, samples: int) -> tuple[Value, Value]:
     rows = TensorType.contiguous([samples], torch.int64)
     return Value(program.inputs[-1].type, stop_gradient=True), Value(rows, stop_gradient=True)
-
-
-def _rows_of(builder: Builder, value: Value, cut: Cut, rows: Value) -> Value:
-    shape, dim = value.type.shape, cut.dim
-    apart = (*shape[:dim], cut.outer, cut.units, shape[dim] // cut.outer // cut.units)
-    whole = reshape(builder, value, (*apart, *shape[dim + 1 :]))
-    if rows.type.device != value.type.device:
-        rows = builder.call("aten._to_copy", rows, device=value.type.device)
-    picked = builder.call("aten.index_select", whole, dim + 1, rows)
-    return reshape(builder, picked, cut.piece(shape, rows.type.numel))
 
 
 def _unjoinable(value: Value) -> CaptureError:

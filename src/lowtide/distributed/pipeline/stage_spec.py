@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from lowtide.compiler.handover import Receiver, publication
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.pipeline.bodies import Body
-from lowtide.distributed.pipeline.sinks import into_totals
 from lowtide.distributed.pipeline.stages import Stage
 from lowtide.distributed.pipeline.totals import total_type
 from lowtide.errors import CaptureError
@@ -21,6 +20,7 @@ from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.ir.requests import Export, Import, Pause
 from lowtide.record import Trace
 from lowtide.split import Split
+from lowtide.split.sums import into_totals
 
 
 @dataclass(frozen=True, eq=False)

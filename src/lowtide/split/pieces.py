@@ -1,0 +1,90 @@
+"""Makes pieces: of a tensor along a cut, of an op, and a whole tensor from its pieces."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lowtide.ir import Builder, Op, Value, primitives
+from lowtide.ir.operators import Work
+from lowtide.ir.program import map_values
+from lowtide.split.analysis import Cut, OpCuts
+from lowtide.split.axes import is_reshape
+
+
+def shares(units: int, pieces: int) -> list[int]:
+    """The units in each piece, as even as they can be."""
+    return [units // pieces + (i < units % pieces) for i in range(pieces)]
+
+
+def piece_of(
+    builder: Builder, op: Op, cuts: OpCuts, units: int, operands: Sequence[Value]
+) -> Sequence[Value]:
+    """Append `op` for a piece of so many units, on the pieces of its operands."""
+    pieces = iter(operands)
+    takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
+
+    def operand(value: Value) -> Value:
+        piece = next(pieces)
+        if takes_gaps or piece.type.is_dense or not value.type.is_dense:
+            return piece
+        return builder.call("aten.clone", piece)  # Some kernels count on their callers for this.
+
+    args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
+    first, cut = op.defined[0], cuts.results[0]
+    if cut and is_reshape(op):
+        results = [reshape(builder, args[op.operator.slots[0]], cut.piece(first.type.shape, units))]
+    else:
+        if op.operator in (primitives.window, primitives.scatter):  # These address by strides.
+            args["base"] = builder.with_strides(args["base"], op.args["base"].type.strides)
+        if cut and "size" in args:
+            args["size"] = cut.piece(first.type.shape, units)
+        if cut and "N" in args:
+            args["N"] = cut.piece(first.type.shape, units)[0]
+        results = builder.append(op.operator, args).defined
+    for old, new in zip(op.defined, results):
+        new.stop_gradient = old.stop_gradient
+    return results
+
+
+def take(builder: Builder, value: Value, cut: Cut, units: range | Value) -> Value:
+    """The piece of `value` with these units: a range, or indices known only at run time."""
+    shape, (dim, outer, count) = value.type.shape, cut
+    apart = (*shape[:dim], outer, count, shape[dim] // outer // count, *shape[dim + 1 :])
+    whole = reshape(builder, value, apart)
+    if isinstance(units, range):
+        piece = builder.call("aten.slice.Tensor", whole, dim + 1, units.start, units.stop)
+    else:
+        if units.type.device != value.type.device:
+            units = builder.call("aten._to_copy", units, device=value.type.device)
+        piece = builder.call("aten.index_select", whole, dim + 1, units)
+    return reshape(builder, piece, cut.piece(shape, piece.type.shape[dim + 1]))
+
+
+def split(builder: Builder, value: Value, cut: Cut, sizes: Sequence[int]) -> Callable[[int], Value]:
+    """Split `value` by one op, so that its gradient is one `cat`. Gives the piece of a number."""
+    shape = value.type.shape
+    lengths = [shape[cut.dim] // cut.outer // cut.units * units for units in sizes]
+    if cut.outer == 1:
+        return builder.call("aten.split_with_sizes", value, lengths, cut.dim).__getitem__
+    parts = builder.call("aten.split_with_sizes", _apart(builder, value, cut), lengths, cut.dim + 1)
+    return lambda number: reshape(builder, parts[number], cut.piece(shape, sizes[number]))
+
+
+def join(builder: Builder, pieces: Sequence[Value], cut: Cut, shape: Sequence[int]) -> Value:
+    """The tensor of that shape that `split` would turn into these pieces."""
+    if cut.outer == 1:
+        return builder.call("aten.cat", pieces, cut.dim)
+    apart = [_apart(builder, piece, cut) for piece in pieces]
+    return reshape(builder, builder.call("aten.cat", apart, cut.dim + 1), shape)
+
+
+def _apart(builder: Builder, value: Value, cut: Cut) -> Value:
+    shape, (dim, outer, _) = value.type.shape, cut
+    return reshape(builder, value, (*shape[:dim], outer, shape[dim] // outer, *shape[dim + 1 :]))
+
+
+def reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
+    """A view if the strides allow one, and otherwise a copy."""
+    if not value.type.can_view_as(shape):
+        value = builder.call("aten.clone", value, memory_format=torch.contiguous_format)
+    return builder.call("aten.view", value, shape)
