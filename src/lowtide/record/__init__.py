@@ -1,4 +1,4 @@
-"""Runs a model's Python on tensors without storage, and writes down what it does."""
+"""Records a model's forward as IR, by running its Python on placeholders without storage."""
 
 from lowtide.record.recording import record
 from lowtide.record.trace import Bindings, Recording, Trace

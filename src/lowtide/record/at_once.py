@@ -1,4 +1,4 @@
-"""Ops that run while the step is recorded: for a value, a shape or a side effect."""
+"""Runs ops during recording when Python needs their value, output shape or side effect."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 
 _ITSELF = operator("aten.alias")
 _USUAL_BYTES_AN_ELEMENT = 48
-"""What `nonzero`, `unique` and their like take at the most, results included."""
+"""Estimated peak bytes per input element of ops like `nonzero` and `unique`, results included."""
 
 
 class AtOnce:
-    """Runs such ops for a recorder, and notes what Python has learned from them."""
+    """Runs ops on real data during recording, and logs each in `seen` for a replay to check."""
 
     def __init__(self, recorder: Recorder, takes_fingerprints: bool) -> None:
         self._recorder, self._takes_fingerprints = recorder, takes_fingerprints
         self.seen: list[Read] = []
 
     def contents(self, tensor: Tensor) -> Tensor:
-        """A real tensor with what `tensor` holds now."""
+        """Compute the current contents of `tensor` as a real tensor."""
         with _torch.no_torch_function():
             is_foreign = not isinstance(tensor, Placeholder) and _torch.has_own_dispatch(
                 type(tensor)
@@ -45,7 +45,7 @@ class AtOnce:
         return real
 
     def without_tensor_result(self, target: Operator, given: dict[str, Any]) -> Any:
-        """For an op whose schema returns no tensor. One that returns nothing is an effect."""
+        """Handle an op that returns no new tensor: a scalar read, a write or a side effect."""
         has_tensor = bool(_tensors(given))
         if target.overload.namespace == "profiler" or target.name == "aten._local_scalar_dense":
             return self.run_for_its_results(target, given, self._data(given))
@@ -54,13 +54,13 @@ class AtOnce:
         return self.run_for_its_effect(target, given)
 
     def run_for_its_effect(self, target: Operator, given: dict[str, Any]) -> Any:
-        """A check or a log line happens now, and so once in each step."""
+        """Run an op such as an assertion or a print during recording, so once per step."""
         recorder, args = self._recorder, self._data(given)
         is_tracked = recorder.is_tracking and any(t.requires_grad for t in _tensors(given))
         if target.writes or (target.returned_slots and is_tracked):
             raise refusal(
                 f"{target.name}, which has a side effect as well as a write or a gradient",
-                "Make the side effect an op of its own.",
+                "Move the side effect into a separate op.",
             )
         if target.overload.namespace == "aten" and target.name != "aten._print":
             return self.run_for_its_results(target, given, args)
@@ -81,7 +81,7 @@ class AtOnce:
         return self._as_constants(results)
 
     def run_for_its_results(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
-        """Run an op whose result, or its shape, depends on what the operands hold."""
+        """Run an op whose result or output shape depends on the values of its operands."""
         recorder, operands = self._recorder, values_in(args.values())
         spare = _USUAL_BYTES_AN_ELEMENT * sum(value.type.numel for value in operands)
         real = dict(zip(operands, recorder.reads.fetch(operands, spare)))
@@ -90,7 +90,7 @@ class AtOnce:
             try:
                 types = types_of(results)
             except NeedsData:
-                raise refusal(f"{target.name}: its result is no ordinary dense tensor") from None
+                raise refusal(f"{target.name}, whose result is not a plain dense tensor") from None
         recorder.reads.note_work(real.values(), peak)
         tensors = _tensors(results)
         is_inexact = any(t.is_floating_point() or t.is_complex() for t in tensors)

@@ -1,11 +1,11 @@
-"""Threads each generator's state through the program as a value.
+"""Records random draws, passing each generator's state through the program as a value.
 
-No dispatch mode sees `manual_seed` or `fork_rng`. So at each recorded draw the real generator is
-moved to a state that it has never had, a token for "the state after that draw". Whatever Python
-then saves, restores or seeds, the state found at the next draw says where that draw starts.
+No dispatch mode sees `manual_seed` or `fork_rng`. So each recorded draw sets the real generator to
+a unique state, a token that stands for "the state after this draw". Whatever Python then saves,
+restores or seeds, the state found at the next draw identifies where that draw starts.
 
-Another thread, such as a loader's, may draw from the same generator meanwhile. It draws from the
-tokens, and no generator is ever set back to a state from which that thread has drawn.
+Another thread, such as a data loader's, may use the same generator meanwhile. It draws from the
+token states, and no generator is ever reset to a state from which that thread has drawn.
 """
 
 from __future__ import annotations
@@ -68,23 +68,23 @@ def set_state(generator: torch.Generator, state: bytes) -> None:
 
 @dataclass(eq=False)
 class _Stream:
-    """One generator, as a recording follows it."""
+    """The state of one generator during a recording."""
 
     generator: torch.Generator
     before: torch.Generator
     """A copy from before the recording, or from its first draw if it was not known then."""
     home: bytes | None = None
-    """Once it has been claimed, the state to go back to."""
+    """The state that `undo` restores. Set at the first claim."""
     input: Value | None = None
     tokens: dict[bytes, Value | None] = field(default_factory=dict)
-    """None marks the state that the generator will have when a backward function runs."""
+    """The state value that each token stands for. None means the live state during a backward."""
 
     @property
     def initial(self) -> bytes:
         return _state_of(self.before)
 
     def claim(self) -> tuple[Tensor, bytes, bytes]:
-        """The state that the generator had, as a tensor and as bytes, and its new token."""
+        """Move to a new token. Returns the old state, as a tensor and as bytes, and the token."""
         start, token = claim(self.generator)
         with _torch.plain_dispatch():
             state = state_bytes(start)
@@ -113,7 +113,7 @@ class _Stream:
 
 
 class Draws:
-    """The generators that a recording draws from."""
+    """Tracks the generators that a recording draws from, and maps their states to IR values."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
@@ -123,7 +123,7 @@ class Draws:
             self._stream(torch.cuda.default_generators[torch.cuda.current_device()])
         self._defaults, self._has_read_states = list(self._streams.values()), False
         self._set_states: list[tuple[_Stream, bytes]] = []
-        """The states, other than the initial ones, that draws started from and no draw gave."""
+        """Start states of draws that are neither initial nor left by a draw, as after seeding."""
         self.read_live: Callable[[torch.Generator, TensorType], Value] | None = None
         """Set while a backward function is recorded: emits a read of the real generator."""
 
@@ -134,7 +134,7 @@ class Draws:
         return self._streams[key]
 
     def begin(self, generator: torch.Generator) -> tuple[Value, Callable[[Value], None]]:
-        """The state that a draw starts from, and what to tell the state after it."""
+        """Return a draw's start state, and a callback that takes the state after the draw."""
         stream = self._stream(generator)
         tensor, state, token = stream.claim()
         self._has_read_states = True
@@ -158,7 +158,7 @@ class Draws:
         return start
 
     def drawn(self) -> dict[torch.Generator, Value]:
-        """The generators that stand at a token, and the value that it means."""
+        """The generators whose current state is a token, each with the value it stands for."""
         streams = (stream for stream in self._streams.values() if stream.tokens)
         ends = {
             stream.generator: stream.tokens.get(_state_of(stream.generator)) for stream in streams
@@ -167,7 +167,7 @@ class Draws:
 
     @property
     def scratch(self) -> int:
-        """The bytes that following a generator takes for a moment."""
+        """The temporary bytes needed to read and set a generator's state."""
         return DRAW_SCRATCH * self._has_read_states
 
     def starts(self) -> dict[Value, torch.Generator]:
@@ -175,7 +175,7 @@ class Draws:
         return {s.input: s.generator for s in self._streams.values() if s.input}
 
     def can_be_replayed(self) -> bool:
-        """Whether the starts and the ends say all that the forward does to its generators."""
+        """Whether a replay, given the start and end states, would reproduce all generator use."""
         self._has_read_states = True
         for stream in self._streams.values():
             state = _state_of(stream.generator)
@@ -183,13 +183,13 @@ class Draws:
                 return False
             if not stream.tokens and stream.without_our_changes(state) != state:
                 return False
-            # It was first seen at its draw, so the forward may be what seeded it.
+            # This generator was first seen at its draw, so the forward may have seeded it.
             if stream not in self._defaults and stream.is_just_seeded(stream.initial):
                 return False
         return all(stream.is_just_seeded(state) for stream, state in self._set_states)
 
     def suspend(self) -> Callable[[], None]:
-        """Let the next draws start from the state at run time. Returns what undoes this."""
+        """Make later draws start from the run-time state. Returns a function that undoes this."""
         drawn: dict[_Stream, tuple[bytes, dict[bytes, Value | None]]] = {}
         untouched: dict[_Stream, torch.Generator] = {}
         for stream in self._streams.values():

@@ -1,4 +1,4 @@
-"""Turns errors that come from lowtide's way of working, not from the model, into refusals."""
+"""Converts errors caused by lowtide, not by the model, into `CaptureError`s with a location."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from lowtide.ir import Op, Origin
 from lowtide.record.origins import current_origin, is_the_users
 
 _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer", "invalid python storage")
-"""What PyTorch says when its C++ reaches for a placeholder's memory."""
+"""Fragments of PyTorch's errors for C++ code that accesses a placeholder's memory."""
 
 
 def changed_class(place: Origin) -> str:
     return (
         "lowtide cannot capture a tensor that is given another class by a constructor or by "
-        f"Tensor._make_subclass, at {place}. Call its own method as_subclass instead."
+        f"Tensor._make_subclass, at {place}. Use tensor.as_subclass(cls) instead."
     )
 
 
 def caused_by_a_placeholder(error: BaseException) -> CaptureError | None:
-    """The refusal for an error that PyTorch raised only because it met a placeholder."""
+    """A `CaptureError` to raise instead, if PyTorch raised `error` because of a placeholder."""
     text = str(error) if isinstance(error, RuntimeError) else ""
     if "python object of type Placeholder" in text:
         return CaptureError(changed_class(_place(error)))
@@ -39,10 +39,10 @@ def caused_by_a_placeholder(error: BaseException) -> CaptureError | None:
 
 
 def own_fault(error: Exception, eagers: Collection[CodeType] = ()) -> CaptureError | None:
-    """The refusal for an error that lowtide's own code ran into, if it is one.
+    """A `CaptureError` that asks for a bug report, if `error` is lowtide's own fault.
 
-    An error is not lowtide's if it came through the user's code, or through one of `eagers`:
-    the functions that raise what eager would.
+    Errors that passed through the user's code are excluded, as are those from `eagers`: the
+    functions that raise the same errors as eager PyTorch.
     """
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, LowtideError | MemoryError | torch.OutOfMemoryError | Warning) or any(
@@ -66,7 +66,7 @@ def own_faults_named(eagers: Collection[CodeType] = ()) -> Iterator[None]:
 
 
 def _place(error: BaseException) -> Origin:
-    """The user's line on the way to `error`, or that of the op which a pass was working on."""
+    """The user's innermost line in the traceback, or the origin of the op being processed."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_the_users(frame.f_code.co_filename):
             return Origin(frame.f_code.co_filename, line)

@@ -1,4 +1,4 @@
-"""Cheap checksums that show a write to a tensor which bumped no version."""
+"""Cheap checksums that detect writes which did not bump a tensor's version counter."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ FINGERPRINT_BYTES = 8 * (1 + _SAMPLES)
 
 
 class Fingerprints:
-    """For each tensor, the wrapped sum of its bits and a few of its elements.
+    """Checksums of tensors: for each, the wrapping sum of its bits and a few sampled elements.
 
-    The sum shows a change to even one element, and the samples show a shuffle. Both stay on the
-    device until they are compared.
+    The sum detects a change to even one element, and the samples detect a permutation. Both stay on
+    the device until they are compared.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -32,7 +32,7 @@ class Fingerprints:
         self._tables = {device: self._table(device) for device in self._positions}
 
     def changed(self) -> set[int]:
-        """The positions of the tensors whose contents are no longer what they were."""
+        """The indices of the tensors whose contents have changed."""
         rows = (
             zip(positions, self._tables[device].tolist(), self._table(device).tolist())
             for device, positions in self._positions.items()

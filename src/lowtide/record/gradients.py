@@ -1,9 +1,9 @@
-"""Makes the program's gradient flow where autograd's would.
+"""Mirrors autograd's graph in the IR, so that gradients flow as they do in eager.
 
-Autograd still builds its graph over the placeholders, and that graph is the truth. Each of its
-edges has a carrier: the value that receives the gradient. Usually a tensor's contents are its own
-carrier. Where they part (`no_grad`, `detach`, `.data`, a custom `Function`, a saved tensor coming
-back), a `graft` or a `detach` op says so.
+Autograd still builds its graph over the placeholders, and that graph is authoritative. Each edge
+has a carrier: the IR value that receives its gradient, usually the tensor's own contents. Where the
+two differ (`no_grad`, `detach`, `.data`, a custom `Function`, an unpacked saved tensor), a `graft`
+or `detach` op records the difference.
 """
 
 from __future__ import annotations
@@ -22,9 +22,11 @@ from lowtide.record.windows import cut
 
 
 class Gradients:
+    """Maps each edge of autograd's graph to its carrier during a recording."""
+
     def __init__(self, tracer: Tracer, new_input: Callable[[Tensor], Value]) -> None:
         self.receivers: dict[Value, Tensor] = {}
-        """The real tensors that want a gradient, by their carriers."""
+        """The real tensors that require a gradient, keyed by carrier."""
         self.opaque: list[tuple[Any, Op]] = []
         """Autograd nodes that no recorded op made, and their unfinished `custom` ops."""
         self._tracer = tracer
@@ -37,14 +39,14 @@ class Gradients:
         self.opaque, self._carriers, self._awaiting = [], {}, []
 
     def expect_node(self, tensor: Tensor, value: Value, sources: int) -> None:
-        """Autograd is about to give `tensor` the node of the op that made `value`.
+        """Note that autograd is about to give `tensor` the node of the op that made `value`.
 
-        That op was seen to have so many `sources`: operands that need a gradient.
+        `sources` is the number of that op's operands that require a gradient.
         """
         self._awaiting.append((tensor, value, sources))
 
     def settle(self) -> None:
-        """Learn the nodes that autograd attached since the last op."""
+        """Link the nodes that autograd attached since the last op to their carriers."""
         awaiting, self._awaiting = self._awaiting, []
         for tensor, value, sources in awaiting:
             node = tensor.grad_fn
@@ -60,7 +62,7 @@ class Gradients:
         carrier.stop_gradient, carrier.differentiable = False, True
 
     def receive(self, tensor: Tensor, value: Value) -> None:
-        """`value` is the input for a real tensor that requires a gradient."""
+        """Register `value` as the input for a real tensor that requires a gradient."""
         node = tensor.grad_fn
         if isinstance(node, _torch.PythonNode) and (
             self._first_node <= _torch.sequence_number(node) < _torch.next_sequence_number()
@@ -90,7 +92,7 @@ class Gradients:
         if binding.born != version:
             base = _torch.view_base(tensor)
             if base is not None and base.requires_grad:
-                # Asking an outdated view for its node would dispatch ops from within an op.
+                # Reading `grad_fn` of a stale view would dispatch ops from within an op.
                 if not binding.carrier or binding.carrier[0] != version:
                     binding.carrier = (version, self._view_carrier(tensor, base))
                 return binding.carrier[1]
@@ -108,7 +110,7 @@ class Gradients:
         binding = self._tracer.binding(tensor)
         if binding.carrier:
             return binding.carrier[1]
-        if not isinstance(tensor, Placeholder):  # Thawed after its first use.
+        if not isinstance(tensor, Placeholder):  # Unfrozen after its first use.
             value = self._new_input(tensor)
             self.receive(tensor, value)
             return value

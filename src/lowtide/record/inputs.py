@@ -1,4 +1,4 @@
-"""The real tensors that a recording meets: arguments, parameters, buffers, anything."""
+"""Turns the real tensors that a forward uses, such as arguments and parameters, into inputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lowtide.target import allocated
 
 @dataclass(eq=False)
 class _Memory:
-    """A stretch of a real storage, and the input that covers it."""
+    """A byte range of a real storage, and the input that covers it."""
 
     storage: Storage
     value: Value
@@ -33,7 +33,7 @@ class _Memory:
 
 
 class Inputs:
-    """Makes each real tensor an input when it is first seen. Real data is never written."""
+    """The program's inputs, one added for each real tensor at first use. Never writes real data."""
 
     def __init__(self, builder: Builder) -> None:
         self.sources: dict[Value, Any] = {}
@@ -41,7 +41,7 @@ class Inputs:
         self.born_bytes = 0
         """The size of the sources that the step itself allocated."""
         self.merged: list[Value] = []
-        """The inputs whose memory is written through another."""
+        """Inputs that overlap others, and are written through one merged flat input."""
         self._born: dict[int, Tensor] = {}
         self._builder = builder
         self._bindings: dict[int, tuple[Tensor, Binding]] = {}
@@ -74,7 +74,7 @@ class Inputs:
             kind = "quantized" if tensor.is_quantized else tensor.layout
             raise refusal(
                 f"an op on a {'nested' if tensor.is_nested else kind} tensor",
-                "Only gradients may be sparse.",
+                "Use a dense tensor. Only gradients may be sparse.",
             )
         if type(tensor) is Tensor and not (tensor.data_ptr() or tensor.is_meta) and tensor.numel():
             raise refusal(
@@ -95,7 +95,7 @@ class Inputs:
         return binding
 
     def adopt(self, binding: Binding) -> None:
-        """Note a view of real memory, which must follow if that memory is merged with more."""
+        """Track a view of real memory, so that it is updated if that memory is merged."""
         self._memory(binding.storage).bindings.append(binding)
 
     def source_of(self, storage: Storage) -> Tensor:
@@ -105,7 +105,7 @@ class Inputs:
         return next(memory for memory in self._memory_of[storage] if memory.storage is storage)
 
     def before_write(self, storage: Storage) -> None:
-        """Put all inputs that overlap `storage` on one flat input, so that they see its writes."""
+        """Merge the inputs that overlap `storage` into one flat input, so all see its writes."""
         neighbours = self._memory_of[storage]
         if len(neighbours) == 1:
             return
@@ -144,7 +144,7 @@ class Inputs:
         return merged
 
     def retire(self, tensor: Tensor) -> Tensor:
-        """Before `tensor` gets other data: keep the old, which is returned, for the ops so far."""
+        """Point the ops so far at an alias of `tensor`'s data before it is replaced. Returns it."""
         with _torch.plain_dispatch():
             old = tensor.data
         self._bindings.pop(id(tensor), None)

@@ -1,4 +1,4 @@
-"""Catches what a forward can do to tensors without dispatching an op."""
+"""Records tensor operations that dispatch no op, such as `.data`, `tolist` and hooks."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ _PROPERTY: Any = vars(_torch.TensorBase)
 
 
 class Interceptor(TorchFunctionMode):
+    """The torch function mode that routes calls which `Recorder` cannot see to handlers."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
         self.inspected_nodes: dict[Any, Origin] = {}
-        """The nodes that Python got hold of, and may have put hooks on."""
+        """The autograd nodes that Python read through `grad_fn`, and may have put hooks on."""
         self.exposed: list[tuple[Tensor, Tensor]] = []
-        """Real tensors that NumPy could write to, each with what it held."""
+        """Copies of real tensors that NumPy could write to, each with its original contents."""
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,8 +46,6 @@ class Interceptor(TorchFunctionMode):
         self._recorder.prepare_op()
         return handle(self, func, *args, **kwargs or {})
 
-    # Reads
-
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         real = self._recorder.at_once.contents(tensor)
         with _torch.plain_dispatch():
@@ -55,7 +55,7 @@ class Interceptor(TorchFunctionMode):
         return memory_readers.TRANSLATIONS[func](self._recorder, func, *args, **kwargs)
 
     def _expose(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """NumPy gets a copy. A write to it is refused if the step could have noticed."""
+        """Give NumPy or DLPack a copy. A write to it is refused if it could affect the step."""
         real = self._recorder.at_once.contents(tensor)
         storage = self._recorder.binding(tensor).storage
         with _torch.plain_dispatch():
@@ -73,8 +73,6 @@ class Interceptor(TorchFunctionMode):
         if not isinstance(tensor, Placeholder):
             vars(duplicate).update(copy.deepcopy(vars(tensor), memo))
         return duplicate
-
-    # `.data`
 
     def _get_data(self, func: Any, tensor: Tensor) -> Tensor:
         data = func(tensor)
@@ -118,13 +116,11 @@ class Interceptor(TorchFunctionMode):
             self._recorder.side_effects.append("the model hooks or sets a gradient")
         return func(tensor, *args, **kwargs)
 
-    # Shapes
-
     def _reshape_in_place(self, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """The tensor becomes a view of what it was.
+        """Record an in-place reshape, such as `t_`, by making the tensor a view of its old self.
 
-        Autograd takes an outdated view of a placeholder anew from its base, by the ops that first
-        made it. So a base must keep its shape, and a view the ops that lead to it.
+        Autograd rebuilds a stale view of a placeholder from its base, by replaying the view ops. A
+        base must therefore keep its shape, and a view its chain of ops.
         """
         with _torch.no_torch_function():
             is_frozen = tensor.requires_grad and (tensor.is_leaf or not torch.is_grad_enabled())
@@ -133,7 +129,7 @@ class Interceptor(TorchFunctionMode):
             if id(tensor) in self._recorder.stand_ins:
                 raise refusal(
                     f"{func.__name__} on an argument that needs a gradient",
-                    "Use the form that is not in place.",
+                    "Use the out-of-place form.",
                 )
             with torch.enable_grad():
                 view = getattr(tensor, func.__name__[:-1])(*args, **kwargs)
@@ -141,8 +137,6 @@ class Interceptor(TorchFunctionMode):
             _torch.swap_contents(tensor, view)
             tensor.binding, view.binding = view.binding, tensor.binding
         return tensor
-
-    # Hooks
 
     def _hook_gradient(self, tensor: Tensor, callback: Callable[[Tensor], list[Tensor]]) -> None:
         recorder = self._recorder
@@ -169,7 +163,7 @@ class Interceptor(TorchFunctionMode):
         return handle
 
     def _retain_grad(self, func: Any, tensor: Tensor) -> None:
-        """Autograd's own would pin the placeholder, which could then never be made real."""
+        """Emulate `retain_grad`. Autograd's would pin the placeholder and prevent `make_real`."""
         if not isinstance(tensor, Placeholder) or tensor.is_leaf:
             self._change_outside(func, tensor)
         elif id(tensor) not in self._retaining:
@@ -180,7 +174,7 @@ class Interceptor(TorchFunctionMode):
         return id(tensor) in self._retaining or func(tensor)
 
     def hook_retained(self) -> None:
-        """Called last: `.grad` is that of a tensor's final contents, after all its other hooks."""
+        """Add the `retain_grad` hooks last, so they see a tensor's final value and other hooks."""
         for tensor in list(self._retaining.values()):
             if tensor.requires_grad:
                 self._hook_gradient(tensor, partial(_retain, weakref.ref(tensor)))
@@ -196,8 +190,6 @@ class Interceptor(TorchFunctionMode):
             "a call of backward() inside the step",
             "Return the loss, or use torch.autograd.grad for gradients that the forward needs.",
         )
-
-    # Control flow
 
     def _higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if func.name() == "triton_kernel_wrapper_mutation":

@@ -24,7 +24,7 @@ from lowtide.support.caching import BoundedCache
 
 _GRIDS = "lowtide_grids"
 _LOOK_BACK = 64
-"""So many ops before a launch are searched for the `empty` that made its output."""
+"""How many ops before a launch are searched for the `empty` that allocated its output."""
 
 _operators: BoundedCache[Operator] = BoundedCache(1024)
 
@@ -42,7 +42,7 @@ def launchers() -> list[Any]:
 
 
 def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
-    """A launcher's `run`, which records its launch where a recorder is active."""
+    """Wrap a launcher's `run` to record the launch while a recorder is active."""
 
     def run_or_record(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = _torch.innermost_dispatch_mode()
@@ -89,7 +89,7 @@ def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> Non
 
 
 def _cases(kernel: Any, given: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The function under any tuner and heuristics, with its arguments in each configuration."""
+    """Yield the kernel under any autotuner or heuristics, with its arguments for each config."""
     if hasattr(kernel, "configs"):
         for config in kernel.configs:
             yield from _cases(kernel.fn, {**given, **config.all_kwargs()})
@@ -119,11 +119,11 @@ def _operator(
         args |= {slot: args[first] for slot, first in twins}
 
         def grid(meta: Mapping[str, Any]) -> tuple[int, ...]:
-            """That of the configuration which the tuner has chosen."""
+            """The recorded grid for the config that the autotuner chose."""
             for (_, case), each in zip(_cases(kernel, args), grids):
                 if all(meta.get(k, v) == v for k, v in case.items() if k not in args):
                     return each
-            raise LookupError("the tuner chose a configuration that it did not list")
+            raise LookupError("Triton's autotuner chose a config that was not recorded")
 
         with made_current(args[written[0]].device):
             kernel.run(grid=grids[0] if len(set(grids)) == 1 else grid, warmup=False, **args)
@@ -144,7 +144,7 @@ def _operator(
 
 
 def _hides_a_tensor(arg: Any) -> bool:
-    """As a tuple, a tensor descriptor and `triton.reinterpret` do."""
+    """Whether `arg` wraps a tensor, as a tuple, a descriptor or `triton.reinterpret` can."""
     inner = arg if isinstance(arg, tuple | list) else [getattr(arg, "base", None)]
     return any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves(inner))
 
@@ -162,14 +162,14 @@ def _overlaps(tensor: Tensor) -> bool:
 
 
 def _share_elements(recorder: Any, a: Tensor, b: Tensor) -> bool:
-    """Views with gaps, such as the query and key of one projection, are taken to interleave."""
+    """Whether two views overlap. Two with gaps, like a fused query and key, count as disjoint."""
     (storage, first, kind), (other, second, other_kind) = (_place(recorder, t) for t in (a, b))
     do_meet = first < second + other_kind.nbytes and second < first + kind.nbytes
     return storage is other and do_meet and (kind.is_dense or other_kind.is_dense)
 
 
 def _is_unset(recorder: Any, value: Value) -> bool:
-    """Whether `value` is fresh from `empty`, or a view of such, and so need not be copied."""
+    """Whether `value` comes straight from `empty`, or is a view of it, and so needs no copy."""
     for op in reversed(recorder.builder.ops[-_LOOK_BACK:]):
         if value in op.defined:
             if not op.operator.view_of:

@@ -1,4 +1,4 @@
-"""PyTorch's functions whose C++ reads a tensor's memory itself, in forms that can be recorded."""
+"""Recordable replacements for PyTorch functions whose C++ reads tensor memory directly."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ TAKE_LISTS = {
 
 
 def with_lists_read(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """PyTorch makes a tensor of a list such as `[a, b]` with all modes off."""
+    """Replace tensors in lists like `[a, b]` with real data: PyTorch reads them with modes off."""
 
     def read(item: Any, is_listed: bool = False) -> Any:
         if type(item) in (list, tuple):
@@ -35,13 +35,13 @@ def with_lists_read(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> tu
 
     if func not in _INDEXING:
         return tuple(map(read, args)), kwargs and {k: read(v) for k, v in kwargs.items()}
-    if type(args[1]) is tuple:  # Its members are the indices of the axes.
+    if type(args[1]) is tuple:  # One index for each axis.
         return (args[0], tuple(map(read, args[1])), *args[2:]), kwargs
     return args, kwargs
 
 
 def _read_integers(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """These functions read the memory of a tensor of sizes themselves."""
+    """Call `func` with real data for its tensors of sizes, whose memory it reads directly."""
 
     def read(item: Any) -> Any:
         is_sizes = isinstance(item, Tensor) and item.dtype == torch.int64
@@ -55,7 +55,7 @@ def _read_integers(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _recurrent(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """cuDNN's RNN has state that no op shows, so the cells run one step at a time."""
+    """Record an RNN one time step at a time, because cuDNN's has state that no op exposes."""
     with _torch.cudnn_setting("enabled", False):
         return _read_integers(recorder, func, *args, **kwargs)
 
@@ -63,7 +63,7 @@ def _recurrent(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> A
 def _pack_sequences(
     recorder: Recorder, func: Any, padded: Tensor, lengths: Tensor, batch_first: bool
 ) -> Any:
-    """Packing the rows' numbers tells which rows to take, without computing them."""
+    """Record packing as an `index_select`. Packing the row numbers gives the indices."""
     lengths = recorder.at_once.contents(lengths)
     with _torch.plain_dispatch():
         numbers = torch.arange(padded.shape[:2].numel(), device=padded.device)
@@ -82,7 +82,7 @@ def _pad_sequences(
     fill: Any,
     length: int,
 ) -> Any:
-    """Padding a row of ones tells where the rows go. ATen writes the lengths by pointer."""
+    """Record padding as an `index_copy_`, because ATen writes the lengths through a pointer."""
     sizes = recorder.at_once.contents(sizes)
     with _torch.plain_dispatch():
         is_filled, lengths = func(torch.ones(len(packed)).bool(), sizes, False, 0, length)
@@ -95,7 +95,7 @@ def _pad_sequences(
 
 
 def _each_element(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any) -> Tensor:
-    """`apply_` and its kin call Python for each element, so they run on a copy, now."""
+    """Run `apply_`, `map_` or `map2_` on a real copy, since they call Python for each element."""
     real, *others = [
         recorder.at_once.contents(item) if isinstance(item, Tensor) else item
         for item in (tensor, *args)
@@ -115,4 +115,4 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     _torch.pack_padded_sequence: _pack_sequences,
     _torch.pad_packed_sequence: _pad_sequences,
 }
-"""Each takes the recorder, the function and its arguments."""
+"""The replacement for each function. It takes the recorder, the function and its arguments."""

@@ -1,4 +1,4 @@
-"""Records the backward of autograd nodes that bring their own: custom `Function`s, above all."""
+"""Records the backward of autograd nodes that match no recorded op, mainly custom `Function`s."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _MOST_RESULTS_FOR_ALL_CASES = 3
 
 
 def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
-    """The ops that take the place of `unfinished`. The recorder's modes must be active.
+    """Record the backward of `node`, and return the ops that replace `unfinished`.
 
-    A function that says it has no backward is an error only if a gradient reaches it.
+    The recorder's modes must be active. A missing backward fails only if a gradient reaches it.
     """
     constant = getattr(node, CONSTANT_RESULTS, {})
     positions = [i for i in range(len(unfinished.defined)) if i not in constant]
@@ -48,10 +48,10 @@ def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
 
 
 def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]) -> Op:
-    """The function is given None for a result without a gradient, and may branch on that.
+    """Record one backward for each set of results that may get gradients, which is known later.
 
-    Which results get one is known only later, so each case is recorded. With many results these
-    are the cases in which one, all but one, or all of those that the forward uses do.
+    The function gets None for a result without a gradient, and may branch on that. With many used
+    results, only the sets of one, all but one, and all of them are recorded.
     """
     used = _used_results(recorder, unfinished, positions)
     few = len(used) <= _MOST_RESULTS_FOR_ALL_CASES
@@ -61,7 +61,7 @@ def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]
     for given in (each for count in counts for each in combinations(used, count)):
         try:
             bodies[given] = _record_backward(recorder, node, unfinished, given)
-        except Exception as error:  # It may count on a gradient that it always gets.
+        except Exception as error:  # The backward may assume that a gradient is never None.
             bodies[given] = f"{node.name()}, whose backward raises {error!r}"
         vars(node).update(attributes)
     programs = [body for body in bodies.values() if isinstance(body, Program)]
@@ -130,7 +130,7 @@ def _record_backward(
 def _call(
     node: Any, tangents: Sequence[Any], inputs: Sequence[Value | None]
 ) -> list[Tensor | None]:
-    """One gradient for each of `inputs`, brought to its shape and device as the engine would."""
+    """Call the backward of `node`. Fits each gradient to its input's shape and device."""
     is_python = isinstance(node, _torch.PythonNode)
     returned = node.apply(*tangents) if is_python else node(*tangents)
     returned = returned if isinstance(returned, tuple) else (returned,)
@@ -165,7 +165,7 @@ def _state_setter(generator: torch.Generator) -> Callable[[Tensor], list[Tensor]
 
 
 def _hooks(recorder: Recorder, node: Any) -> tuple[Callback | None, Callback | None]:
-    """Requests for the node's hooks, which is how modules' backward hooks are made."""
+    """Callbacks that run the node's pre-hooks and hooks, which include module backward hooks."""
     before, after = _torch.node_hooks(node.register_prehook), _torch.node_hooks(node.register_hook)
     count = len(node.next_functions)
 

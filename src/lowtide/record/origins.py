@@ -28,7 +28,7 @@ def is_the_users(file: str) -> bool:
 
 
 def current_origin(module_paths: Mapping[int, str]) -> Origin:
-    """The innermost line outside PyTorch and lowtide, and the innermost of the model's modules."""
+    """The innermost source line outside PyTorch and lowtide, and the innermost running module."""
     frame: FrameType | None = sys._getframe(1)
     file, line, module, unnamed = "", 0, None, ""
     while frame and not (file and module is not None):

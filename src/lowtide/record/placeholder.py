@@ -31,10 +31,10 @@ class Storage:
     def __init__(self, value: Value, start: int = 0, is_real: bool = False) -> None:
         self.value = value
         self.start = start
-        """The byte at which the first element of `value` lies."""
+        """The byte offset of the first element of `value`."""
         self.version = 0
         self.seen_writes = 0
-        """How many of the writes autograd knows of."""
+        """The number of writes that autograd knows of."""
         self.is_real = is_real
         self.saved: tuple[tuple[Value, int], ...] = ()
         """The parts of this memory that autograd saved, each with its first byte."""
@@ -43,7 +43,7 @@ class Storage:
 
 
 class Binding:
-    """What a tensor holds: `value`, as long as its storage stays at `version`."""
+    """Ties a tensor to its storage and its `value`, which is valid at the storage's `version`."""
 
     __slots__ = ("born", "carrier", "hidden", "storage", "value", "version")
 
@@ -52,9 +52,9 @@ class Binding:
         self.value = value
         self.version = self.born = storage.version
         self.hidden = hidden
-        """Reached through `.data`, so that autograd does not learn of writes."""
+        """Whether the tensor came from `.data`, which hides writes from autograd."""
         self.carrier: tuple[int, Value] | None = None
-        """For a leaf or an outdated view, where its gradient goes, and at which version."""
+        """For a leaf or a stale view: a storage version, and the gradient's carrier at it."""
 
 
 class Saved(NamedTuple):
@@ -68,7 +68,7 @@ class Saved(NamedTuple):
 
 
 class Placeholder(Tensor):
-    """Reports a real device, so that models take their usual paths, and has no storage."""
+    """A tensor without storage. It reports a real device, so that models take their usual paths."""
 
     binding: Binding
     owner: object
@@ -87,7 +87,7 @@ class Placeholder(Tensor):
 
     def as_subclass(self, cls: Any) -> Any:
         if _torch.has_own_dispatch(getattr(cls, "real_class", cls)):
-            raise refusal(f"an activation that is made a {cls.__name__}, which has its own kernels")
+            raise refusal(f"an activation cast to {cls.__name__}, which has its own kernels")
         with _torch.no_torch_function():
             view = torch.ops.aten.alias.default(self)
         own = {name: vars(view).pop(name) for name in _OWN_ATTRIBUTES}
@@ -97,7 +97,7 @@ class Placeholder(Tensor):
         return view
 
     def is_shared(self) -> bool:
-        return False  # Asking its storage would crash.
+        return False  # Querying the storage would crash.
 
     def data_ptr(self) -> NoReturn:
         raise refusal(
@@ -111,7 +111,7 @@ class Placeholder(Tensor):
 
 @cache
 def _tagged(real_class: Any) -> type[Placeholder]:
-    """The placeholders for a subclass that only adds Python behaviour, as MONAI's images do."""
+    """The placeholder class for a subclass that only adds Python behaviour, like MONAI's images."""
     if real_class is Tensor:
         return Placeholder
     members = {
@@ -123,7 +123,7 @@ def _tagged(real_class: Any) -> type[Placeholder]:
 
 
 def _kept_apart() -> property:
-    """An attribute outside `__dict__`, which such a subclass may copy from operand to result."""
+    """A property stored outside `__dict__`, which a subclass may copy from operand to result."""
     table: Any = WeakIdKeyDictionary()
     return property(table.__getitem__, table.__setitem__, table.__delitem__)
 
@@ -156,7 +156,7 @@ class _NonLeaf(torch.autograd.Function):
 
 
 def non_leaf(anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
-    """What `make` returns, needing a gradient as `anchor` does, yet free to be written in place."""
+    """Return `make()` as a non-leaf: it requires grad like `anchor`, but allows in-place writes."""
     return _NonLeaf.apply(anchor, make)
 
 
@@ -165,7 +165,7 @@ def start_of(tensor: Tensor) -> int:
 
 
 def make_real(placeholder: Any, real: Tensor) -> None:
-    """Turn `placeholder` into `real` wherever Python holds it. This uses `real` up."""
+    """Turn `placeholder` into `real` in place, for all who hold it. `real` is unusable after."""
     _torch.swap_contents(placeholder, real)
     for name in _OWN_ATTRIBUTES:
         with suppress(AttributeError):  # A replay's placeholders have none.

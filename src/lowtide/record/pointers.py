@@ -1,4 +1,4 @@
-"""Which of its pointer arguments a Triton kernel writes through."""
+"""Finds the pointer arguments that a Triton kernel writes through."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _known: BoundedCache[frozenset[str]] = BoundedCache(4096)
 
 
 def written_arguments(function: Any, arguments: Mapping[str, Any]) -> frozenset[str]:
-    """By PyTorch's analysis of Triton's IR, which errs on the side of a write."""
+    """The arguments written to, by PyTorch's conservative analysis of Triton's IR."""
     if not hasattr(function, "params"):  # Under TRITON_INTERPRET=1 there is no IR.
         return _not_only_loaded(function.fn)
 
@@ -43,14 +43,14 @@ def written_arguments(function: Any, arguments: Mapping[str, Any]) -> frozenset[
 
 @cache
 def _not_only_loaded(function: Any) -> frozenset[str]:
-    """The arguments that, by the kernel's source, may reach another call than `tl.load`."""
+    """The arguments that, judging by the kernel's source, may reach a call other than `tl.load`."""
     nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
     found: set[str] = set()
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if _name(call) not in ("load", *_DERIVES_POINTERS):
             found.update(name for part in (*call.args, *call.keywords) for name in _names(part))
     assignments = [n for n in nodes if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign)]
-    for _ in assignments:  # So often, a name is followed back through all of them.
+    for _ in assignments:  # Enough rounds to follow a name back through every assignment.
         for each in assignments:
             targets = each.targets if isinstance(each, ast.Assign) else [each.target]
             if each.value and any(name in found for target in targets for name in _names(target)):
@@ -63,7 +63,7 @@ def _name(call: ast.Call) -> str:
 
 
 def _names(node: ast.AST) -> Iterator[str]:
-    """Those that an expression may pass on as pointers: not through a load, nor as a dtype."""
+    """The names that an expression may pass on as pointers. Loads and `.dtype` pass on none."""
     if isinstance(node, ast.Name):
         yield node.id
     elif (

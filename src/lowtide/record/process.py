@@ -1,4 +1,4 @@
-"""The process-wide settings that hold while any thread records."""
+"""Process-wide patches and settings that are active while any thread records."""
 
 from __future__ import annotations
 
@@ -23,10 +23,9 @@ _threads: set[int] = set()
 _settings = ExitStack()
 
 CONSTANT_RESULTS = "_lowtide_constant_results"
-"""On a Function's node: by position, the type of each result that needs no gradient, or None for
-one that is no tensor."""
+"""Attribute of a Function's node: each non-differentiable result's type (None if no tensor)."""
 MATERIALIZES = "_lowtide_materializes"
-"""On a Function's node: what it passed to `set_materialize_grads`."""
+"""Attribute of a Function's node: the value passed to `set_materialize_grads`."""
 
 _MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
 _DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
@@ -62,7 +61,7 @@ def _apply(stack: ExitStack) -> None:
 
     # With collection off, all of a recording's garbage is young, and quick to collect at its end.
     stack.enter_context(collection_paused())
-    # Compiled parts of a model, and `torch.cond`, run as the Python that they are.
+    # Compiled parts of a model, and `torch.cond`, run as plain Python.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
     patch(CheckpointFunction, "apply", _plain_call_or(CheckpointFunction.apply))
@@ -97,7 +96,7 @@ def _note_materializing(node: Any, materializes: bool) -> None:
 
 @contextmanager
 def _disable_hooks_but_ours(error_message: str) -> Iterator[None]:
-    """`torch.func.grad` runs only where no saved-tensor hooks are active."""
+    """Also suspend the recorder's saved-tensor hooks, since `torch.func.grad` allows none."""
     with _torch.without_mode_hooks(), _DISABLE_HOOKS(error_message):
         yield
 
@@ -106,7 +105,7 @@ def _resize_unless_recording(storage: torch.UntypedStorage, size: int) -> Any:
     if is_recording():
         raise refusal(
             "a storage that is resized by hand, as reversible layers do to free their input",
-            "Turn that off: lowtide frees and recomputes activations itself.",
+            "Disable the resizing: lowtide frees and recomputes activations itself.",
         )
     return _RESIZE_STORAGE(storage, size)
 

@@ -14,21 +14,23 @@ from lowtide.record.origins import refusal
 from lowtide.target import allocated
 
 _CHEAP_TO_REDO = 16
-"""A read of at most this many ops keeps nothing for later reads."""
+"""A read of at most this many ops caches nothing for later reads."""
 
 
 class Evaluator(Protocol):
+    """Compiles and runs a forward-only program within the budget."""
+
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         """Run `program` on its `state` while `held` bytes of the budget are taken.
 
-        With `spare`, there is a leaner way: it gives None unless so many bytes are left over.
+        If `spare` is given, return None unless that many bytes stay free. The caller can retry.
         """
 
 
 class Reads:
-    """Runs just the ops that a value depends on.
+    """Computes a value during recording, by running only the ops that it depends on.
 
-    The step runs them again later. Draws and writes still happen once, as both are values.
+    The step runs those ops again later. Draws and writes still take effect once: both are values.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Reads:
         in_use: Callable[[], list[Value]],
         scratch: int,
     ) -> None:
-        """The recording may take `scratch` bytes at any time, on top of the kept values."""
+        """`scratch` is the bytes that the recording may need at any time, beyond cached values."""
         self._builder = builder
         self._inputs = inputs
         self._evaluate = evaluate
@@ -48,10 +50,10 @@ class Reads:
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
         self.peak_bytes = 0
-        """The most that the recording has held outside the programs that it ran."""
+        """The recording's peak memory, excluding the programs that it ran."""
 
     def fetch(self, wanted: Sequence[Value], spare: int = 0) -> list[Tensor]:
-        """Tensors for `wanted`. What is kept for later leaves `spare` bytes to work on them."""
+        """Compute `wanted`, caching intermediates only if `spare` bytes of workspace stay free."""
         sources = self._inputs.sources
         self.note_work((), 0)
         if all(value in sources for value in wanted) and not (self._kept and spare):
@@ -74,12 +76,12 @@ class Reads:
         return tensors[: len(wanted)]
 
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
-        """Count `nbytes` that were allocated beside these fetched tensors."""
+        """Update the peak for `nbytes` allocated while the `fetched` tensors were alive."""
         held = self._inputs.born_bytes + self._own_bytes([*self._kept.values(), *fetched])
         self.peak_bytes = max(self.peak_bytes, held + nbytes)
 
     def forget(self, first_op: int) -> None:
-        """Drop what is kept, and all knowledge of the ops from `first_op` on."""
+        """Drop the cached values, and the index of the ops from `first_op` on."""
         self.note_work((), 0)
         self._kept = {}
         if self._indexed > first_op:
@@ -103,7 +105,7 @@ class Reads:
         return [self._builder.ops[at] for at in sorted(positions)]
 
     def _worth_keeping(self, ops: list[Op]) -> list[Value]:
-        """What Python still holds or can still ask about, so that reads are linear in depth."""
+        """The values that later reads may need. Caching them keeps reads linear in model depth."""
         at_hand = dict.fromkeys([*self._kept, *(value for op in ops for value in op.defined)])
         in_use = self._in_use()
         needed = {v for op in self._cone(in_use, at_hand) for v in op.data_operands}.union(in_use)
@@ -132,7 +134,7 @@ class Reads:
         return self._own_bytes(list(self._kept.values()))
 
     def _own_bytes(self, tensors: Sequence[Tensor]) -> int:
-        """Of those among `tensors` that are no inputs."""
+        """The bytes of the storages of `tensors`, excluding those of inputs."""
         with _torch.plain_dispatch():
             sizes = {
                 _torch.storage_id(t): allocated(t.untyped_storage().nbytes(), t.device)

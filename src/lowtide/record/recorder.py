@@ -36,7 +36,7 @@ _RESIZE = operator("aten.resize_")
 
 
 class Recorder(Tracer):
-    """Adds real tensors, gradient flow, generators and value reads to tracing."""
+    """A `Tracer` for whole models: also tracks real tensors, gradients, generators and reads."""
 
     def __init__(
         self,
@@ -54,14 +54,14 @@ class Recorder(Tracer):
         scratch = DRAW_SCRATCH + HASHED_BYTES * for_replay
         self.reads = Reads(self.builder, self.inputs, evaluate, self._values_in_use, scratch)
         self.callbacks: list[Callable[..., Sequence[Tensor | None]]] = []
-        """What the host runs for request number i."""
+        """The Python functions that `Callback` requests call, by number."""
         self.gained_history: dict[int, Tensor] = {}
         """Real tensors without a gradient that were overwritten by something with one."""
         self.at_once = AtOnce(self, takes_fingerprints=for_replay)
         self.side_effects: list[str] = []
-        """What the forward did that is no op of the program, and so that a replay would miss."""
+        """Descriptions of what the forward did outside the program, which a replay would miss."""
         self.stand_ins: set[int] = set()
-        """The ids of the placeholders that stand for arguments with a history."""
+        """The ids of the placeholders that replace arguments with a `grad_fn`."""
         self._module_paths = module_paths
         self._regions: dict[Mark, int] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
@@ -73,7 +73,7 @@ class Recorder(Tracer):
         rollback.add(self.cut_gained_history)
 
     def close(self) -> None:
-        """Break the cycles, or the batch and all that was read would wait for a collection."""
+        """Break reference cycles, so that the batch and read values are freed without a GC run."""
         self._handlers.clear()
         del self.rollback, self.inputs, self.draws, self.gradients, self.reads
         del self.callbacks, self.at_once
@@ -120,14 +120,14 @@ class Recorder(Tracer):
         return super().handler(func)
 
     def missed_by_a_replay(self) -> list[str]:
-        """All that the forward has done beside its ops, in words."""
+        """Describe each effect of the forward that a replay would not repeat."""
         if not self._for_replay:
             return []
         seeding = [] if self.draws.can_be_replayed() else ["the model sets a generator's state"]
         return [*self.side_effects, *filter(None, [self.rollback.carried_state()]), *seeding]
 
     def peak_bytes(self) -> int:
-        """The most that the recording has held, apart from the programs that compute its reads."""
+        """The recording's peak memory, excluding the programs that compute its reads."""
         working = max(self.inputs.born_bytes, self.reads.peak_bytes)
         is_hashing = self._for_replay and bool(self.at_once.seen)
         return working + self.draws.scratch + HASHED_BYTES * is_hashing
@@ -135,8 +135,6 @@ class Recorder(Tracer):
     def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> Callback:
         self.callbacks.append(callback)
         return Callback(len(self.callbacks) - 1)
-
-    # Tensors and their values
 
     def placeholder(self, value: Value, binding: Binding | None = None, start: int = 0) -> Tensor:
         tensor = super().placeholder(value, binding, start)
@@ -177,8 +175,6 @@ class Recorder(Tracer):
         self.wanted += value.differentiable
         return value
 
-    # Ops
-
     def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
         op, inferred = super().append(target, args)
         if not self.is_tracking:
@@ -197,7 +193,7 @@ class Recorder(Tracer):
         return self.draws.begin(generator or default_generator(device))
 
     def _lift(self, target: Operator, given: dict[str, Any]) -> Tensor:
-        """A tensor made from Python data is real, and an input like any other."""
+        """Make an input of a tensor that was built from Python data."""
         tensor = given["self"]
         if isinstance(tensor, Placeholder):
             return tensor
@@ -210,7 +206,7 @@ class Recorder(Tracer):
         return self.constant(copy)
 
     def constant(self, tensor: Tensor) -> Tensor:
-        """Makes an input of a tensor born just now. Autograd may yet give it a node."""
+        """Make an input of a real tensor allocated while recording. Autograd may give it a node."""
         self.inputs.note_born(tensor)
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
@@ -220,7 +216,7 @@ class Recorder(Tracer):
         )
 
     def _index(self, target: Operator, given: dict[str, Any]) -> Any:
-        """Only the masks, not the indexed tensor, are needed to know the result's shape."""
+        """Convert masks to indices, so that finding the result's shape reads only the masks."""
         indices: list[Any] = []
         for index in given["indices"]:
             if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -233,11 +229,9 @@ class Recorder(Tracer):
         return self.emit(target, {**given, "indices": indices})
 
     def _index_put(self, target: Operator, given: dict[str, Any]) -> Any:
-        """The gradient of what is put under a mask has the shape of `self[mask]`."""
+        """Convert masks to indices if `values` needs a gradient, whose shape depends on them."""
         is_wanted = self.is_tracking and given["values"].requires_grad
         return (self._index if is_wanted else self.emit)(target, given)
-
-    # Writes
 
     def write(self, tensor: Tensor, new: Value, is_result: bool) -> None:
         binding = self.binding(tensor)
@@ -255,13 +249,13 @@ class Recorder(Tracer):
             self._show_to_saved(binding.storage)
 
     def write_unseen(self, tensor: Tensor, new: Value) -> None:
-        """A kernel's write through a pointer, of which autograd learns nothing."""
+        """Record a kernel's write through a pointer, which autograd does not see."""
         self.write(tensor, new, is_result=False)
         if not (binding := self.binding(tensor)).hidden:
             self._show_to_saved(binding.storage)
 
     def _show_to_saved(self, storage: Storage) -> None:
-        """What autograd saved of this memory holds the new contents from now on."""
+        """Make the tensors that autograd saved from `storage` see its latest contents."""
         if storage.saved and self.journal is not None:
             raise refusal(
                 "a write through .data or a pointer, in an autograd.Function's backward, to a "
@@ -278,7 +272,7 @@ class Recorder(Tracer):
             self.rollback.add(lambda: _torch.set_version(source, count))
 
     def _expect_new_history(self, tensor: Tensor, new: Value) -> None:
-        """Autograd hangs the node of an in-place op on the base, if `tensor` is a view."""
+        """Expect the node of an in-place op, which autograd puts on the base of a view."""
         base = _torch.view_base(tensor)
         if base is None:
             base = tensor
@@ -288,7 +282,7 @@ class Recorder(Tracer):
             if base.requires_grad:
                 raise refusal(
                     "a write to a tensor that was computed outside the step and needs a gradient",
-                    "Pass it as an argument of its own, or clone it first.",
+                    "Pass it as a separate argument, or clone it first.",
                 )
             self.gained_history[id(base)] = base
         self.gradients.expect_node(base, new, self.wanted)
@@ -315,12 +309,10 @@ class Recorder(Tracer):
                 self.gradients.expect_node(base, unchanged, self.wanted)
         return tensor
 
-    # Tensors from outside the step that get other memory or another shape
-
     def assign(self, tensor: Tensor, data: Tensor) -> None:
         """Do `tensor.data = data` for real. The ops so far keep the old memory."""
         before = self.inputs.retire(tensor)
-        self.side_effects.append("the model gives a tensor other memory or another shape")
+        self.side_effects.append("the model replaces a tensor's memory or changes its shape")
         self.rollback.add(lambda: setattr(tensor, "data", before))
         with _torch.plain_dispatch():
             tensor.data = data
@@ -331,7 +323,7 @@ class Recorder(Tracer):
             raise refusal(
                 f"{target.name} on a tensor from outside the step that needs a gradient, or in an "
                 "autograd.Function's backward",
-                "Use the form that is not in place.",
+                "Use the out-of-place form.",
             )
         self._undo_version_later(tensor)
         with _torch.plain_dispatch():
@@ -355,7 +347,7 @@ class Recorder(Tracer):
         return self._reshape_real(_RESIZE, {"self": tensor, "size": shape})
 
     def _observe(self, target: Operator, given: dict[str, Any]) -> Any:
-        """A per-channel observer's kernel sizes its buffers at its first call, undeclared."""
+        """Size a per-channel observer's buffers, as its kernel does undeclared on first call."""
         if given.get("per_row_fake_quant") and not given["running_min"].numel():
             channels = [given["self"].size(given["ch_axis"])]
             with self, torch.no_grad():
@@ -366,8 +358,6 @@ class Recorder(Tracer):
             self.prepare_op()
         return self.emit(target, given)
 
-    # Saved tensors
-
     def pack(self, tensor: Tensor) -> Any:
         with _torch.no_torch_function():
             if not isinstance(tensor, Placeholder) and (
@@ -377,8 +367,6 @@ class Recorder(Tracer):
             saved = super().pack(tensor)
             saved.binding.storage.saved += ((saved.value, saved.start),)
             return saved
-
-    # Value reads
 
     def emit_untyped(
         self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData

@@ -1,4 +1,4 @@
-"""One call of a model, from its arguments to a program and the tensors it left behind."""
+"""Records one call of a model: its program, and the placeholders that outlive the call."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def record(
     model: object,
     for_replay: bool = False,
 ) -> Recording:
-    """Record `function(*args, **kwargs)`, which calls `model`. A failure is undone."""
+    """Record `function(*args, **kwargs)`, which calls `model`. Rolls back on failure."""
     if is_recording():
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
@@ -84,10 +84,10 @@ def _watched_modules(model: object, rollback: Rollback) -> Iterator[dict[int, st
 
 
 def _refuse_wrappers(module: nn.Module) -> None:
-    """Their hooks communicate, and swap weights, in ways that no recording can follow."""
+    """Reject DDP and FSDP, whose hooks communicate and swap weights where no recording sees."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         raise CaptureError(
-            "lowtide cannot capture DistributedDataParallel inside a model. Give the wrapper "
+            "lowtide cannot capture DistributedDataParallel inside a model. Pass the wrapper "
             "itself to train_step, or wrap what lowtide.compile returns."
         )
     sharding = sys.modules.get("torch.distributed.fsdp")
@@ -166,7 +166,7 @@ def _record(
 
 
 class _StandIns:
-    """Replaces arguments that have a history, which an in-place op would otherwise overwrite."""
+    """Swaps arguments that have a `grad_fn` for placeholders, so in-place ops cannot replace it."""
 
     def __init__(self, recorder: Recorder, arguments: object) -> None:
         self._recorder = recorder
@@ -200,8 +200,7 @@ def _final_value(recorder: Recorder, tensor: Tensor) -> Value:
 def _read_off_placeholders(
     recorder: Recorder,
 ) -> tuple[dict[int, Value], dict[int, Value], frozenset[int]]:
-    """By id, for the placeholders that may have escaped: their values, the leaves' carriers, and
-    which have a history."""
+    """By id of each live placeholder: its value, its carrier if a leaf, and if it has a history."""
     recorder.prepare_op()
     values, leaves, histories = {}, {}, set()
     for tensor in recorder.live_placeholders():

@@ -1,7 +1,7 @@
-"""`static=True`: a recording is used again instead of running the model's Python.
+"""Implements `static=True`: reuses a recording instead of running the model's Python again.
 
-The user promises that only shapes change. All that can be checked cheaply is checked all the same,
-and a step is recorded again whenever a replay cannot be shown to be right.
+The user promises that only shapes change. Every cheap check still runs, and the step is recorded
+again whenever a replay cannot be shown to be correct.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _MOST_BRANCHES = 4
 
 
 class Replays:
-    """The recordings of one model that can be used again, by their arguments' types."""
+    """A cache of one model's reusable recordings, keyed by argument types and global settings."""
 
     def __init__(self) -> None:
         self._known: BoundedCache[list[_Replay]] = BoundedCache(16)
@@ -69,14 +69,14 @@ class Replays:
         return recording
 
     def _warn(self, obstacle: str) -> None:
-        """At the second time, as a first step often sets things up."""
+        """Warn at the second obstacle only, since a first step often does one-time setup."""
         self._obstacles += 1
         if self._obstacles == 2:
             _log.warning("static=True cannot skip the recording: %s", obstacle)
 
 
 def _with_own_results(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return aliases, so that a result that the model also keeps shows as one left behind."""
+    """Wrap `function` to return aliases, so that a result the model also stores is detected."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -97,7 +97,7 @@ def _is_plain(leaf: object) -> bool:
 
 
 def _describe(leaves: Sequence[Any]) -> Hashable:
-    """Types and attributes, and which tensors are one."""
+    """A cache key for arguments: tensor types and flags, repeated tensors, and other values."""
     first: dict[int, int] = {}
     return tuple(
         (TensorType.of(leaf), leaf.requires_grad, leaf.is_leaf, first.setdefault(id(leaf), i))
@@ -108,7 +108,7 @@ def _describe(leaves: Sequence[Any]) -> Hashable:
 
 
 def _sharing(tensors: Sequence[Tensor], is_written: bool) -> list[Hashable]:
-    """Which tensors are one or share a storage, and if any is written, how far apart they lie."""
+    """Which tensors are identical or share storage, with their offsets if the step writes any."""
     same: dict[int, int] = {}
     first: dict[int, int] = {}
     found: list[Hashable] = []
@@ -121,7 +121,7 @@ def _sharing(tensors: Sequence[Tensor], is_written: bool) -> list[Hashable]:
 
 
 def _settings() -> list[Hashable]:
-    """Those that decide which ops a forward dispatches."""
+    """The global settings that decide which ops a forward dispatches."""
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
     cuda = torch.backends.cuda
     attention = (
@@ -154,10 +154,7 @@ def _obstacle(recording: Recording) -> str | None:
 
 
 class _Replay:
-    """One recording, and what must hold for it to be right again.
-
-    It keeps no tensor alive but the modules' own.
-    """
+    """A recording and the conditions for reusing it. Keeps only the modules' own tensors alive."""
 
     def __init__(self, recording: Recording, leaves: Sequence[Any]) -> None:
         trace, bindings = recording
@@ -168,7 +165,7 @@ class _Replay:
             v: position[id(t)] for v, t in bindings.inputs.items() if id(t) in position
         }
         self._suspects = {i: weakref.ref(leaves[i]) for i in self._arguments.values()}
-        """Arguments that the model may have reached in another way too, as it does a parameter."""
+        """Arguments that the model may also reach another way, such as through an attribute."""
         self._constants = {
             value: bytes(raw_bytes(_memory_of(bindings.inputs[value])))
             for value in trace.constants - bindings.generator_starts.keys()
@@ -205,7 +202,7 @@ class _Replay:
         return kinds, _sharing(tensors, bool(self._trace.program.writes))
 
     def supersedes(self, old: _Replay, leaves: Sequence[Any]) -> bool:
-        """Whether `old` recorded the same. Then an argument that it was not given is no suspect."""
+        """Whether `old` is the same recording. If so, arguments that differ leave `_suspects`."""
 
         def identity(replay: _Replay) -> object:
             places = tuple(replay._arguments), tuple(replay._resident)
@@ -267,7 +264,7 @@ class _Replay:
         return Recording(self._trace, bindings)
 
     def _made(self, values: Iterable[Value]) -> dict[Value, Tensor]:
-        """The constants among `values`. A read holds only those that it needs, as when recorded."""
+        """Rebuild the constants among `values`. A read gets only those it needs, as recorded."""
         return {v: _from_bytes(self._constants[v], v) for v in values if v in self._constants}
 
     def _reads_hold(self, sources: Mapping[Value, Tensor], evaluate: Evaluator) -> bool:
@@ -282,7 +279,7 @@ class _Replay:
 
 
 def _reference(tensor: Tensor, is_owned: bool) -> Callable[[], Tensor | None]:
-    """A tensor that no module owns is gone once whatever held it holds another."""
+    """A strong reference if a module owns `tensor`. Otherwise weak, to notice its replacement."""
     return (lambda: tensor) if is_owned else weakref.ref(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Puts a model back as it was, after a step that failed or was only planned."""
+"""Restores a model's Python state after a step that failed or was only planned."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _ATOMS = (bool, int, float, str, type(None))
 _DEPTH = 3
 """How far containers and plain objects are followed from a module or an argument."""
 _LARGEST = 10_000
-"""A container with more members is restored, but they are not followed."""
+"""A container larger than this is restored, but its members are not followed."""
 
 
 class Rollback:
-    """Shallow copies of what a forward is apt to change, taken before it runs."""
+    """An undo log, with shallow copies of the state that a forward is likely to change."""
 
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
@@ -45,9 +45,7 @@ class Rollback:
             return
         self.modules.append(module)
         self._copies[id(attributes)] = (attributes, attributes.copy())
-        if isinstance(
-            module, LazyModuleMixin
-        ):  # It and its tensors change class when first called.
+        if isinstance(module, LazyModuleMixin):  # Module and tensors change class at first call.
             tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
             for each in (module, *tensors):
                 self.add(partial(setattr, each, "__class__", type(each)))
@@ -90,7 +88,7 @@ class Rollback:
         self.add(lambda: put(state))
 
     def carried_state(self) -> str | None:
-        """What the forward has changed so far that the next one may read, in words."""
+        """Describe a change by this forward that the next one may read, if there is one."""
         if any(pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators):
             return "the model draws from Python's or NumPy's generator"
         tables = {id(table) for module in self.modules for table in _torch.tables(module)}
@@ -127,7 +125,7 @@ def _unchanged(container: Any, copy: Any) -> bool:
 
 
 def _equal_members(table: dict[str, Any], copy: dict[str, Any]) -> bool:
-    """A number or a shape that is stored again is another object, but no change."""
+    """Whether two tables match, comparing plain data and shapes by value, others by identity."""
 
     def is_equal(new: Any, old: Any) -> bool:
         is_plain = all(isinstance(leaf, _ATOMS) for leaf in _torch.tree_leaves((new, old)))

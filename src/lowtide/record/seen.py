@@ -1,4 +1,4 @@
-"""What Python learned of tensors' contents while it was recorded."""
+"""Logs the tensor values that Python read during recording, so that a replay can check them."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from lowtide.record.origins import refusal
 
 HASHED_BYTES = 32 << 10
 _FEW_ELEMENTS, _MOST_BYTES_AN_ELEMENT = 64, 96
-"""Measuring takes longer than a kernel on so few elements, whose workspace is bounded instead."""
+"""Up to this many elements, workspace is bounded instead of measured, which would be slower."""
 
 
 class Read(NamedTuple):
-    """An op that ran at once. It holds none of its results."""
+    """An op that ran on real data during recording. It holds none of its results."""
 
     operator: Operator
     args: Arguments
     sees_contents: bool
-    """Otherwise only the results' shapes were used."""
+    """Whether Python used the results' contents, and not only their shapes."""
     fingerprint: str = ""
-    """Of its results. Only a recording that may be replayed takes one."""
+    """A digest of the results. Taken only if the recording may be replayed."""
 
     def with_fingerprint(self, results: Any) -> Read:
         def describe(tensor: Tensor) -> object:
@@ -70,7 +70,7 @@ def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor])
 def measured_run(
     target: Operator, args: Arguments, real: Mapping[Value, Tensor]
 ) -> tuple[list[Any], int]:
-    """`run_at_once`, and the most that it allocated. That can depend on what the operands hold."""
+    """Call `run_at_once`, and also return its peak allocation, which can depend on the data."""
     elements = sum(value.type.numel for value in real)
     device = result_device([value.type for value in real])
     if elements > _FEW_ELEMENTS or (

@@ -1,4 +1,4 @@
-"""The result of recording: what the model computes, and the tensors that it does so on."""
+"""The result of recording: a reusable `Trace`, and the `Bindings` to one call's tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ class Trace:
     """A recorded forward. It holds no tensor, so it may be kept, and used by many calls."""
 
     program: Program
-    """Its outputs stand for the bindings' `escaped`, and then for their `rewritten`."""
+    """The recorded ops. The outputs are the values of `Bindings.escaped`, then of `rewritten`."""
     overwritten: frozenset[Value] = frozenset()
     """The inputs that the write-backs change."""
     constants: frozenset[Value] = frozenset()
-    """The inputs that the recording itself allocated, in `born_bytes`."""
+    """The inputs that the recording itself allocated. `born_bytes` counts their size."""
     born_bytes: int = 0
     peak_bytes: int = 0
-    """The most that the recording held between its value reads."""
+    """The recording's peak memory, excluding the programs that compute its reads."""
     reads: Sequence[Read] = ()
     side_effects: Sequence[str] = ()
-    """What the forward did that a replay would miss, if it was recorded for one."""
+    """Effects of the forward that a replay would miss. Empty unless recorded for replay."""
 
     @cached_property
     def key(self) -> Hashable:
@@ -36,7 +36,7 @@ class Trace:
         return self.program.key()
 
     def numbered(self, values: Any) -> Any:
-        """Nested tuples of values, in a form that can be compared between traces of one key."""
+        """Replace the values in nested tuples with numbers that agree between equal-key traces."""
         return map_values(self._numbers.__getitem__, values)
 
     @cached_property
@@ -49,13 +49,13 @@ class Bindings:
     """The tensors, generators and hooks of one call."""
 
     inputs: dict[Value, Tensor]
-    """For each input of the trace, in order."""
+    """The tensor for each input of the trace, in order."""
     result: Any
     """What the model returned, made of placeholders."""
     escaped: list[Any]
     """The placeholders that Python still holds, in the result or anywhere else."""
     histories: frozenset[int]
-    """The ids of those among `escaped` that autograd had a graph for."""
+    """The ids of the `escaped` placeholders that had an autograd history."""
     rewritten: list[Tensor]
     """Real tensors that were overwritten by something that has a gradient."""
     receivers: dict[Value, Tensor]
@@ -69,7 +69,7 @@ class Bindings:
 
 
 class Recording(NamedTuple):
-    """One call of a model."""
+    """One recorded call of a model: its trace, and the tensors bound to it."""
 
     trace: Trace
     bindings: Bindings

@@ -36,7 +36,7 @@ Handler = Callable[[Operator, dict[str, Any]], Any]
 
 @contextmanager
 def traceable_autograd() -> Iterator[None]:
-    """A backward stays on this thread, and anomaly detection does not read its values."""
+    """Keep a backward on this thread, and turn off anomaly detection, which reads values."""
     with (
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext(),
@@ -45,7 +45,7 @@ def traceable_autograd() -> Iterator[None]:
 
 
 class Tracer(_torch.DispatchMode):
-    """Follows data only: views, writes and draws. `Recorder` adds the world around a model."""
+    """A dispatch mode that traces data flow: ops, views, writes and draws. See also `Recorder`."""
 
     def __init__(self, rng: Value | None = None) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Tracer(_torch.DispatchMode):
         self._handlers: dict[Any, tuple[Operator, Handler]] = {}
 
     def trace(self, function: Callable[[], Any], inputs: tuple[Any, ...]) -> Program:
-        """The program from `inputs` to the sequence that `function` returns."""
+        """Trace `function` into a program from `inputs` to the sequence that it returns."""
         with _torch.plain_dispatch(), traceable_autograd(), self:
             returned = function()
         with _torch.plain_dispatch():
@@ -80,13 +80,13 @@ class Tracer(_torch.DispatchMode):
 
     def bind_real(self, tensor: Tensor) -> Binding:
         if tensor.numel() != 1:
-            raise refusal("a rule that uses a tensor other than its arguments")
+            raise refusal("a gradient rule that uses a tensor other than its arguments")
         with _torch.plain_dispatch():
             value = self.builder.full(TensorType.of(tensor), tensor.item())
         return Binding(Storage(value), value)
 
     def data(self, tensor: Tensor) -> Value:
-        """What `tensor` holds now."""
+        """The IR value for the current contents of `tensor`."""
         binding = self.binding(tensor)
         storage = binding.storage
         if binding.version != storage.version:
@@ -106,7 +106,7 @@ class Tracer(_torch.DispatchMode):
         return Saved(value, binding, start_of(tensor), binding.version, binding.storage.seen_writes)
 
     def unpack(self, saved: Any) -> Tensor:
-        """As in eager, a saved tensor shows the writes that autograd did not learn of."""
+        """Unpack a saved tensor. As in eager, it reflects writes that autograd did not see."""
         if type(saved) is not Saved:
             return saved
         value, storage = saved.value, saved.binding.storage
@@ -126,7 +126,7 @@ class Tracer(_torch.DispatchMode):
     # Views and writes
 
     def write(self, tensor: Tensor, new: Value, is_result: bool) -> None:
-        """Autograd knows of a write to a result, and not of one on the side, as batch norm's."""
+        """Record a write. Autograd sees it only if `is_result`, unlike batch norm's statistics."""
         binding = self.binding(tensor)
         storage = binding.storage
         if new.type.overlaps and 0 in new.type.strides:
@@ -210,9 +210,9 @@ class Tracer(_torch.DispatchMode):
     def emit_untyped(
         self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
     ) -> Any:
-        """A gradient rule has no data to look at."""
+        """Emit an op whose result types cannot be inferred. Gradient rules have no real data."""
         if not isinstance(reason, NoMetaKernel):
-            raise CaptureError(f"the shape that {target.name} gives depends on a tensor's values")
+            raise CaptureError(f"the output shape of {target.name} depends on a tensor's values")
         inferred = infer_from_zeros(target, args, signature(target, args))
         op = self.builder.define(target, args, new_values(inferred.types))
         return self.deliver(target, given, op.results, inferred.offsets)
@@ -249,7 +249,7 @@ class Tracer(_torch.DispatchMode):
         return returned[0] if len(returned) == 1 else tuple(returned) or None
 
     def produced(self, tensor: Tensor) -> Tensor:
-        """Sees each new result of an op."""
+        """A hook for subclasses, called with each new result of an op."""
         return tensor
 
     def _view_maker(self, base: Tensor, offsets: Sequence[int]) -> Callable[[Value], Tensor]:
@@ -273,7 +273,7 @@ class Tracer(_torch.DispatchMode):
     def begin_draw(
         self, target: Operator, generator: Any, device: torch.device
     ) -> tuple[Value, Callable[[Value], None]]:
-        """The state that a draw starts from, and what to tell the state after it."""
+        """Return a draw's start state, and a callback that takes the state after the draw."""
         if self.rng is None:
             raise refusal(f"{target.name} in a gradient rule: it draws random numbers")
         return self.rng, lambda state: setattr(self, "rng", state)
@@ -303,7 +303,7 @@ class Tracer(_torch.DispatchMode):
             raise refusal(target.name)
         view = self.handler(as_view.overload)(as_view, given)
         if not (storage := view.binding.storage).is_real:
-            # Autograd would take older views anew from the changed tensor, so they are outdated.
+            # Mark older views stale: autograd would rebuild them from the changed tensor.
             self._set(storage, storage.value, storage.version + 1)
             view.binding.version = view.binding.born = storage.version
         return self.rebind(given["self"], view.binding, start_of(view))
@@ -340,5 +340,5 @@ def _refuse_collective(target: Operator, given: dict[str, Any]) -> NoReturn:
 
 
 def _refuse_quantized(target: Operator, given: dict[str, Any]) -> NoReturn:
-    """Its meta kernel promises floats."""
+    """Reject a quantizing op, whose meta kernel wrongly reports a float result."""
     raise refusal(f"{target.name}, which gives a quantized tensor", "Use fake quantization.")

@@ -1,4 +1,4 @@
-"""Reads and writes through views, in terms of where their elements lie."""
+"""Builds the IR that reads or writes a view, given its strides and offset in the storage."""
 
 from __future__ import annotations
 
