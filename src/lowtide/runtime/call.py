@@ -1,4 +1,4 @@
-"""One call of a model, from its recording to real tensors in the caller's hands."""
+"""Takes one call of a model from its recording to the real tensors that the caller receives."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ from lowtide.runtime.outputs import Outputs
 from lowtide.target import allocated
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
-"""Gives the bases of the outputs their places in autograd's graph."""
+"""A function that connects the outputs' base tensors to autograd's graph."""
 
 
 class Call:
-    """Until `publish`, `bindings.undo` leaves no trace of it."""
+    """One recorded call of the model. `bindings.undo` can undo it until `publish` runs."""
 
     def __init__(
         self,
@@ -56,8 +56,7 @@ class Call:
         obtain = compiler.replays.recording if compiler.replays else record
         self.trace, self.bindings = obtain(function, args, kwargs, self._evaluate, model)
         self.outputs = Outputs(self.trace.program)
-        self.tensors = list(self.bindings.receivers.values())
-        """The tensors that want a gradient."""
+        self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings)
 
     def _evaluate(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
@@ -70,7 +69,7 @@ class Call:
     def spec(
         self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
     ) -> StepSpec:
-        """Only a seeded backward follows at once, and so can count on `.grad` being there."""
+        """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`."""
         sharing: dict[int, list[Value]] = defaultdict(list)
         is_prompt = optimizer is not None and self.is_foreseen()
         for value, tensor in self.bindings.inputs.items() if is_prompt else ():
@@ -101,7 +100,7 @@ class Call:
         return next(value for tensor, value in pairs if tensor is placeholder)
 
     def is_foreseen(self) -> bool:
-        """Whether the program is all of the backward: hooks, or a history, may read any weight."""
+        """Whether the program is the whole backward. Hooks or outer graphs may read any weight."""
         return not self.bindings.callbacks and not any(
             not tensor.is_leaf
             or _torch.tensor_hooks(tensor)
@@ -123,7 +122,7 @@ class Call:
 
     @property
     def recording_peak(self) -> int:
-        """Where no meta kernel is right, the recording runs the real one on zeros."""
+        """The recording's peak memory, including kernels run on zeros to find output shapes."""
         typed = [op for op in self.trace.program.ops if op.operator.sized_by_kernel(op.args)]
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
@@ -139,7 +138,7 @@ class Call:
         )
 
     def inputs(self) -> list[Tensor]:
-        """An input that will be overwritten is copied, for the backward to recompute from."""
+        """The step's inputs. Those it overwrites are copied, so the backward can recompute."""
         overwritten = self.trace.overwritten
         return [
             kernels.copy_as(tensor.detach(), value.type) if value in overwritten else tensor
@@ -163,13 +162,13 @@ class Call:
                 rewritten.copy_(tensor)
 
     def _make_escaped_real(self, bases: dict[Value, Tensor], attach: Attach) -> list[Tensor]:
-        """Returns the other outputs, which are what the rewritten arguments now hold."""
+        """Make escaped placeholders real. Returns the new contents of the rewritten arguments."""
         bindings, program = self.bindings, self.trace.program
         leaves = {id(tensor) for tensor in self.tensors}
         leaf_values = [
             v for v, tensor in zip(program.outputs, bindings.escaped) if id(tensor) in leaves
         ]
-        if leaf_values:  # They must be real before gradients are led to them.
+        if leaf_values:  # Leaves must be real before autograd's graph can point to them.
             with torch.no_grad():
                 plain = self.outputs.rebuild(bindings.inputs | bases)
             for placeholder, tensor in zip(bindings.escaped, plain):

@@ -1,7 +1,7 @@
-"""Hands gradients to autograd through a chain of functions, one for each stretch of the backward.
+"""Hands gradients to autograd through a chain of `Function`s, each running part of the backward.
 
-Between two links autograd adds what it was given into `.grad` and frees it, so no second copy of
-all gradients exists. Parameter hooks, `torch.autograd.grad` and DDP work as they always do.
+Between two links, autograd accumulates the gradients into `.grad` and frees them, so there is never
+a second copy of all gradients. Parameter hooks, `torch.autograd.grad` and DDP work as usual.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from lowtide import _torch
 from lowtide.compiler.handover import Receiver
 
 _LINK_BYTES = 8 << 20
-"""Gradients that stay anyway share a link up to this size."""
+"""Gradients that outlive the step anyway share a link, up to this many bytes."""
 
 
 class Backward(Protocol):
+    """A backward pass that the chain starts, and then advances one link at a time."""
+
     def start(self, tangents: Sequence[Tensor | None]) -> None: ...
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]: ...
@@ -32,7 +34,7 @@ def attach(
     receivers: Sequence[Receiver],
     order: Sequence[int],
 ) -> tuple[Tensor, ...]:
-    """`outputs`, with gradients that lead to `tensors` and are expected in `order`."""
+    """Connect `outputs` to `tensors` in autograd's graph. Gradients arrive in `order`."""
     token = torch.empty(0, device=outputs[0].device)
     with torch.enable_grad():
         if not tensors:

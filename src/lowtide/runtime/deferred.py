@@ -1,4 +1,4 @@
-"""The backward of a call whose outputs are in the caller's hands."""
+"""The backward for `lowtide.compile`, which runs later, when the caller invokes autograd."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution, stamp
 
 Choice = tuple[int, ...]
-"""Which of the differentiable outputs get a gradient."""
+"""The indices of the differentiable outputs that get a gradient."""
 
 
 class DeferredBackward:
-    """The forward must be planned before it is known which outputs will get gradients.
+    """Runs a call's forward at once, and its backward when autograd asks for it.
 
-    So it is planned for those that got them last time. If others do, or the caller has changed an
-    output that the backward reads, the program runs again from its inputs. It is pure, so this
-    repeats no write and draws the same numbers.
+    The plan must guess which outputs will get gradients, and assumes the same as last time. If the
+    guess is wrong, or the caller changed an output that the backward reads, the program runs again
+    from its inputs. It is pure, so this repeats no write and draws the same random numbers.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class DeferredBackward:
 
         def attach(bases: dict[Value, Tensor]) -> dict[Value, Tensor]:
             late = [bases[self._spec.forward.outputs[i]] for i in self._executable.late_outputs]
-            self._outputs = [tensor.detach() for tensor in late]  # `make_real` uses the bases up.
+            self._outputs = [tensor.detach() for tensor in late]  # `make_real` consumes the bases.
             if not self._candidates:
                 return {}
             outputs = [bases[value] for value in self._candidates]
@@ -98,7 +98,7 @@ class DeferredBackward:
             self._watch(call)
 
     def _watch(self, call: Call) -> None:
-        """A hook that the caller adds would miss what flows inside the step."""
+        """Watch outputs for hooks added later, which would miss gradient flow inside the step."""
         for value, tensor in zip(call.trace.program.outputs, call.bindings.escaped):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: None).remove()
@@ -106,7 +106,7 @@ class DeferredBackward:
 
     def start(self, tangents: Sequence[Tensor | None]) -> None:
         if self._has_started:
-            raise self._refusal("a second backward", "Add the losses up and call backward once.")
+            raise self._refusal("a second backward", "Sum the losses and call backward once.")
         if torch.is_grad_enabled():
             raise self._refusal(
                 "a backward with create_graph=True", "Take that gradient inside the model."
@@ -151,8 +151,8 @@ class DeferredBackward:
         return execution
 
     def _check(self, choice: Choice, needed_inputs: Collection[int], reads_outputs: bool) -> None:
-        """Writes through `.data`, by NumPy and by fused optimizers bump no version."""
-        with _torch.plain_dispatch():
+        """Raise if a tensor that the backward needs was modified, or a hook was added too late."""
+        with _torch.plain_dispatch():  # `.data`, NumPy and fused optimizers bump no version.
             changed, count = self._fingerprints.changed(), len(self._fingerprinted)
         silently = {self._fingerprinted[i] for i in changed if i < count}
         modified = [

@@ -1,4 +1,4 @@
-"""One run of a compiled step: the host's side of its requests."""
+"""Drives a compiled step's generated code, and serves its requests to the host."""
 
 from __future__ import annotations
 
@@ -23,19 +23,21 @@ _write_back_numbers = itertools.count(1)
 
 
 def write_back(target: Tensor, contents: Tensor) -> None:
-    """The recording has already told autograd of this write, if eager would have."""
+    """Copy `contents` into `target` without a version bump: recording did any that eager would."""
     with _torch.below_autograd():
         target.copy_(contents)
     _write_backs.put(_torch.storage_id(target), next(_write_back_numbers))
 
 
 def stamp(tensor: Tensor) -> tuple[object, ...]:
-    """Differs once the tensor's contents may have changed."""
+    """A value that changes when the tensor's version, storage, strides or last write-back do."""
     storage = _torch.storage_id(tensor)
     return _torch.version(tensor), storage, tensor.stride(), _write_backs.get(storage)
 
 
 class Execution:
+    """One run of a compiled step. It pauses after the forward and at each gradient."""
+
     def __init__(
         self, executable: Executable, inputs: Sequence[Tensor], callbacks: Sequence[Hook]
     ) -> None:
@@ -50,7 +52,7 @@ class Execution:
         self._is_done = False
 
     def forward(self) -> tuple[Tensor, ...]:
-        """The outputs, the write-backs and the transient values."""
+        """Run the forward. Returns the outputs, the write-backs and the transient values."""
         request, handed = self._run.resume()
         assert isinstance(request, Publish)
         return handed
@@ -59,7 +61,7 @@ class Execution:
         self._answer = [_packed(tangent.detach()) for tangent in tangents]
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
-        """Run until these receivers' gradients exist, or to the end, and give them away."""
+        """Run until the receivers' gradients exist, or to the end if `finish`, and return them."""
         while not self._is_done and (finish or not self._outstanding.isdisjoint(receivers)):
             self._advance()
         return [self._gradients.pop(receiver, None) for receiver in receivers]
@@ -75,7 +77,7 @@ class Execution:
             case None:
                 self.close()
             case Deliver(receiver):
-                # Autograd takes a gradient as it is only if no one else refers to that tensor.
+                # Autograd copies a gradient unless nothing else refers to that tensor.
                 self._gradients[receiver] = operands[0].detach()
                 self._outstanding.discard(receiver)
             case Callback(number):
@@ -83,7 +85,7 @@ class Execution:
 
     @staticmethod
     def _call(callback: Hook, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """A hook may keep or change what it is given, so it is given copies."""
+        """Call a hook on copies, since it may keep or modify them, and check what it returns."""
         copies = kernels.map_tensors(
             lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands
         )

@@ -1,4 +1,4 @@
-"""Keeps a gradient hook from differentiating through activations, whose graph is gone by then."""
+"""Stops gradient hooks from differentiating through activations, whose graph is gone by then."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CUTS_THE_GRAPH = (Tensor.detach, torch.detach, vars(_torch.TensorBase)["data"].
 
 
 def guarded_hooks(bindings: Bindings) -> list[Hook]:
-    """A call's callbacks, each of which refuses to use the history of an activation."""
+    """A call's callbacks, wrapped to raise if they differentiate through an activation."""
     if not bindings.callbacks:
         return []
     activations = weakref.WeakValueDictionary(
@@ -52,5 +52,5 @@ class _HistoryGuard(TorchFunctionMode):
         if any(id(leaf) in self._activations for leaf in _torch.tree_leaves(operands)):
             raise refusal(
                 "a gradient hook that differentiates through an activation of the forward",
-                "Detach it, and compute what is needed again in the hook, under enable_grad().",
+                "Detach it, and recompute what the hook needs under torch.enable_grad().",
             )

@@ -1,10 +1,10 @@
-"""Keeps `torch.autograd.grad(loss, hidden)` from returning a part of the gradient as the whole.
+"""Stops `torch.autograd.grad(loss, hidden)` from returning an incomplete gradient.
 
-Autograd cannot see that one output of a step was computed from another, and a step cannot see which
-gradients `torch.autograd.grad` will return. So each output gets a node that runs before that of the
-output made before it, and sends it a `_Partial` if some of its gradient stays inside the step.
-That output's own node takes the mark off again, so only a caller who asked for it meets it. An
-output that autograd makes as a view of another is marked likewise, and a hook takes its mark off.
+Autograd cannot see that one output of a step was computed from another, and the step cannot see
+which gradients `torch.autograd.grad` will return. So each output gets a node that sends the
+previous output a `_Partial` if part of that output's gradient stays inside the step. A `_Partial`
+raises when used. The receiving output's node unwraps it, so only a caller who asked for that
+gradient sees it. For an output that is a view of another, a pre-hook does the unwrapping.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ def guarded(
     ops: list[Op],
     refusal: Callable[[], LowtideError],
 ) -> dict[Value, Tensor]:
-    """The differentiable `bases` with their nodes, and those views that the step itself used.
+    """Add guard nodes to the differentiable `bases`, and to output views that the step used.
 
-    `others` are all else that a view may be taken of.
+    `others` holds every other tensor that a view may be taken of.
     """
     views = outputs.views and passing_gradients_on(ops, tuple(bases)).intersection(outputs.views)
     if len(bases) == 1 and not views:
@@ -57,7 +57,7 @@ def _unmarked(tangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
 
 
 class _Flow:
-    """Which outputs the running backward has reached."""
+    """Tracks which outputs each running backward has reached."""
 
     def __init__(self, ops: list[Op], refusal: Callable[[], LowtideError]) -> None:
         self._ops, self._refusal = ops, refusal

@@ -1,4 +1,4 @@
-"""The scalar that a step differentiates."""
+"""Finds and validates the scalar loss that a step differentiates."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def default_loss(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         raise ArgumentError(
-            f"the model returned a {type(output).__name__} with no `loss` entry. Give it labels, "
+            f"the model returned a {type(output).__name__} with no `loss` entry. Pass it labels, "
             "or pass loss=, a function from its output to a scalar."
         )
     return loss
@@ -28,7 +28,7 @@ def scalar_in(result: Any) -> Any:
 
 
 def checked(result: Any) -> Any:
-    """What a loss function returned, with a placeholder of its own for the loss."""
+    """Validate a loss function's result, and return it with the loss as a fresh alias."""
     loss = scalar_in(result)
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         is_tensor = isinstance(loss, Tensor)

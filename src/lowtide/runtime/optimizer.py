@@ -1,4 +1,4 @@
-"""Steps an optimizer one parameter at a time, as each gradient is complete."""
+"""Runs the optimizer inside the backward, so that each gradient is freed right after its use."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
 )
-"""These update each element on its own, so that a large parameter can go a part at a time."""
+"""Optimizers with elementwise updates, which can update a large parameter in slices."""
 _TEMPORARIES = 6
-"""The most tensors like its parameter that an update is taken to need."""
+"""The assumed maximum number of parameter-sized temporaries in one update."""
 _GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
 
 
 class InStepOptimizer:
+    """Steps the user's optimizer one parameter at a time, as each gradient is complete."""
+
     def __init__(self, optimizer: optim.Optimizer) -> None:
         if not isinstance(optimizer, optim.Optimizer):
             raise ArgumentError(f"optimizer= must be an Optimizer, not {type(optimizer).__name__}")
@@ -37,7 +39,7 @@ class InStepOptimizer:
             )
 
     def refresh(self) -> None:
-        """Look at the optimizer anew, and refuse what needs all gradients at once."""
+        """Reread the parameter groups, and reject options that need all gradients at once."""
         optimizer = self._optimizer
         options = [
             key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in optimizer.param_groups)
@@ -49,7 +51,7 @@ class InStepOptimizer:
         self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
 
     def workspace(self, parameter: Tensor) -> int | None:
-        """What an update allocates, its lasting state aside; None for a stranger."""
+        """An update's temporary bytes, or None if the optimizer does not own `parameter`."""
         if id(parameter) not in self._groups:
             return None
         rows = self._rows_per_part(parameter)
@@ -59,7 +61,7 @@ class InStepOptimizer:
         )
 
     def final_workspace(self, is_prompt: bool) -> int:
-        """What `finish` allocates. If updates are prompt, only older gradients are left for it."""
+        """The workspace of `finish`. With `is_prompt`, it gets only gradients from earlier."""
         left = (p for p in self._parameters() if not is_prompt or p.grad is not None)
         return max((self.workspace(parameter) or 0 for parameter in left), default=0)
 
@@ -74,11 +76,11 @@ class InStepOptimizer:
         return max(most * len(parameter) // parameter.nbytes, 1)
 
     def finish(self) -> None:
-        """Use the gradients that are left, such as those from before the step."""
+        """Apply the remaining gradients, such as those from before the step."""
         self.update(self._parameters())
 
     def discard(self) -> None:
-        """After a failure: the gradients that are left must not be added to the next step's."""
+        """Drop the remaining gradients after a failure, so the next step does not add to them."""
         for parameter in self._parameters():
             parameter.grad = None
 
@@ -110,7 +112,7 @@ class InStepOptimizer:
             span = slice(first, first + rows)
             part = parameter.detach()[span]
             part.grad = gradient[span]
-            # Counters, unlike moments, must move once for the whole parameter.
+            # Step counters, unlike moments, must advance once for the whole parameter.
             given = {key: _part_of(entry, span) for key, entry in before.items()}
             states[part] = dict(given)
             try:

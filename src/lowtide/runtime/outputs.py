@@ -1,4 +1,4 @@
-"""Lets outputs that alias each other, or an input, do so in autograd's eyes too."""
+"""Rebuilds outputs that alias each other or an input, so that autograd knows they are views."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from lowtide.ir import Op, Program, Value, kernels, primitives, substitute
 
 
 class Outputs:
-    """Views of shared memory are not computed by the step. They are made from its `bases` under
-    autograd, so that a later write to one reaches the gradient of the others."""
+    """Splits a program's outputs into `bases`, which the step computes, and `views` of them.
+
+    Views are made under autograd, so a later write to one affects the gradients of the others.
+    """
 
     def __init__(self, program: Program) -> None:
         self._values: tuple[Value, ...] = program.outputs
@@ -51,7 +53,7 @@ class Outputs:
         return made[output]
 
     def rebuild(self, bases: Mapping[Value, Tensor], stay: Iterable[Tensor] = ()) -> list[Tensor]:
-        """A tensor object of its own for each output, none of them among `stay`."""
+        """Make a distinct tensor object for each output, reusing none of those in `stay`."""
         made, taken = dict(bases), {id(tensor) for tensor in stay}
         tensors = []
         for output in self._values:

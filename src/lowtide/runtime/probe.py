@@ -1,4 +1,4 @@
-"""Finds out whether someone's optimizer treats each parameter on its own."""
+"""Tests whether an optimizer updates each parameter independently of the others."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _OWN_PARTS = ("param_groups", "state", "step")
 
 
 def is_per_parameter(optimizer: optim.Optimizer) -> bool:
-    """Whether twins of it, on tiny parameters, agree between one step for all and one for each."""
+    """Whether copies of `optimizer` agree when stepping tiny parameters together and singly."""
     if type(optimizer).step.__module__.startswith("torch.optim."):
         return not isinstance(optimizer, optim.LBFGS)
     if any(isinstance(member, optim.Optimizer) for member in vars(optimizer).values()):
         return False
-    own_state = state_bytes(claim(torch.default_generator)[0])  # The twins may draw.
+    own_state = state_bytes(claim(torch.default_generator)[0])  # The copies may draw from it.
     try:
         return all(
             torch.allclose(
@@ -29,7 +29,7 @@ def is_per_parameter(optimizer: optim.Optimizer) -> bool:
             for group in optimizer.param_groups
             if group["params"]
         )
-    except Exception:  # It depends on its real parameters in some way.
+    except Exception:  # The optimizer depends on its real parameters in some way.
         return False
     finally:
         set_state(torch.default_generator, own_state)
