@@ -1,4 +1,4 @@
-"""The intermediate representation: flat, typed SSA over ATen's operators."""
+"""The intermediate representation (IR): typed SSA over ATen's operators, without control flow."""
 
 from lowtide.ir import primitives
 from lowtide.ir.builder import Builder

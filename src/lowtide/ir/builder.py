@@ -1,4 +1,4 @@
-"""Appends typed ops to a program in the making."""
+"""Builds a program one op at a time."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from lowtide.ir.types import TensorType
 
 
 class Builder:
+    """Appends ops to a list, inferring their result types and setting their origin and scope."""
+
     def __init__(self, ops: Sequence[Op] = ()) -> None:
         self.ops = list(ops)
         self.origin, self.scope = NOWHERE, TOP_LEVEL
@@ -41,7 +43,7 @@ class Builder:
     def define(
         self, target: Operator, args: Arguments, results: Any, known_signature: Hashable = None
     ) -> Op:
-        """Append an op whose results the caller has made, and derive which are differentiable."""
+        """Append an op with the given results, and work out which of them are differentiable."""
         op = Op(target, args, results, self.origin, self.scope, known_signature)
         if any(value.differentiable for value in op.gradient_operands):
             for value in op.defined:
@@ -61,7 +63,7 @@ class Builder:
         return self.call("aten.full", type.shape, fill, dtype=type.dtype, device=type.device)
 
     def blank(self, type: TensorType) -> Value:
-        """A value for shape-only slots."""
+        """An uninitialised value, for slots that read only a type."""
         options = {"dtype": type.dtype, "device": type.device}
         return self.call("aten.empty_strided", type.shape, type.strides, **options)
 
@@ -71,7 +73,7 @@ class Builder:
         )
 
     def with_strides(self, value: Value, strides: tuple[int, ...]) -> Value:
-        """`value` under other strides: a view if no element moves, else a copy."""
+        """`value` with other strides: a view if no element moves, else a copy."""
         if value.type.strides == strides:
             return value
         if value.type.same_layout(value.type._replace(strides=strides)):
@@ -79,7 +81,7 @@ class Builder:
         return self.call(primitives.restride, value, strides)
 
     def inline(self, program: Program, operands: Sequence[Any]) -> tuple[Any, ...]:
-        """Append a copy of `program`, on operands of its input types, and give its outputs."""
+        """Append a copy of `program` applied to `operands` of its input types; return outputs."""
         renamed = dict(zip(values_in(program.inputs), values_in(operands), strict=True))
 
         def fresh(value: Value) -> Value:

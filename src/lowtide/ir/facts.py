@@ -22,7 +22,7 @@ NO_REDUCTION, MEAN, SUM = range(3)
 COLLECTIVE_NAMESPACES = frozenset(
     "c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor symm_mem".split()  # noqa: SIM905
 )
-"""Their schemas declare neither what they write nor that other ranks wait for them."""
+"""Namespaces of collectives, whose schemas declare neither their writes nor that ranks wait."""
 
 
 def _declare(names: str, **facts: Any) -> None:
@@ -58,7 +58,7 @@ _declare("_cudnn_rnn miopen_rnn", writes=("dropout_state",))
 
 
 def _grouped_product(self: Any, mat2: Any, offs: Any = None, **options: Any) -> tuple[TensorType]:
-    """The meta kernel takes bfloat16 alone."""
+    """The result type of `_grouped_mm`, whose meta kernel accepts only bfloat16."""
     left, right, dtype = self.type, mat2.type, options.get("out_dtype") or self.type.dtype
     groups = {4: offs and offs.type.shape, 5: (), 6: left.shape[:1]}[len(left.shape + right.shape)]
     rows, columns, aligned = (*groups, left.shape[-2]), right.shape[-1], 16 // dtype.itemsize
@@ -95,11 +95,11 @@ _declare(
     sized_by_kernel=_mixes_precisions_on_cpu,
 )
 
-# Strides. A forward sees them: a dropout mask follows them, and `reshape` copies or not by them.
+# Strides. They affect results: they order a dropout mask, and decide whether `reshape` copies.
 
 
 def _strides_on_cpu(names: str, rule: Callable[[TensorType, TensorType], tuple[int, ...]]) -> None:
-    """`rule` takes the types of the first operand and of the first result."""
+    """Correct these ops' CPU strides to `rule(first operand's type, first result's type)`."""
 
     def retype(args: Arguments, types: tuple[Any, ...]) -> tuple[Any, ...]:
         operands, first = values_in(args.values()), types[0]
@@ -224,7 +224,7 @@ def drops_out_like_bernoulli(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-# Draws
+# Randomness
 
 _declare(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
@@ -261,7 +261,7 @@ _declare("mul_.Scalar", pointwise=False)
 _declare("_softmax _safe_softmax _log_softmax", rowwise=("self",))
 _declare("_softmax_backward_data _log_softmax_backward_data", rowwise=("grad_output", "output"))
 
-# Workspaces that grow with what the operands hold, and that a run on blanks does not show
+# Workspaces that depend on the operands' data, which a run on dummy inputs does not show
 
 
 def _indices_of_masks(args: Arguments) -> int:

@@ -1,4 +1,4 @@
-"""Ways for an op to put its result where an operand was."""
+"""Turns an op into an in-place one, whose result reuses an operand's memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def rows_per_piece(matrix: Tensor | TensorType) -> int:
 
 
 def piece_workspace(op: Op) -> int:
-    """The most that `op` needs for working a few rows at a time."""
+    """The most workspace, in bytes, that `op` needs to work a few rows at a time."""
     pieces = op.operator.pieces or bool(op.operator.rowwise and overwritable_slots(op))
     if not pieces:
         return 0
@@ -31,7 +31,7 @@ def piece_workspace(op: Op) -> int:
 
 
 def overwritable_slots(op: Op) -> list[str]:
-    """The slots whose operand the op could turn into its result."""
+    """The slots whose operand the op could overwrite with its result."""
     operator = op.operator
     if operator.writes:
         unread = operator.shape_slots(op.args)
@@ -54,7 +54,7 @@ def overwritable_slots(op: Op) -> list[str]:
 
 
 def overwriting(op: Op, slot: str) -> Op:
-    """`op` as one that writes `slot`."""
+    """The variant of `op` that writes its result into the operand in `slot`."""
     if op.operator.writes:
         return op
     if op.operator.rowwise:

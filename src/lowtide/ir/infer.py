@@ -1,4 +1,4 @@
-"""The types of an op's results, memoised by signature."""
+"""Infers the types of an op's results, and caches them by signature."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ class NeedsData(Exception):
 
 
 class NoMetaKernel(NeedsData):
-    """Nothing says whether the types depend on the data."""
+    """The op has no meta kernel, so it is unknown whether its result types depend on the data."""
 
 
 class Inferred(NamedTuple):
+    """The result types of an op."""
+
     signature: Hashable
-    """One shared copy, so that programs compare quickly."""
+    """The cached signature. Equal ops share this object, so that programs compare quickly."""
     types: tuple[Any, ...]
     offsets: tuple[int, ...]
     """For a view, the bytes from its operand's first element to each result's."""
@@ -44,7 +46,7 @@ logging.getLogger("torch._subclasses.fake_tensor").addFilter(
 
 
 def infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
-    """Raises `NeedsData`, or the kernel's own error for operands that it rejects."""
+    """The op's result types. Raises `NeedsData`, or the kernel's own error for bad operands."""
     if operator.result_types:
         return Inferred(signature, operator.result_types(**args), ())
     key = (signature, torch.get_default_dtype())
@@ -52,7 +54,7 @@ def infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
 
 
 def infer_from_zeros(operator: Operator, args: Arguments, signature: Hashable) -> Inferred:
-    """A guess, for a kernel without a meta kernel. Generated code checks it on every run."""
+    """Guess the types from a run of the real kernel on zeros. Generated code checks the guess."""
     return _run_on_blanks(operator, args, signature, real=True)
 
 
@@ -70,7 +72,7 @@ def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred
             raise NoMetaKernel from error
         if sum(value.type.nbytes for value in values_in(args.values())) > _SECOND_OPINION_BYTES:
             raise
-    # Meta kernels reject some operands that kernels take, and word their errors otherwise.
+    # Meta kernels reject some operands that real kernels accept, and word errors differently.
     return infer_from_zeros(operator, args, signature)
 
 
@@ -104,7 +106,7 @@ def _run_on_blanks(
             blanks[RNG] = torch.Generator(device).get_state()
         elif RNG in args and "generator" in operator.slots:
             blanks["generator"] = None
-        with torch.enable_grad():  # As in generated code: some kernels ask.
+        with torch.enable_grad():  # As in generated code: some kernels check the grad mode.
             results = kernels.apply(operator, blanks, device)[: -1 if RNG in blanks else None]
         offsets: list[Any] = []
         if operator.view_of:

@@ -14,13 +14,13 @@ from lowtide.ir.placement import default_generator
 from lowtide.ir.types import CPU, TensorType
 
 generator_lock = threading.RLock()
-"""Held while a shared generator is in a state that is not its user's."""
+"""Held while a shared generator's state is temporarily swapped for another."""
 
 
 def draw(
     operator: Operator, device: torch.device, state: Tensor, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Tensor]:
-    """What a random kernel returns when it starts from `state`, and the state after it."""
+    """Run a random kernel from the generator state `state`. Returns its result and next state."""
     if operator.seeded_kernel:
         generator = torch.Generator(device)
         generator.set_state(state)
@@ -36,7 +36,7 @@ def draw(
 
 
 def stand_in(type: TensorType) -> Tensor:
-    """Something for a shape-only slot. Other layouts than the usual must be kept to be seen."""
+    """A dummy for a shape-only slot: one expanded zero, or full size to show unusual strides."""
     if not type.is_contiguous:
         return type.empty()
     return torch.zeros((), dtype=type.dtype, device=type.device).expand(type.shape)
@@ -52,11 +52,11 @@ def copy_as(tensor: Tensor, type: TensorType) -> Tensor:
 
 
 def laid_out(tensor: Tensor, type: TensorType) -> Tensor:
-    """Hold a kernel to its inferred type. Meta kernels are not always right about strides."""
+    """Check `tensor` against `type` and give it those strides, which meta kernels can get wrong."""
     if type.is_sparse:
         return tensor
     if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
-        raise RuntimeError(f"it gave {TensorType.of(tensor)} where its meta kernel promised {type}")
+        raise RuntimeError(f"it returned {TensorType.of(tensor)}, but its meta kernel gave {type}")
     if tensor.stride() == type.strides and tensor.is_conj() is type.conj:
         return tensor
     if TensorType.of(tensor).same_layout(type):
@@ -65,11 +65,11 @@ def laid_out(tensor: Tensor, type: TensorType) -> Tensor:
 
 
 def refuse_nan(tensor: Tensor) -> None:
-    """A maximum passes a NaN on, and needs no mask."""
+    """Raise if `tensor` has a NaN. `amax` propagates NaNs, so no mask has to be allocated."""
     numbers = tensor.coalesce().values() if tensor.is_sparse else tensor.detach()
     numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
     if numbers.numel() and numbers.amax().isnan():
-        raise FloatingPointError("it is the first op of the step to give a NaN")
+        raise FloatingPointError("its result has the first NaN of the step")
 
 
 def arrange(operator: Operator, args: Arguments, returned: Any) -> list[Any]:

@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 
 def unprofiled(work: Callable[[], T], device: torch.device) -> T:
-    """Do `work` where it may start a profiler, which would end one that the caller has running.
+    """Run `work` on a thread without a profiler, since starting a second one would end the first.
 
-    That is this thread if possible: another has library workspaces and algorithms of its own.
+    The current thread is preferred: another has its own library workspaces and algorithm choices.
     """
     if not _torch.is_profiled():
         return work()
@@ -34,12 +34,12 @@ def unprofiled(work: Callable[[], T], device: torch.device) -> T:
 
 
 def peak_of(run: Callable[[], object], device: torch.device) -> int:
-    """The most that `run` holds at once on `device`. The thread must have no profiler."""
+    """The peak bytes that `run` allocates on `device`. The thread must have no profiler."""
     return max(accumulate(_torch.allocations(run, device), initial=0))
 
 
 def metered(run: Callable[[], T], device: torch.device) -> tuple[T, int]:
-    """What `run` returns, and its peak. Under a profiler it runs twice, so it must be pure."""
+    """The result and peak bytes of `run`, which must be pure: under a profiler it runs twice."""
     if _torch.is_profiled():
         peak = unprofiled(lambda: peak_of(run, device), device)
         return run(), peak

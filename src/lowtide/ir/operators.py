@@ -1,4 +1,4 @@
-"""What an op applies: a kernel, its slots, and the facts that analyses look up."""
+"""Operators: a kernel, its slots (named parameters), and the facts that analyses look up."""
 
 from __future__ import annotations
 
@@ -25,27 +25,27 @@ class IndexRange(NamedTuple):
 
 
 class Effect(IntEnum):
-    """What an op does beside computing its results. Only `PURE` is false."""
+    """An op's side effect. Only `PURE` is falsy."""
 
     PURE = 0
-    """Nothing: it may be dropped, repeated, merged with an equal op, or run to be measured."""
+    """No effect: the op may be dropped, repeated, merged with an equal op, or run to measure it."""
     ORDERED = 1
-    """It runs exactly once, in its place among the other effects, even if no result is used."""
+    """The op runs exactly once, in order with the other effects, even if no result is used."""
     COLLECTIVE = 2
-    """It is ordered, and all ranks must run it at the same point."""
+    """Like `ORDERED`, and all ranks must run the op at the same point."""
 
 
 class Work(Enum):
-    """How a kernel's time and workspace follow from its types."""
+    """The kind of work that a kernel does, which selects the model of its time and workspace."""
 
     STREAM = auto()
     """One pass over operands and results; it needs a workspace at every size or at none."""
     MATMUL = auto()
     BLOCKED_MATMUL = auto()
-    """A product whose threads each copy blocks of a factor, at some sizes only."""
+    """A matmul whose threads each copy blocks of a factor, at some sizes only."""
     CONVOLUTION = auto()
     SLABS = auto()
-    """A convolution, or its backward, in `slabs` parts."""
+    """A convolution, or its backward, computed in `slabs` parts."""
     UNKNOWN = auto()
 
 
@@ -53,9 +53,9 @@ class Work(Enum):
 class Operator:
     """An ATen overload, a `torch.library` op, or one of lowtide's primitives.
 
-    Every op has value semantics. One whose kernel writes a slot yields that slot's new contents
-    as a further result and leaves the operand alone; lowering works in place where it can. One
-    that draws takes a generator state in `rng` and yields the next state last.
+    Every op has value semantics. If its kernel writes a slot, the op returns the new contents as
+    an extra result and leaves the operand unchanged; lowering works in place where it can. A
+    random op takes a generator state in `rng` and returns the next state as its last result.
     """
 
     name: str
@@ -65,57 +65,57 @@ class Operator:
     """How many of `slots` may be passed by position."""
     defaults: dict[str, Any] = field(default_factory=dict)
     returned_slots: tuple[str | None, ...] = (None,)
-    """For each thing that the kernel returns, the written slot that it is, or None."""
+    """For each return value of the kernel, the written slot that it aliases, or None."""
     overload: Any = None
 
     view_of: str | None = None
     """The slot whose storage all results share."""
     restrides: bool = False
-    """A view that has its operand's first element, under other sizes and strides."""
+    """The op is a view that changes sizes and strides but keeps the storage offset."""
     writes: Slots = ()
     shape_only: Slots = ()
-    """Slots read for their type alone. A written one is overwritten whole."""
+    """Slots of which only the type is read. One that is also written is overwritten entirely."""
     any_device: tuple[str, ...] = ()
     """Slots that the kernel reads from whichever device they are on."""
     gradient_slots: tuple[str, ...] | None = None
     """The only slots that a gradient can reach; None for all."""
     draws: bool | Callable[[Arguments], bool] = False
     seeded_kernel: Callable[..., Any] | None = None
-    """For an op that draws, its kernel or a twin that takes a `generator`, if there is one."""
+    """For a random op, the kernel or equivalent overload that takes a `generator`, if any."""
     index_range: Callable[[Arguments], Sequence[IndexRange]] | None = None
-    """The indices that the kernel checks, and fails on."""
+    """The index operands that the kernel checks, with their valid ranges."""
     takes_zeros: bool = False
-    """Zero is a valid element of each of its integer operands, so it can be measured on blanks."""
+    """Zero is valid in every integer operand, so the op can be measured on dummy inputs."""
     effect: Effect = Effect.PURE
     accumulates: str | None = None
-    """A slot with an input of the program, into whose own memory the kernel adds.
+    """The slot of a program input that the kernel adds into, in place.
 
     Such an op runs exactly once, in any order, and no other kind of op may read that input.
     """
     mark: bool = False
-    """Speaks only to differentiation, and is gone before lowering."""
+    """The op is an annotation for autodiff, and is removed before lowering."""
     leaves_unset: bool = False
-    """Its result holds whatever its memory did."""
+    """The result is uninitialised memory, as with `empty`."""
     pointwise: bool = False
     affine: Literal["in all", "in each", "in the first"] | None = None
-    """In which operands the op is linear but for a constant: all together, each alone, or one."""
+    """The operands in which the op is affine: all jointly, each separately, or the first."""
     single_pass: bool = False
-    """Reads each element once before writing its result, so it may write over an operand."""
+    """The kernel reads each element once before writing it, so it may overwrite an operand."""
     rowwise: tuple[str, ...] = ()
-    """Slots whose rows along `dim` give the result's rows, each on its own."""
+    """Slots whose rows along `dim` each determine one row of the result, as in softmax."""
     pieces: int = 0
-    """The kernel works through its result a few rows at a time, in so many buffers."""
+    """For a kernel that works a few rows at a time, how many buffers of that size it needs."""
     scratch: int | None = None
     """The most workspace that the kernel could need, if that is known."""
     more_workspace: Callable[[Arguments], int] = lambda args: 0
-    """The most that other contents of its operands add to the workspace that it takes on blanks."""
+    """The most workspace that real data can need beyond what is measured on dummy inputs."""
     work: Work = Work.UNKNOWN
     sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
-    """The meta kernel gives wrong types, so they are read off a run on zeros."""
+    """Whether the meta kernel gives wrong types, so that they must come from a run on zeros."""
     retype: Callable[[Arguments, tuple[Any, ...]], tuple[Any, ...]] | None = None
-    """Corrects the inferred types, where the meta kernel has other strides or devices."""
+    """Corrects the inferred types where the meta kernel gets strides or devices wrong."""
     reserve: int | None = None
-    """The position of a result whose size the library chooses, and that only it reads."""
+    """The position of an opaque result, such as cuDNN's reserve, that the library sizes itself."""
     result_types: Callable[..., tuple[Any, ...]] | None = None
     """Replaces inference, for a kernel that cannot run without data."""
 
@@ -132,7 +132,7 @@ class Operator:
         return self.draws(self.complete(args)) if callable(self.draws) else self.draws
 
     def split(self, args: Arguments) -> tuple[list[Any], dict[str, Any]]:
-        """`args` as a call would have them: by position as far as possible, then by name."""
+        """Split `args` into positional and keyword arguments, with as many positional as can be."""
         named, ordered = dict(args), []
         for slot in self.slots[: self.positional]:
             if slot not in named:

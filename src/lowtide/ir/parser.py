@@ -1,4 +1,4 @@
-"""Text to programs."""
+"""Parses IR text into a program. `docs/ir.md` describes the format."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _END = "the end of the text"
 
 
 def parse(text: str) -> Program:
-    """The verified program that `text` spells."""
+    """Parse `text` and verify the program."""
     if len(text) > MOST_CHARACTERS:
         raise IRError(f"the text has {len(text):,} characters; the limit is {MOST_CHARACTERS:,}")
     program = _Parser(text.removeprefix("\ufeff")).document()
@@ -40,7 +40,7 @@ def parse(text: str) -> Program:
 
 
 def _tokens(text: str) -> Iterator[tuple[str, int]]:
-    """Each token with its line, and then `_END` for ever. Text after a fault is never read."""
+    """Yield each token with its line, then `_END` for ever. Lazy, so an error stops the scan."""
     line = 1
     for match in _TOKEN.finditer(text):
         token = match[0]
@@ -63,7 +63,7 @@ class _Parser:
         self._tokens = _tokens(text)
         self._ahead = [next(self._tokens), next(self._tokens)]
         self._line = self._ahead[0][1]
-        """That of the token last taken."""
+        """The line of the token last taken."""
         self._depth = 0
         self._scope: dict[str, Value] = {}
 
@@ -102,7 +102,6 @@ class _Parser:
             self.fail(f"expected {token}, found {_shown(self._take())}")
 
     def _convert(self, what: str, convert: Callable[[str], Any], token: str = "") -> Any:
-        """Converts `token`, or else the next one."""
         token = token or self._take()
         try:
             return convert(token)

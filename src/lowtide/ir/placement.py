@@ -24,7 +24,7 @@ def device_of(op: Op) -> torch.device:
 
 
 def misplaced_operands(op: Op) -> dict[Value, torch.device]:
-    """The operands, list elements included, that must be copied, and where to."""
+    """The operands that are on the wrong device, each with the device to copy it to."""
     operator = op.operator
     if operator.effect or operator.mark or not op.defined:
         return {}
@@ -41,13 +41,13 @@ def misplaced_operands(op: Op) -> dict[Value, torch.device]:
 
 
 def _is_host_scalar(value: Value, op: Op) -> bool:
-    """Kernels take CPU scalars beside tensors on their own device."""
+    """Whether `value` is a CPU scalar that the kernel accepts beside accelerator tensors."""
     is_scalar = value.type.device == CPU and not value.type.shape
     return is_scalar and any(other.type.device != CPU for other in op.operands)
 
 
 def main_device(program: Program) -> torch.device:
-    """The budget is for the accelerator, if the program uses one."""
+    """The device that the budget applies to: the accelerator, if the program uses one."""
     return result_device([value.type for op in program.ops for value in op.defined])
 
 
@@ -61,12 +61,11 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
-    """This thread's stream on an accelerator; None for the host."""
     return None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
-    """Within this, a kernel that is launched on raw pointers runs on `device`."""
+    """A context that makes `device` current, for kernels that are launched on raw pointers."""
     return torch.accelerator.device_index(None if device.type == "cpu" else device.index)
 
 
@@ -75,4 +74,4 @@ def fix_device_arguments(given: dict[str, Any]) -> None:
     if (device := given.get("device")) and device.type == "cuda" and device.index is None:
         given["device"] = torch.device("cuda", torch.cuda.current_device())
     if given.get("non_blocking") and (device or given["self"].device).type == "cpu":
-        given["non_blocking"] = False  # The model's own wait for the copy is no op of the program.
+        given["non_blocking"] = False  # The model's wait for the copy is not recorded.

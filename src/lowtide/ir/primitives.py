@@ -1,4 +1,4 @@
-"""The few operators that are lowtide's own."""
+"""The operators that lowtide adds to ATen's."""
 
 from __future__ import annotations
 
@@ -81,16 +81,16 @@ def add_sparse(first: Tensor, second: Tensor) -> Tensor:
     return first + second
 
 
-# The world outside the program
+# Requests to the host
 
 
 def _has_no_kernel() -> NoReturn:
-    raise IRError("this operator has no kernel")
+    raise IRError("this lowtide primitive has no kernel and cannot be run directly")
 
 
 @primitive(effect=Effect.ORDERED, gradient_slots=(), result_types=lambda types, **_: (types,))
 def host(request: Any, operands: Sequence[Tensor], types: Sequence[TensorType]) -> list[Tensor]:
-    """Hands `operands` to whoever runs the program, and gets tensors of `types` back."""
+    """Yields `request` and `operands` to the program's caller, and gets tensors of `types`."""
     _has_no_kernel()
 
 
@@ -102,7 +102,7 @@ def fused(operands: Sequence[Tensor], region: Any, overwritten: Any, aligned: An
     """Runs the program `region` on `operands` as one kernel, which `fuse.with_kernels` supplies.
 
     The result may reuse the operand at the position `overwritten`. `aligned` says for each operand
-    whether it begins where its storage does.
+    whether its storage offset is zero.
     """
     _has_no_kernel()
 
@@ -112,13 +112,13 @@ def fused(operands: Sequence[Tensor], region: Any, overwritten: Any, aligned: An
 
 @primitive(mark=True, view_of="data", shape_only=("carrier",), gradient_slots=("carrier",))
 def graft(data: Tensor, carrier: Tensor) -> Tensor:
-    """The contents of `data`, whose gradient goes to `carrier` instead."""
+    """The contents of `data`, with the gradient sent to `carrier`, whose data is never read."""
     return data
 
 
 @primitive(mark=True, view_of="weight")
 def shared(weight: Tensor) -> Tensor:
-    """A half-precision value that many pieces read. Their gradients are added in float32."""
+    """Marks a half-precision value that many pieces read, to sum their gradients in float32."""
     return weight
 
 
@@ -130,7 +130,7 @@ def _custom_types(inputs: Any, saved: Any, backward: Any, hooks: Any) -> tuple[A
     mark=True, shape_only=("inputs",), gradient_slots=("inputs",), result_types=_custom_types
 )
 def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hooks: Any) -> Any:
-    """Carriers for the results of a function that brings its own backward.
+    """Gradient carriers (see `graft`) for the results of a function with a custom backward.
 
     `backward` is a program from ([gradients of the results], [saved]) to the gradients of
     `inputs`. `hooks` names the host requests that come before and after it, or None for each.
@@ -160,13 +160,13 @@ def custom_by_case(
     result_types=lambda like, sources, reason: (like.type,),
 )
 def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Tensor:
-    """A carrier that depends on `sources` in a way that no rule knows."""
+    """A gradient carrier that depends on `sources`. Differentiating it fails with `reason`."""
     _has_no_kernel()
 
 
 @primitive(mark=True, effect=Effect.ORDERED, returned_slots=())
 def hook(value: Tensor, request: Any) -> None:
-    """The whole gradient of `value` passes through the host."""
+    """Marks a gradient hook: the complete gradient of `value` passes through the host."""
 
 
 @primitive(mark=True, effect=Effect.ORDERED, returned_slots=())

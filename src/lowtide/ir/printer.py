@@ -1,4 +1,4 @@
-"""Programs to text. `docs/ir.md` describes the format."""
+"""Prints a program as IR text. `docs/ir.md` describes the format."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def to_text(program: Program) -> str:
 
 
 class Printer:
+    """Formats a program, or single ops of it, with its values numbered in order."""
+
     def __init__(self, program: Program, indent: str = "") -> None:
         self._program = program
         self._indent = indent + "  "

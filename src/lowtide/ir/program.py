@@ -18,7 +18,7 @@ from lowtide.ir.types import TensorType
 
 
 class Value:
-    """A tensor that is defined once.
+    """An SSA value: a tensor that is defined once.
 
     Setting `stop_gradient` keeps gradients out of it. `differentiable` says whether a gradient
     can flow from it to an input: a builder derives it for each new op, and `grad` refreshes it.
@@ -57,7 +57,7 @@ class Origin(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The marked region and the piece that an op belongs to. Passes act on these."""
+    """The recomputation region and the piece of a split computation that an op belongs to."""
 
     region: int = 0
     """`NEVER_AGAIN`, or the number of a region that is always recomputed. Zero if unmarked."""
@@ -72,7 +72,7 @@ NEVER_AGAIN = -1
 
 
 def values_in(items: Iterable[Any]) -> list[Value]:
-    """The values among `items`, with lists opened."""
+    """The values among `items`, including those inside lists."""
     found: list[Value] = []
     for item in items:
         if type(item) is Value:
@@ -95,7 +95,7 @@ def substitute(item: Any, replacements: Mapping[Value, Any]) -> Any:
 
 
 def signature(operator: Operator, args: Arguments) -> Hashable:
-    """Equal for two ops exactly if they apply the same kernel to the same types and attributes."""
+    """A key that is equal exactly for ops with the same operator, operand types and attributes."""
     return (operator, *args, *[_frozen(arg) for arg in args.values()])
 
 
@@ -106,10 +106,7 @@ def _frozen(arg: Any) -> Hashable:
     if kind is tuple:
         return tuple([each if type(each) is int else _frozen(each) for each in arg])
     if kind is float or kind is bool or kind is complex:
-        return (
-            kind.__name__,
-            repr(arg),
-        )  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+        return (kind.__name__, repr(arg))  # In Python, 1 == 1.0 == True and 0.0 == -0.0.
     return arg.key() if kind is Program else arg
 
 
@@ -166,14 +163,13 @@ class Op:
 
     @property
     def request(self) -> Request | None:
-        """What this op asks of the host, if anything."""
         return self.args.get("request") if self.operator.effect else None
 
     def arg(self, slot: str) -> Any:
         return self.args[slot] if slot in self.args else self.operator.defaults[slot]
 
     def reading(self, replacements: Mapping[Value, Value]) -> Op:
-        """This op on other operands of the same types."""
+        """This op with operands replaced by others of the same types."""
         if not any(value in replacements for value in self.operands):
             return self
         args = {slot: substitute(arg, replacements) for slot, arg in self.args.items()}
@@ -195,7 +191,7 @@ def defined_at(ops: Iterable[Op]) -> dict[Value, int]:
 
 @dataclass(eq=False)
 class Program:
-    """Ops in a valid order. Programs may share values and ops; passes change neither."""
+    """A function in SSA form. Programs may share values and ops, so passes mutate neither."""
 
     inputs: tuple[Any, ...]
     ops: list[Op]
@@ -203,16 +199,16 @@ class Program:
     writes: dict[Value, Value] = field(default_factory=dict)
     """Write-backs: for an input that the model changed in place, its final contents."""
     state: dict[Value, Any] = field(default_factory=dict)
-    """The tensors and generators behind inputs that are no arguments. Not part of the text."""
+    """The tensors and generators bound to inputs that are not arguments. Not printed."""
 
     def with_ops(self, ops: list[Op], replacements: Mapping[Value, Value] | None = None) -> Program:
-        """The same interface around other ops, in which `replacements` stand for old values."""
+        """A copy with other ops, and with `replacements` applied to outputs and write-backs."""
         replacements = replacements or {}
         writes = {target: replacements.get(new, new) for target, new in self.writes.items()}
         return replace(self, ops=ops, outputs=substitute(self.outputs, replacements), writes=writes)
 
     def pruned(self) -> Program:
-        """Without the ops that no output, write-back or effect needs."""
+        """A copy without the ops that no output, write-back or effect needs."""
         needed, kept = {*values_in(self.outputs), *self.writes.values()}, []
         for op in reversed(self.ops):
             if op.operator.effect or not needed.isdisjoint(op.defined):
@@ -221,7 +217,7 @@ class Program:
         return self.with_ops(kept[::-1])
 
     def cone(self, values: Iterable[Value]) -> Program:
-        """The program that makes just `values`, from just the inputs that they need."""
+        """The subprogram that computes `values`, with only the inputs that it needs."""
         cone = Program((), [op for op in self.ops if not op.operator.effect], (*values,)).pruned()
         used = {*cone.outputs, *(value for op in cone.ops for value in op.operands)}
         return replace(cone, inputs=tuple(value for value in self.inputs if value in used))
@@ -232,7 +228,7 @@ class Program:
         for value in inputs:
             if value.name == name:
                 return value
-        raise IRError(f"no input is called {name!r}; there are {[v.name for v in inputs]}")
+        raise IRError(f"no input is called {name!r}; choose from {[v.name for v in inputs]}")
 
     def values(self) -> list[Value]:
         return values_in(self.inputs) + [value for op in self.ops for value in op.defined]
@@ -255,7 +251,7 @@ class Program:
         return roots
 
     def key(self, also: tuple[Any, ...] = ()) -> Hashable:
-        """Equal for two programs, and values in them, that differ in names and places alone."""
+        """A cache key that ignores names and origins. `also` adds values of the program to it."""
         values = self.values()
         number = {value: i for i, value in enumerate(values)}.__getitem__
         return (
@@ -265,7 +261,7 @@ class Program:
         )
 
     def structure(self) -> Hashable:
-        """What stays when only sizes and scalars change."""
+        """A key of the operators alone, which stays equal when only sizes and scalars change."""
         return tuple([op.operator for op in self.ops])
 
     def __str__(self) -> str:

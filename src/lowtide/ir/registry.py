@@ -1,4 +1,4 @@
-"""Finds the one `Operator` for a name or a PyTorch overload."""
+"""Maps names and PyTorch overloads to their unique `Operator`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
 
 @cache
 def functional_variant(mutating: Operator) -> Operator | None:
-    """`add` for `add_`."""
+    """The out-of-place overload of an in-place one, such as `add` for `add_`."""
     packet = _packet_name(mutating)
     if mutating.writes != ("self",) or not packet.endswith("_"):
         return None
@@ -53,7 +53,7 @@ def functional_variant(mutating: Operator) -> Operator | None:
 
 @cache
 def writing_variant(functional: Operator, slot: str) -> Operator | None:
-    """An overload that does the same into `slot`: in place, or through one more slot."""
+    """An overload that can write the result into `slot`: the in-place or the `out=` one."""
     packet, inputs = _packet_name(functional), _inputs(functional)
     if slot == "self":
         for candidate in _overloads(packet + "_"):
@@ -93,7 +93,7 @@ def _overload(name: str) -> Any:
 
 
 def _seeded_kernel(overload: Any) -> Callable[..., Any] | None:
-    """`randn.generator` for `randn`. Drawing with it leaves the global generator alone."""
+    """The overload that takes a `generator` and so leaves the global one alone, if any."""
 
     def slots(candidate: Any) -> dict[str, str]:
         return {a.name: str(a.type) for a in _torch.schema(candidate).arguments}

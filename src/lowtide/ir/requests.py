@@ -1,7 +1,7 @@
-"""Requests: the points at which a running program stops and lets the host do something.
+"""Requests: the points at which a running program pauses so that the host can do something.
 
-A `lowtide.host` op carries one. The generated code yields it with the op's operands, and whoever
-runs the code answers with the op's results.
+The host is the Python code that runs the program. A `lowtide.host` op carries a request: the
+generated code yields it with the op's operands, and the host answers with the op's results.
 """
 
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Publish(Request):
-    """Hands over the forward's results. Unless the step is seeded, gets their gradients back."""
+    """Hands over the forward's results and gets their gradients, unless those are inputs."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Callback(Request):
 
 @dataclass(frozen=True)
 class Finish(Request):
-    """Gives the host `workspace` bytes once the operands exist, as for an optimizer's step."""
+    """Reserves `workspace` bytes for the host once the operands exist, as for an optimizer step."""
 
     blocks = False
     workspace: int
@@ -51,7 +51,7 @@ class Finish(Request):
 
 @dataclass(frozen=True)
 class Deliver(Request):
-    """Hands over the gradient of the receiver with this index, and gives it `workspace` bytes."""
+    """Hands a gradient to the receiver with this index, and reserves `workspace` bytes for it."""
 
     blocks = False
     receiver: int
@@ -73,8 +73,7 @@ class Export(Request):
 
 @dataclass(frozen=True)
 class Pause(Request):
-    """Ends one of a stage's jobs. The first pause gets the later stages' gradients back."""
+    """Ends a pipeline stage's forward or backward. After the forward, gets the gradients back."""
 
 
 REQUESTS = {k.__name__: k for k in (Publish, Callback, Finish, Deliver, Import, Export, Pause)}
-"""By their names in IR text."""

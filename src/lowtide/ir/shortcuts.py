@@ -1,6 +1,6 @@
-"""Result types of the commonest ops, twenty times sooner than PyTorch's fake tensors give them.
+"""Fast type inference for views and pointwise ops, twenty times faster than fake tensors.
 
-A step of a new length has hundreds of ops with types not seen before.
+Speed matters because each new sequence length brings hundreds of ops with unseen types.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ Answer = tuple[tuple[Any, ...], tuple[int, ...]]
 
 
 def infer(operator: Operator, args: Arguments) -> Answer | None:
-    """None if there is no shortcut, or if the operands are faulty."""
+    """The op's result types, or None if there is no shortcut or the operands are invalid."""
     operands = values_in(args.values())
     is_aten = operator.name.startswith("aten.")
     if not (operands and is_aten) or operator.writes or RNG in args:
@@ -33,7 +33,7 @@ def infer(operator: Operator, args: Arguments) -> Answer | None:
                 return _view(operator, args, operands[0].type)
             if operator.pointwise and all(value.type.device == CPU for value in operands):
                 return _pointwise(operator, args, operands)
-    except Exception:  # The usual way will word the error.
+    except Exception:  # Full inference will report the error.
         return None
     return None
 
@@ -47,7 +47,7 @@ def _view(operator: Operator, args: Arguments, base: TensorType) -> Answer:
 
 
 def _pointwise(operator: Operator, args: Arguments, operands: list[Value]) -> Answer | None:
-    """The kernel, on at most two elements along each axis, shows the dtype and the axes' order."""
+    """Find the dtype and axis order by running the kernel on at most two elements per axis."""
     shape = np.broadcast_shapes(*(value.type.shape for value in operands))
     if len(shape) > 8 or 0 in shape:
         return None

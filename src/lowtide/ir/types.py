@@ -17,9 +17,9 @@ _INDEX_BYTES = 8
 
 
 class TensorType(NamedTuple):
-    """All that is known of a tensor without its data.
+    """A tensor's metadata: shape, strides, dtype, device and lazy conjugation or negation.
 
-    There is no storage offset: a batch cut from a larger tensor has the type of any other batch.
+    The storage offset is left out, so a batch sliced from a larger tensor has the usual type.
     """
 
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class TensorType(NamedTuple):
     conj: bool = False
     neg: bool = False
     sparse_bytes: int | None = None
-    """For a sparse gradient, the most that its indices and values take."""
+    """For a sparse gradient, the most bytes that its indices and values take."""
 
     @staticmethod
     def of(tensor: Tensor) -> TensorType:
@@ -90,6 +90,7 @@ class TensorType(NamedTuple):
             return _torch.storage_id(blank.reshape(shape)) == _torch.storage_id(blank)
 
     def packed(self) -> TensorType:
+        """The contiguous type of the same shape, dtype and device."""
         return TensorType.contiguous(self.shape, self.dtype, self.device)
 
     def in_format(self, memory_format: torch.memory_format) -> TensorType:
@@ -98,13 +99,13 @@ class TensorType(NamedTuple):
         return self._replace(strides=blank.stride())
 
     def dense(self) -> TensorType:
-        """Without gaps or overlaps, and with the axes in the same order, as `empty_like` gives."""
+        """This type without gaps or overlaps and in the same axis order, as from `empty_like`."""
         with _torch.plain_dispatch():
             return self._replace(strides=torch.empty_like(self._on_meta()).stride())
 
     @property
     def suggested_format(self) -> torch.memory_format:
-        """The format that ATen's kernels take the strides to be nearest to."""
+        """The memory format that ATen's kernels infer from these strides."""
         with _torch.plain_dispatch():
             return _torch.suggest_memory_format(self._on_meta())
 
@@ -116,7 +117,7 @@ class TensorType(NamedTuple):
         return self.packed()._replace(sparse_bytes=entries * each)
 
     def same_layout(self, other: TensorType) -> bool:
-        """Equal but for strides that no element depends on."""
+        """Whether the types are equal except for strides that affect no element's address."""
         if self == other:
             return True
         if self.shape != other.shape or self[2:] != other[2:]:

@@ -1,4 +1,4 @@
-"""Checks that a program is in SSA form and that its types are the kernels' own."""
+"""Checks that a program is in SSA form and that its result types match type inference."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MOST_TRIAL_ELEMENTS = 16 << 20
 _MOST_SURPLUS_RESULTS = 1000
 
 _accepted: BoundedCache[bool] = BoundedCache(8192)
-"""The signatures that a meta kernel has taken."""
+"""The signatures that passed the checks of `_result_types`, which need not be repeated."""
 
 
 def verify(program: Program) -> None:
@@ -41,19 +41,19 @@ def verify(program: Program) -> None:
         defined.update(op.defined)
     _verify_totals(program, given)
     if not _are_tensors(program.outputs) or not defined.issuperset(values_in(program.outputs)):
-        raise IRError("an output is no value of the program")
+        raise IRError("every output must be a value that the program defines")
     for target, new in program.writes.items():
         if target not in given or new not in defined:
             raise IRError("a write-back must put a value of the program into an input")
         if target.type.packed() != new.type.packed():
-            raise IRError(f"a write-back puts {new.type} into {target.type}")
+            raise IRError(f"cannot write {new.type} back into an input of type {target.type}")
 
 
 def _verify_totals(program: Program, inputs: set[Value]) -> None:
     totals = {op.args[slot] for op in program.ops if (slot := op.operator.accumulates)}
     readers = (op for op in program.ops if not op.operator.accumulates)
     if totals - inputs or any(not totals.isdisjoint(op.data_operands) for op in readers):
-        raise IRError("a total that ops add into must be an input that no other op reads")
+        raise IRError("ops may accumulate only into a program input that no other op reads")
 
 
 def _verify_nested(args: Iterable[Any]) -> None:
@@ -79,7 +79,7 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
     _verify_nested(op.args.values())
     try:
         if op.operator.is_random(op.args) != (RNG in op.args):
-            return f"an op takes a generator state in `{RNG}` exactly if it draws"
+            return f"random ops, and no others, must take a generator state in `{RNG}`"
         if not _gives_tensors(op):  # It would be run for its effect alone.
             return f"{op.operator.name} gives no tensor" if op.defined else None
         if (pieces := _pieces(op)) > len(op.defined) + _MOST_SURPLUS_RESULTS:
@@ -105,9 +105,9 @@ def _gives_tensors(op: Op) -> bool:
 
 
 def _pieces(op: Op) -> int:
-    """How many tensors an op that cuts its operand would make, which takes time even without data.
+    """How many tensors a splitting op would return. A huge count is slow even to infer.
 
-    Zero for other ops, and for faulty arguments, which the kernel names.
+    Zero for other ops, and for invalid arguments, which the kernel reports.
     """
     args = op.operator.complete(op.args)
     whole, dim = args.get("self"), args.get("dim", 0)
