@@ -55,7 +55,7 @@ def _has_kernel(overload: OpOverload, key: DispatchKey) -> bool:
 
 
 def composite_kernel(overload: OpOverload) -> Callable[..., Any] | None:
-    """The overload written in terms of other ops, if PyTorch has it so."""
+    """The overload's decomposition into other ops, if PyTorch has one."""
     key = DispatchKey.CompositeImplicitAutograd
     if not _has_kernel(overload, key):
         return None
@@ -68,12 +68,12 @@ def has_own_kernel(overload: OpOverload) -> bool:
 
 
 def has_declared_effect(overload: OpOverload) -> bool:
-    """Whether its author registered it as effectful with `torch.library`."""
+    """Whether the op was registered as effectful with `torch.library`."""
     return _get_effect(overload) is not None
 
 
 def check_index(holds: Tensor, message: str) -> None:
-    """Fail as ATen's kernels do: at once on the CPU, and without waiting on an accelerator."""
+    """Fail unless `holds`, as ATen does: at once on the CPU, asynchronously on an accelerator."""
     if not holds.is_cpu:
         torch._assert_async(holds, message)
     elif not holds:
@@ -106,7 +106,7 @@ def plain_dispatch() -> Iterator[None]:
 
 
 def fake_mode() -> Any:
-    """This thread's mode in which tensors have types and no data."""
+    """This thread's `FakeTensorMode`, in which tensors have types but no data."""
     if not hasattr(_local, "fake_mode"):
         _local.fake_mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
         _local.fake_mode.cache_enabled = False  # It never evicts, and we memoise already.
@@ -118,6 +118,8 @@ NO_META_KERNEL = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
 
 
 class DispatchMode(TorchDispatchMode):
+    """A `TorchDispatchMode` without the wrapper that disables Dynamo."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Its guard costs time on every op, and Dynamo is off while we record.
@@ -128,7 +130,7 @@ def innermost_dispatch_mode() -> TorchDispatchMode | None:
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
-    """Whether a class brings kernels of its own, which a recording must follow."""
+    """Whether a tensor subclass has its own `__torch_dispatch__` that a recording must follow."""
     is_plain = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
     return not (is_plain or getattr(kind, "records_as_plain", False))
 
@@ -196,7 +198,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def generator_id(generator: Any) -> int:
-    """The dispatcher hands out a new Python object for a generator each time."""
+    """A stable identity for a generator, which the dispatcher wraps in a fresh object each time."""
     return generator._cdata
 
 
@@ -204,7 +206,7 @@ def generator_id(generator: Any) -> int:
 
 PythonNode = torch.autograd.function.BackwardCFunction
 FunctionBase = torch.autograd.function._SingleLevelFunction
-"""Every `Function.apply` ends in this class's, even one that was looked up long ago."""
+"""The base whose `apply` every `Function.apply` calls, even one that was looked up earlier."""
 
 
 def enclosing_transform() -> str | None:
@@ -215,7 +217,7 @@ def enclosing_transform() -> str | None:
 
 
 def zeros_for_constant_results(node: Any) -> bool:
-    """Whether a `Function` that is given zeros gets them for non-differentiable results too."""
+    """Whether a `Function` also materializes zero gradients for non-differentiable results."""
     return node._materialize_non_diff_grads
 
 
@@ -234,7 +236,7 @@ def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> 
 
 @contextmanager
 def without_mode_hooks() -> Iterator[None]:
-    """Take the innermost saved-tensor hooks off for a while, if they are a recorder's."""
+    """Temporarily remove the innermost saved-tensor hooks, if they are a recorder's."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
     if not (hooks and isinstance(getattr(hooks[0], "__self__", None), DispatchMode)):
         yield
@@ -255,17 +257,16 @@ def sequence_number(node: Any) -> int:
 
 
 def backward_id() -> int:
-    """Of the running backward, or -1."""
+    """The id of the running backward, or -1."""
     return _C._current_graph_task_id()
 
 
 def backward_has_chosen_inputs() -> bool:
-    """Whether it was started by `torch.autograd.grad`, or with `inputs`."""
+    """Whether the running backward was started by `torch.autograd.grad`, or with `inputs`."""
     return not torch.autograd._is_checkpoint_valid()
 
 
 def node_result_types(node: Any) -> list[tuple[tuple[int, ...], torch.dtype, torch.device]]:
-    """Shape, dtype and device of each forward result of an autograd node."""
     return [(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
 
 
@@ -303,7 +304,7 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 
 
 def tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """The dictionaries of its attributes, tensors, submodules and hooks."""
+    """The dictionaries of a module's attributes, tensors, submodules and hooks."""
     attributes = vars(module)
     return [attributes, *(attributes[name] for name in (*MODULE_TABLES, *HOOK_TABLES))]
 
@@ -335,13 +336,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def allocator_settings() -> str:
-    """Those of the environment, and after them any that were set since."""
+    """The allocator's settings from the environment, followed by any set at run time."""
     given = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     return f"{given},{getattr(_C, '_accelerator_getAllocatorSettings', str)()}"
 
 
 def memory_fraction(device: torch.device) -> float:
-    """The share of the device that this process may reserve."""
     is_known = device.type == "cuda" and hasattr(_C, "_cuda_getMemoryFraction")
     return torch.cuda.get_per_process_memory_fraction(device) if is_known else 1.0
 
@@ -382,7 +382,7 @@ def launch_wrapped_triton(**arguments: Any) -> None:
 
 @contextmanager
 def ops_unprofiled() -> Iterator[None]:
-    """A profiler that records shapes keeps weak references to operands. It still sees memory."""
+    """Hide ops, but not memory, from the profiler, which may keep weak references to operands."""
     _C._autograd._enable_record_function(False)
     try:
         yield
@@ -418,14 +418,14 @@ _INDUCTOR_SETTINGS = {
     "fallback_random": True,
     "emulate_precision_casts": True,  # A model may count on a rounding, as fake quantisation does.
     "benchmark_harness": False,
-    "size_asserts": False,  # The generated step holds every kernel to its types.
+    "size_asserts": False,  # The generated step already checks every kernel's types.
     "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.
     "deterministic": True,
 }
 
 
 def import_inductor() -> None:
-    """What its modules import. Two threads that did so at once could meet a partial module."""
+    """Import Inductor's lazy modules up front. Racing threads could see one half imported."""
     for name in ("codecache", "async_compile", "select_algorithm"):
         importlib.import_module(f"torch._inductor.{name}")
 
@@ -435,7 +435,7 @@ def inductor_source(
     examples: Callable[[], list[Tensor]],
     strides: list[tuple[int, ...]],
 ) -> str:
-    """A module whose `call` takes a list like `examples()`, and gives results of these strides."""
+    """Source of a module whose `call` maps a list like `examples()` to results of `strides`."""
     from torch._inductor import compile_fx, config, decomposition
     from torch._inductor.debug import DebugContext
     from torch._inductor.graph import GraphLowering

@@ -8,7 +8,7 @@ class LowtideError(Exception):
 
 
 class ArgumentError(LowtideError, ValueError):
-    """An argument, or a file that it names, makes no sense."""
+    """An argument, or a file that it names, is invalid."""
 
 
 class CaptureError(LowtideError):
@@ -24,11 +24,11 @@ class KernelError(LowtideError, RuntimeError):
 
 
 class PipelineError(LowtideError, RuntimeError):
-    """A rank failed, is gone or disagrees with the others. The message names it and its job."""
+    """A pipeline's schedule is invalid, or a rank failed, is gone or disagrees with the others."""
 
 
 class VerificationError(LowtideError):
-    """`verify` found a step to differ from eager's."""
+    """`verify` found that a step's results differ from eager PyTorch's."""
 
 
 class BudgetError(LowtideError):

@@ -15,6 +15,8 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Mark(NamedTuple):
+    """One entry into a region that is always, or never, recomputed."""
+
     always: bool
     identity: object
 
@@ -32,7 +34,7 @@ def always_recompute(module: M) -> M: ...
 @overload
 def always_recompute() -> AbstractContextManager[None]: ...
 def always_recompute(module: Any = None) -> Any:
-    """Mark `module`, or the ops in a `with` block: the backward computes their insides again."""
+    """Mark `module`, or a `with` block, so that the backward recomputes its inner activations."""
     return _region(True) if module is None else _mark(module, True)
 
 
@@ -41,12 +43,12 @@ def never_recompute(module: M) -> M: ...
 @overload
 def never_recompute() -> AbstractContextManager[None]: ...
 def never_recompute(module: Any = None) -> Any:
-    """Mark `module`, or the ops in a `with` block: a step runs each of them once."""
+    """Mark `module`, or a `with` block, so that a step runs each of its ops only once."""
     return _region(False) if module is None else _mark(module, False)
 
 
 def current_mark() -> Mark | None:
-    """The innermost mark wins."""
+    """The mark of the innermost open region, if any."""
     return _open.regions[-1] if _open.regions else None
 
 
@@ -61,7 +63,7 @@ def _region(always: bool) -> Iterator[None]:
 
 @contextmanager
 def own_marks() -> Iterator[None]:
-    """Ctrl-C skips the hooks that close a module's region."""
+    """Restore the open regions on exit, since Ctrl-C skips the hook that closes a module's."""
     outer = list(_open.regions)
     try:
         yield

@@ -30,11 +30,11 @@ class Target:
     least_saving: int = 0
     """The fewest bytes that are worth saving: the allocator reserves no less at a time."""
     identity: tuple[object, ...] = ()
-    """All that a kernel's code and cost depend on beside its op: versions, chips and settings."""
+    """The versions, chips and settings that a kernel's code and cost depend on."""
 
 
 class Rates(NamedTuple):
-    """Seconds for a byte moved, and for a multiplication."""
+    """A device's speed, in seconds per byte moved and seconds per multiplication."""
 
     per_byte: float
     per_multiplication: float
@@ -46,7 +46,7 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True)
 class Hardware:
-    """Speeds that are reached in practice, which are about half of a data sheet's."""
+    """A device's and its link's speeds as reached in practice: about half of a data sheet's."""
 
     flops: float
     memory_bandwidth: float
@@ -63,7 +63,6 @@ class Hardware:
 
     @staticmethod
     def usual(device: torch.device) -> Hardware:
-        """Typical figures for this kind of device."""
         rates = Rates.usual(device)
         link = (1e9, 2e-4) if device.type == "cpu" else (2e10, 2e-5)
         return Hardware(2 / rates.per_multiplication, 1 / rates.per_byte, *link)
@@ -78,9 +77,9 @@ class Hardware:
 
 
 def piece_bytes(device: torch.device) -> int:
-    """How much a kernel that works a few rows at a time takes at once.
+    """The bytes per piece for a kernel that works a few rows at a time.
 
-    On the CPU this stays in the cache. On a GPU it takes longer than the kernel's launch.
+    On the CPU a piece fits the cache. On a GPU its work outlasts the kernel's launch.
     """
     return 2 * _MIB if device.type == "cpu" else 64 * _MIB
 
@@ -93,7 +92,7 @@ class AllocatorRules(NamedTuple):
     oversize_slack: int = 20 * _MIB
     large_segment: int = 20 * _MIB
     has_gaps: bool = True
-    """False with expandable segments and with `cudaMallocAsync`, which map pages as needed."""
+    """Whether memory can fragment: false with expandable segments and with `cudaMallocAsync`."""
 
     @staticmethod
     def current() -> AllocatorRules:
@@ -107,7 +106,7 @@ class AllocatorRules(NamedTuple):
         return -(-nbytes // step) * step
 
     def slack(self, size: int) -> int:
-        """The most by which a block that is not worth splitting exceeds a rounded request."""
+        """The most extra bytes that a request of `size` gets when its block is not split."""
         if size <= _MIB or not self.has_gaps:
             return 0
         return _MIB if size < self.max_split else self.oversize_slack
@@ -134,7 +133,7 @@ def _parsed(text: str) -> AllocatorRules:
 
 
 def _divisions(text: str) -> tuple[int, ...]:
-    """From one number, or a list such as [256:1,512:2,>:4] whose keys are MiB."""
+    """Parse `roundup_power2_divisions`: a number, or a list like [256:1,>:4] keyed by MiB."""
     if not text.startswith("["):
         return (int(text),) * _SIZE_CLASSES
     found, last = [0] * _SIZE_CLASSES, -1
@@ -150,7 +149,7 @@ def _divisions(text: str) -> tuple[int, ...]:
 
 
 def allocated(nbytes: int, device: torch.device) -> int:
-    """The most that the device's allocator counts for a request."""
+    """The most bytes that the device's allocator counts for a request of `nbytes`."""
     if device.type == "cpu" or not nbytes:
         return nbytes
     settings = AllocatorRules.current()

@@ -1,4 +1,4 @@
-"""The reverse pass."""
+"""Walks a program's ops in reverse, applying gradient rules and summing the gradients."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def grad(
         raise ArgumentError(f"there are {len(targets)} outputs but {len(seeds)} grad_outputs")
     for target, seed in zip(targets, seeds):
         if seed and seed.type.packed() != target.type.packed():
-            raise ArgumentError(f"an output of type {target.type} has a grad_output of {seed.type}")
+            raise ArgumentError(f"grad_output {seed.type} does not match its output {target.type}")
 
     _refresh(program)
     builder = Builder(program.ops)
@@ -59,7 +59,7 @@ def _entries(items: Any) -> tuple[Any, ...]:
             return tuple(map(entry, item))
         if item is None or isinstance(item, Value):
             return item
-        raise ArgumentError(f"grad takes a program's values, not {type(item).__name__}")
+        raise ArgumentError(f"grad takes `Value`s of the program, not {type(item).__name__}")
 
     return entry(items if isinstance(items, list | tuple) else [items])
 
@@ -90,7 +90,7 @@ def reached_from(
 
 
 def passing_gradients_on(ops: list[Op], targets: tuple[Value, ...]) -> set[Value]:
-    """The values that may get a gradient from within the program."""
+    """The values to which some op may pass a gradient in a backward from `targets`."""
     reached, inner = set(targets), set()
     for op in reversed(ops):
         if any(value in reached and not value.stop_gradient for value in op.defined):
@@ -106,7 +106,7 @@ def backpropagate(
     no_grad: Collection[Value] = (),
     grad_dtypes: Mapping[Value, GradDtype] | None = None,
 ) -> dict[Value, Value]:
-    """Append the backward of the builder's ops. Gives all gradients on the way to `wrt`.
+    """Append the backward of the builder's ops. Returns all gradients on the way to `wrt`.
 
     A gradient has its value's dtype, unless `grad_dtypes` names another.
     """
@@ -114,7 +114,7 @@ def backpropagate(
 
 
 class _ReversePass:
-    """Zeros are symbolic: a value without an entry in `_gradients` has no gradient."""
+    """The state of one `backpropagate`. A zero gradient is a missing entry in `_gradients`."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class _ReversePass:
         if any(tangent and tangent.type.is_sparse for tangent in tangents):
             raise CaptureError(
                 f"lowtide cannot pass a sparse gradient through {op.operator.name}, at "
-                f"{op.origin}. Only a parameter that is looked up directly can have one."
+                f"{op.origin}. Pass the parameter directly to the embedding, or use sparse=False."
             )
         gradients = pull_back(self._builder, self._as_saved(op), tangents, wanted)
         for value, gradient, want in zip(op.operands, gradients, wanted):

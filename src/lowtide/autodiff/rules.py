@@ -1,4 +1,4 @@
-"""The rules that work on the IR directly. All others come from `templates`."""
+"""Gradient rules written directly on the IR. All other rules come from `templates`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lowtide.ir import Builder, Op, Operator, Program, Value, operator, primitiv
 
 Gradients = Sequence[Value | None]
 Rule = Callable[[Builder, Op, Gradients, Wanted], Gradients]
-"""From the gradients of `op.defined` to those of `op.operands`, of which some are wanted."""
+"""Maps the gradients of `op.defined` to those of `op.operands`. Unwanted ones may be None."""
 
 _RULES: dict[Operator, Rule] = {}
 
@@ -63,8 +63,8 @@ def _backward_of(op: Op, tangents: Gradients) -> Program:
         return op.args["backward"]
     given = tuple(i for i, tangent in enumerate(tangents) if tangent)
     case = dict(op.args["cases"]).get(given) or (
-        "an autograd.Function with so many results that set_materialize_grads(False) leaves too "
-        "many cases; let it materialize them"
+        "an autograd.Function with this many results and set_materialize_grads(False); remove "
+        "that call"
     )
     if isinstance(case, str):
         raise CaptureError(f"lowtide cannot differentiate {case}, at {op.origin}.")
@@ -88,7 +88,7 @@ def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gr
         types = [gradient and gradient.type.packed() for gradient in gradients]
         gradients = builder.call(primitives.host, after, [*gradients, *given], types)
 
-    # The backward was recorded without its own derivative, which must not pass for zero.
+    # The backward was recorded without a derivative: a second one must fail, and not give zero.
     sources, reason = values_in([*given, inputs]), "the backward of an autograd.Function again"
 
     def guarded(gradient: Value) -> Value:

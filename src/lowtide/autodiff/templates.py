@@ -1,7 +1,7 @@
-"""Gradient rules as small programs, traced once for each distinct op.
+"""Templates: gradient rules traced into small programs, once for each distinct op.
 
-Unless someone registered a rule, the template is PyTorch's own formula: autograd runs over that
-one op, on placeholders.
+Unless a rule is registered, the template is PyTorch's own formula, traced by running autograd
+over that one op on placeholders.
 """
 
 from __future__ import annotations
@@ -128,7 +128,7 @@ class _RuleTracer(Tracer):
         }
         args = {slot: map_values(tensors.get, arg) for slot, arg in op.args.items() if slot != RNG}
         ordered, named = target.split(args)
-        # Autograd has no formula for some backward kernels that can be spelled in other ops.
+        # Autograd has no formula for some backward kernels that decompose into other ops.
         composite = target.overload and _torch.composite_kernel(target.overload)
         self._forward_is_next = not composite
         results = kernels.arrange(target, args, (composite or target.kernel)(*ordered, **named))
@@ -152,6 +152,6 @@ class _RuleTracer(Tracer):
             self._forward_is_next = False
             return self.deliver(target, given, self._op.results)
         if self._in_formula and target.name == "aten.detach":
-            # This is autograd unpacking a saved tensor: no stop to a second derivative.
+            # Autograd detaches a saved tensor to unpack it. That must not stop a second derivative.
             target = operator("aten.alias")
         return super().emit(target, given)

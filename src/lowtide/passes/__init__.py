@@ -1,4 +1,4 @@
-"""Passes: plain functions from a program to a program."""
+"""Passes that clean up a program or cut its memory. Each returns a rewritten program."""
 
 from lowtide.passes.cleanup import (
     eliminate_common_subexpressions,

@@ -1,4 +1,4 @@
-"""Masks at one bit an element."""
+"""Packs boolean masks into one bit per element, and unpacks them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lowtide.ir.registry import primitive
 
 # Eight bytes are worked on at once, as an int64.
 _GATHER = 0x0102040810204080
-"""As a factor, moves the lowest bit of byte i to bit i of the top byte."""
+"""Multiplying by this moves the lowest bit of byte i to bit i of the top byte."""
 _REPEAT = 0x0101010101010101
 _BIT_I_OF_BYTE_I = 0x8040201008040201 - 2**64
 
@@ -29,7 +29,7 @@ def _resized(value: Value, factor: float, dtype: torch.dtype) -> tuple[TensorTyp
 
 @primitive(result_types=lambda mask: _resized(mask, 1 / 8, torch.uint8))
 def pack_bits(mask: Tensor) -> Tensor:
-    """`mask` is contiguous, and its rows are a multiple of eight long."""
+    """Pack a contiguous mask whose row length is a multiple of eight."""
     words = mask.view(-1).view(torch.int64)
     bits = torch.empty_like(words, dtype=torch.uint8)
     step = rows_per_piece(words[:, None])
@@ -50,7 +50,7 @@ def unpack_bits(bits: Tensor) -> Tensor:
 
 
 def packed(builder: Builder, mask: Value) -> Callable[[Builder], Value]:
-    """Append what packs a fresh boolean `mask`. Returns what appends its unpacking."""
+    """Append ops that pack a fresh boolean `mask`. Returns a function to append the unpacking."""
     if not (shape := packed_shape(mask.type)):
         return lambda builder: mask
     bits = builder.call(pack_bits, builder.call("aten.view", mask, (*shape[:-1], -1)))
@@ -58,7 +58,7 @@ def packed(builder: Builder, mask: Value) -> Callable[[Builder], Value]:
 
 
 def packed_shape(mask: TensorType) -> tuple[int, ...] | None:
-    """As many axes as can be stay, so that a piece can unpack its own part."""
+    """The packed shape, or None. Leading axes stay where possible, so pieces can unpack alone."""
     shape = mask.shape
     axes = [i for i in range(len(shape)) if math.prod(shape[i:]) % 8 == 0]
     if not (axes and mask.is_contiguous and sys.byteorder == "little"):

@@ -35,14 +35,14 @@ def eliminate_dead_code(program: Program) -> Program:
 
 
 def eliminate_common_subexpressions(program: Program) -> Program:
-    """Two draws merge only if they start from one state, and so are equal."""
+    """Merge equal ops. Random ops are equal only if they start from the same generator state."""
     hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
     first: dict[Hashable, Op] = {}
 
     def merge(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator.effect or op.operator.accumulates or not hooked.isdisjoint(op.defined):
             return None
-        # Pieces run at different times, and a marked op must stay what its mark says.
+        # Pieces run at different times, and an op must stay in its recomputation region.
         place = (op.scope.piece, op.scope.region)
         key = (op.signature, place, *op.operands, *[value.stop_gradient for value in op.defined])
         earlier = first.setdefault(key, op)
@@ -52,10 +52,7 @@ def eliminate_common_subexpressions(program: Program) -> Program:
 
 
 def strip_marks(program: Program) -> Program:
-    """Drop what only differentiation reads, and the ops that change nothing else.
-
-    No value is ever written, so a copy that has its operand's type is that operand.
-    """
+    """Remove the autodiff marks, and same-type copies, which immutable values do not need."""
 
     def strip(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator.mark:
@@ -68,7 +65,7 @@ def strip_marks(program: Program) -> Program:
 
 
 def simplify_arithmetic(program: Program) -> Program:
-    """Drop the factors and powers of one that PyTorch's formulas leave. Needs no marks."""
+    """Drop the `* 1`, `/ 1` and `** 1` that gradient formulas leave. Run after `strip_marks`."""
 
     def simplify(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator not in _NEUTRAL_AT_ONE:
@@ -86,7 +83,7 @@ def simplify_arithmetic(program: Program) -> Program:
 
 
 def fold_constants(program: Program) -> Program:
-    """Pointwise ops on filled tensors become fills, so that no constant takes memory."""
+    """Replace pointwise ops on constant-filled tensors by fills, which need not be kept."""
     fills: dict[Value, Any] = {}
 
     def fold(builder: Builder, op: Op) -> Sequence[Value] | None:

@@ -1,4 +1,4 @@
-"""Spells composite ops in pointwise ops and reductions."""
+"""Decomposes composite ops into pointwise ops and reductions."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _decomposition(kind: str, name: str) -> Callable[[Decomposition], Decomposit
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half precision is computed in float32, as the kernels do."""
+    """Promote half precision to float32, as the kernels do internally."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

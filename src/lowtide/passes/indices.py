@@ -20,7 +20,7 @@ def _receipt(indices: Value, **_: object) -> tuple[TensorType]:
 
 @primitive(result_types=_receipt)
 def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> Tensor:
-    """Fails if an index is out of range. Its empty result keeps the check in the program."""
+    """Fails if an index is out of range. The empty result is a handle to keep the op alive."""
     wide = (
         indices.long() if ignored is None else indices.long().masked_fill(indices == ignored, low)
     )
@@ -30,9 +30,10 @@ def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> 
 
 
 def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
-    """Add a check after each dead op that has one. A check runs if its empty receipt is kept.
+    """Add an index check after each dead op that has one. Returns the checks' results too.
 
-    Indices that a dead op computes from floats, as `argmax` does, are not worth computing for this.
+    A check runs only if the caller keeps its result. Indices that dead ops compute from floats, as
+    `argmax` does, are not checked: computing them costs too much.
     """
     live, builder = set(program.pruned().ops), Builder()
     costly: set[Value] = set()

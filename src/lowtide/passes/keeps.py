@@ -1,6 +1,6 @@
-"""Lossless rewrites that give the planner smaller things to keep for the backward.
+"""Lossless rewrites that shrink the activations saved for the backward.
 
-Each only adds a way: the small form can be made early and kept, or late from the large one.
+The planner keeps its choice: compress early and keep the small form, or keep the large one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from lowtide.passes.bits import packed
 WORTHWHILE_BYTES = 32 << 10
 Restore = Callable[[Builder], Value]
 Codec = Callable[[Builder, Op, Value], Restore]
-"""Appends what shrinks an operand of the op. Returns what appends a stand-in for it."""
+"""Appends ops that compress an operand. Returns a function that appends the decompression."""
 
 
 def typed_like(builder: Builder, value: Value, like: Value) -> Value:
@@ -58,10 +58,11 @@ _SIDES: dict[Operator, tuple[Operator, Callable[[Op, Op], bool]]] = {
         ),
     )
 }
-"""Backward kernels that give the same for an activation's input as for its output, and when."""
+"""Backward ops that can read their activation's input or output alike, and on what condition."""
 
 
 def read_the_side_that_is_kept(program: Program, forward: Collection[Value]) -> Program:
+    """Make an activation's backward read its input or output, whichever is saved anyway."""
     activations = {activation for activation, _ in _SIDES.values()}
     other_side = {
         (op.operator, one): (other, op)
@@ -89,7 +90,7 @@ def read_the_side_that_is_kept(program: Program, forward: Collection[Value]) -> 
 
 
 def _signs(builder: Builder, op: Op, value: Value) -> Restore:
-    """Zero where the gradient stops, and one where it passes, as it does at a NaN."""
+    """Compress a ReLU's saved tensor to a mask of where the gradient passes, NaNs included."""
     passes = builder.call("aten.logical_not", builder.call("aten.le.Scalar", value, 0))
     unpack = packed(builder, passes)
     return lambda builder: typed_like(builder, unpack(builder), value)
@@ -120,7 +121,7 @@ _CODECS: dict[Operator, tuple[str, Codec]] = {
 
 
 def compactable(program: Program, forward: Collection[Value]) -> dict[Op, Value]:
-    """The backward ops that alone keep a large value for the sake of little in it."""
+    """The backward ops that are the only ones to read a large activation they can compress."""
     candidates = [op for op in program.ops if op.operator in _CODECS]
     if not candidates:
         return {}
@@ -138,7 +139,7 @@ def compactable(program: Program, forward: Collection[Value]) -> dict[Op, Value]
 
 
 def compact(program: Program, sites: dict[Op, Value]) -> Program:
-    """This costs time even where the memory is not needed, so steps are planned both ways."""
+    """Compress the activations at `sites`. That costs time, so steps are also planned without."""
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op, value in sites.items():
         readers[value].append(op)

@@ -1,4 +1,4 @@
-"""Lossless rewrites of a whole step that give the planner cheaper things to keep."""
+"""Lossless rewrites that lower the peak memory of cross-entropy and convolution backwards."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def cross_entropy_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    """Eager's two kernels, a few rows at a time, so that no second matrix exists."""
+    """The backwards of `nll_loss` and `log_softmax`, in place and a few rows at a time."""
     step = rows_per_piece(log_probs)
     for first in range(0, len(log_probs), step):
         rows = slice(first, first + step)
@@ -47,7 +47,7 @@ def cross_entropy_backward(
 
 
 def merge_cross_entropy_backward(program: Program) -> Program:
-    """With `log_softmax` working in place, a loss then needs one logits-sized tensor."""
+    """Merge the loss's two backward ops, so that it can do with one logits-sized tensor."""
     readers = Counter(value for op in program.ops for value in op.operands)
     picks: dict[Value, Op] = {}
 
@@ -69,9 +69,9 @@ def merge_cross_entropy_backward(program: Program) -> Program:
 
 
 def halve_convolution_backward(program: Program) -> Program:
-    """The weight's half comes first: it frees the input before the input's gradient exists.
+    """Split a convolution's backward in two ops, as a matmul's already is.
 
-    A matmul's backward is two ops already.
+    The weight gradient comes first, so the input can be freed before its gradient is allocated.
     """
 
     def halve(builder: Builder, op: Op) -> Sequence[Value] | None:

@@ -1,4 +1,4 @@
-"""Carries out `always_recompute`."""
+"""Implements `always_recompute`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from lowtide.ir.program import map_values
 
 
 def recompute_marked(program: Program, forward: Collection[Value]) -> Program:
-    """Give the backward its own copy of all that is made and used within one marked region.
+    """Make the backward recompute the values that are internal to an `always_recompute` region.
 
-    No pass that merges equal ops may follow.
+    No pass that merges equal ops may follow, as it would undo this.
     """
     marked = [op for op in program.ops if op.scope.region > 0]
     inner = {v: op for op in marked for v in op.defined if v in forward and not op.operator.effect}

@@ -12,7 +12,7 @@ from lowtide.passes.rewrite import rewrite
 
 
 def insert_copies(program: Program) -> Program:
-    """Copy each operand, or element of a list, that is not on its op's device. Once per device."""
+    """Copy each operand that is not on its op's device, at most once per value and device."""
     copies: dict[tuple[Value, torch.device], Value] = {}
 
     def place(builder: Builder, op: Op) -> Sequence[Value] | None:

@@ -1,4 +1,4 @@
-"""The loop that most passes share."""
+"""The op-by-op rewriting loop that most passes share."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from lowtide.ir import Builder, Op, Program, Value
 
 Rewriter = Callable[[Builder, Op], Sequence[Value] | None]
-"""Gives values of the same types to stand for `op.defined`, or None to keep the op."""
+"""Returns values of the same types to replace `op.defined`, or None to keep the op."""
 
 
 def rewrite(program: Program, rewriter: Rewriter) -> Program:
@@ -25,7 +25,7 @@ def rewrite(program: Program, rewriter: Rewriter) -> Program:
 
 
 def keeping_stop(builder: Builder, old: Value, new: Value) -> Value:
-    """`new`, made to stand for `old`: with its strides, and as closed to gradients."""
+    """Adapt `new` to replace `old`: give it the same strides, and stop gradients if `old` does."""
     new = builder.with_strides(new, old.type.strides)
     if old.stop_gradient and not new.stop_gradient:
         new = builder.call("aten.detach", new)
