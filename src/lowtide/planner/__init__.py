@@ -1,4 +1,4 @@
-"""Orders and repeats the nodes of a graph so that it fits a budget. Does not import torch."""
+"""Orders and recomputes a graph's nodes to fit a memory budget. Does not import torch."""
 
 from lowtide.planner.graph import Graph, Node
 from lowtide.planner.schedule import Schedule

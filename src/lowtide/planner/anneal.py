@@ -31,21 +31,23 @@ _WORK_OF_A_TRY = 8
 
 
 class Settings(NamedTuple):
+    """The parameters of one annealing run."""
+
     budget: int
     work: int
-    """When to stop, in changes to lifetimes: unlike moves, these take about equal times."""
+    """When to stop, counted in lifetime updates: unlike moves, they take about equal time."""
     heat: float
-    """The rise in cost that a move may bring at first. It falls to a hundredth of that."""
+    """The initial temperature, in units of cost. It cools to a hundredth of that."""
     price: float
-    """The cost of a byte of excess at first. It rises while over budget, and falls while under."""
+    """The initial penalty per byte over budget. It rises while over, and falls while under."""
     slack: float
-    """The rise in bytes x slots that a reordering may bring."""
+    """The typical rise in total lifetime (bytes x slots) that a reordering may cause."""
 
 
 def anneal(
     graph: Graph, start: Schedule, settings: Settings, budgets: list[int], seed: int
 ) -> tuple[list[Schedule], float]:
-    """The cheapest schedule seen within each of `budgets`, and the last price."""
+    """The cheapest schedule seen within each of `budgets`, and the final `price`."""
     state = empty_slots(graph, start.order, seed)
     best = np.full((len(budgets), len(state.slots)), EMPTY, dtype=np.int32)
     costs = np.full(len(budgets), np.inf)
@@ -95,7 +97,7 @@ def _anneal(
 
 @compiled
 def _uniform(state: Slots) -> float:
-    """In (0, 1]. The generator is part of the state, so that threads do not share one."""
+    """A random number in (0, 1]. The generator is in the state, so threads do not share one."""
     totals = state.totals[0]
     totals.random = totals.random * 6364136223846793005 + 1442695040888963407
     return (((totals.random >> 24) & (2**40 - 1)) + 1) / 2**40
@@ -155,7 +157,7 @@ def _move(state: Slots, focus: int, chain: Any) -> bool:
 
 @compiled
 def _shift(state: Slots, slot: int) -> bool:
-    """Move a run: anywhere between what it reads and its first reader, but often to either end."""
+    """Move a run to a slot between its producers and its first reader, often to either end."""
     if slot == EMPTY:
         return False
     node = state.slots[slot].node
@@ -181,7 +183,7 @@ def _shift(state: Slots, slot: int) -> bool:
 
 @compiled
 def _rerun(state: Slots, focus: int, chain: Any) -> bool:
-    """Free a buffer that waits across `focus`, and make it again, perhaps with its sources."""
+    """Free a buffer that is idle across `focus` and recompute it later, perhaps with its inputs."""
     for _ in range(_TRIES):
         reach = len(state.slots) >> (2 * _below(state, 3))
         slot = _some_run(state, focus + 1, min(focus + reach, len(state.slots)))
@@ -210,7 +212,7 @@ def _rerun_chain(state: Slots, node: int, slot: int, focus: int, chain: Any) -> 
     for _ in range(len(chain)):
         if waiting == 0:
             break
-        # The latest node goes last: the graph's own order is a valid one.
+        # Slots fill backwards, highest node first, because the graph's own order is valid.
         latest = 0
         for i in range(waiting):
             if chain[i] > chain[latest]:
@@ -238,7 +240,7 @@ def _rerun_chain(state: Slots, node: int, slot: int, focus: int, chain: Any) -> 
 
 @compiled
 def _drop(state: Slots) -> bool:
-    """Remove a rerun: its readers use the run before it."""
+    """Remove a random recomputation, so that its readers use the earlier copy."""
     for _ in range(_TRIES):
         slot = _some_run(state, 0, len(state.slots))
         if slot == EMPTY:
@@ -252,7 +254,7 @@ def _drop(state: Slots) -> bool:
 
 @compiled
 def _tidy(state: Slots) -> bool:
-    """Remove the spare runs that the move left without a reader, and those that fed them."""
+    """Remove the repeated runs that the move left without a reader, and the runs that fed them."""
     step = 0
     while step < state.totals[0].logged:
         slot = state.log[step, 0]
@@ -270,7 +272,7 @@ def _tidy(state: Slots) -> bool:
 
 @compiled
 def _remove_if_unread(state: Slots, buffer: int, slot: int) -> None:
-    """Look at the run of the buffer's producer that is the buffer's last event before `slot`."""
+    """If the buffer's last event before `slot` is a repeated run that nothing reads, remove it."""
     node = state.buffers[buffer].producer
     entry = state.nodes[node]
     if entry.runs < 2:

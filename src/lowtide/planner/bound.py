@@ -1,8 +1,8 @@
 """A lower bound on the cost of fitting a budget, whatever the order.
 
-When a node first runs, all its ancestors have run and none of its descendants. So what these read
-of those is either in memory then, or computed again later. For any price p, the priced min-cut
-bounds reruns + p x bytes kept from below, and the bytes kept are at most the budget.
+When a node first runs, all its ancestors have run and none of its descendants. Each buffer that a
+descendant reads from an ancestor is then in memory, or is recomputed later. At any price p, the
+min-cut is a lower bound on recomputation + p * bytes kept, and the bytes kept fit the budget.
 """
 
 from __future__ import annotations

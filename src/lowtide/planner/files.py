@@ -1,4 +1,4 @@
-"""Graph files. `docs/planner.md` describes the format."""
+"""Parses planner graphs from JSON. `docs/planner.md` describes the format."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _node(index: int, entry: Any, count: int) -> Node:
     if type(cost) not in (int, float) or not 0 <= cost <= _MOST_COST:
         raise fault(f"has the cost {_shown(cost)}; it must be a number from 0 to 1e200")
     if not isinstance(inputs, list):
-        raise fault("has inputs that are no list")
+        raise fault('has invalid "inputs"; give a list of node indices')
     reads = []
     for given in inputs:
         source = _whole(given)
@@ -64,7 +64,6 @@ def _whole(number: Any) -> int | None:
 
 
 def _shown(item: Any) -> str:
-    """Short, whatever the file holds."""
     if isinstance(item, list | dict):
         return "[...]" if isinstance(item, list) else "{...}"
     return json.dumps(item)[:40]

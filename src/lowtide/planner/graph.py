@@ -14,24 +14,24 @@ Integers = NDArray[np.int64]
 
 
 class Node(NamedTuple):
-    """Buffers are numbered in the order in which nodes define them."""
+    """One op of a graph. Buffers are numbered in the order in which nodes define them."""
 
     cost: float
     sizes: Sequence[int]
-    """One for each buffer that the node makes."""
+    """The bytes of each buffer that the node makes."""
     reads: Sequence[int] = ()
     workspace: int = 0
     once: bool = False
     overwrites: int | None = None
-    """A buffer among `reads` that becomes one of the node's own, if this is its last read."""
+    """A buffer in `reads` whose memory is reused for a result, if this is its last read."""
     slice: int = 0
     """The number of the slice of the batch that the node works on, if any."""
     after: Sequence[int] = ()
-    """Nodes whose every run this one waits for. It must make nothing, and run once."""
+    """Nodes whose every run must precede this node, which must make no buffer and run once."""
 
 
 class Graph:
-    """Nodes in a valid order. The buffers in `kept` outlive the schedule."""
+    """A dataflow graph as arrays, its nodes in a valid order. `kept` buffers are never freed."""
 
     def __init__(self, nodes: Sequence[Node], kept: Collection[int] = ()) -> None:
         reads = [list(dict.fromkeys(node.reads)) for node in nodes]
@@ -58,7 +58,7 @@ class Graph:
 
     @cached_property
     def structure(self) -> bytes:
-        """Equal for graphs that have the same valid schedules."""
+        """A digest that is equal for graphs with the same valid schedules."""
         edges = (self.first_write, self.first_read, self.read, self.waiter, self.awaited)
         return _digest(*edges, self.once)
 
@@ -69,7 +69,7 @@ class Graph:
 
     @cached_property
     def node_bytes(self) -> Integers:
-        """What each node needs while it runs, whatever the schedule."""
+        """The bytes that each node needs while it runs, whatever the schedule."""
         needed = self.workspace.copy()
         np.add.at(needed, self.producer, self.size)
         np.add.at(needed, self.reader, self.size[self.read] * ~self.overwrites)
@@ -77,7 +77,7 @@ class Graph:
 
     @cached_property
     def floor(self) -> int:
-        """No schedule has a lower peak."""
+        """A lower bound on the peak of any schedule."""
         return int(max(self.node_bytes.max(initial=0), self.size[self.kept].sum()))
 
 

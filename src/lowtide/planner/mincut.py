@@ -1,7 +1,7 @@
-"""The priced min-cut: what to keep across one moment of the step, and what to compute again.
+"""Chooses by a min-cut which buffers to keep across one point of the step, and which to recompute.
 
-At a price of p seconds a byte, one cut minimises the time of the reruns plus p times the bytes
-kept. Sweeping p traces the best trade between the two.
+At a price of p seconds a byte, the cut minimises recomputation time + p * bytes kept. Sweeping p
+traces the best trade-off between the two.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ _UNCUTTABLE = 2**30
 
 
 class Crossing:
-    """The nodes in `before` have run, and those in `after` have not."""
+    """The min-cut problem at a point where the nodes in `before` have run and `after` have not."""
 
     def __init__(self, graph: Graph, before: Mask, after: Mask, pinned: Mask | None = None) -> None:
-        """Buffers in `pinned` are kept whatever the price, and count for nothing."""
+        """Buffers in `pinned` are always kept, and their bytes are not counted."""
         self._graph = graph
         free = graph.kept | (graph.size == 0) & graph.once[graph.producer]
         self._open = before[graph.producer] & ~(free if pinned is None else free | pinned)
@@ -36,10 +36,10 @@ class Crossing:
         self._edges = np.flatnonzero(edges & before[graph.reader])
         self._nodes = np.flatnonzero(before)
         self.waiting_bytes = int(graph.size[self._needed].sum())
-        """What is kept if nothing runs again."""
+        """The bytes kept if nothing is recomputed."""
 
     def cut(self, price: float) -> tuple[Mask, float]:
-        """The nodes to rerun, and the least that cost + price x kept bytes can be."""
+        """The nodes to recompute, and the minimum of their cost + `price` * bytes kept."""
         graph, needed, buffers = self._graph, self._needed, np.flatnonzero(self._open)
         keep_all = price * self.waiting_bytes
         rerun_all = (
@@ -68,7 +68,7 @@ class Crossing:
         return reachable(network > flow.flow)[redo:], flow.flow_value / scale
 
     def everything(self) -> Mask:
-        """The reruns at an infinite price."""
+        """The nodes to recompute at an infinite price, which keeps as little as possible."""
         graph = self._graph
         edges = self._edges[~graph.once[graph.reader[self._edges]]]
         heads = 2 + graph.producer[np.concatenate([self._needed, graph.read[edges]])]
@@ -78,7 +78,7 @@ class Crossing:
         return reachable(network)[2:] & ~graph.once
 
     def prices(self, count: int) -> Iterator[float]:
-        """From where the first rerun could pay to where all do."""
+        """`count` prices, from where the first recomputation could pay off to where all do."""
         graph, buffers = self._graph, np.flatnonzero(self._open & (self._graph.size > 0))
         ratios = graph.cost[graph.producer[buffers]] / graph.size[buffers]
         usable = (ratios > 0) & ~graph.once[graph.producer[buffers]]

@@ -1,4 +1,4 @@
-"""Plans a graph that runs in slices one slice at a time, and equal slices once."""
+"""Plans each batch slice of a graph as a separate phase, and identical phases only once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_POINTS = 96
 
 
 def phase_ends(graph: Graph) -> list[int]:
-    """Where each slice ends; nothing if they do not run one after another."""
+    """The end of each slice's nodes; empty unless several slices run one after another."""
     last = {number: at + 1 for at, number in enumerate(graph.slice.tolist()) if number}
     ends = sorted(last.values())
     for start, end in zip([0, *ends], ends):
@@ -27,7 +27,7 @@ def phase_ends(graph: Graph) -> list[int]:
 def frontier_by_phases(
     graph: Graph, ends: list[int], search: Callable[[Graph, float], list[Schedule]]
 ) -> list[Schedule]:
-    """`search` is given a phase, and its share of the effort."""
+    """Combine the phases' frontiers. `search` takes a phase and its share of the effort."""
     life, starts = Timeline(graph, np.arange(len(graph))), [0, *ends[:-1]]
     phases = [_phase(graph, life.last_use, start, end) for start, end in zip(starts, ends)]
     distinct = {phase.identity: phase for phase, _ in phases}
@@ -50,7 +50,7 @@ def frontier_by_phases(
 
 
 def _phase(graph: Graph, last_use: np.ndarray, start: int, end: int) -> tuple[Graph, int]:
-    """The nodes in the range, after one that makes what they read, and the bytes that pass by."""
+    """The range as a graph whose node 0 makes its inputs, and the other bytes live throughout."""
     edges = slice(graph.first_read[start], graph.first_read[end])
     first, last = graph.first_write[start], graph.first_write[end]
     incoming = list(dict.fromkeys(b for b in graph.read[edges].tolist() if b < first))

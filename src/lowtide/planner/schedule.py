@@ -1,4 +1,4 @@
-"""The exact memory simulator."""
+"""Schedules, and the exact simulation of their memory use."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lowtide.planner.graph import Graph, Integers
 
 
 class Schedule(NamedTuple):
-    """An order with every node at least once. A read sees its buffer's latest run."""
+    """An order that runs every node at least once. A read sees the latest copy of its buffer."""
 
     order: np.ndarray
     peak: int
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
 
 
 class Timeline:
-    """The life of each copy of each buffer, and the bytes in use at each step."""
+    """The lifetime of each copy of each buffer, and the bytes in use at each step."""
 
     def __init__(self, graph: Graph, order: np.ndarray) -> None:
         steps = len(order)
@@ -65,9 +65,9 @@ class Timeline:
 
 
 def allocation_trace(graph: Graph, order: np.ndarray) -> list[tuple[int, int]]:
-    """A number and a size for each copy of a buffer and each workspace: when made, and when freed.
+    """The allocations and frees of `order` as (id, bytes). An id's second entry is its free.
 
-    A result that is written over an operand counts as made once that is freed.
+    Workspaces are included. An in-place result counts as allocated after its operand is freed.
     """
     life, steps = Timeline(graph, order), np.arange(len(order))
     ends = np.minimum(life.last_use, len(order) - 1)
@@ -97,7 +97,7 @@ def _spans(first: Integers, order: np.ndarray) -> tuple[Integers, Integers]:
 
 
 def pareto(schedules: Iterable[Schedule]) -> list[Schedule]:
-    """Those that no other beats in both peak and cost, from the lowest peak up."""
+    """The schedules that no other beats in both peak and cost, from the lowest peak up."""
     front: list[Schedule] = []
     for schedule in sorted(schedules, key=lambda each: (each.peak, each.cost)):
         if not front or schedule.cost < front[-1].cost:

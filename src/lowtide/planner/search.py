@@ -1,7 +1,7 @@
-"""The frontier of peak against cost.
+"""Searches for the Pareto frontier of peak memory against cost.
 
-It is searched whole, without regard to any one budget. So a larger budget never gets a slower
-schedule, and the lowest peak on it is a budget that works.
+The search is independent of the budget, so a larger budget never gets a slower schedule, and the
+lowest peak found is a budget that works.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from lowtide.planner.schedule import Schedule, pareto
 from lowtide.planner.seeds import seeds
 
 NO_SEARCH, QUICK, THOROUGH = 0, 1, 12
-"""Efforts: about the seconds that local search takes on a thousand nodes."""
+"""Search efforts: roughly the seconds that local search takes on a thousand nodes."""
 
 _WORK_PER_EFFORT = 6_000_000
 _WORK_PER_NODE = 20_000
 _TEMPERS = ((0.4, 20.0), (0.03, 3.0))
-"""Heat and slack, in typical costs and sizes, of the searches that run side by side."""
+"""(heat, slack) of each parallel search, in units of the mean node cost and buffer size."""
 _PATIENCE = 3
 
 
 def frontier(graph: Graph, effort: float, slowdown: float = math.inf) -> list[Schedule]:
-    """From the lowest peak up. The search for lower peaks ends at `slowdown` times the cost."""
+    """The frontier, lowest peak first. The search stops at `slowdown` times the plain cost."""
     plain = Schedule.plain(graph)
     if plain.peak <= graph.floor:
         return [plain]
@@ -46,7 +46,7 @@ def frontier(graph: Graph, effort: float, slowdown: float = math.inf) -> list[Sc
 
 
 class _Sweeps:
-    """Anneals at each of a ladder of budgets: on the way down, and again on the way back up."""
+    """Anneals at a series of falling budgets, then at the same ones in rising order."""
 
     def __init__(self, graph: Graph, front: list[Schedule], pool: Executor) -> None:
         self._graph, self._front, self._pool = graph, front, pool
@@ -56,7 +56,7 @@ class _Sweeps:
         self._seed = 0
 
     def run(self, plain: Schedule, work: int, slowdown: float) -> list[Schedule]:
-        # Each visit costs some passes over the graph, whatever its work.
+        # Each budget has a fixed cost of a few passes over the graph, so large graphs skip some.
         stride = 1 + 2000 * len(self._graph) // work
         budgets = _ladder(plain.peak, self._graph.floor, stride)
         rungs = list(zip(budgets[1:], budgets))
@@ -99,7 +99,7 @@ class _Sweeps:
 
 
 def _ladder(top: int, floor: int, stride: int) -> list[int]:
-    """From `top` to `floor`, in steps that shrink with the budget."""
+    """Budgets from `top` down to `floor`, in steps that shrink with the budget."""
     lowest = max(100 * floor / top, 0.1)
     shares = [*range(100, 50, -2), *range(50, 25, -1), *(25 * 0.96**i for i in range(140))]
     budgets = [math.ceil(top * share / 100) for share in shares[::stride] if share > lowest]

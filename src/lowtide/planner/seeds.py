@@ -1,4 +1,4 @@
-"""First schedules for the local search: min-cuts at rising prices, and checkpointed segments."""
+"""Starting schedules for the local search: min-cuts at rising prices, and checkpointing."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from lowtide.planner.mincut import Crossing, Mask
 from lowtide.planner.schedule import Schedule, Timeline
 
 _LONGEST_BLOCK = 1500
-"""Larger graphs are cut at their waists first, which keeps the flows short."""
+"""Longer forward passes are first cut into blocks, which keeps the max-flow paths short."""
 
 
 def seeds(graph: Graph, turn: int | None = None) -> Iterator[Schedule]:
-    """Each holds less than the plain order does at the node `turn`."""
+    """Schedules that use recomputation to hold less than the plain order at the node `turn`."""
     turn = turning_point(graph) if turn is None else turn
     before = np.arange(len(graph)) <= turn
     waists = _Waists(graph, turn)
     is_small = len(graph) <= 10_000
 
-    # Equal blocks all flip at one price. Early ones flip first: they are kept the longest.
+    # Equal blocks switch to recomputation at one price. Add early ones first: they live longest.
     blocks = Crossing(graph, before, ~before, waists.pinned(math.ceil(turn / _LONGEST_BLOCK))[0])
     reruns = np.zeros(len(graph), dtype=bool)
     for price in blocks.prices(24 if is_small else 10):
@@ -35,7 +35,7 @@ def seeds(graph: Graph, turn: int | None = None) -> Iterator[Schedule]:
                 yield Schedule.of(graph, _with_reruns(graph, turn, mixed))
         reruns = dearer
 
-    # No price keeps some of a chain's values and drops the others.
+    # No price keeps only some of a chain's values, so also try evenly spaced checkpoints.
     for count in np.unique(
         np.geomspace(2, 2 + 2 * math.sqrt(turn), 12 if is_small else 6).astype(int)
     ):
@@ -49,7 +49,7 @@ def turning_point(graph: Graph) -> int:
     """The node after which the most bytes wait for a later reader: the end of a forward pass."""
     life = Timeline(graph, np.arange(len(graph)))
     waits = ~graph.kept[life.buffer]
-    # Gradients that pile up after the turn are no part of it, and long waits count the most.
+    # Ignore kept buffers, such as gradients, and give long lifetimes more weight.
     weight = graph.size[life.buffer[waits]] * np.sqrt((life.last_use - life.born)[waits])
     return int(np.argmax(_coverage(len(graph), life.born[waits], life.last_use[waits], weight)))
 
@@ -60,7 +60,7 @@ def _coverage(length: int, starts: Integers, ends: Integers, weights: np.ndarray
 
 
 class _Waists:
-    """Where the forward pass is narrow: the borders of its blocks."""
+    """Finds checkpoint positions: the points of the forward pass with the fewest live bytes."""
 
     def __init__(self, graph: Graph, turn: int) -> None:
         self._graph = graph
@@ -74,7 +74,7 @@ class _Waists:
         )
 
     def pinned(self, segments: int) -> tuple[Mask, int]:
-        """The buffers that cross the borders of so many segments, and the last border."""
+        """The buffers that cross a border between `segments` segments, and the last border."""
         marks = np.searchsorted(
             self._saved, self._saved[-1] * (np.arange(segments) + 0.5) / max(segments, 1)
         )
@@ -88,7 +88,7 @@ class _Waists:
 
 
 def _with_reruns(graph: Graph, turn: int, reruns: Mask) -> Integers:
-    """The plain order, with each rerun just before the first node after `turn` that needs it."""
+    """The plain order, with each of `reruns` repeated just before its first use after `turn`."""
     source, never = graph.producer[graph.read], len(graph)
     first_need = np.full(len(graph), never)
     late = reruns[source] & (graph.reader > turn)

@@ -18,14 +18,14 @@ from lowtide.support.jit import jit
 
 entry_point = partial(jit, error_model="numpy", _nrt=False)
 compiled = register_jitable(error_model="numpy", _nrt=False)
-"""For what only compiled code calls. With `njit`, compiling would take much longer."""
+"""Decorates functions that only compiled code calls. `njit` would compile much more slowly."""
 
 EMPTY = -1
 READ, OVERWRITE, WRITE = 0, 1, 2
-"""An event is 4 x its slot + one of these."""
+"""The kinds of event. An event is encoded as 4 * slot + kind."""
 LONGEST_MOVE = 256
 _BUCKETS = 512
-"""The excess over a budget is summed over this many stretches of slots."""
+"""The excess over a budget is summed over this many ranges of slots."""
 
 
 def _record(floats: str, integers: str) -> np.dtype[Any]:
@@ -42,6 +42,8 @@ _TOTALS = _record("cost area", "stale logged random work")
 
 
 class Slots(NamedTuple):
+    """The state of the local search: a schedule and its memory profile, in NumPy arrays."""
+
     nodes: Any
     edges: Any
     buffers: Any
@@ -49,14 +51,14 @@ class Slots(NamedTuple):
     slots: Any
     tree: Any
     stale: Any
-    """The slots whose change the tree has not seen."""
+    """The slots that changed since `tree` was last updated."""
     log: Any
-    """The slot, and what it held, for each step of the move being tried."""
+    """The undo log of the current move: each changed slot and its previous node."""
     totals: Any
 
 
 def empty_slots(graph: Graph, order: np.ndarray, seed: int) -> Slots:
-    """Room for `order`, and for as much again."""
+    """An empty state with room for `order` and as many runs again."""
     nodes, edges = np.zeros(len(graph), _NODE), np.zeros(len(graph.read), _EDGE)
     nodes["cost"], nodes["workspace"], nodes["once"] = graph.cost, graph.workspace, graph.once
     nodes["first_read"], nodes["end_read"] = graph.first_read[:-1], graph.first_read[1:]
@@ -88,7 +90,6 @@ def empty_slots(graph: Graph, order: np.ndarray, seed: int) -> Slots:
 
 @compiled
 def fill(state: Slots, order: Any) -> None:
-    """Put `order` in the empty slots, evenly spaced."""
     for step in range(len(order)):
         _change(state, (step + 1) * len(state.slots) // (len(order) + 1), order[step], 1)
 
@@ -109,7 +110,7 @@ def events_before(state: Slots, buffer: int, slot: int) -> int:
 
 @compiled
 def is_read(state: Slots, buffer: int, index: int) -> bool:
-    """Whether `index` is one of the buffer's events, and a read: if so it is alive before it."""
+    """Whether event `index` is a read of `buffer`, which is then alive just before it."""
     entry = state.buffers[buffer]
     return index < entry.first_event + entry.events and state.events[index] & 3 != WRITE
 
@@ -170,7 +171,7 @@ def _change(state: Slots, slot: int, node: int, sign: int) -> None:
 
 @compiled
 def put(state: Slots, slot: int, node: int) -> bool:
-    """Put a node, or `EMPTY`, in a slot as a step of a move. False if there is no space."""
+    """Put a node, or `EMPTY`, in a slot and log the change. False if there is no space."""
     totals, old = state.totals[0], state.slots[slot].node
     if totals.logged == LONGEST_MOVE:
         return False
@@ -219,7 +220,7 @@ def peak(state: Slots) -> int:
 
 @compiled
 def excess(state: Slots, budget: int) -> float:
-    """How far the stretches' peaks are over `budget`, in sum."""
+    """The bytes by which each range of slots peaks above `budget`, summed over the ranges."""
     if peak(state) <= budget:
         return 0.0
     tree, first_bucket = state.tree, min(_BUCKETS, len(state.slots))

@@ -1,4 +1,4 @@
-"""Pipeline schedules as data, with one validator and one simulator. Does not import torch."""
+"""Builds, simulates and validates pipeline schedules. Does not import torch."""
 
 from lowtide.schedules.jobs import BACKWARD, FORWARD, WEIGHTS, Job, Link, Load, Message, Timetable
 

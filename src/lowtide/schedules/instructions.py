@@ -1,4 +1,4 @@
-"""A timetable with its transfers, as one list of instructions for each rank."""
+"""Turns a timetable into a list of instructions for each rank, with its sends and receives."""
 
 from __future__ import annotations
 
@@ -12,24 +12,26 @@ from lowtide.schedules.simulation import simulate
 
 
 class Verb(Enum):
+    """An instruction's kind. `SEND` and `RECEIVE` do not wait; `RECEIVE` allocates the buffer."""
+
     RUN = auto()
     SEND = auto()
     RECEIVE = auto()
-    """Makes room for a message and asks for it. Neither this nor `SEND` waits."""
     AWAIT = auto()
     """Waits for the end of a transfer. A sender then frees the message."""
 
 
 class Instruction(NamedTuple):
+    """One action of a rank. `subject` is a `Job` for `RUN`, and a `Message` otherwise."""
+
     verb: Verb
     subject: Any
-    """A job to run, or else a message."""
 
 
 def instructions(table: Timetable, loads: Sequence[Load], link: Link) -> list[list[Instruction]]:
-    """All ranks list their transfers in one order: that in which the simulated jobs end.
+    """The instructions of each rank. All ranks order transfers by when the simulated jobs end.
 
-    So each is asked for just before it is sent, and what a rank holds never depends on timing.
+    A receive is thus posted just before its send, and a rank's memory never depends on timing.
     """
     outgoing: dict[Job, list[Message]] = defaultdict(list)
     incoming: dict[Job, list[Message]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Jobs, what they take, and the order in which each rank runs its own."""
+"""The data of a pipeline schedule: jobs, their costs and messages, and their order on each rank."""
 
 from __future__ import annotations
 
@@ -6,35 +6,38 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 FORWARD, BACKWARD, WEIGHTS, UPDATE = "F", "B", "W", "O"
-"""Without `WEIGHTS` jobs, `BACKWARD` is the whole backward. `UPDATE` follows all other jobs."""
+"""Job kinds. `BACKWARD` includes weight gradients unless `WEIGHTS` jobs exist. `UPDATE` is last."""
 
 _WORDS = {FORWARD: "forward", BACKWARD: "backward", WEIGHTS: "weight gradients"}
 
 
 class Job(NamedTuple):
+    """One kind of work, such as the forward, of one stage on one micro-batch."""
+
     kind: str
     stage: int
     micro_batch: int = 0
 
     def __str__(self) -> str:
         if self.kind == UPDATE:
-            return f"job O{self.stage} (the optimizer's turn for stage {self.stage})"
+            return f"job O{self.stage} (optimizer step of stage {self.stage})"
         what = f"{_WORDS[self.kind]} of stage {self.stage}, micro-batch {self.micro_batch}"
         return f"job {self.kind}{self.stage}.{self.micro_batch} ({what})"
 
 
 class Message(NamedTuple):
+    """The activations or gradients that one job passes to another."""
+
     source: Job
     target: Job
     nbytes: int
 
 
 class Load(NamedTuple):
-    """What one micro-batch asks of each kind of job at each stage."""
+    """One micro-batch's time and incoming (stage, bytes) messages, by (job kind, stage)."""
 
     seconds: Mapping[tuple[str, int], float]
     inbox: Mapping[tuple[str, int], Sequence[tuple[int, int]]]
-    """The stages that send to it, each with the bytes."""
 
     def messages_for(self, job: Job) -> Iterator[Message]:
         for stage, nbytes in self.inbox.get(job[:2], ()):
@@ -42,6 +45,8 @@ class Load(NamedTuple):
 
 
 class Link(NamedTuple):
+    """The speed of the connection between two ranks."""
+
     latency: float = 0.0
     seconds_per_byte: float = 0.0
 
@@ -50,8 +55,9 @@ class Link(NamedTuple):
 
 
 class Timetable(NamedTuple):
+    """A pipeline schedule: the rank of each stage (`placement`), and each rank's jobs in order."""
+
     placement: tuple[int, ...]
-    """The rank of each stage."""
     micro_batches: int
     kinds: str
     """The jobs of a micro-batch at a stage, in order: "F", "FB" or "FBW"."""

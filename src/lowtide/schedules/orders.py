@@ -1,4 +1,4 @@
-"""The named schedules."""
+"""The named pipeline schedules, such as 1F1B, and the job order of each."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from lowtide.schedules.jobs import BACKWARD, FORWARD, WEIGHTS, Job, Link, Load, 
 from lowtide.schedules.simulation import simulate
 
 Order = Callable[[Timetable, Sequence[Load], Link], Sequence[Sequence[Job]]]
-"""Fills a timetable that has no jobs yet."""
+"""Takes a timetable without jobs, and returns each rank's jobs in order."""
 
 
 class Recipe(NamedTuple):
+    """How to build a named schedule. `chunks` is the stages per rank, or None for any number."""
+
     order: Order
     kinds: str = "FB"
     chunks: int | None = 1
-    """Stages for each rank; None for any number."""
     is_v: bool = False
-    """The second chunks lie on the ranks in reverse, so the first rank also has the loss."""
+    """Whether second chunks are placed in reverse rank order, so rank 0 also has the loss."""
 
     def placement(self, ranks: int, chunks: int) -> tuple[int, ...]:
         down = tuple(range(ranks))
@@ -34,14 +35,14 @@ def timetable(name: str, ranks: int, chunks: int, loads: Sequence[Load], link: L
 
 
 def _in_turns(warm_up: Callable[[int, int], int]) -> Order:
-    """Some forwards, then a forward and a backward in turns.
+    """An order of warm-up forwards, then alternating forwards and backwards.
 
-    `warm_up` is given the number of later ranks, and of forwards before the last chunk's first.
+    `warm_up` takes the number of later ranks, and of forwards before the last chunk starts.
     """
 
     def order(table: Timetable, loads: Sequence[Load], link: Link) -> list[list[Job]]:
         ranks, count = len(table.jobs), table.micro_batches
-        # A round with fewer micro-batches than ranks would wait for itself, so none is short.
+        # A round with fewer micro-batches than ranks would deadlock, so spread the remainder.
         rounds = max(count // ranks, 1)
         borders = [-(-count * i // rounds) for i in range(rounds + 1)]
         longest = -(-count // rounds)
@@ -80,7 +81,7 @@ def _late_weights(table: Timetable, loads: Sequence[Load], link: Link) -> list[l
 
 
 def _faster_v(fixed: Callable[[Timetable], list[list[Job]]], most: Callable[[int], int]) -> Order:
-    """A fixed order suits even stages, and a greedy one uneven stages."""
+    """The faster of a fixed order, which suits balanced stages, and a greedy one."""
 
     def order(table: Timetable, loads: Sequence[Load], link: Link) -> list[list[Job]]:
         both = (fixed(table), v_shape.greedy(table, loads, link, most(len(table.jobs))))

@@ -1,4 +1,4 @@
-"""When each job of a timetable runs."""
+"""Simulates a timetable to find when each job runs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from lowtide.schedules.jobs import Job, Link, Load, Timetable
 
 
 class Span(NamedTuple):
+    """Where and when one job ran, in seconds."""
+
     job: Job
     rank: int
     start: float
@@ -17,7 +19,7 @@ class Span(NamedTuple):
 
 
 class JobTimes(NamedTuple):
-    """A simulated or real step. If simulated, each span comes after those that it waits for."""
+    """The spans of a simulated or measured step. Simulated spans are in dependency order."""
 
     spans: Sequence[Span]
     ranks: int
@@ -46,7 +48,7 @@ class JobTimes(NamedTuple):
 
 
 def simulate(table: Timetable, loads: Sequence[Load], link: Link) -> JobTimes:
-    """Each job starts once its rank is free and its messages have arrived."""
+    """Start each job as soon as its rank is free and its messages have arrived."""
     ranks = len(table.jobs)
     ends: dict[Job, float] = {}
     spans: list[Span] = []

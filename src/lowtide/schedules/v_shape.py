@@ -1,4 +1,4 @@
-"""Orders for two chunks a rank, of which the second ones lie on the ranks in reverse."""
+"""Job orders for V-shaped schedules: two chunks per rank, the second in reverse rank order."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def even(table: Timetable) -> list[list[Job]]:
 
 
 def greedy(table: Timetable, loads: Sequence[Load], link: Link, most: int) -> list[list[Job]]:
-    """Each rank takes its most urgent ready job, and holds the activations of `most` at once."""
+    """Each rank runs its most urgent ready job, holding at most `most` forwards' activations."""
     ranks = len(table.jobs)
     jobs: list[list[Job]] = [[] for _ in range(ranks)]
     done, free_at = Counter[tuple[str, int]](), [0.0] * ranks
@@ -52,7 +52,7 @@ def greedy(table: Timetable, loads: Sequence[Load], link: Link, most: int) -> li
             continue
         first, second = rank, 2 * ranks - 1 - rank
         held = [done[FORWARD, stage] - done[WEIGHTS, stage] for stage in (first, second)]
-        # A place stays free for the second chunk, without which nothing would ever end.
+        # Reserve room for one forward of the second chunk, or no backward could start.
         forwards = [second] * (sum(held) < most) + [first] * (held[0] + max(held[1], 1) < most)
         wishes = [(FORWARD, stage) for stage in forwards]
         wishes += [(kind, stage) for kind in (BACKWARD, WEIGHTS) for stage in (second, first)]
@@ -70,11 +70,11 @@ def greedy(table: Timetable, loads: Sequence[Load], link: Link, most: int) -> li
 
 
 def tight(table: Timetable) -> list[list[Job]]:
-    """Each micro-batch follows the same six-beat pattern, in which its jobs lie close together."""
+    """The low-memory order: each micro-batch repeats one compact pattern, six beats later."""
     ranks = len(table.jobs)
 
     def pattern(rank: int, turns: Sequence[int]) -> dict[tuple[str, int], int]:
-        """Down the ranks takes two beats each, and up again one. `turns` are the pauses between."""
+        """Each job's beat: two per rank going down, one going up, and `turns` between sweeps."""
         up, again, last = accumulate(turns)
         second, sweep = 2 * ranks - 1 - rank, 3 * (ranks - 1)
         return {

@@ -59,13 +59,13 @@ def _check_data_flow(
         else:
             begun.add(subject)
     for message in begun - ended:
-        _reject(rank, f"never ends the transfer from {message.source}")
+        _reject(rank, f"never waits for the transfer from {message.source}")
 
 
 def _check_progress(table: Timetable, lists: Sequence[Sequence[Instruction]]) -> None:
-    """Holds each rank at each transfer until its peer is at the same one.
+    """Check for deadlock by blocking each rank at each transfer until its peer reaches it.
 
-    No transport is stricter: NCCL, which ignores tags and works through transfers in order, too.
+    No transport is stricter, not even NCCL, which ignores tags and runs transfers in order.
     """
     queues = [[i for i in own[::-1] if i.verb in (Verb.SEND, Verb.RECEIVE)] for own in lists]
     running = list(range(len(lists)))
