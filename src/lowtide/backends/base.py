@@ -20,7 +20,7 @@ class Backend(ABC):
 
     dialect: Dialect
     exact_passes: tuple[Pass, ...] = ()
-    """Rewrites of a forward that change no result."""
+    """Rewrites of the forward pass that leave results unchanged."""
     tuned_passes: tuple[Pass, ...] = ()
     """Rewrites of a fused step into faster kernels, which may round differently."""
     least_saving = 0
@@ -32,7 +32,6 @@ class Backend(ABC):
         self.device = device
 
     def target(self) -> Target:
-        """The device, under the kernel settings that hold now."""
         identity = (torch.__version__, self.name(), self._processor, kernel_settings())
         speeds = Rates.usual(self.device), Hardware.usual(self.device).link
         return Target(self.device, *speeds, self.least_saving, identity)
@@ -43,16 +42,16 @@ class Backend(ABC):
         return name, os.cpu_count(), torch.backends.cpu.get_cpu_capability()
 
     def name(self) -> str:
-        """The model of the device."""
+        """The device's model name."""
         return self.device.type
 
     def serial(self) -> str:
-        """Tells this device from the machine's others, under whichever index a rank sees it."""
+        """An id that is unique on this machine, whichever index a rank sees the device under."""
         return str(self.device)
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """What a step can count on allocating."""
+        """The bytes that a step can count on allocating."""
 
     @abstractmethod
     def stopwatch(self) -> Callable[[], float]: ...
@@ -64,23 +63,22 @@ class Backend(ABC):
         return nullcontext()
 
     def allocate_workspaces(self, ops: Iterable[Op], on_autograd: bool, done: set[Hashable]) -> int:
-        """Have libraries allocate what they keep for running `ops`, and return the new bytes.
+        """Make libraries allocate their persistent workspaces for `ops`. Returns the new bytes.
 
-        `on_autograd` includes autograd's own thread. `done` remembers earlier calls.
+        `on_autograd` also covers autograd's thread. `done` records earlier calls, to skip repeats.
         """
         return 0
 
     def can_serve(self, trace: Callable[[], Iterable[tuple[int, int]]], capacity: int) -> bool:
-        """Whether a step's allocations, with the gaps between them, fit `capacity` bytes."""
+        """Whether a step's allocations fit `capacity` bytes, fragmentation included."""
         return True
 
     def out_of_memory_advice(self) -> str:
-        """Lines to add to an out-of-memory error."""
         return ""
 
 
 def kernel_settings() -> tuple[object, ...]:
-    """What a process can change about its kernels' speed and workspaces."""
+    """The process-wide settings that affect kernels' speed and workspaces."""
     return (
         torch.get_num_threads(),
         torch.backends.mkldnn.enabled,

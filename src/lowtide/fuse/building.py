@@ -1,4 +1,4 @@
-"""Compiles the kernels of regions: each once, side by side, and from cached text where it can."""
+"""Compiles the kernels of fused regions in parallel, and caches their source on disk."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def build_kernels(ops: Iterable[Op]) -> None:
 
 
 def _build(kernels: list[Kernel]) -> None:
-    """Inductor writes one kernel's text at a time, while compilers work on the earlier ones."""
+    """Generate the sources one at a time, while a thread pool compiles the finished ones."""
     loadings: list[Future[None]] = []
     with (
         progress("compiling fused kernels", len(kernels)) as advance,
@@ -46,7 +46,7 @@ def _build(kernels: list[Kernel]) -> None:
 
         def load(kernel: Kernel, source: str) -> None:
             if kernel is not kernels[0]:
-                loadings[0].result()  # It sets Inductor up, which is not safe in two threads.
+                loadings[0].result()  # The first load sets Inductor up, which is not thread-safe.
             kernel.compiled = _torch.load_inductor_source(source)
             advance()
 

@@ -16,9 +16,9 @@ class Dialect:
     channels_last_dtypes: tuple[torch.dtype, ...] = ()
     """The dtypes in which convolutions are faster with the channels last."""
     spellings: Mapping[Operator, Callable[..., Tensor]] = field(default_factory=dict)
-    """Faster ways to write some members. Each takes the op's arguments by name."""
+    """Faster implementations of some fusible ops. Each takes the op's arguments by name."""
     admits: Callable[[Op], bool] = lambda op: True
-    """Whether the compiler gets a member right."""
+    """Whether the backend compiles this op correctly, so that it may be fused."""
     read_as: Callable[[Program, Value], torch.dtype | None] = lambda region, value: None
     """Another dtype under which a region's kernel should load this input, if any."""
     assumes_alignment: bool = True

@@ -1,4 +1,4 @@
-"""A region as an operator, whose kernel is compiled before its cost is measured."""
+"""Wraps each fused region in an operator, whose kernel is compiled before its cost is measured."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from lowtide.support.caching import BoundedCache
 from lowtide.target import Target
 
 _VERSION = 4
-"""Changes with the spelling of any member, and with Inductor's settings."""
+"""Increase this when the implementation of a fusible op or Inductor's settings change."""
 _NAMED_OPS = 4
 
 _operators: BoundedCache[Operator] = BoundedCache(1024)
 
 
 class Kernel:
-    """The input at `overwritten` becomes the result. `aligned` ones begin where a storage does."""
+    """A region's kernel. The result reuses input `overwritten`; `aligned` inputs have offset 0."""
 
     def __init__(
         self,
@@ -62,9 +62,8 @@ class Kernel:
         return [t.view(dtype) if dtype else t for t, dtype in zip(operands, self._views)]
 
     def source(self) -> str:
-        """Inductor's Python module, with the text of its kernels."""
         if self._overwritten is not None:
-            with suppress(KeyError):  # It loses track of some rows that it keeps beside a write.
+            with suppress(KeyError):  # Inductor loses some row buffers in in-place kernels.
                 return self._source(self._overwritten)
         return self._source(None)
 
@@ -72,7 +71,7 @@ class Kernel:
         def function(*operands: Tensor) -> list[Tensor]:
             result = self.spelled(*operands)
             if overwritten is None:
-                return [result.clone()]  # It could be an operand, which a result must not be.
+                return [result.clone()]  # The result must not alias an operand.
             operands[overwritten].copy_(result)
             return []
 
@@ -146,7 +145,7 @@ def _operator(
 
 
 def _anonymous(region: Program) -> Program:
-    """Without the names and places of one of its occurrences."""
+    """A copy of `region` without names or source locations, so that equal regions can share it."""
     fresh = {value: Value(value.type) for value in region.values()}
 
     def renamed(item: Any) -> Any:

@@ -1,7 +1,4 @@
-"""Runs convolutions, and the ops between them, with the channels last in memory.
-
-Their kernels work in that layout, and otherwise copy each operand into it and each result back.
-"""
+"""Keeps tensors channels-last between convolutions, whose kernels otherwise copy to and from it."""
 
 from __future__ import annotations
 
@@ -23,7 +20,7 @@ _KEEPS_THE_LAYOUT = {
     )
 }
 _LEAST_CHANNELS = 64
-"""With fewer, the weights' gradients lose more than the copies cost."""
+"""With fewer channels, the weight gradients slow down by more than the copies cost."""
 
 
 def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) -> Program:
@@ -34,7 +31,7 @@ def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) ->
         return forward
     watched = set(wrt)
     turned: dict[Value, Value] = {}
-    """For a value in the model's layout, the same with the channels last."""
+    """Maps a value in the model's layout to its channels-last version."""
 
     def turn(builder: Builder, op: Op) -> Sequence[Value] | None:
         follows = op.operator.pointwise or op.operator in _KEEPS_THE_LAYOUT

@@ -1,4 +1,4 @@
-"""The ops that a region can have, and how each is spelled there."""
+"""The ops that can be fused into a region, and how each is written for Inductor."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ _DTYPES |= {torch.int64, torch.bool, torch.uint8}
 
 
 class Member(NamedTuple):
+    """How one op is fused. `spell`, if given, replaces it and takes its arguments by name."""
+
     spell: Callable[..., Tensor] | None = None
-    """Takes the op's arguments by name. None for the op itself."""
     reduces: bool = False
     passes: int = 1
     """The time of ATen's kernel, in passes over its operands."""
     keeps_rows: bool = False
-    """It holds a row between two passes. Behind a broadcast, Inductor would hold all rows."""
+    """Whether it buffers a row between two passes. After a broadcast, Inductor would buffer all."""
 
 
 def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
@@ -37,7 +38,7 @@ def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tens
 
 
 def _safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A row that is masked out gives zeros."""
+    """Softmax in which a fully masked row gives zeros."""
     x = widened(self.to(dtype or self.dtype))
     top = x.amax(dim, keepdim=True)
     is_empty = top == -math.inf
@@ -116,7 +117,7 @@ def _is_plain(kind: TensorType) -> bool:
 
 
 def member_of(op: Op, device: torch.device, dialect: Dialect) -> Member | None:
-    """No draw is among them, and no op that the user marked."""
+    """How to fuse `op`, or None. Random ops and ops that the user marked are never fused."""
     member = _MEMBERS.get(_functional(op))
     if member is None or op.scope.region or len(op.operands) > 4:
         return None
@@ -131,7 +132,7 @@ def is_inner_view(op: Op) -> bool:
 
 
 def apply(op: Op, tensors: dict[Value, Tensor], dialect: Dialect) -> Tensor:
-    """The result of a member or an inner view, under any strides."""
+    """Run a fusible op or an inner view on `tensors`, whatever their strides."""
     args = {
         slot: [tensors[v] for v in arg] if slot == "tensors" else tensors.get(arg, arg)
         for slot, arg in op.args.items()

@@ -1,8 +1,8 @@
-"""Chooses the values that are never written to memory, and replaces the ops around them.
+"""Chooses the values that are never written to memory, and fuses their ops into regions.
 
-A region is one op, its root, with the unwritten values that it reads, and theirs in turn. It has
-one result and runs where its root did, so it can form no cycle. A value that several regions read
-is computed in each: that is how the backward recomputes within its readers.
+A region is a root op plus the ops behind all the unwritten values that it needs. It has one result
+and runs where its root did, so it cannot form a cycle. A value that several regions read is
+computed in each, which lets the backward recompute activations inside the kernels that use them.
 """
 
 from __future__ import annotations
@@ -22,18 +22,18 @@ from lowtide.target import Target
 _MOST_OPS = 48
 _MOST_REPEATED_OPS = 16
 _BROADCAST = 8
-"""An operand with so many times fewer elements than a result is small beside it."""
+"""A value counts as broadcast if a reader has an operand this many times larger."""
 
 
 class _Cone(NamedTuple):
-    """What computing a value again takes."""
+    """The stored values and the number of ops that recomputing a value takes."""
 
     sources: frozenset[Value]
     ops: int
 
 
 def fuse(program: Program, least_gain: float, target: Target, dialect: Dialect) -> Program:
-    """Equal regions are compiled if together they save `least_gain` of the program's time."""
+    """Fuse each set of equal regions that saves over `least_gain` of the program's time."""
     return _Fusion(program, target, dialect).run(least_gain)
 
 
@@ -51,7 +51,7 @@ class _Fusion:
         self._results = {self._roots[value] for value in values_in(program.outputs)}
         self._written = set(self._results)
         self._stretch: dict[Op, int] = {}
-        """Equal for members with no other kernel between them."""
+        """A number shared by fusible ops that have no unfusible kernel between them."""
         stretch = 0
         for op in self._kernels:
             stretch += op not in self._members
@@ -62,7 +62,6 @@ class _Fusion:
                     self._written.add(self._roots[value])
 
     def _views(self, value: Value) -> list[Op]:
-        """Those that lead to `value` from its storage."""
         chain = []
         while value is not self._roots[value]:
             chain.append(op := self._producers[value])
@@ -87,12 +86,12 @@ class _Fusion:
         return not (is_spread and any(self._members[r].keeps_rows for r in self._readers[value]))
 
     def _is_broadcast(self, value: Value) -> bool:
-        """Its readers would compute each of its elements many times."""
+        """Whether fusing `value` into its readers would compute each element many times."""
         largest = max(each.type.numel for op in self._readers[value] for each in op.operands)
         return largest >= _BROADCAST * value.type.numel
 
     def _repeatable(self) -> set[Op]:
-        """The ops that any reader computes for itself, as they need no more than they give."""
+        """The ops that each reader recomputes: cheap ones that read little more than they write."""
         cones: dict[Value, _Cone] = {}
         for op, member in self._members.items():
             if member.reduces or not self._may_vanish(op):
@@ -133,7 +132,7 @@ class _Fusion:
         return {root: self._region(ops) for root, ops in contents.items()}
 
     def _region(self, members: list[Op]) -> Program:
-        """Its root comes first."""
+        """The region of `members`, the first of which is its root."""
         made, ops = {op.defined[0] for op in members}, set(members)
         inputs: dict[Value, None] = {}
         for value in (value for op in reversed(members) for value in op.operands):
@@ -163,7 +162,7 @@ class _Fusion:
     def _overwritten(self, region: Program, last: dict[Value, Op | None]) -> int | None:
         """The position of an input that dies here and can become the result."""
         root = region.ops[-1]
-        for op in region.ops:  # Either would take Inductor a buffer of its own.
+        for op in region.ops:  # Row buffers and non-reshape views need an extra buffer.
             if self._members[op].keeps_rows if op in self._members else not is_reshape(op):
                 return None
         storages = [self._roots[value] for value in region.inputs]
@@ -180,7 +179,7 @@ class _Fusion:
         return starts_alike and self._roots[value] in self._producers
 
     def _replace(self, regions: dict[Op, Program]) -> Program:
-        """The members stay, for regions that were not worth it; lowering skips what none reads."""
+        """Replace each root with a fused op. Other members stay if something still reads them."""
         last, ops = self._last_readers(regions), []
         for op in self._program.ops:
             if region := regions.get(op):

@@ -31,9 +31,9 @@ def causal_attention_backward(
     scale: float | None,
     types: Sequence[TensorType],
 ) -> tuple[Tensor, ...]:
-    """A block of keys meets only the queries from its own first token on."""
+    """Compute the gradients by blocks of keys, skipping the queries that precede each block."""
     samples, heads, tokens, _ = key.shape
-    # With a copy for each query head, the threads get even shares.
+    # Copy the keys and values for each query head if that balances the threads.
     copies = query.shape[_HEADS] // heads if samples * heads % torch.get_num_threads() else 1
     step = _LEAST_BLOCK * -(-tokens // (_LEAST_BLOCK * _MOST_BLOCKS))
     of_query, *of_pair = types[0].zeros(), types[1].empty(), types[2].empty()

@@ -1,4 +1,4 @@
-"""Activations as ratios of polynomials, which take a CPU a third of the library functions' time."""
+"""Rational approximations of tanh and GELU, which take a third of the library's time on a CPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 class _Odd(NamedTuple):
-    """x * above(x²) / below(x²), which is `top` from `reach` on. Coefficients rise in degree."""
+    """The odd function x * above(x²) / below(x²), or ±`top` past `reach`. Lowest degree first."""
 
     above: Sequence[float]
     below: Sequence[float]
@@ -37,7 +37,7 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
 
 
 def _lambert(depth: int) -> tuple[list[float], list[float]]:
-    """tanh's continued fraction."""
+    """The numerator and denominator of tanh's continued fraction, cut at `depth`."""
     above, below = Polynomial([1.0]), Polynomial([2.0 * depth + 1])
     for odd in range(2 * depth - 1, 0, -2):
         above, below = below, odd * below + Polynomial([0, 1]) * above
@@ -65,19 +65,19 @@ def _suits(x: Tensor) -> bool:
 
 
 def tanh(self: Tensor) -> Tensor:
-    """Within four units of the last place."""
+    """tanh, accurate to four units in the last place."""
     return _TANH(self).clamp(-1, 1) if _suits(self) else self.tanh()
 
 
 def gelu(self: Tensor, approximate: str = "none") -> Tensor:
-    """Its factor is within 3e-7, as ATen's is."""
+    """GELU. The factor that multiplies the input is accurate to 3e-7, like ATen's."""
     if approximate == "none" and _suits(self):
         return widened(self) * (0.5 + _NORMAL(self))
     return aten.gelu(self, approximate=approximate)
 
 
 def gelu_backward(grad_output: Tensor, self: Tensor, approximate: str = "none") -> Tensor:
-    """Its factor is within 5e-7, and ATen's within 4e-7."""
+    """GELU's gradient. The slope is accurate to 5e-7, and ATen's to 4e-7."""
     if approximate == "none" and _suits(self):
         return widened(grad_output) * (0.5 + _GELU_SLOPE(self))
     return aten.gelu_backward(grad_output, self, approximate=approximate)

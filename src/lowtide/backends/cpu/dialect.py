@@ -18,7 +18,7 @@ _BLOCK_ROWS = (16, 64)
 
 
 def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    """Compiled for the CPU, a sum of rows would walk down each column. Blocks stay in the cache."""
+    """Sum rows in blocks that stay in the cache. Inductor's C++ would walk down each column."""
     dims = sorted(each % self.dim() for each in dim or ()) if self.dim() else []
     rows = math.prod(self.shape[: len(dims)])
     block = next((n for n in range(*_BLOCK_ROWS) if rows % n == 0), 0)
@@ -29,7 +29,7 @@ def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 
 
 def _read_as(region: Program, value: Value) -> torch.dtype | None:
-    """The CPU's code loads booleans one by one. A word of bits serves a vector of any width."""
+    """Load booleans as bytes and packed bits as int32, which Inductor's C++ can vectorise."""
     kind = value.type
     if all(op.operator is unpack_bits for op in region.ops if value in op.operands):
         is_in_words = not any(n % 4 for n in (kind.shape[-1], *kind.strides[:-1]))
@@ -38,7 +38,7 @@ def _read_as(region: Program, value: Value) -> torch.dtype | None:
 
 
 def _keeps_its_rounding(op: Op) -> bool:
-    """Before torch 2.13, Inductor keeps in float32 what a model rounds to half precision."""
+    """Whether fusing keeps eager's rounding. Before torch 2.13, Inductor skips rounding to half."""
     is_half = op.defined[0].type.dtype in (torch.bfloat16, torch.float16)
     return not (is_half and torch.__version__ < "2.13")
 

@@ -1,6 +1,6 @@
-"""Computes the gradient of a convolution's weight as one matrix product for each tap.
+"""Computes a convolution's weight gradient as one matmul for each tap (position in the filter).
 
-With AVX2, oneDNN's kernel for it reaches half to two thirds of a product's speed on wide layers.
+With AVX2, oneDNN's own kernel reaches half to two thirds of a matmul's speed on wide layers.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from lowtide.passes.rewrite import rewrite
 _BACKWARD = operator("aten.convolution_backward")
 _CHANNELS_LAST, _CHANNELS_SECOND = (0, 2, 3, 1), (0, 3, 1, 2)
 _LEAST_CHANNELS = 128
-"""With fewer, copying the pixels of each tap costs more than the products save."""
+"""With fewer channels, copying each tap's pixels costs more than the matmuls save."""
 
 
 def filter_gradients_as_products(program: Program) -> Program:
@@ -50,7 +50,7 @@ def _as_products(builder: Builder, op: Op) -> Sequence[Value]:
 
 
 def _windows(builder: Builder, op: Op, grad: TensorType) -> list[Value]:
-    """For each tap, the pixels that it meets."""
+    """For each tap, a view of the input pixels that it multiplies."""
     stride, padding, dilation = ((*op.args[s],) * 2 for s in ("stride", "padding", "dilation"))
     image = builder.call("aten.permute", op.args["input"], _CHANNELS_LAST)
     if any(padding):

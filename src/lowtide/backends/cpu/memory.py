@@ -21,7 +21,7 @@ def free_bytes() -> int:
 
 
 def _container_room() -> list[int]:
-    """What each control group around this process has left, page cache counted as free."""
+    """The bytes left in each cgroup around this process, counting inactive page cache as free."""
     rooms = [2**63]
     try:
         groups = [line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().split()]

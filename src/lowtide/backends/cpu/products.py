@@ -1,7 +1,4 @@
-"""Runs matrix products in oneDNN on AMD's processors with AVX-512.
-
-There MKL, which ATen calls, takes up to twice as long on large matrices.
-"""
+"""Runs matmuls in oneDNN on AMD CPUs with AVX-512, where ATen's MKL takes up to twice as long."""
 
 from __future__ import annotations
 
@@ -52,7 +49,7 @@ def products_in_onednn(program: Program) -> Program:
 
 
 def _gains(op: Op) -> bool:
-    """oneDNN would copy a transposed left factor, which a weight's gradient has."""
+    """Whether oneDNN is faster. It would copy a transposed left factor, as in a weight gradient."""
     *biases, left, right = (value.type for value in op.operands)
     (result,), (inner, columns) = op.defined, right.shape
     if biases and not (biases[0].shape == (columns,) and op.arg("alpha") == op.arg("beta") == 1):

@@ -1,7 +1,7 @@
-"""Holds the process's resident memory near the budget.
+"""Keeps the process's resident memory near the budget by calling `malloc_trim`.
 
-glibc keeps the pages of freed tensors, and the gaps between live ones can double what a step takes.
-Asking it to return them changes none of its settings.
+glibc keeps the pages of freed tensors, and this fragmentation can double a step's memory. Trimming
+returns the pages without changing any of glibc's settings.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ import mmap
 import sys
 
 STRIDE = 8 << 20
-"""A step looks at its resident memory each time that it has allocated so much."""
+"""A step checks its resident memory each time it has allocated this many bytes."""
 _SLACK = 16 << 20
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Gaps:
-    """One for each compiled step, which has `room` bytes on top of the rest of the process."""
+    """Trims the heap when one compiled step would add more than `room` bytes to the process."""
 
     def __init__(self, room: int) -> None:
         self._room = room + _SLACK
         self._rest = self._most_rest = self._foreseen = -math.inf
 
     def begin(self) -> None:
-        """Pages that other work takes between two steps are not worth returning."""
+        """Start a step. Memory that other work took since the last one raises the baseline."""
         if _trim and self._foreseen > 0:
             self._most_rest = max(self._most_rest, self._rest + _resident() - self._foreseen)
 

@@ -1,7 +1,7 @@
-"""Eager's dropout masks on the CPU, drawn straight into bits in a fraction of ATen's time.
+"""Draws eager's CPU dropout masks directly as packed bits, in a fraction of ATen's time.
 
-ATen takes two outputs of a Mersenne twister for each element, one call at a time. Here the twister
-runs in vectors. Builds of PyTorch differ, so this is used only after it has matched ATen's draws.
+ATen takes two Mersenne Twister outputs per element, one call at a time; this version is vectorised.
+PyTorch builds differ, so it is used only if `matches_aten` finds the same draws.
 """
 
 from __future__ import annotations
@@ -26,13 +26,13 @@ from lowtide.support.jit import jit
 
 _WORDS, _SHIFT = 624, 397
 _LEFT, _NEXT, _STATE = 2, 2, 3
-"""Places in a generator's state: the first among its 32-bit words, the others among 64-bit ones."""
+"""Offsets in a generator's state: `_LEFT` in 32-bit words, the others in 64-bit words."""
 _BLOCK = 1024
 
 
 @jit
 def _twist(state: Any) -> None:
-    """In stretches that depend on none of their own results."""
+    """Advance the state, in runs that read none of their own results and so can be vectorised."""
     old = np.append(state, np.uint32(0))
     for start in range(0, _WORDS, _WORDS - _SHIFT):
         count = min(_WORDS - _SHIFT, _WORDS - start)
@@ -104,7 +104,7 @@ def matches_aten() -> bool:
 
 
 def draw_masks_as_bits(forward: Program) -> Program:
-    """On the CPU, `bernoulli_` draws the same numbers into booleans as into floats."""
+    """Draw large float masks as bits or booleans, for which `bernoulli_` gives the same values."""
 
     def narrow(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator is not operator("aten.bernoulli_.float"):

@@ -1,4 +1,4 @@
-"""Where a GPU's memory is, and a simulation of CUDA's caching allocator."""
+"""Reports a GPU's memory use, and simulates CUDA's caching allocator."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MIB = 1 << 20
 
 
 class Usage(NamedTuple):
-    """Where an accelerator's memory is."""
+    """A breakdown of an accelerator's memory, in bytes."""
 
     total: int
     allocated: int
@@ -25,9 +25,9 @@ class Usage(NamedTuple):
     gaps: int
     """Reserved bytes between live blocks, which the allocator cannot give back."""
     unreserved: int
-    """What this process could still reserve."""
+    """Bytes that this process could still reserve."""
     others: int
-    """What other processes, and CUDA's own context, take."""
+    """Bytes taken by other processes and the CUDA context."""
 
     @staticmethod
     def of(device: torch.device) -> Usage:
@@ -40,11 +40,10 @@ class Usage(NamedTuple):
 
     @property
     def available(self) -> int:
-        """What a step can count on, whatever the sizes of its tensors."""
+        """The bytes that a step can count on, whatever the sizes of its tensors."""
         return max(self.unreserved + self.reserved - self.allocated - self.gaps, 0)
 
     def explained(self) -> str:
-        """For a step that has run out of memory."""
         cached = self.reserved - self.allocated
         advice = 'Lower memory=, or use memory="auto"'
         if AllocatorRules.current().has_gaps and cached > self.total / 50:
@@ -70,7 +69,7 @@ class _Block:
 def fits_when_reserved(trace: Iterable[tuple[int, int]], capacity: int) -> bool:
     """Whether a caching allocator that starts empty can serve `trace` from `capacity` bytes.
 
-    The trace has a tensor's number and size to allocate it, and the number again to free it.
+    The trace holds (id, bytes) pairs: an id's first entry allocates, and its second frees.
     """
     allocator, live = _Simulation(AllocatorRules.current(), capacity), dict[int, _Block]()
     for number, size in trace:
@@ -84,7 +83,7 @@ def fits_when_reserved(trace: Iterable[tuple[int, int]], capacity: int) -> bool:
 
 
 class _Simulation:
-    """Best fit from two pools of segments, of which the unused ones go when memory runs out."""
+    """A best-fit allocator with small and large pools. When full, it releases unused segments."""
 
     def __init__(self, settings: AllocatorRules, capacity: int) -> None:
         self._settings, self._left = settings, capacity

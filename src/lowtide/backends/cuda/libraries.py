@@ -1,4 +1,4 @@
-"""The memory that cuBLAS and cuDNN take beside a step's tensors."""
+"""Accounts for the workspaces that cuBLAS and cuDNN allocate beside a step's tensors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NO_BLAS = re.compile(
 
 
 def without_cudnn_search() -> AbstractContextManager[None]:
-    """With `cudnn.benchmark`, cuDNN tries algorithms with workspaces up to all free memory."""
+    """Turn off `cudnn.benchmark`, whose search tries workspaces as large as all free memory."""
     if not torch.backends.cudnn.benchmark:
         return nullcontext()
     warnings.warn(
@@ -32,15 +32,14 @@ def without_cudnn_search() -> AbstractContextManager[None]:
 
 
 def uses_blas(ops: Iterable[Op]) -> bool:
-    """Whether any of `ops` may call cuBLAS."""
     return not all(_NO_BLAS.match(op.operator.name) for op in ops)
 
 
 def allocate_blas(device: torch.device, on_autograd: bool, done: set[Hashable]) -> int:
-    """Have cuBLAS allocate the workspaces that a step will use, and return the new bytes.
+    """Make cuBLAS allocate the workspaces that a step will use, and return the new bytes.
 
-    It keeps one for each thread and stream that has run a product, of a size that depends on the
-    GPU and on settings. So a tiny product is run first, to see what it leaves allocated.
+    cuBLAS keeps one for each thread and stream that has run a matmul. The size depends on the GPU
+    and on settings, so this runs a tiny matmul and measures what stays allocated.
     """
     stream = torch.accelerator.current_stream(device).stream_id
     key = (device, stream, threading.get_ident(), on_autograd, _torch.is_profiled())
@@ -48,7 +47,7 @@ def allocate_blas(device: torch.device, on_autograd: bool, done: set[Hashable]) 
         return 0
     done.add(key)
     with _torch.plain_dispatch():
-        # Autograd's thread frees tensors a moment late, so it gets none that were made for it.
+        # Autograd's thread frees tensors late, so allocate its tensor before measuring.
         leaf = torch.ones((), device=device, requires_grad=True)
         before = torch.accelerator.memory_allocated(device)
         _multiply(device)
@@ -61,6 +60,6 @@ def allocate_blas(device: torch.device, on_autograd: bool, done: set[Hashable]) 
 
 
 def _multiply(device: torch.device) -> None:
-    """With a bias it goes through cuBLASLt, which may have a workspace of its own."""
+    """Run tiny matmuls. The one with a bias uses cuBLASLt, which may have its own workspace."""
     square = torch.ones(2, 2, device=device)
     torch.addmm(square[0], square, square @ square)
