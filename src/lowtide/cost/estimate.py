@@ -1,4 +1,4 @@
-"""Costs that follow from types alone. Workspaces are estimated from above."""
+"""Estimates an op's cost from its types, without running it. `estimate` overstates workspaces."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from lowtide.target import Rates, allocated
 
 CALL_SECONDS = 3e-6
 _STEP_SECONDS = 1e-5
-"""What an op takes beside its kernel: its views, its checks, and waking the threads."""
+"""The overhead of an op beyond its kernel: views, checks, and waking the threads."""
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
 
 
 class Cost(NamedTuple):
+    """The time and memory of one op. `workspace` is the bytes beyond its operands and results."""
+
     seconds: float
     seconds_in_place: float
     workspace: int
-    """Bytes beyond the operands and results."""
     result_bytes: tuple[int, ...]
     """The size of each result's storage, which can be more than its type needs."""
 
@@ -36,7 +37,7 @@ def typed_result_bytes(op: Op) -> tuple[int, ...]:
 
 
 def _patch(op: Op) -> tuple[int, int]:
-    """For a convolution: the size of one filter, and of the tensor with a filter per element."""
+    """The elements in one filter of a convolution, and in the tensor that it is swept over."""
     if op.args.get("transposed"):
         swept = op.args["input"]
     else:
@@ -91,7 +92,7 @@ _likely: BoundedCache[Cost] = BoundedCache(4096)
 
 
 def likely(op: Op, rates: Rates | None = None) -> Cost:
-    """A best guess, to compare programs by. No plan may rest on its workspace."""
+    """The most likely cost, for comparing programs. Its workspace is not a safe bound."""
     if op.operator.effect:
         return Cost(_STEP_SECONDS, _STEP_SECONDS, 0, typed_result_bytes(op))
     if known := _likely.get(key := (op.signature, rates)):

@@ -1,4 +1,4 @@
-"""Runs one kernel on blank operands, and notes its time and its allocations."""
+"""Measures an op's time and allocations by running its kernel on dummy operands."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lowtide.ir.program import map_values
 from lowtide.target import allocated
 
 _TIMING_SECONDS = 0.02
-"""A kernel is timed again until this is spent, unless its first run took ten times as long."""
+"""Timing repeats until this much is spent, unless the first run took ten times as long."""
 _MOST_TIMINGS = 4
 
 
@@ -34,7 +34,7 @@ class Meter(Protocol):
         """Start timing. Returns a function that gives the seconds of work since."""
 
     def measuring_excess(self, op: Op, nbytes: int, room: float) -> float:
-        """By how much a trial of `op` on `nbytes` of tensors exceeds `room`; infinite if unsafe."""
+        """The bytes by which measuring `op` on `nbytes` exceeds `room`; infinite if unsafe."""
 
     def kernel_context(self) -> AbstractContextManager[None]:
         """The settings under which a step's kernels run."""
@@ -43,7 +43,7 @@ class Meter(Protocol):
 def measure(
     op: Op, meter: Meter, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool
 ) -> Cost:
-    """Needs a thread without a profiler. Operands in `resident` are read where they are."""
+    """Measure `op`, on a thread without a profiler. `resident` operands need no dummies."""
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
@@ -60,7 +60,7 @@ def measure(
 
 
 def _blank(type: TensorType) -> Tensor:
-    """Zero is a valid index. As a float it has slow and failing paths, which one half has not."""
+    """A dummy operand: 0 is a valid index, and 0.5 avoids the slow and failing paths of 0.0."""
     tensor = type.zeros()
     if type.dtype.is_floating_point and not type.overlaps:
         tensor.fill_(0.5)
@@ -68,7 +68,7 @@ def _blank(type: TensorType) -> Tensor:
 
 
 def _run(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> list[Any]:
-    """Just what generated code does for this op."""
+    """Run `op` exactly as generated code does."""
     unread, written = op.operator.shape_slots(op.args), op.operator.written_slots(op.args)
     args = {}
     for slot, arg in op.args.items():

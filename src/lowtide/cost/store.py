@@ -1,4 +1,4 @@
-"""Measured costs on disk."""
+"""Caches measured costs on disk."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lowtide.support import disk
 from lowtide.target import Target
 
 _FORMAT = 3
-"""Changes with the layout of the file, and with any kernel of lowtide's own."""
+"""Increase this when the file's layout or any of lowtide's own kernels changes."""
 MOST_ENTRIES = 5000
 
 
@@ -24,6 +24,6 @@ def load(path: Path) -> dict[str, Cost]:
 
 
 def add(path: Path, costs: dict[str, Cost]) -> None:
-    """Of two processes that add at once, one may lose its entries; neither harms the file."""
+    """Add `costs` to the file. Concurrent writers may lose entries, but cannot corrupt it."""
     newest = list((load(path) | costs).items())[-MOST_ENTRIES:]
     disk.write(path, json.dumps(dict(newest)))

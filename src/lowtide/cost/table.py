@@ -34,7 +34,7 @@ _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
 
 _SCALAR_BYTES = 64
-"""A workspace of this size holds wrapped scalars, and does not grow."""
+"""A workspace up to this size holds only wrapped scalars, so it does not grow with the op."""
 _FARTHEST_SCALING = 16
 
 
@@ -44,7 +44,7 @@ class _Table:
         for key, cost in store.load(path).items():
             self.measured.put(key, cost)
         self.by_pattern: BoundedCache[tuple[float, Cost]] = BoundedCache(store.MOST_ENTRIES)
-        """For ops that differ in sizes alone, the most work, and its cost without pieces."""
+        """Of ops that differ only in size, the largest's work and cost, less `piece_workspace`."""
 
     def learn(self, op: Op, cost: Cost) -> None:
         pattern, work = _describe(op, _layout), work_seconds(op)
@@ -54,7 +54,7 @@ class _Table:
             self.by_pattern.put(pattern, (work, cost._replace(workspace=fixed)))
 
     def scaled(self, op: Op) -> Cost | None:
-        """The cost of `op` from the same op at another size, where that is safe."""
+        """The cost of `op` scaled from the same op at another size, or None if that is unsafe."""
         kind = op.operator.work
         is_blas = kind is Work.MATMUL and op.defined[0].type.dtype.itemsize >= 4
         sibling = self.by_pattern.get(_describe(op, _layout))
@@ -81,8 +81,8 @@ def op_costs(
 ) -> list[Cost]:
     """The cost of each op. No measurement takes more than `room` bytes for operands and results.
 
-    `resident` gives those operands of an op that exist already. If it `scales`, costs are taken
-    from other sizes where that is safe.
+    `resident` returns an op's operands that are already in memory. With `scales`, costs measured
+    at other sizes are scaled where that is safe.
     """
     distinct = {op.signature: op for op in ops}
     costs: dict[Hashable, Cost] = {}
@@ -141,7 +141,7 @@ def _measure_all(
             return None
         try:
             cost = measure(op, meter, at_hand, only_in_place=excess > 0, repeat=not scales)
-        except Exception as error:  # Blank operands are not valid for every kernel.
+        except Exception as error:  # Dummy operands are not valid for every kernel.
             _log.debug("estimating the cost of %s: %s", op.operator.name, error)
             return None
         return cost._replace(
@@ -162,7 +162,7 @@ def _layout(type: TensorType) -> str:
 
 
 def _describe(op: Op, spell: Callable[[TensorType], str]) -> str:
-    """Scalars that are data are left out, so that one that changes costs no new measurement."""
+    """The cache key of `op`. It omits data scalars, so changing one needs no new measurement."""
     is_power = op.operator.name.startswith("aten.pow")
     keeps_integers = spell is str and not op.operator.pointwise
 

@@ -1,4 +1,4 @@
-"""From a program and a schedule to Python that runs."""
+"""Lowers a program to the planner's graph, and a schedule of that graph to Python code."""
 
 from lowtide.lower.code import Code, Run
 from lowtide.lower.codegen import generate

@@ -1,4 +1,4 @@
-"""Generated code, and one run of it."""
+"""Compiles and runs a step's generated code, and traces kernel errors to the user's line."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _ALSO_EAGERS: dict[type, type[KernelError]] = {
         torch.linalg.LinAlgError,
     )
 }
-"""Handlers for eager's error, such as running out of memory, keep working."""
+"""Subclasses of both `KernelError` and eager's error type, so that `except` clauses still match."""
 
 
 class Code:
-    """A generator function. It yields `(request, operands)` wherever it needs the host, and last
-    of all `(None, (outputs, write-backs))`."""
+    """A step compiled to a generator function. It yields `(request, operands)` wherever it needs
+    the host, and finally `(None, (outputs, write-backs))`."""
 
     def __init__(
         self, source: str, namespace: dict[str, Any], ops: Sequence[Op | None], device: torch.device
@@ -63,12 +63,14 @@ class Code:
 
 
 class Run:
+    """One execution of a `Code`, which pauses at each request to the host."""
+
     def __init__(self, code: Code, inputs: Sequence[Tensor | None]) -> None:
         self._code = code
         self._steps = code.function(inputs)
 
     def resume(self, answer: Iterable[Tensor | None] | None = None) -> tuple[Any, Any]:
-        """Run until the next request. Grad mode is on because some kernels ask it what to save."""
+        """Run until the next request. Grad mode is on: some kernels check it to save state."""
         try:
             with (
                 _torch.no_autocast(),

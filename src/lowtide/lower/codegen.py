@@ -31,7 +31,7 @@ def generate(
     find_nan: bool = False,
     resident: int | None = None,
 ) -> Code:
-    """With `resident`, the process grows by little more than so many bytes."""
+    """Generate the code for `order`. `resident` roughly caps the growth of resident memory."""
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
@@ -61,13 +61,13 @@ class _Writer:
     def __init__(self, storage: StorageGraph, find_nan: bool) -> None:
         self._storage, self._find_nan = storage, find_nan
         self._unset: set[Value] = set()
-        """The storages that may hold anything in places."""
+        """The storages that may be partly uninitialised, which the NaN check skips."""
         program = storage.program
         self._names = {value: f"v{i}" for i, value in enumerate(program.values())}
         self._used = {value for op in program.ops for value in op.data_operands} | storage.kept
         self._at_hand = set(inputs := values_in(program.inputs))
         self._views: dict[Value, list[Value]] = defaultdict(list)
-        """For each storage, the views of it that have a variable now."""
+        """For each storage, its views that are currently bound to a variable."""
         self._constants: dict[Any, str] = {}
         self._lines = ["def step(inputs):", f"    [{self._list(inputs)}] = inputs"]
         self._ops: list[Op | None] = [None, None]
@@ -123,7 +123,7 @@ class _Writer:
                 self._line(f"refuse_nan({self._names[value]})", op)
 
     def _make_views(self, value: Value) -> None:
-        """A run of views that move no first element takes one call."""
+        """Emit the views behind `value`. A chain that keeps the offset becomes one `as_strided`."""
         chain = self._storage.view_chain(value, self._at_hand)
         for is_one_call, run in groupby(chain, _only_restrides):
             views = list(run)

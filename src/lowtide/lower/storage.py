@@ -21,7 +21,7 @@ from lowtide.target import Rates, allocated
 
 
 class StepGraph(Graph):
-    """The planner's graph, with what its numbers stand for."""
+    """The planner's graph, with the program's values and in-place choices attached."""
 
     buffers: list[Value | None]
     """What each buffer holds. None is a token that keeps host requests in order."""
@@ -30,10 +30,10 @@ class StepGraph(Graph):
 
 
 class StorageGraph:
-    """Views are no nodes: they cost nothing, and are made again wherever they are read.
+    """Builds the planner's graph from a program, with one buffer for each storage.
 
-    Inputs are no buffers: they are always at hand. Neither is anything on another device than
-    `device` counted. The values in `kept` outlive the program, as its outputs do.
+    Views are not nodes: they are free, and are remade wherever they are read. Inputs and tensors on
+    devices other than `device` are not counted. Values in `kept` outlive the program, like outputs.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class StorageGraph:
         return chain[::-1]
 
     def estimated(self, rates: Rates) -> StepGraph:
-        """With costs to compare programs by, on which no plan that runs may rest."""
+        """The graph with `likely` costs: for comparing programs, never for a plan that runs."""
         return self.graph([likely(op, rates) for op in self.nodes])
 
     def graph(self, costs: Sequence[Cost]) -> StepGraph:
@@ -120,7 +120,7 @@ class StorageGraph:
         return graph
 
     def _effect_node(self, op: Op, node: Node, token: int | None) -> Node:
-        """An effect reads the token of the last one that blocks, and makes one if it blocks too."""
+        """An effect's node reads the last blocking effect's token, and makes one if it blocks."""
         request = op.request or Request()
         reads = [*node.reads] if token is None else [*node.reads, token]
         sizes = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
@@ -128,7 +128,7 @@ class StorageGraph:
         return Node(node.cost, [*node.sizes, *[0] * request.blocks], reads, workspace, once=True)
 
     def _owns(self, op: Op, slot: str, writable: Mapping[Value, int]) -> bool:
-        """Whether the operand fills a storage of ours that the op sees through no other value."""
+        """Whether `op` may overwrite the operand: a whole temporary that no other operand views."""
         value = op.args[slot]
         root = self.roots[value]
         if root in self.kept or writable.get(root) != allocated(
@@ -140,7 +140,7 @@ class StorageGraph:
 
 
 def _read_for_data(program: Program, results: Collection[Value]) -> list[Op]:
-    """A value that is read for its shape alone need not be made at all."""
+    """The ops that the results and effects need. Reading only a value's shape does not count."""
     needed, ops = set(results), []
     for op in reversed(program.ops):
         if op.operator.effect or not needed.isdisjoint(op.defined):

@@ -1,1 +1,1 @@
-"""Plans as self-contained HTML. It is given figures, and knows nothing of programs."""
+"""Renders plans as self-contained HTML. It takes plain numbers and knows nothing of programs."""

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from lowtide.schedules.simulation import JobTimes
 
 Curve = tuple[Sequence[float], Sequence[float]]
-"""Seconds and bytes."""
+"""The seconds and the bytes of each point."""
 
 _OURS, _OTHER, _LIMIT = "#1769aa", "#9aa5b1", "#c0392b"
 _JOBS = {

@@ -1,4 +1,4 @@
-"""A page of sections. All text is escaped here, and the page may load and run nothing."""
+"""Builds a report's HTML. All text is escaped, and the page may not load or run anything."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ th, td:first-child { white-space: nowrap }
 
 
 class Page:
+    """An HTML page of tables and charts. A table without rows is left out."""
+
     def __init__(self, title: str) -> None:
         self._title, self._parts = escape(title), list[str]()
 
     def table(self, heading: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """One without rows is left out."""
         lines = [_row("td", row) for row in rows]
         if lines:
             self._parts.append(f"<h2>{escape(heading)}</h2>" if heading else "")
@@ -47,7 +48,7 @@ class Page:
         )
 
     def framed(self) -> str:
-        """For a notebook, whose own styles must stay as they are."""
+        """The page in an iframe, so that its styles do not affect a notebook's."""
         style = "width: 100%; height: 40rem; border: 0"
         return f'<iframe sandbox style="{style}" srcdoc="{escape(str(self))}"></iframe>'
 

@@ -1,4 +1,4 @@
-"""The one kind of in-memory cache that lowtide keeps."""
+"""The in-memory cache that all of lowtide uses."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class BoundedCache(Generic[T]):
-    """Holds the `capacity` entries that were used last. Safe to share between threads."""
+    """A thread-safe cache of the `capacity` most recently used entries."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

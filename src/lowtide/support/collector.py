@@ -1,7 +1,7 @@
-"""Holds off Python's cyclic garbage collector.
+"""Pauses Python's cyclic garbage collector.
 
-A full collection takes longer than recording and compiling a step, and their many young objects
-would set one off.
+Recording and compiling a step allocate enough objects to trigger a full collection, which would
+take longer than both.
 """
 
 from __future__ import annotations

@@ -1,7 +1,4 @@
-"""Text files in the user's cache folder. One that cannot be read or written is done without.
-
-Each begins with a checksum of its name and contents, and appears whole or not at all.
-"""
+"""The disk cache: text files, written atomically and checksummed. I/O errors are ignored."""
 
 from __future__ import annotations
 
@@ -28,7 +25,7 @@ def folder() -> Path:
 
 
 def path_for(kind: str, identity: object) -> Path:
-    """`identity` spells all that the contents depend on."""
+    """The path of a cache file. `repr(identity)` must cover all that its contents depend on."""
     return folder() / f"{kind}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}{_SUFFIX}"
 
 
@@ -40,7 +37,7 @@ def read(path: Path) -> str | None:
     if digest != _digest(path, body):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # The files that were used last stay.
+        path.touch()  # `_trim` evicts the least recently used files.
     return body.decode()
 
 
@@ -54,7 +51,7 @@ def write(path: Path, text: str) -> None:
 
 
 def remembered(kind: str, identity: object, search: Callable[[], Any]) -> Any:
-    """The JSON value that `search` gives, from a file if this very code has found it before."""
+    """The JSON result of `search()`. Slow results are cached until lowtide's source changes."""
     path = path_for(kind, (_own_code(), identity))
     if (text := read(path)) is None:
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Numba, for the few loops that NumPy cannot express."""
+"""Compiles with Numba the few loops that NumPy cannot express."""
 
 from __future__ import annotations
 
@@ -11,5 +11,5 @@ import numba
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     try:
         return numba.njit(cache=True, nogil=True, **options)(function)
-    except RuntimeError:  # No folder for its cache can be written.
+    except RuntimeError:  # Numba found no writable cache folder.
         return numba.njit(nogil=True, **options)(function)

@@ -1,4 +1,4 @@
-"""A line on the terminal for work that takes long, and silence otherwise."""
+"""Shows a progress line on the terminal during slow work."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 PATIENCE = 2.0
-"""Seconds."""
+"""The seconds before the line appears."""
 _TICK = 0.5
 
 
 @contextmanager
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], object]]:
-    """Gives what counts one of `total` items as done. Of a machine's ranks, the first speaks."""
+    """Yields a function that counts one item as done. Only local rank 0 prints."""
     if os.environ.get("LOCAL_RANK", "0") != "0" or not (sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return

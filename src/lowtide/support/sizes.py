@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Parses and formats byte counts such as "1.5GiB"."""
 
 from __future__ import annotations
 
@@ -9,10 +9,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b|bytes?)?")
 
 
 def parse_size(text: str) -> int | None:
-    """The bytes in "1.5GiB", "1.5 gb" or "512M"; None if `text` is no size.
-
-    `GB` is decimal; `GiB` and a bare `G` are binary.
-    """
+    """The bytes in a size such as "512M", or None. `GB` is decimal; `GiB` and `G` are binary."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         return None
