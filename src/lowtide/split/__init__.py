@@ -1,4 +1,4 @@
-"""Splits regions of a program along an axis, with the results of the whole."""
+"""Splits a step into slices of the batch or tiles of large tensors, to lower its peak memory."""
 
 from lowtide.split.narrowing import narrow
 from lowtide.split.recipe import WHOLE, Split, split_forward

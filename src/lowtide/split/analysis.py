@@ -1,7 +1,4 @@
-"""The axis analysis: follows a cut from op to op, downstream and upstream.
-
-Slices, tiles, micro-batches and narrowing all find their ops with it.
-"""
+"""Propagates a cut from op to op. Slices, tiles, micro-batches and narrowing all use this."""
 
 from __future__ import annotations
 
@@ -31,7 +28,6 @@ class Cut(NamedTuple):
         return shape[self.dim] > 0 and shape[self.dim] % (self.outer * self.units) == 0
 
     def piece(self, shape: Sequence[int], units: int) -> tuple[int, ...]:
-        """The shape of a piece of so many units."""
         return tuple(n // self.units * units if i == self.dim else n for i, n in enumerate(shape))
 
 
@@ -97,7 +93,7 @@ def cut_rule(
     admits: Callable[[Op, OpCuts], bool] = lambda op, cuts: True,
     draws: bool = False,
 ) -> CutRule:
-    """The rule that splits an op if `admits` agrees and its used results can be put together."""
+    """A rule that splits an op if `admits` agrees and all its used results can be rejoined."""
 
     def rule(op: Op, position: int, cut: Cut) -> OpCuts | None:
         cuts = op_cuts(op, position, cut, draws)
@@ -111,7 +107,7 @@ def cut_rule(
 
 
 def follow(op: Op, arriving: Sequence[tuple[int, Cut | None]], rule: CutRule) -> OpCuts | None:
-    """One step downstream: the op's cuts, if it can take these operands as they are split."""
+    """Propagate downstream: the op's cuts, if it can take the `arriving` operands as split."""
     if arriving and (first := arriving[0][1]):
         cuts = rule(op, arriving[0][0], first)
         if cuts and all(cut and cuts.operands[i] == cut for i, cut in arriving):
@@ -120,10 +116,10 @@ def follow(op: Op, arriving: Sequence[tuple[int, Cut | None]], rule: CutRule) ->
 
 
 class Demands:
-    """The walk upstream: how the ops visited so far, from the last, want to read each value.
+    """Propagates cuts upstream: how the ops visited so far, last first, want to read each value.
 
-    A demand is a cut, and a range of its units if only those are read. A value that one reader
-    wants whole, or two want differently, must be made whole.
+    A demand is a cut, and a range of its units if only those are read. A value stays whole if
+    one reader wants it whole, or two readers disagree.
     """
 
     def __init__(self, rule: CutRule, whole: Iterable[Value] = ()) -> None:

@@ -1,8 +1,7 @@
-"""Declared facts: the axes along which each operator can work in pieces.
+"""Declares the axes along which each operator can be split. An operator without a fact has none.
 
-As in `einsum`, a fact labels the axes of the operands and of the results. Cutting all axes of one
-label gives the same pieces of the results. An axis labelled None cannot be cut, and an operator
-without a fact has no axis that can.
+As in `einsum`, a fact labels the axes of the operands and results. Splitting all axes with one
+label gives the matching pieces of the results. An axis labelled None cannot be split.
 """
 
 from __future__ import annotations
@@ -19,10 +18,12 @@ Labels = tuple[Hashable, ...]
 
 
 class Axes(NamedTuple):
+    """A label for each axis of an op's operands and results."""
+
     operands: Sequence[Labels]
     results: Sequence[Labels]
     reduction: int | None = None
-    """How the pieces give a result that lacks the label: their `SUM`, or their weighted `MEAN`."""
+    """How the pieces of a result without the split label combine: `SUM`, or a weighted `MEAN`."""
 
 
 Fact = Callable[[Op], Axes | None]
@@ -32,16 +33,15 @@ RESHAPES = frozenset(
     operator(f"aten.{name}")
     for name in ("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 )
-"""These keep the order of the elements, which is all that there is to say of them."""
+"""Operators that keep the order of the elements. Their cuts follow from the shapes alone."""
 _ELEMENTWISE_DRAWS = {
     *("bernoulli", "bernoulli_", "native_dropout", "uniform_", "normal_", "exponential_"),
     *("random_", "rand", "randn", "randint", "rand_like", "randn_like", "randint_like"),
 }
-"""Each element is a draw of its own."""
 
 
 def is_reshape(op: Op) -> bool:
-    if op.operator is primitives.window:  # Kernels set the strides of axes of length one so.
+    if op.operator is primitives.window:  # Kernels use one to restride axes of length one.
         return not op.args["offset"] and op.operands[0].type.same_layout(op.defined[0].type)
     return op.operator in RESHAPES
 
@@ -54,7 +54,7 @@ def axes_of(op: Op) -> Axes | None:
 
 
 def _drawn(op: Op) -> Axes | None:
-    """The generator's state is the last operand and the last result."""
+    """The axes of a random op, whose last operand and last result are the generator's state."""
     args = {slot: arg for slot, arg in op.args.items() if slot != RNG}
     is_alike = op.operator.name.split(".")[1] in _ELEMENTWISE_DRAWS
     fact = _elementwise if is_alike else _FACTS.get(op.operator)
@@ -73,7 +73,7 @@ def axis_fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:
 
 
 _fact = axis_fact
-"""Its name in earlier releases."""
+"""An alias that code written for earlier releases imports."""
 
 
 def _rank(value: Value) -> int:
@@ -135,7 +135,7 @@ def _permuted(op: Op) -> Axes:
 def _along_one_axis(op: Op) -> Axes | None:
     shape = op.defined[0].type.shape
     labels = _without(len(shape), _dims(op, "dim", len(shape)))
-    # `cat` skips an empty vector, with which caches begin.
+    # `cat` skips an empty vector, which is what a key-value cache starts as.
     joined = [value for value in op.operands if value.type.shape != (0,)]
     for value in joined:
         sizes = zip(value.type.shape, shape, labels)
@@ -148,7 +148,7 @@ def _along_one_axis(op: Op) -> Axes | None:
 
 @axis_fact("", primitives.window, primitives.scatter)
 def _within_rows(op: Op) -> Axes | None:
-    """A write through a view, such as a recurrent cell's to its gates, that keeps to each row."""
+    """A strided read or write, as of an RNN cell's gates, splits by rows if it stays in each."""
     base, stride = op.args["base"].type, op.args["stride"]
     shape = (op.args.get("source") or op.defined[0]).type.shape
     if not (
@@ -226,7 +226,7 @@ def _embedding(op: Op) -> Axes | None:
 
 
 def _sample_by_sample(op: Op, count: int) -> Axes:
-    """The first operand's leading axes pass through, and the others are weights."""
+    """The axes of an op that splits along its first `count` axes. Later operands are weights."""
     first, *weights = op.operands
     operands = [_leading(first, count), *(_leading(weight, 0) for weight in weights)]
     return Axes(operands, [_leading(result, count) for result in op.defined])
@@ -275,7 +275,7 @@ def _attention(op: Op) -> Axes:
 
 @axis_fact("nll_loss_forward nll_loss2d_forward")
 def _picked_loss(op: Op) -> Axes | None:
-    """A mean is over the labelled elements, which differ from piece to piece."""
+    """A mean NLL loss cannot be split: its divisor, the label count, differs between pieces."""
     if op.args["reduction"] == MEAN or _rank(op.operands[0]) < 2:
         return None
     target = tuple(range(_rank(op.args["target"])))

@@ -1,4 +1,4 @@
-"""Follows the batch through a whole forward, to prove that micro-batches give its result."""
+"""Follows the batch axis through a forward, to prove that micro-batches give the same result."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ class _Coupling(Exception):
 
 
 class BatchAxis:
-    """Each op works on a micro-batch, or on the whole batch, or on a total over the batch.
+    """Sorts ops into those on a micro-batch (`members`), the whole batch, or a total over it.
 
-    `hints` are the likely cuts of the arguments. They decide what is tried, never what is right.
+    `hints` are the arguments' likely cuts. They affect what is tried, never what is accepted.
     """
 
     def __init__(
@@ -26,15 +26,15 @@ class BatchAxis:
         self.members: dict[Op, OpCuts] = {}
         self.cuts: dict[Value, Cut] = {}
         self.reductions: dict[Value, int] = {}
-        """The members' results that add up over the micro-batches, and how."""
+        """The members' results that reduce over the batch, each with `SUM` or `MEAN`."""
         self.totals: dict[Value, Op] = {}
-        """Those and all that follows from them, each with the op that adds up."""
+        """The reductions and the values computed from them, each with the op that reduces."""
         self._hints, self._learned = dict(hints), set(weights)
         self._rule = cut_rule(program.use_counts(), draws=True)
         self.coupling = ""
-        """Why micro-batches may not give the whole batch's result, if so."""
+        """Why micro-batches may not give the whole batch's result. Empty if they do."""
         self.progress = 0
-        """How many ops were followed."""
+        """How many ops the proof got through."""
         try:
             self._prove(program)
         except _Coupling as reason:
@@ -49,11 +49,11 @@ class BatchAxis:
             raise _Coupling("no layer works along the first axis of the arguments")
         for value in program.writes.values():
             if value in self.cuts or value in self.totals:
-                raise _coupling(program.producers()[value], "changes a buffer from the samples")
+                raise _coupling(program.producers()[value], "updates a buffer from the samples")
         self._reach_upstream(program)
 
     def _follow(self, op: Op) -> None:
-        """What comes from the arguments alone stays whole here, such as a count of labels."""
+        """Classify `op`. Ops that depend on no weight, such as a count of labels, stay whole."""
         if is_learned := not self._learned.isdisjoint(op.operands):
             self._learned.update(op.defined)
         inner = [(i, self.cuts[value]) for i, value in enumerate(op.operands) if value in self.cuts]
@@ -64,7 +64,7 @@ class BatchAxis:
             self.totals.update(dict.fromkeys(op.defined, self.totals[totals[0]]))
         elif inner:
             if not (cuts := follow(op, inner, self._rule)):
-                raise _coupling(op, "combines the samples, or is not known not to")
+                raise _coupling(op, "combines the samples, or is not known to keep them apart")
             self._add(op, cuts)
         elif hinted := [(i, self._hints[v]) for i, v in enumerate(op.operands) if v in self._hints]:
             cuts = next(filter(None, (self._rule(op, *each) for each in hinted)), None)
@@ -94,7 +94,7 @@ class BatchAxis:
 
 
 def _is_affine(op: Op, totals: list[Value]) -> bool:
-    """Then a micro-batch's gradient need not wait for the others' share of the total."""
+    """Whether `op` is affine in `totals`, so that no micro-batch's gradient waits for the rest."""
     if not all(value.type.is_inexact for value in (*totals, *op.defined)) or RNG in op.args:
         return False
     if op.operator in registered_rules:

@@ -19,7 +19,7 @@ def micro_batch(
     samples: int,
     own_state: Callable[[Builder, Value], Value],
 ) -> Program:
-    """`program` on those of its `samples` whose indices are in `rows`, a new input.
+    """Restrict `program` to the samples indexed by `rows`, an extra input, out of `samples`.
 
     Sums over the batch are scaled up, so that the micro-batches' weighted mean is the batch's sum.
     `own_state` gives the generator state that the micro-batch draws from, in place of the batch's.

@@ -1,7 +1,4 @@
-"""Computes only that part of a tensor which is read, as when a classifier takes one token.
-
-The demand for the part is followed upstream, through each op that can work in pieces.
-"""
+"""Computes only the part of a tensor that is read, as when a classifier takes one token."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ Members = dict[Op, tuple[OpCuts, range]]
 
 
 def narrow(forward: Program, wrt: Collection[Value]) -> Program:
-    """`forward` itself, unless a share of its time is saved."""
+    """Shrink the ops upstream of each small select or slice, if that saves enough time."""
     marks = [op for op in forward.ops if op.operator.mark and op.operator.effect]
     if not any(map(_picked, forward.ops)) or any(
         op.operator is not primitives.hook for op in marks
@@ -63,7 +60,7 @@ def _picked(op: Op) -> tuple[Cut, range] | None:
 
 def _members(program: Program, watched: Collection[Value]) -> Members:
     """The ops whose readers all want the same part of their results."""
-    # A bad index must fail wherever it lies.
+    # Ops that check indices stay whole, so that a bad index in the unread part still raises.
     rule = cut_rule(program.use_counts(), lambda op, cuts: not op.operator.index_range)
     demands = Demands(rule, [*values_in(program.outputs), *program.writes.values(), *watched])
     members: Members = {}
@@ -79,13 +76,13 @@ def _members(program: Program, watched: Collection[Value]) -> Members:
 
 
 class _Narrower:
-    """Values outside the members keep their identity, and so their types."""
+    """Rewrites the members to compute only the part that is read. Other values keep their types."""
 
     def __init__(self, watched: Collection[Value]) -> None:
         self._builder, self._watched = Builder(), watched
         self._pieces: dict[Value, Value] = {}
         self._gapless: dict[Value, Value] = {}
-        """For a view with gaps, its elements alone. Readers take these where they can."""
+        """For each view with gaps, the narrowed tensor that readers take instead where they can."""
 
     def run(self, ops: Sequence[Op], members: Members) -> list[Op]:
         builder = self._builder

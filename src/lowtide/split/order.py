@@ -1,4 +1,4 @@
-"""Runs each piece's backward right after its forward, where nothing else comes between."""
+"""Interleaves pieces, so that each one's backward follows its forward where dependencies allow."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from lowtide.ir import Op, Program, Value
 
 
 def interleave(program: Program, boundary: int) -> Program:
-    """The backward, which begins at `boundary`, keeps its order and calls for the forward's ops.
+    """Delay each piece's forward until the backward, which begins at `boundary`, first needs it.
 
-    Once a piece is called for, or from the start for ops in no piece, each op runs when it can.
+    The backward keeps its order. Ops of a started piece, or of no piece, run as soon as they can.
     """
     waiting = program.ops[:boundary]
     unmade = {value: op for op in waiting for value in op.defined}
@@ -34,7 +34,7 @@ def interleave(program: Program, boundary: int) -> Program:
 
     make([])
     for op in program.ops[boundary:]:
-        if op.operator.effect and waiting:  # The host is asked in the program's order.
+        if op.operator.effect and waiting:  # Side effects keep the program's order.
             make(list(unmade))
         elif not unmade.keys().isdisjoint(op.operands):
             make(list(op.operands))

@@ -1,4 +1,4 @@
-"""Makes pieces: of a tensor along a cut, of an op, and a whole tensor from its pieces."""
+"""Builds the ops that split a tensor along a cut, run an op on a piece, and join the pieces."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,14 +12,14 @@ from lowtide.split.axes import is_reshape
 
 
 def shares(units: int, pieces: int) -> list[int]:
-    """The units in each piece, as even as they can be."""
+    """The number of units in each piece, divided as evenly as possible."""
     return [units // pieces + (i < units % pieces) for i in range(pieces)]
 
 
 def piece_of(
     builder: Builder, op: Op, cuts: OpCuts, units: int, operands: Sequence[Value]
 ) -> Sequence[Value]:
-    """Append `op` for a piece of so many units, on the pieces of its operands."""
+    """Append a copy of `op` that computes a piece of `units` units from its operands' pieces."""
     pieces = iter(operands)
     takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
 
@@ -27,7 +27,7 @@ def piece_of(
         piece = next(pieces)
         if takes_gaps or piece.type.is_dense or not value.type.is_dense:
             return piece
-        return builder.call("aten.clone", piece)  # Some kernels count on their callers for this.
+        return builder.call("aten.clone", piece)  # Some kernels assume a dense operand.
 
     args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
     first, cut = op.defined[0], cuts.results[0]
@@ -61,7 +61,7 @@ def take(builder: Builder, value: Value, cut: Cut, units: range | Value) -> Valu
 
 
 def split(builder: Builder, value: Value, cut: Cut, sizes: Sequence[int]) -> Callable[[int], Value]:
-    """Split `value` by one op, so that its gradient is one `cat`. Gives the piece of a number."""
+    """Split `value` by one op, so that its gradient is one `cat`. Returns a getter of piece i."""
     shape = value.type.shape
     lengths = [shape[cut.dim] // cut.outer // cut.units * units for units in sizes]
     if cut.outer == 1:
@@ -84,7 +84,6 @@ def _apart(builder: Builder, value: Value, cut: Cut) -> Value:
 
 
 def reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:
-    """A view if the strides allow one, and otherwise a copy."""
     if not value.type.can_view_as(shape):
         value = builder.call("aten.clone", value, memory_format=torch.contiguous_format)
     return builder.call("aten.view", value, shape)

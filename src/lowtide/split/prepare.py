@@ -1,4 +1,4 @@
-"""Rewrites of a forward program after which more of it is separable."""
+"""Rewrites a forward into equivalent ops, so that more of it can be split."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_mean_of_picked_losses(op: Op) -> bool:
 
 
 def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
-    """The divisor comes from the labels alone, so a piece's backward need not wait for the rest."""
+    """Turn a mean NLL loss into sum / label count, so that no piece's backward waits for others."""
     if not is_mean_of_picked_losses(op):
         return None
     call = builder.call
@@ -40,7 +40,7 @@ def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def label_count(builder: Builder, op: Op) -> Value:
-    """Append what a mean of picked losses divides by."""
+    """Append the divisor of a mean NLL loss: the count, or total weight, of labels not ignored."""
     call, weight = builder.call, op.args["weight"]
     # As a byte, -100 would be 156.
     target = call("aten._to_copy", op.args["target"], dtype=torch.int64)
@@ -55,7 +55,7 @@ def label_count(builder: Builder, op: Op) -> Value:
 
 
 def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:
-    """Or a dropout mask would seem to need the whole of the tensor that it is shaped like."""
+    """Replace shape-only operands by blanks, or a dropout mask would need its whole activation."""
     slots = op.operator.shape_slots(op.args)
     if not slots or op.operator.mark:
         return None
@@ -72,10 +72,10 @@ def _forget_shape_operands(builder: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def draw_masks_apart(forward: Program, least_bytes: int) -> Program:
-    """Turn each larger `native_dropout` into a draw of its whole mask, and products with that.
+    """Turn each `native_dropout` above `least_bytes` into a whole mask and splittable products.
 
-    Pieces would draw other numbers than eager. The kernel's draws follow from its operand's type
-    alone, so the mask is drawn from a blank, and the products can then be split.
+    Pieces would draw other random numbers than eager. The draws depend only on the operand's type,
+    so the mask is drawn from a blank tensor.
     """
 
     def apart(builder: Builder, op: Op) -> Sequence[Value] | None:

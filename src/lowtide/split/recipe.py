@@ -18,32 +18,29 @@ from lowtide.split.regions import Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
 
 _LEAST_COVERAGE = 0.75
-"""The share of the activations that slices of the whole step must cut."""
+"""The batch is sliced only if that splits at least this share of the activation bytes."""
 _MOST_SEEDS = 16
 _LOOKAHEAD = 48
 _MOST_TILES = 64
 _MINOR_SHARE = 32
 _MOST_OPS, _MOST_SEARCHED_OPS = 40_000, 2_000_000
-"""Tiling stops at so many ops, or when its searches for regions have looked at so many.
-
-Tiles within tiles multiply the ops, and a search may have to pass them all."""
+"""Limits on a program's ops, which nested tiles multiply, and on the ops that searches visit."""
 
 
 class Split(NamedTuple):
+    """How to split a step: into at most `slices` of its batch, then into tiles of `tile_bytes`."""
+
     slices: int = 1
-    """The whole step runs in so many slices of its batch, if it has a batch that large."""
     tile_bytes: int | None = None
-    """Tensors larger than this are then cut down to it."""
 
 
 WHOLE = Split()
 
 
 class Piece(NamedTuple):
-    """What was split, for people to read."""
+    """Describes one split region for the plan. `origin` is None if the whole step is sliced."""
 
     origin: Origin | None
-    """None for the whole step."""
     pieces: int
     units: int
 
@@ -51,7 +48,7 @@ class Piece(NamedTuple):
 def split_forward(
     forward: Program, split: Split, wrt: Collection[Value]
 ) -> tuple[Program, list[Piece]]:
-    """A program with the same outputs, through which all of each gradient in `wrt` still flows."""
+    """Split `forward` without changing its outputs. Values in `wrt` keep their whole gradients."""
     if any(op.operator is primitives.overwritten for op in forward.ops):
         return forward, []
     forward = draw_masks_apart(forward, 0 if split.slices > 1 else split.tile_bytes or 0)
@@ -64,7 +61,7 @@ def split_forward(
 
 
 def batch_size(forward: Program) -> int:
-    """The length of the axis along which the whole step is separable; 1 if there is none."""
+    """The length of the axis along which the whole step can be sliced, or 1 if there is none."""
     region = _Splitter(prepare(draw_masks_apart(forward, 0)), ()).batch_region()
     return region.units if region else 1
 
@@ -76,7 +73,7 @@ def storage_bytes(op: Op) -> int:
 
 
 def _seeds(ops: Iterable[tuple[int, Op]]) -> Iterator[tuple[int, Cut]]:
-    """Each axis of the first result of each shape."""
+    """Cuts to grow regions from: each axis of the ops' first results, once for each shape."""
     seen = set()
     for at, op in ops:
         if op.defined and (shape := op.defined[0].type.shape) not in seen:
@@ -93,7 +90,7 @@ class _Splitter:
         self._transposes: dict[Value, Op] = {}
         hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
         self._watched = {*hooked, *wrt}
-        """The values whose whole gradient someone wants to see."""
+        """Values whose gradient a hook or the caller needs whole."""
         self._note_transposes(self._ops)
         self._numbers, self._searched = itertools.count(1), 0
         self._settled = {op for op in self._ops if not self._watched.isdisjoint(op.defined)}
@@ -108,7 +105,7 @@ class _Splitter:
                     self._transposes[result] = op
 
     def _settle_minor_ops(self) -> None:
-        """Counts of labels and the like stay whole: every piece's backward needs them."""
+        """Keep small ops such as label counts out of regions: every piece's backward needs them."""
         small = max(map(storage_bytes, self._ops), default=0) // _MINOR_SHARE
         inputs = values_in(self.program.inputs)
         minor = set(inputs) - reached_from([], inputs)
@@ -129,7 +126,7 @@ class _Splitter:
         return region if region and is_closed(self._ops, region) else None
 
     def _gain(self, region: Region) -> int:
-        """The bytes that need no longer exist whole, less those that now exist many times."""
+        """The bytes that need not exist whole after the split, less those joined or summed."""
         span = self._ops[region.first : region.last + 1]
         outside = region.needed_whole(span, region.read_outside(self._uses))
         return sum(

@@ -12,21 +12,18 @@ from lowtide.split.analysis import Cut, CutRule, Demands, OpCuts, follow
 
 @dataclass
 class Region:
-    """Ops that are split together, with the cuts of each.
+    """Ops that are split together, with their cuts. They lie at positions `first` to `last`.
 
     No member depends on another through an outside op or a reduced result, so each piece can run
-    from the first member to the last on its own.
+    from the first member to the last on its own. `searched` counts the ops visited to find them.
     """
 
     first: int
     last: int
-    """The positions of the first and the last member."""
     units: int
     members: dict[Op, OpCuts] = field(default_factory=dict)
     cuts: dict[Value, Cut | None] = field(default_factory=dict)
-    """The cut of each member's results."""
     searched: int = 0
-    """How many ops were looked at to find it."""
 
     def add(self, op: Op, cuts: OpCuts, at: int) -> None:
         self.members[op] = cuts
@@ -38,7 +35,7 @@ class Region:
         return [value for value in self.cuts if uses[value] > inside[value]]
 
     def needed_whole(self, span: Sequence[Op], read_outside: Iterable[Value]) -> set[Value]:
-        """The results that must be joined. For a view, that is its base, which is viewed anew."""
+        """The results whose pieces must be joined. A view is rebuilt from its joined base."""
         needed = set(read_outside)
         for op in reversed(span):
             if op in self.members and op.operator.view_of and not needed.isdisjoint(op.defined):
@@ -49,7 +46,7 @@ class Region:
 def find_region(
     ops: list[Op], inputs: Collection[Value], uses: Counter[Value], at: int, cut: Cut, rule: CutRule
 ) -> Region | None:
-    """The region that grows from that cut of `ops[at]`'s first result."""
+    """The region that grows from splitting the first result of `ops[at]` along `cut`."""
     cuts = rule(ops[at], len(ops[at].operands), cut)
     if cuts is None:
         return None
@@ -102,7 +99,7 @@ def _grow_downstream(ops: list[Op], uses: Counter[Value], region: Region, rule: 
 
 
 def is_closed(ops: list[Op], region: Region) -> bool:
-    """Whether every member gets what it needs from the others, piece by piece."""
+    """Whether each piece can run alone: no member needs another's result whole or cut otherwise."""
     late: set[Value] = set()
     for op in ops[region.first : region.last + 1]:
         cuts = region.members.get(op)

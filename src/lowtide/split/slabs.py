@@ -1,7 +1,4 @@
-"""Convolutions in slabs with a halo, for samples too large to have a batch to cut.
-
-Kernels copy their operands into layouts of their own. Slabs shrink those copies.
-"""
+"""Runs convolutions of very large samples in overlapping slabs, to shrink kernel workspace."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Gradient accumulation: adds each piece's share of a weight's gradient straight into the total.
 
-Slices and tiles add into a total that the program makes. Micro-batches are separate runs, so theirs
-is an input. In both, the last kernel of a term does the addition, and the term never exists.
+For slices and tiles the program allocates the total. Micro-batches are separate runs, so theirs is
+an input. The kernel that computes a term also adds it, so the term is never allocated.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 @primitive(**_INTO_TOTAL, work=Work.MATMUL)
 def add_narrow_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """No kernel adds a product into a wider dtype, so this goes a few rows at a time."""
+    """Add a product into a total of a wider dtype. No kernel does that, so go by blocks of rows."""
     step = rows_per_piece(total)
     for rows, factor in zip(total.split(step), left.split(step)):
         rows.add_(factor @ right)
@@ -60,9 +60,9 @@ def add_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tens
 
 
 def _sink(adder: Callable[..., Tensor], name: str, work: Work) -> Operator:
-    """`adder` for a total that is an input. Its result is an empty receipt.
+    """A variant of `adder` for a total that is an input. It returns an empty tensor, the receipt.
 
-    Nothing reads a total before the step ends, and receipts are kept, so each sink runs once.
+    Nothing reads a total before the step ends. Receipts are kept, so no sink is dropped or rerun.
     """
 
     @wraps(adder)
@@ -84,7 +84,7 @@ _SINKS = {
 
 
 class _Term(NamedTuple):
-    """One term of a gradient, seen through transposes."""
+    """One term of a gradient's sum, with transposes stripped off."""
 
     value: Value
     is_transposed: bool
@@ -133,9 +133,9 @@ def accumulate_in_place(program: Program) -> Program:
 
 
 def into_totals(program: Program, totals: Mapping[int, Value], earliest: int) -> Program:
-    """Add the outputs at these positions into these inputs, by ops after the `earliest`.
+    """Add the outputs that `totals` indexes into their totals, no sooner than op `earliest`.
 
-    The other outputs stay, and the receipts follow them.
+    The result returns the other outputs, and then the sinks' receipts.
     """
     uses, position = program.use_counts(), defined_at(program.ops)
     producers = {value: op for value, op in program.producers().items() if uses[value] == 1}

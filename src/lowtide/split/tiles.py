@@ -15,11 +15,11 @@ from lowtide.split.regions import Region
 
 TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
 Tag = Callable[[Scope, int], Scope]
-"""The scope of an op's copy in piece number i."""
+"""Maps an op's scope and a piece's index to the scope of the op's copy in that piece."""
 
 
 class Tiler:
-    """Values that are read outside keep their identity, so no other op changes."""
+    """Copies a region for each piece. Joined results keep their `Value`, so no other op changes."""
 
     def __init__(self, region: Region, pieces: int, transposes: Mapping[Value, Op]) -> None:
         self._region = region
@@ -31,7 +31,7 @@ class Tiler:
         self._shared: dict[Value, Value] = {}
 
     def run(self, span: Sequence[Op], read_outside: Collection[Value], tag: Tag) -> list[Op]:
-        """What takes the place of `span`, the ops from the first member to the last."""
+        """The ops that replace `span`, which runs from the region's first member to its last."""
         builder, region = self._builder, self._region
         members, late, afterwards = [], set(region.cuts), []
         for op in span:
@@ -82,7 +82,7 @@ class Tiler:
         return self._slices[value, cut](number)
 
     def _whole(self, value: Value, outer: Scope, own: Scope) -> Value:
-        """All the gradients of a weight must meet in one sum, whichever view of it is read."""
+        """An unsplit operand. Each piece redoes transposes, so that gradients meet in one sum."""
         builder, views = self._builder, []
         if not value.differentiable:
             return value
