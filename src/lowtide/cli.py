@@ -1,4 +1,4 @@
-"""The command line. Each command imports only what it needs."""
+"""The `lowtide` command: `plan`, `opt` and `solve`. Each imports only what it needs."""
 
 from __future__ import annotations
 
@@ -76,8 +76,8 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         help="a name on the Hugging Face hub, a folder, a config.json, or module:function for a "
         "function that returns a model and a dict of its arguments",
     )
-    option("--memory", type=_size, help="of one device, such as 24GiB (default: what is free here)")
-    option("--batch", type=_count, metavar="N", help="samples (default: one for each stage)")
+    option("--memory", type=_size, help="memory per device, such as 24GiB (default: what is free)")
+    option("--batch", type=_count, metavar="N", help="batch size (default: one for each stage)")
     option("--length", type=_count, metavar="N", help="tokens (default: 1024), or an image's side")
     option("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the model's own")
     option("--lora", type=_count, metavar="RANK", help="train only adapters on all linear layers")
@@ -130,7 +130,7 @@ def _read(name: str) -> str:
     except OSError as error:
         raise ArgumentError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeError as error:
-        raise ArgumentError(f"{name} is not UTF-8 text; save it as that ({error})") from None
+        raise ArgumentError(f"{name} is not UTF-8 text; save it as UTF-8 ({error})") from None
 
 
 def _opt(args: argparse.Namespace) -> None:
@@ -148,7 +148,7 @@ def _opt(args: argparse.Namespace) -> None:
 def _solve(args: argparse.Namespace) -> None:
     budget = parse_size(args.memory)
     if not budget:
-        raise ArgumentError(f"--memory {args.memory} is no positive number of bytes")
+        raise ArgumentError(f"--memory {args.memory} is not a valid size. Use one such as 1.5GiB.")
     from lowtide.planner import Schedule
     from lowtide.planner.bound import least_extra_cost
     from lowtide.planner.files import parse_graph
@@ -158,7 +158,7 @@ def _solve(args: argparse.Namespace) -> None:
     plain = Schedule.plain(graph)
     front = [plain] if plain.peak <= budget else frontier(graph, THOROUGH)
     if (lowest := front[0].peak) > budget:
-        raise BudgetError(f"nothing found fits in {budget}; the lowest peak is {lowest}", lowest)
+        raise BudgetError(f"found no order within {budget}; the lowest peak is {lowest}", lowest)
     best = [each for each in front if each.peak <= budget][-1]
     bound = min(plain.cost + least_extra_cost(graph, budget), best.cost)
     if args.json:

@@ -22,10 +22,10 @@ _DEFAULTS: dict[str, Any] = {"memory": "auto", "fuse": "auto", "exact": False, "
 
 
 class Trainer(transformers.Trainer):
-    """Takes Trainer's arguments, and `memory`, `fuse`, `exact` and `find_nan`.
+    """A `transformers.Trainer` that also takes `memory`, `fuse`, `exact` and `find_nan`.
 
-    A class that overrides `training_step` must come before this one. If it does not hand these
-    arguments on, set `lowtide_options` instead.
+    A class that overrides `training_step` must come before this one among the bases. If it does
+    not pass these arguments on, set `lowtide_options` instead.
     """
 
     lowtide_options: ClassVar[dict[str, Any]] = {}
@@ -41,7 +41,7 @@ class Trainer(transformers.Trainer):
                     f"{base.__name__} overrides training_step, and so must come first: "
                     f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
                 )
-        self._lowtide_options.compiler(print)  # A bad option is named before anything loads.
+        self._lowtide_options.compiler(print)  # Rejects bad options before anything loads.
         self._lowtide_step: TrainStep | None = None
         super().__init__(*args, **kwargs)
         unsupported = {
@@ -56,7 +56,7 @@ class Trainer(transformers.Trainer):
 
     @property
     def plan(self) -> Plan | None:
-        """The plan last used."""
+        """The plan of the latest step, or None before the first."""
         return self._lowtide_step.plan if self._lowtide_step else None
 
     def training_step(
@@ -75,11 +75,11 @@ class Trainer(transformers.Trainer):
         return step(self._prepare_inputs(inputs), num_items_in_batch)
 
     def _loss_of(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
-        """Trainer's own step up to its backward, so that all its ways to scale a loss hold."""
+        """Run Trainer's own step up to its backward, so that its loss scaling still applies."""
         losses: list[Tensor] = []
         with (
             _replaced(self.accelerator, "backward", lambda loss, **_: losses.append(loss)),
-            # It has run, outside the step. A subclass's may generate, or mix samples.
+            # Already run, outside the recording, since an override may generate or mix samples.
             _replaced(self, "_prepare_inputs", lambda prepared: prepared),
         ):
             super().training_step(model, inputs, num_items_in_batch)

@@ -1,4 +1,4 @@
-"""Steps of a model that is wrapped for data parallelism."""
+"""Supports models wrapped in `DistributedDataParallel`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from lowtide import _torch
 
 
 class Replicas:
-    """The wrapper's work before and after the forward is not recorded, but done around it.
+    """Runs a DDP wrapper's work before and after the recorded forward. False without a wrapper.
 
-    Its hooks then see each gradient arrive in `.grad`, and reduce it while the backward goes on.
+    DDP's hooks then see each gradient arrive in `.grad`, and reduce it while the backward goes on.
     """
 
     def __init__(self, model: Any) -> None:
@@ -25,7 +25,6 @@ class Replicas:
         return self._wrapper is not None
 
     def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The arguments, on the wrapper's device."""
         return _torch.ddp_begin(self._wrapper, args, kwargs) if self._wrapper else (args, kwargs)
 
     def expect_backward(self, loss: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Connections between the ranks. They carry JSON and raw bytes, and no wait is endless.
+"""Sends JSON and raw bytes between ranks, with a timeout on every wait.
 
-They are lowtide's own, apart from the user's process group. A rank that fails leaves a message in
-the store and hangs up. That wakes those who wait for it on gloo, those who wait on NCCL see the
-message, and they all hang up in turn.
+The connections are separate from the user's process group. A rank that fails leaves a message in
+the store and closes its connections. That wakes the ranks waiting for it on gloo, while those
+waiting on NCCL poll the store. They all then close theirs.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _CONTROL, _DATA, _UNANSWERED = range(3)
 _FAULT = "fault"
 _LONGEST_JSON = 1 << 28
 _GRACE = timedelta(seconds=2)
-"""The first rank knows whom all are waiting for, so its time runs out first."""
+"""Extra time to wait for the first rank, so that it times out first and names the late rank."""
 _WATCHDOG_GRACE = timedelta(days=1)
-"""NCCL's watchdog counts from when a transfer is posted, and ends the process. Ours comes first."""
+"""Extra time for NCCL's watchdog, which counts from a transfer's posting and kills the process."""
 _SECONDS_BETWEEN_ASKING, _LONGEST_NAP = 0.1, 0.005
 _CPU = torch.device("cpu")
 
@@ -53,7 +53,7 @@ def grid_of(group: Any) -> list[list[int]]:
 
 
 def _raw(tensor: Tensor) -> Tensor:
-    """The bytes from its first element to its last."""
+    """A byte view of the tensor's storage, from its first element to its last."""
     extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
     size = extent * tensor.itemsize if tensor.numel() else 0
     blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
@@ -61,7 +61,7 @@ def _raw(tensor: Tensor) -> Tensor:
 
 
 class Links:
-    """Ranks are those of the default process group."""
+    """One rank's connections to the others. Ranks are numbered as in the default process group."""
 
     def __init__(self, grid: list[list[int]], seconds: float) -> None:
         self.grid, self.rank = grid, dist.get_rank()
@@ -74,7 +74,7 @@ class Links:
         self._store: Any = None
 
     def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        """What `work` gives on each rank, for its position. A failure is raised on all of them."""
+        """All-gather `work(position)` from every rank. A failure on one is raised on all."""
         failure = None
         try:
             answer = {"value": work(self.position)}
@@ -112,7 +112,7 @@ class Links:
     def _receive_json(self, peer: int, doing: str) -> Any:
         self._exchange("recv", length := bytearray(8), peer, doing)
         if not 0 < int.from_bytes(length) < _LONGEST_JSON:
-            self._fail(f"rank {peer} sent no valid message while {doing}")
+            self._fail(f"rank {peer} sent an invalid message while {doing}")
         self._exchange("recv", text := bytearray(int.from_bytes(length)), peer, doing)
         return json.loads(text)
 
@@ -126,7 +126,7 @@ class Links:
     def begin(
         self, verb: str, tensors: Sequence[Tensor], peer: int, what: str
     ) -> Callable[[], None]:
-        """Start to "send" or "recv". Returns what waits for the end."""
+        """Start a "send" or "recv" of `tensors`. Returns a function that waits for it to end."""
         with self._waiting([peer], what):
             place, filled = self.everyone.index(peer), [_raw(t) for t in tensors if t.numel()]
             groups = [self._group(self.everyone, tensor.device) for tensor in filled]
@@ -141,7 +141,7 @@ class Links:
         return wait
 
     def spread(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
-        """Give the others of `ranks` the first one's contents."""
+        """Broadcast `tensors` from the first of `ranks` to the others."""
         if self.rank == ranks[0]:
             for peer in ranks[1:]:
                 self.begin("send", tensors, peer, what)()
@@ -149,7 +149,7 @@ class Links:
             self.begin("recv", tensors, ranks[0], what)()
 
     def add_up(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
-        """Replace dense tensors by their sums over `ranks`."""
+        """All-reduce dense tensors in place, by their sum over `ranks`."""
         with self._waiting([rank for rank in ranks if rank != self.rank], what):
             flat = [
                 _raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()
@@ -159,7 +159,7 @@ class Links:
                 self._wait_for(work, tensor.device)
 
     def _wait_for(self, work: Any, device: torch.device) -> None:
-        """NCCL does not notice that a peer has hung up, so the store is asked while waiting."""
+        """Wait for a transfer, polling the store for faults, since NCCL misses a peer's hang-up."""
         start = asked = time.monotonic()
         is_completed = getattr(work, "is_completed", None) if device != _CPU else None
         while is_completed and not is_completed():
@@ -174,7 +174,7 @@ class Links:
 
     @contextmanager
     def running(self, describe: Callable[[], str]) -> Iterator[None]:
-        """Around work in which other ranks may be waiting for this one."""
+        """Hang up if the block fails, so that ranks waiting for this one fail too."""
         try:
             yield
         except BaseException as error:
@@ -221,7 +221,7 @@ class Links:
         raise PipelineError(self._hang_up(message)) from cause
 
     def _hang_up(self, message: str) -> str:
-        """Returns the message of the first rank that failed. The next use connects anew."""
+        """Close all connections until the next use. Returns the first failed rank's message."""
         if self._store is not None:
             with suppress(RuntimeError):  # The store may have gone with its rank.
                 message = self._store.compare_set(_FAULT, "", message).decode()

@@ -1,1 +1,1 @@
-"""Only the names that pickles from earlier releases refer to."""
+"""Re-exports the names that pickles from earlier releases refer to, so that they still load."""

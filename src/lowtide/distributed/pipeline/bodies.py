@@ -1,4 +1,4 @@
-"""From the forward of a batch to the forward of one micro-batch."""
+"""Derives the forward of one micro-batch, its body, from the recorded forward of a batch."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from lowtide.split.pieces import shares
 from lowtide.split.prepare import prepare
 
 Join = Literal["mean", "sum", "same"] | int
-"""How the micro-batches' values give the batch's. A number is an axis to concatenate along."""
+"""How an output's micro-batch values combine. An int is an axis to concatenate along."""
 
 
 class Coupling(Exception):
-    """Says why micro-batches may not give the whole batch's result."""
+    """Raised when micro-batches may not give the whole batch's result, with the reason."""
 
     def __init__(self, reason: str, unbatched: Sequence[int]) -> None:
         super().__init__(reason)
@@ -37,17 +37,21 @@ class Coupling(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """The batch's loss is the weighted mean of its micro-batches' first outputs."""
+    """One micro-batch's forward. The batch's loss is the weighted mean of their first outputs."""
 
     program: Program
-    """It takes the recording's inputs, the step's seeds, its own seeds, and its samples' rows."""
+    """Takes the recording's inputs, the step's seeds, its own seeds, and its samples' indices."""
     joins: tuple[Join, ...]
     weights: Mapping[Value, int]
     trained: Sequence[Value]
 
 
 class Forward:
-    """A recorded forward that holds no tensor. Its first output is the loss."""
+    """A recorded forward, from which bodies are made. It holds no tensor. Output 0 is the loss.
+
+    `is_part` says that the loss is weighted with those of other recordings. With `narrows`, bodies
+    are narrowed before they are cut, so that the stages' costs are known.
+    """
 
     def __init__(
         self,
@@ -59,10 +63,6 @@ class Forward:
         is_part: bool,
         narrows: bool,
     ) -> None:
-        """It `is_part` if its loss is weighted with those of other recordings.
-
-        If it `narrows`, it does so before it is cut, so that the stages' costs are known.
-        """
         self._narrows = narrows
         self._weights, self._trained, self._arguments = weights, trained, arguments
         program, self.roots, root_of = with_streams(program)
@@ -72,12 +72,12 @@ class Forward:
             self.terms = terms_of(program, [v for v in arguments if v.type.shape], weights)
             self._program = without_zero_divisors(program, self.terms.divisions)
         self.final_roots = [root_of.get(value) for value in generator_ends]
-        """For each generator that was drawn from, the root at which it was last set."""
+        """For each generator that was drawn from, the root of the stream that it ends on."""
         self._divisions: dict[int, list[Body] | tuple[str, Sequence[int]]] = {}
 
     @cached_property
     def digest(self) -> str:
-        """Equal on ranks that recorded the same."""
+        """A hash of the program, to check that all ranks recorded the same one."""
         lines = [
             (op.operator.name, [arg for arg in op.args.values() if isinstance(arg, int | float)])
             for op in self._program.ops
@@ -87,12 +87,12 @@ class Forward:
 
     @cached_property
     def whole(self) -> Body:
-        """For a batch that is one micro-batch."""
+        """The body for a batch that runs as a single micro-batch."""
         others: list[Join] = ["same" for _ in self._program.outputs[1:]]
         return self._body(self._program, _extra_inputs(self._program, 0), ("mean", *others))
 
     def on_its_own(self, is_sampled: Sequence[bool]) -> Body:
-        """For one of several micro-batches that were recorded apart."""
+        """The body for one of several micro-batches that were recorded separately."""
         joins: list[Join] = []
         for value, has_samples in zip(self._program.outputs, is_sampled):
             if not has_samples and not (value.type.numel == 1 and value.type.is_inexact):
@@ -101,7 +101,7 @@ class Forward:
         return replace(self.whole, joins=tuple(joins))
 
     def divided(self, most: int) -> list[Body]:
-        """A body for each micro-batch. Raises `Coupling`."""
+        """A body for each of up to `most` micro-batches. Raises `Coupling` if samples interact."""
         if most not in self._divisions:
             try:
                 self._divisions[most] = self._divide(most)
@@ -171,6 +171,6 @@ def _extra_inputs(program: Program, samples: int) -> tuple[Value, Value]:
 
 def _unjoinable(value: Value) -> CaptureError:
     return CaptureError(
-        f"the step returns, or leaves behind, a tensor of type {value.type.packed()} that cannot "
-        "be put together from micro-batches. Keep to means, and tensors with the batch first."
+        f"the step returns or stores a tensor of type {value.type.packed()} that cannot be joined "
+        "from micro-batches. Return only means, and tensors whose first axis is the batch."
     )

@@ -1,4 +1,4 @@
-"""Finds cuts and schedules. This follows from bytes and operation counts, never from timings."""
+"""Chooses a pipeline's cuts and schedule from bytes and operation counts, never from timings."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from lowtide.support.sizes import format_size
 from lowtide.target import Target
 
 _SIMULATED_JOBS = 40_000
-"""For each schedule."""
+"""How many jobs the search may simulate for each schedule."""
 _BALANCING_TRIES = 4_000
 _WORTH_PREFERRING = 0.01
 """A schedule that is later in the list must save this share of the time."""
 _MOST_TRIED = 3
 _NEIGHBOURS = 4
 _LEAST_SHARE = 0.4
-"""The share of a stage's activations that its backward is taken to need at once, at the least."""
+"""The least share of a stage's activations that its backward is assumed to need at once."""
 _LEANEST = ("1f1b", "vhalf", "vpp")
 
 Cuts = tuple[int, ...]
@@ -38,15 +38,17 @@ Cuts = tuple[int, ...]
 
 
 class Outlook(NamedTuple):
+    """The estimated time of some cuts, and the bytes by which they miss two memory limits."""
+
     overflow: float
-    """By how much weights, gradients and optimizer state exceed the devices."""
+    """Weights, gradients and optimizer state beyond a device's memory."""
     excess: float
-    """By how much the step exceeds the budgets, however much it recomputes."""
+    """The step's peak beyond a rank's budget, however much it recomputes."""
     seconds: float
 
 
 class CutSearch:
-    """`rooms` are the ranks' budgets, and `capacities` the memory of their devices."""
+    """A local search for cuts. `rooms` are the ranks' budgets, `capacities` their device memory."""
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class CutSearch:
         self._borders = [backbone.border(first) for first in self._firsts]
 
     def _places(self) -> list[int]:
-        """The parameter reads with which a stage may begin. Narrow ones, if there are enough."""
+        """The parameter reads that may begin a stage, preferring cuts that few bytes cross."""
         backbone = self._backbone
         if self._options.cuts is not None:
             return named_firsts(backbone, self._options.cuts)
@@ -84,14 +86,14 @@ class CutSearch:
         return (narrow if len(narrow) >= 2 * most else firsts[np.isfinite(widths)]).tolist()
 
     def layouts(self, wants_lowest: bool) -> list[Layout]:
-        """From the fastest. The last is the one for the least memory, whatever the budget."""
+        """Layouts to try, fastest first. The last needs the least memory, whatever the budget."""
         candidates = self._options.candidates(self._ranks)
         possible = [(n, c) for n, c in candidates if c * self._ranks <= len(self._firsts) + 1]
         if not possible:
             stages = self._ranks * min(chunks for _, chunks in candidates)
             raise ArgumentError(
                 f"the pipeline has {stages} stages on {self._ranks} ranks, but the model can fill "
-                f"only {len(self._firsts) + 1}: each needs a layer with parameters"
+                f"only {len(self._firsts) + 1}: each needs a layer with weights. Use fewer stages."
             )
         leanest = next(
             (pair for name in _LEANEST for pair in possible if pair[0] == name), possible[0]
@@ -121,7 +123,7 @@ class CutSearch:
         return self._outlook(name, cuts, rooms), layout
 
     def _even(self, stages: int) -> Cuts:
-        """From the end, since a head can be more than a stage's share."""
+        """Cuts of equal work, placed from the end since a head can exceed a stage's share."""
         *elapsed, left = self._profile.elapsed([*self._borders, len(self._backbone.ops)])
         cuts, above = [], len(elapsed)
         for count in range(stages, 1, -1):

@@ -1,4 +1,4 @@
-"""Which stage has which parameters. This is chosen once, and holds for steps of every shape."""
+"""Assigns parameters to stages, and finds the matching cuts in any recorded forward."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from lowtide.schedules.orders import SCHEDULES
 
 
 class Layout(NamedTuple):
+    """A schedule and each stage's parameters. It is chosen once, for steps of every shape."""
+
     schedule: str
     ranks: int
     reads: list[list[list[int]]]
-    """For each stage, the parameters that its ops read one after another."""
+    """For each stage, the numbers of the parameters that each of its ops reads, in order."""
 
     @staticmethod
     def at(schedule: str, ranks: int, backbone: Backbone, firsts: Sequence[int]) -> Layout:
@@ -34,7 +36,7 @@ class Layout(NamedTuple):
         return SCHEDULES[self.schedule].placement(self.ranks, self.chunks)
 
     def holders(self, count: int) -> list[list[int]]:
-        """The stages of each of so many parameters. An unread one goes with its neighbour."""
+        """The stages holding each of `count` parameters. An unread one goes with the one before."""
         stages: list[set[int]] = [set() for _ in range(count)]
         for stage, reads in enumerate(self.reads):
             for number in (number for read in reads for number in read):
@@ -49,7 +51,7 @@ class Layout(NamedTuple):
             firsts = self._firsts(backbone, names)
         borders = [backbone.border(first) for first in firsts]
         if np.isinf(backbone.widths[borders]).any():
-            raise _changed("changes a buffer that two stages read")
+            raise _changed("updates a buffer that two stages read")
         return borders
 
     def _firsts(self, backbone: Backbone, names: Sequence[str]) -> list[int]:
@@ -60,7 +62,7 @@ class Layout(NamedTuple):
                 s for s in holders[read[0]] if s >= stage and all(s in holders[n] for n in read)
             ]
             if not able:
-                raise _changed(f"reads {names[read[0]]} at another point")
+                raise _changed(f"reads {names[read[0]]} outside the stages that hold it")
             # Layers that share their parameters could all stay on the first stage.
             is_full = at - (firsts[-1] if firsts else 0) >= len(self.reads[stage])
             following = stage + 1 if is_full and able[:2] == [stage, stage + 1] else able[0]
@@ -76,7 +78,7 @@ def _changed(how: str) -> ArgumentError:
 
 
 def named_firsts(backbone: Backbone, cuts: Sequence[str]) -> list[int]:
-    """The first parameter read of each of these modules, or after it."""
+    """For each module in `cuts`, the index of the first parameter read in or after it."""
     firsts: list[int] = []
     for name in cuts:
         inside = (f"{op.origin.module}.".startswith(f"{name}.") for op in backbone.ops)
@@ -90,6 +92,9 @@ def named_firsts(backbone: Backbone, cuts: Sequence[str]) -> list[int]:
                 "order in which the modules run."
             )
         if np.isinf(backbone.widths[backbone.border(first)]):
-            raise ArgumentError(f"the cut at {name!r} parts two uses of a buffer that changes")
+            raise ArgumentError(
+                f"cannot cut at {name!r}: the model updates a buffer that both sides use. Cut "
+                "before its first use or after its last."
+            )
         firsts.append(first)
     return firsts

@@ -1,4 +1,4 @@
-"""What users say about a pipeline."""
+"""The options of a pipelined step, and their validation."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ _USUAL_CHUNKS = 2
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Options for running a step as a pipeline over several ranks."""
+
     schedule: str = "auto"
     """One of `SCHEDULES`, or "auto" for the fastest that fits."""
     micro_batches: int | None = None
     """By default four for each rank. Never more than the batch has samples."""
     chunks: int | None = None
-    """Stages for each rank."""
+    """The number of stages on each rank."""
     cuts: Sequence[str] | None = None
     """The modules with which the second and later stages begin."""
     group: Any = None
@@ -32,9 +34,9 @@ class Pipeline:
     """How long a rank waits for another, in seconds."""
     _: KW_ONLY
     per_micro_batch: bool = False
-    """Lets a model that couples its samples see each micro-batch on its own."""
+    """Run a model whose samples interact, as in batch norm, on each micro-batch separately."""
     device_memory: int | str | None = None
-    """What a rank has for weights, optimizer state and the step. By default what is free."""
+    """A rank's memory for weights, optimizer state and the step. By default, what is free."""
 
     def __post_init__(self) -> None:
         if self.schedule not in ("auto", *SCHEDULES):
@@ -53,7 +55,7 @@ class Pipeline:
         if not isinstance(self.per_micro_batch, bool):
             raise ArgumentError(f"per_micro_batch={self.per_micro_batch!r} must be True or False")
         if self.device_memory is not None and not self.device_bytes:
-            raise ArgumentError(f"device_memory={self.device_memory!r} is no size")
+            raise ArgumentError(f"device_memory={self.device_memory!r} is not a size like '24GiB'")
         if self.schedule != "auto" and self.chunks:
             self._suited(self.chunks, f"chunks={self.chunks}")
 
@@ -76,7 +78,7 @@ class Pipeline:
         stages = len(self.cuts) + 1
         made = f"cuts= makes {stages} stages for {ranks} ranks"
         if stages % ranks or self.chunks not in (None, stages // ranks):
-            raise ArgumentError(f"{made}; each rank needs {self.chunks or 'equally many'}")
+            raise ArgumentError(f"{made}; each rank needs {self.chunks or 'the same number'}")
         return self._suited(stages // ranks, made)
 
     def _suited(self, chunks: int | None, given: str) -> list[tuple[str, int]]:
@@ -84,4 +86,4 @@ class Pipeline:
         pairs = [(name, SCHEDULES[name].chunks or chunks or _USUAL_CHUNKS) for name in names]
         if suited := [pair for pair in pairs if chunks in (None, pair[1])]:
             return suited
-        raise ArgumentError(f"{given}, but {self.schedule} has {pairs[0][1]} for each rank")
+        raise ArgumentError(f"{given}, but {self.schedule} needs {pairs[0][1]} stage(s) per rank")

@@ -1,4 +1,4 @@
-"""What users see of a pipelined step."""
+"""The plan of a pipelined step, as text, HTML or a Chrome trace."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ _MOST_RANKS_SHOWN = 8
 
 
 class RankPlan(NamedTuple):
+    """One rank's memory, stages (first and last module) and recomputed share of its busy time."""
+
     peak_bytes: int
     budget_bytes: int | None
     weight_bytes: int
     stages: list[str]
-    """The first and last module of each."""
     split: list[str]
     recompute_share: float
-    """Of the time for which the rank works."""
     alive: list[Alive]
 
 
 @dataclass(frozen=True, repr=False)
 class PipelinePlan:
+    """The schedule, predicted time and per-rank memory of a pipelined step."""
+
     peak_bytes: int
-    """The most that a step allocates on this rank; in a simulation, on any."""
+    """The step's peak on this rank. In a simulation, the highest peak of any rank."""
     schedule: str
     micro_batches: int
     ranks: list[RankPlan]
@@ -52,7 +54,7 @@ class PipelinePlan:
         save_trace(self._job_times, path)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one page that needs no network."""
+        """Write the plan as a self-contained HTML page."""
         self._page().save(path)
 
     def _repr_html_(self) -> str:

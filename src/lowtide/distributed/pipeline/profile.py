@@ -1,4 +1,4 @@
-"""Estimates of what any stretch of a forward takes as a stage, without building it."""
+"""Estimates the time and activation memory of any span of a forward, without compiling it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _KINDS = (FORWARD, BACKWARD, WEIGHTS)
 
 
 class Profile:
-    """A gradient is taken to cost what its op did, for each operand that gets one."""
+    """Running sums of ops' time and saved bytes. An operand's gradient costs as much as its op."""
 
     def __init__(self, backbone: Backbone, target: Target) -> None:
         roots, rates = backbone.body.program.storage_roots(), target.rates
@@ -56,6 +56,6 @@ class Profile:
         return {(k, s): t for s, row in enumerate(spans.tolist()) for k, t in zip(_KINDS, row)}
 
     def saved(self, borders: Sequence[int]) -> list[float]:
-        """What each stage keeps of a micro-batch for its backward, if it recomputes nothing."""
+        """Each stage's activation bytes for one micro-batch, if it recomputes nothing."""
         edges = [0, *borders, len(self._saved) - 1]
         return [self._saved[end] - self._saved[start] for start, end in pairwise(edges)]

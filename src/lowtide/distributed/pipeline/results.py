@@ -1,4 +1,4 @@
-"""What a step returns and writes, put together from micro-batches and given to every rank."""
+"""Joins the micro-batches' outputs and buffer updates, and gives them to every rank."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def result_bytes(bodies: Sequence[Body]) -> int:
 
 
 class Results:
-    """Buffers change only when the step has ended."""
+    """Collects a step's outputs and buffer updates. The buffers change only in `publish`."""
 
     def __init__(self, batch: Batch, pipeline: PipelineProgram) -> None:
         self._batch, self._pipeline = batch, pipeline
@@ -33,7 +33,7 @@ class Results:
         self._written: dict[Hashable, Tensor] = {}
 
     def inputs(self, part: int) -> list[Tensor]:
-        """Micro-batches that were recorded apart see each other's writes."""
+        """A recording's inputs, with the buffer updates of earlier micro-batches applied."""
         trace, bindings = self._batch.parts[part][:2]
         written = trace.program.writes if part else {}
         pairs = bindings.inputs.items()
@@ -54,7 +54,7 @@ class Results:
                 self._written[_place(target)] = kernels.copy_as(tensor, TensorType.of(target))
 
     def loss(self) -> float | None:
-        """On the last stage's rank. A micro-batch without labels has no share, and a NaN."""
+        """The loss, on the last stage's rank. Skips unlabelled micro-batches, which give NaN."""
         if (0, 0) not in self._outputs:
             return None
         shares = enumerate(each.share for each in self._batch.micro_batches)

@@ -1,4 +1,4 @@
-"""Carries out one rank's instructions. The same for every schedule."""
+"""Runs one rank's instructions for a step: jobs, sends and receives, under any schedule."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from lowtide.schedules.instructions import Verb
 
 
 class Runtime:
-    """`seeds` are those of each recording, and `scale` multiplies the gradients."""
+    """One rank's run of one step. `seeds` are per recording; `scale` multiplies the gradients."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Runtime:
         self._transfers: dict[tuple[Job, Job], Callable[[], None]] = {}
         self.results = Results(batch, pipeline)
         self.job = Job(FORWARD, pipeline.table.placement.index(links.position))
-        """The one that is running, or ran last."""
+        """The job that is running, or ran last."""
         self.times: list[tuple[Job, float, float]] = []
 
     def run(self) -> None:
@@ -116,7 +116,7 @@ class Runtime:
         return list(sums.values())
 
     def _export(self, job: Job, stage: Stage, handed: Sequence[Tensor]) -> None:
-        """Messages are copies, since both their sender and their reader may work in place."""
+        """Queue the forward's values as copies, since sender and reader may both work in place."""
         tensors = iter(handed)
         with _torch.below_autograd(), torch.no_grad():
             for edge in (edge for edge in stage.exports if edge.values):
@@ -133,7 +133,7 @@ class Runtime:
 
 
 def _drained(tensors: list[Tensor]) -> Iterator[Tensor]:
-    """Once a program has taken them, nothing else refers to them."""
+    """Yield the tensors while emptying the list, so that the program can free each one."""
     tensors.reverse()
     while tensors:
         yield tensors.pop()

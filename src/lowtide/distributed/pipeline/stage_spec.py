@@ -25,10 +25,10 @@ from lowtide.split.sums import into_totals
 
 @dataclass(frozen=True, eq=False)
 class StageSpec(StepSpec):
-    """It takes the body's inputs, a total for each trained weight, and on the last stage a seed."""
+    """A stage to compile. Inputs: the body's, the gradient totals, and a seed if it is the last."""
 
     returned: int
-    """The receivers are so many imports, and then the trained weights."""
+    """How many receivers are imports whose gradients go back. The trained weights follow them."""
 
     @staticmethod
     def of(body: Body, stage: Stage) -> StageSpec:
@@ -58,7 +58,7 @@ class StageSpec(StepSpec):
         for gradient in program.outputs:
             if gradient.type.is_sparse:
                 origin = program.producers()[gradient].origin
-                raise CaptureError(f"a pipeline cannot sum the sparse gradient from {origin}.")
+                raise CaptureError(f"a pipeline needs dense gradients; {origin} gives a sparse one")
         totals = self.forward.inputs[::-1]
         into = {
             at: totals[len(self.receivers) - 1 - index]

@@ -1,4 +1,4 @@
-"""Where a forward can be cut, and the stages that cuts give."""
+"""Finds where a forward can be cut, and cuts it into stages."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from lowtide.distributed.pipeline.bodies import Body
 from lowtide.ir import Op, Value, defined_at, operator
 
 _CHEAP_MULTIPLICATIONS = 16
-"""For each element of its result. A table of positions takes one, and a spectrogram hundreds."""
+"""Most multiplications per element for an op to float. Positions take 1, spectrograms hundreds."""
 
 
 class Needs(NamedTuple):
-    """What an op, with the floating ops before it, takes from elsewhere."""
+    """The backbone values and weights that an op reads, directly or through floating ops."""
 
     values: frozenset[Value] = frozenset()
     data: frozenset[Value] = frozenset()
@@ -29,15 +29,17 @@ class Needs(NamedTuple):
 
 
 class Edge(NamedTuple):
+    """The `values` that stage `source` sends to `target`, and those whose `gradients` come back."""
+
     source: int
     target: int
     values: list[Value]
-    """What is sent forward."""
     gradients: list[Value]
-    """The values whose gradients are sent back."""
 
 
 class Stage(NamedTuple):
+    """One stage's ops, its edges to other stages, and the step's results that it computes."""
+
     ops: list[Op]
     imports: list[Edge]
     exports: list[Edge]
@@ -49,10 +51,10 @@ class Stage(NamedTuple):
 
 
 class Backbone:
-    """The ops that run on one stage each.
+    """The sequence of ops that is cut into stages. Each of them runs on exactly one stage.
 
-    All others float: each stage that needs one runs it. They are views, casts of weights, and
-    whatever is cheap and follows from the arguments alone.
+    All other ops float: every stage that needs one runs it. They are views, casts of weights, and
+    cheap ops that depend only on the arguments.
     """
 
     def __init__(self, body: Body) -> None:
@@ -77,10 +79,10 @@ class Backbone:
         self.active = reached_from(self._ops, body.trained)
         numbers = [{body.weights[v] for v in n.weights if v in body.weights} for n in self.needs]
         self.readers = [at for at, each in enumerate(numbers) if each]
-        """The positions of the ops that read parameters."""
+        """The positions of the ops that read parameters. `reads` has those parameters' numbers."""
         self.reads = [sorted(numbers[at]) for at in self.readers]
         self.widths = self._widths()
-        """The bytes that cross a cut before each position. Infinite where there can be none."""
+        """The bytes that cross a cut before each position. Infinite where no cut is allowed."""
 
     def _needs_of(self, operands: Sequence[Value], read: Sequence[Value]) -> Needs:
         every = [self._needs[value] for value in operands if value in self._needs]
@@ -97,7 +99,7 @@ class Backbone:
             change[self.position[value] + 1] += value.type.nbytes
             change[at + 1] -= value.type.nbytes
         widths = np.cumsum(change)
-        # A micro-batch reads a buffer as the one before it left it, so both are on one stage.
+        # A micro-batch reads the previous one's update of a buffer, so its uses share a stage.
         users = defaultdict(list)
         for at, needs in enumerate(self.needs):
             for value in needs.weights:
@@ -108,12 +110,12 @@ class Backbone:
         return widths
 
     def _home(self, value: Value) -> int:
-        """The position at which a result can be made."""
+        """The position of the backbone op whose stage computes this result."""
         sources = self._needs.get(value, Needs()).values
         return max((self.position[source] for source in sources), default=len(self.ops) - 1)
 
     def border(self, reader: int) -> int:
-        """The narrowest place for a stage to begin whose first parameter read is this one."""
+        """The position of the narrowest cut between parameter reads `reader - 1` and `reader`."""
         if not 0 < reader < len(self.readers):
             return len(self.ops) - 1 if reader else 0
         first, last = self.readers[reader - 1] + 1, self.readers[reader]

@@ -1,4 +1,4 @@
-"""Random draws that depend on no other draw, and so on neither cuts nor schedule."""
+"""Seeds each random op separately, so that its draws depend on neither cuts nor schedule."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ def mixed(*numbers: int) -> int:
 
 @primitive(result_types=lambda type, **_: (type,))
 def stream(seeds: Tensor, root: int, depth: int, on: torch.device, type: TensorType) -> Tensor:
-    """The generator state for the draw that eager would make after `depth` others."""
+    """The generator state for the random op that follows `depth` others from the same `root`."""
     return torch.Generator(on).manual_seed(mixed(int(seeds[root]), depth)).get_state()
 
 
 class Streams(NamedTuple):
+    """A reseeded program. Its last input holds a seed for each root, an input generator state."""
+
     program: Program
-    """Its last input holds a seed for each root."""
     roots: list[tuple[int, torch.device]]
-    """The position of each input that is a generator's state, and that generator's device."""
+    """Each root's position among the inputs, and its generator's device."""
     root_of: dict[Value, int]
 
 

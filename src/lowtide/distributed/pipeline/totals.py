@@ -12,7 +12,7 @@ from lowtide.target import allocated
 
 
 def total_type(weight: TensorType) -> TensorType:
-    """Half precision is added up in float32."""
+    """The type in which a weight's gradient is summed: dense, and at least float32."""
     kind = weight if weight.is_dense else weight.packed()
     return kind._replace(dtype=torch.promote_types(kind.dtype, torch.float32))
 
@@ -25,10 +25,10 @@ def gradient_bytes(weight: TensorType, grad_dtype: torch.dtype | None = None) ->
 
 
 class Totals:
-    """Where it can be, a total is `.grad` itself.
+    """The gradient accumulators of this rank's weights. Where possible, each is `.grad` itself.
 
-    Ranks that share a weight have equal gradients from earlier steps, so only one of them, which
-    `leads`, keeps these for the sum over the ranks.
+    Ranks that share a weight hold equal gradients from earlier steps. Only the rank that `leads`
+    keeps them, so that the sum over ranks counts them once.
     """
 
     def __init__(self, weights: Mapping[int, Tensor], leads: Mapping[int, bool]) -> None:
@@ -52,6 +52,6 @@ class Totals:
             weight.grad = total.to(weight.grad_dtype or weight.dtype)
 
     def discard(self) -> None:
-        """After a failure: a gradient that lacks some micro-batches must not pass for whole."""
+        """Clear the gradients after a failure, so that no partial sum passes for a whole one."""
         for weight in self._weights.values():
             weight.grad = None

@@ -1,7 +1,7 @@
-"""How the losses of parts that were recorded apart give the whole batch's.
+"""Weights the losses of separately recorded parts of a batch, to give the whole batch's loss.
 
-A mean is weighted by what it divides by, and a sum is added up. So the loss is read back from its
-result to the ops that combine the samples, each of which is a term.
+The loss is traced back to its terms, the ops that reduce over samples. A mean is weighted by its
+divisor, and a sum is added up.
 """
 
 from __future__ import annotations
@@ -18,23 +18,24 @@ from lowtide.split.axes import axes_of
 from lowtide.split.prepare import is_mean_of_picked_losses, label_count
 
 ADDED, FIXED, UNKNOWN = "added", "fixed", "unknown"
-"""A sum over the samples, a term that no sample changes, and anything else."""
+"""Kinds of term: a sum over the samples, one that no sample changes, and anything else."""
 
 Term = float | str
-"""A number is what a mean divides by."""
+"""The divisor of a mean, or one of the kinds above."""
 
 _DIVISION = operator("aten.div.Tensor")
 
 
 class Terms(NamedTuple):
+    """A loss's terms: those `known` statically, and a program on its inputs for the `divisors`."""
+
     known: list[Term]
     divisors: Program
-    """Computes the other terms. It takes the forward's inputs."""
     divisions: set[Op]
 
 
 def terms_of(program: Program, batched: Iterable[Value], weights: Iterable[Value]) -> Terms:
-    """`batched` are the arguments that differ from part to part."""
+    """Find the terms of the loss. `batched` are the arguments that differ from part to part."""
     sampled = _following(program, batched)
     unknowable = _following(program, [*weights, program.inputs[-1]])
     producers, builder = program.producers(), Builder(program.ops)
@@ -61,7 +62,7 @@ def terms_of(program: Program, batched: Iterable[Value], weights: Iterable[Value
             and not _reduction(op)
             and _passes(op, inner)
         ):
-            # A number may be the size of the batch, and a tensor among the arguments is not.
+            # A constant factor may be this part's batch size. A tensor argument is taken not to be.
             is_scaled |= op.operator.affine in ("in each", "in the first") and len(op.operands) == 1
             passed = op.operands if op.operator.affine == "in all" else inner
             pending += [(each, is_scaled) for each in passed]
@@ -96,7 +97,7 @@ def _passes(op: Op, inner: Sequence[Value]) -> bool:
 
 
 def without_zero_divisors(program: Program, divisions: set[Op]) -> Program:
-    """A part in which nothing counts has no weight, which would not cancel a NaN."""
+    """Divide by 1 in place of 0: a part with no labels has weight 0, which cannot cancel a NaN."""
     results = {op.defined[0] for op in divisions}
 
     def guard(builder: Builder, op: Op) -> Sequence[Value] | None:
@@ -134,9 +135,9 @@ def shares(parts: Sequence[Sequence[Term]], samples: Sequence[int]) -> list[floa
     if agree and ADDED not in totals and UNKNOWN not in totals:
         return means[0]
     warnings.warn(
-        "the loss is neither a sum, nor made of means over the same elements. The losses of "
-        "replicas, or of micro-batches that run on their own, are averaged by their numbers of "
-        "samples, which may not give the whole batch's loss.",
+        "the loss is neither a sum nor made of means over the same elements. The losses of "
+        "replicas or separately run micro-batches are averaged by sample count, which may not "
+        "give the whole batch's loss. Use a sum or a single mean.",
         stacklevel=1,
     )
     return by_samples

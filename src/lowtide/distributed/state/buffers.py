@@ -1,4 +1,4 @@
-"""Buffers that no file holds, such as rotary tables, of a model from the meta device."""
+"""Rebuilds the buffers of a meta-device model that no checkpoint holds, such as rotary tables."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lowtide.ir import TensorType
 
 
 def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
-    """Have their modules set them, by either convention for that, and check that they did."""
+    """Fill absent buffers that are not `stored`, by `_init_weights` or `reset_parameters`."""
     for prefix, root in weights.roots.items():
         for path, module in root.named_modules():
             own = dict(module.named_buffers(recurse=False))
@@ -29,15 +29,15 @@ def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
             setters = [
                 each._init_weights for each in (*parents, root) if hasattr(each, "_init_weights")
             ]
-            # A buffer that was set comes out alike whatever it held before.
+            # Initialise from zeros and from ones: a buffer that was really set comes out equal.
             outcomes = [_set(module, lost, setters[:1], flag) for flag in (False, True)]
             for name, tensor in lost.items():
                 first, second = (outcome[name] for outcome in outcomes)
                 if not torch.equal(first, second):
                     raise ArgumentError(
-                        f"the buffer {prefix}{path}.{name} is in no file, and the meta device lost "
-                        "its contents. Give its module a reset_parameters() that sets it, or build "
-                        "that buffer on a real device."
+                        f"the buffer {prefix}{path}.{name} was built on the meta device and is not "
+                        "in the checkpoint. Give its module a reset_parameters() that sets it, or "
+                        "build that buffer on a real device."
                     )
                 become(tensor, first)
 
@@ -57,7 +57,7 @@ def _set(
 
 
 def _blank(module: Any, flag: bool) -> Any:
-    """A stand-in that initialisation may change at will. Its buffers are filled with `flag`."""
+    """A copy of `module` that is safe to initialise. Its buffers are filled with `flag`."""
     stand_in = copy.copy(module)
     for table in _torch.MODULE_TABLES:
         vars(stand_in)[table] = dict(vars(module)[table])

@@ -1,7 +1,7 @@
-"""Saving and loading, by name, so that the number of ranks may change in between.
+"""Saves and loads checkpoints by tensor name, so that the number of ranks may change in between.
 
-A checkpoint is a folder. `lowtide.json` names a subfolder, which has a distributed checkpoint for
-each rank. A save fills a new subfolder and only then replaces `lowtide.json`.
+A checkpoint is a folder whose `lowtide.json` names a subfolder with one distributed checkpoint per
+rank. A save is atomic: it fills a fresh subfolder and only then replaces `lowtide.json`.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
         if not is_first:
             return
         if unseen := [r for r in links.everyone if not (folder / name / f"rank-{r}").is_dir()]:
-            raise ArgumentError(f"rank {unseen[0]} does not see the same folder {folder}")
+            raise ArgumentError(f"rank {unseen[0]}'s files are not in {folder}. Use a shared disk.")
         manifest = {"version": VERSION, "folder": name, "ranks": links.everyone}
         plain = {k: item for k, item in weights.entries().items() if not torch.is_tensor(item)}
         manifest |= {"extra": _as_json(extra, "extra="), "model": _as_json(plain, "extra state")}
@@ -90,7 +90,7 @@ def _generators(ownership: Ownership) -> dict[str, torch.Generator]:
 
 
 def _as_json(item: Any, what: str) -> Any:
-    """JSON would turn the keys of a scheduler's milestones into strings."""
+    """`item` as JSON data. Mappings with non-string keys become pairs, to keep the keys' types."""
     if isinstance(item, Mapping):
         if all(type(key) is str and key != _PAIRS for key in item):
             return {key: _as_json(each, what) for key, each in item.items()}
@@ -99,7 +99,7 @@ def _as_json(item: Any, what: str) -> Any:
     if isinstance(item, list | tuple):
         return [_as_json(each, what) for each in item]
     if not isinstance(item, _ATOMS):
-        raise ArgumentError(f"{what} cannot be saved: a {type(item).__name__} is no JSON value")
+        raise ArgumentError(f"cannot save {what} as JSON: it holds a {type(item).__name__}")
     return item
 
 
@@ -110,7 +110,7 @@ def _from_json(table: dict[str, Any]) -> Any:
 def _optimizer_entries(
     optimizer: Optimizer, parameters: Mapping[str, Tensor], tensors: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """For each parameter, what is no tensor. What is one is added to `tensors`."""
+    """Describe each parameter's optimizer state as JSON, and add its tensors to `tensors`."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     described: dict[str, Any] = {}
     for name, parameter in parameters.items():
@@ -129,7 +129,7 @@ def _optimizer_entries(
 
 
 def load(ownership: Ownership, path: Any, optimizer: Optimizer | None) -> Any:
-    """Names and shapes are checked on every rank before any tensor changes."""
+    """Load a checkpoint and return its `extra`. All ranks check names and shapes beforehand."""
     links, source = ownership.links, list[_Source]()
 
     def check(position: int) -> None:
@@ -161,10 +161,10 @@ class _Source:
         self._wanted = [(tensor, entry) for tensor, entry in found if id(tensor) not in others]
         self._stored = aliases.keys()
         if optimizer and self.manifest.get("optimizer") is None:
-            raise ArgumentError(f"{path} has no optimizer state")
+            raise ArgumentError(f"{path} has no optimizer state. Load it without an optimizer.")
 
     def _spelling(self, tensors: list[list[str]]) -> Callable[[str], str]:
-        """A file may be that of a wrapper around the model, or of the model's body alone."""
+        """Map the model's names to the file's, which may be of a wrapper or of a submodule."""
         prefixes = sorted({name.partition(".")[0] + "." for names in tensors for name in names})
         spellings: list[Callable[[str], str]] = ["model.{}".format]
         if not self.manifest:
@@ -179,7 +179,7 @@ class _Source:
     ) -> stores.Entry:
         entry = next(filter(None, map(self._index.get, map(spell, names))), None)
         if entry is None:
-            raise ArgumentError(f"{path} has no tensor {names[0]}")
+            raise ArgumentError(f"{path} has no tensor named {names[0]}")
         if entry.shape != tensor.shape:
             raise ArgumentError(
                 f"{names[0]} has the shape {list(tensor.shape)}, but {list(entry.shape)} in {path}"

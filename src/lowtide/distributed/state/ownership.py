@@ -1,4 +1,4 @@
-"""Which ranks hold which weights, and what they do with all of them together."""
+"""Operations on weights that are spread over ranks: syncing copies, clipping and gathering."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from lowtide.ir import TensorType
 
 
 class Ownership:
+    """The stages (`holders`) and ranks (`sharers`) of each weight. The first rank's copy leads."""
+
     def __init__(self, weights: Weights, layout: Layout, links: Links) -> None:
         self.weights, self.links, self.placement = weights, links, layout.placement
         self.holders = layout.holders(len(weights.names))
-        """The stages of each weight."""
         positions = [sorted({self.placement[s] for s in stages}) for stages in self.holders]
         self.sharers = [[ranks[i] for ranks in links.grid for i in own] for own in positions]
-        """The ranks of each weight. The first one's copy counts."""
         self.held = [number for number, ranks in enumerate(self.sharers) if links.rank in ranks]
         self.led = [number for number in self.held if self.sharers[number][0] == links.rank]
         self._is_ready = False
@@ -45,7 +45,7 @@ class Ownership:
         with links.running(lambda: "copying shared weights"), _torch.plain_dispatch():
             for number in self.held:
                 links.spread([weights.tensors[number]], self.sharers[number], "to copy a weight")
-            # One that the step being recorded has replaced is a placeholder, and will be shared.
+            # Skip placeholders: the step being recorded replaced those buffers and will share them.
             buffers = [
                 t for t in weights.buffers().values() if type(t) is Tensor and not t.is_sparse
             ]

@@ -1,4 +1,4 @@
-"""Files of named tensors, from which a rank reads only those that it needs."""
+"""Reads and writes files of named tensors. A rank reads only the tensors that it needs."""
 
 from __future__ import annotations
 
@@ -35,15 +35,16 @@ _METADATA_CLASSES = {
 
 
 class Entry(NamedTuple):
+    """Where a tensor is stored: a safetensors file, or a `torch.distributed.checkpoint` folder."""
+
     path: Path
-    """A safetensors file, or a folder of `torch.distributed.checkpoint`."""
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None = None
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """That format's index is a pickle, which may name nothing but the format's own records."""
+    """Unpickles a distributed checkpoint's index, allowing only that format's own classes."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_record = module in _METADATA_MODULES and name in _METADATA_CLASSES
@@ -117,10 +118,10 @@ def read(entry: Entry) -> Tensor:
 
 
 def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Each rank writes a checkpoint of its own: to write one together, they would trade pickles."""
+    """Write this rank's own checkpoint. A collective save would send pickles between ranks."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             dcp.save(dict(tensors), checkpoint_id=folder, no_dist=True)
-    except dcp.CheckpointException as error:  # It is no `Exception`.
+    except dcp.CheckpointException as error:  # Not a subclass of `Exception`.
         raise next(iter(error.failures.values()))[0] from None

@@ -1,4 +1,4 @@
-"""The model's parameters and buffers, known by the same numbers and names on every rank."""
+"""Tracks a model's parameters and buffers, including those without data on this rank."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lowtide.record import Bindings
 
 
 class Absent(Tensor):
-    """A tensor from the meta device that reports a real one, so that it can be recorded."""
+    """A meta tensor's stand-in. It has no data, but reports a real device so it can be recorded."""
 
     records_as_plain = True
     __torch_function__ = _torch.disabled_torch_function
@@ -30,8 +30,8 @@ class Absent(Tensor):
         ):
             return _absent(TensorType.of(args[0]))
         raise ArgumentError(
-            f"{func} needs a tensor of the model that has no data here: it was built on the meta "
-            "device, and is not loaded yet or belongs to another rank"
+            f"{func} reads a model tensor that has no data on this rank: it was built on the meta "
+            "device, and either step.load has not run yet or it belongs to another rank"
         )
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -44,15 +44,15 @@ def _absent(kind: TensorType) -> Absent:
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Give `tensor` the contents of `other` wherever it is held, so that ties stay."""
+    """Give `tensor` the contents of `other` in place, so that tied weights stay tied."""
     is_parameter = isinstance(tensor, nn.Parameter)
     contents = other.detach().requires_grad_(tensor.requires_grad)
     try:
         _torch.swap_contents(tensor, contents)
     except RuntimeError as error:
         raise ArgumentError(
-            "a tensor that was built on the meta device cannot be filled while something refers "
-            "to it weakly, as a profiler with record_shapes does. Start profiling after step.load."
+            "cannot fill a tensor from the meta device while something holds a weak reference "
+            "to it, as a profiler with record_shapes does. Start profiling after step.load."
         ) from error
     vars(tensor).pop("_is_param", None)
     tensor.__class__ = nn.Parameter if is_parameter and type(other) is Tensor else type(other)
@@ -61,6 +61,8 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 class Weights:
+    """The model's parameters, with the same numbers and names on every rank."""
+
     def __init__(self, model: object) -> None:
         owner = getattr(model, "__self__", model)
         self.roots: dict[str, nn.Module] = {"": owner} if isinstance(owner, nn.Module) else {}
@@ -68,7 +70,7 @@ class Weights:
         self.names: list[str] = []
         self.tensors: list[Tensor] = []
         self.numbers: dict[int, int] = {}
-        """By `id`."""
+        """Each tensor's number, by its `id`."""
         self.from_meta: list[Tensor] = []
         self.is_final = False
 
@@ -95,8 +97,8 @@ class Weights:
         for tensor in bindings.receivers.values():
             if id(tensor) not in self.numbers:
                 raise ArgumentError(
-                    f"a tensor of type {TensorType.of(tensor)} needs a gradient, and was not there "
-                    "when the pipeline was cut. Make a new step for the changed model."
+                    f"a tensor of type {TensorType.of(tensor)} needs a gradient, but was unknown "
+                    "when the pipeline was cut. Create a new step for the changed model."
                 )
 
     def _add(self, named: Iterable[tuple[str, Tensor]]) -> None:
