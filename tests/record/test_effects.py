@@ -276,6 +276,16 @@ def test_an_op_that_writes_what_its_schema_does_not_mark_is_refused():
     assert not model.calls.any()
 
 
+def test_a_write_through_the_earlier_of_two_numpy_views_is_refused():
+    def middle(m, h):
+        first, _ = h.detach().numpy(), h.detach().numpy()
+        first[0] = 0
+        return h * 2
+
+    with pytest.raises(lowtide.CaptureError, match="NumPy"):
+        lowtide.train_step(Sandwich(middle))(features())
+
+
 def test_every_aten_op_that_takes_running_statistics_or_a_reserve_is_accounted_for():
     """Such operands are where schemas leave writes out. Those listed here are only read."""
     only_read = r"backward|functional|no_update|no_training"

@@ -60,10 +60,10 @@ class Interceptor(TorchFunctionMode):
         storage = self._recorder.binding(tensor).storage
         with _torch.plain_dispatch():
             shared = real.clone()
-            storage.exposed = (shared, real)
+            storage.exposed += ((shared, real),)
             self._recorder.inputs.born_bytes += 2 * real.nbytes
             if storage.is_real:
-                self.exposed.append(storage.exposed)
+                self.exposed.append((shared, real))
             return func(shared.detach().requires_grad_(tensor.requires_grad), *args, **kwargs)
 
     def _deepcopy(self, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Tensor:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lowtide import _torch
@@ -77,7 +78,7 @@ def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> Non
     written = tuple(s for s in first_slots.values() if s in stored and not _overlaps(tensors[s]))
     for a, b in combinations(written, 2):
         if _share_elements(recorder, tensors[a], tensors[b]):
-            raise refusal(f"the Triton kernel {name}, which writes to {a} and {b}, that overlap")
+            raise refusal(f"the Triton kernel {name}, whose outputs {a} and {b} overlap")
 
     args = {s: recorder.convert(a, recorder.data) for s, a in given.items() if twins.get(s, s) == s}
     unset = tuple(slot for slot in written if _is_unset(recorder, args[slot]))
@@ -150,11 +151,8 @@ def _hides_a_tensor(arg: Any) -> bool:
 
 
 def _place(recorder: Any, tensor: Tensor) -> tuple[object, int, TensorType]:
-    return (
-        recorder.binding(tensor).storage,
-        int(tensor.storage_offset()) * tensor.itemsize,
-        TensorType.of(tensor),
-    )
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return recorder.binding(tensor).storage, start, TensorType.of(tensor)
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -162,10 +160,15 @@ def _overlaps(tensor: Tensor) -> bool:
 
 
 def _share_elements(recorder: Any, a: Tensor, b: Tensor) -> bool:
-    """Whether two views overlap. Two with gaps, like a fused query and key, count as disjoint."""
-    (storage, first, kind), (other, second, other_kind) = (_place(recorder, t) for t in (a, b))
-    do_meet = first < second + other_kind.nbytes and second < first + kind.nbytes
-    return storage is other and do_meet and (kind.is_dense or other_kind.is_dense)
+    """Whether two views overlap. NumPy solves that from the strides, and reads no memory."""
+    origin = np.empty(1, np.uint8)
+
+    def addresses(t: Tensor) -> np.ndarray:
+        strides = (_place(recorder, t)[1], *(step * t.itemsize for step in t.stride()), 1)
+        return np.lib.stride_tricks.as_strided(origin, (2, *t.shape, t.itemsize), strides)[1]
+
+    is_same = recorder.binding(a).storage is recorder.binding(b).storage
+    return is_same and np.shares_memory(addresses(a), addresses(b))
 
 
 def _is_unset(recorder: Any, value: Value) -> bool:

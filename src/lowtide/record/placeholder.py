@@ -38,8 +38,8 @@ class Storage:
         self.is_real = is_real
         self.saved: tuple[tuple[Value, int], ...] = ()
         """The parts of this memory that autograd saved, each with its first byte."""
-        self.exposed: tuple[Tensor, Tensor] | None = None
-        """A tensor that NumPy may write to, and what it held when recorded."""
+        self.exposed: tuple[tuple[Tensor, Tensor], ...] = ()
+        """The tensors that NumPy may write to, each with what it held when recorded."""
 
 
 class Binding:

@@ -163,7 +163,7 @@ class Recorder(Tracer):
         return binding
 
     def data(self, tensor: Tensor) -> Value:
-        if exposed := self.binding(tensor).storage.exposed:
+        for exposed in self.binding(tensor).storage.exposed:
             check_unchanged(*exposed)
         return super().data(tensor)
 
@@ -202,7 +202,7 @@ class Recorder(Tracer):
         self.side_effects.append("the model makes a tensor from a NumPy array")
         with _torch.plain_dispatch():  # NumPy owns it, and may refill it before the step runs.
             copy = tensor.clone()
-        self.binding(copy).storage.exposed = (tensor, copy)
+        self.binding(copy).storage.exposed = ((tensor, copy),)
         return self.constant(copy)
 
     def constant(self, tensor: Tensor) -> Tensor:

@@ -320,7 +320,7 @@ class Tracer(_torch.DispatchMode):
             )
             return self.rebind(tensor, Binding(Storage(value), value), 0)
         if wanted.numel > tensor.numel() or not tensor.is_contiguous():
-            raise refusal(f"{target.name} to a larger size")
+            raise refusal(f"{target.name} to a larger size, or of a strided view")
         value = cut(self.builder, self.operand(tensor), wanted, 0)
         return self.rebind(tensor, Binding(self.binding(tensor).storage, value), start_of(tensor))
 

@@ -45,7 +45,8 @@ def test_a_launch_writes_just_what_the_kernel_stores_to_and_keeps_to_the_budget(
     ("launch", "reason"),
     [
         (lambda h: scale[(1,)](triton.reinterpret(h, tl.int32), h, 8, 2), "source holds a tensor"),
-        (lambda h: normalise[(1,)](h, h[2], h[:2], h[1], 16, 16), "y and scales, that overlap"),
+        (lambda h: normalise[(1,)](h, h[2], h[:2], h[1], 16, 16), "y and scales overlap"),
+        (lambda h: normalise[(1,)](h, h[2], h[:2, :8], h[:2, 7], 8, 8), "y and scales overlap"),
     ],
 )
 def test_what_cannot_be_recorded_is_refused_by_name(launch, reason):
