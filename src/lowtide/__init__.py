@@ -21,7 +21,7 @@ from lowtide.errors import (
 
 if TYPE_CHECKING:
     from lowtide.api.drop_in import compile
-    from lowtide.api.programs import capture, run
+    from lowtide.api.programs import capture, parse, run
     from lowtide.api.simulation import simulate
     from lowtide.api.training import train_step
     from lowtide.autodiff import grad, register_rule
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from lowtide.distributed.pipeline.options import Pipeline
     from lowtide.distributed.pipeline.plan import PipelinePlan
     from lowtide.ir import Program, Value
-    from lowtide.ir.parser import parse
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
     from lowtide.target import Hardware
@@ -75,7 +74,7 @@ _HOMES = {
     "compile": "api.drop_in",
     "decompose": "passes",
     "grad": "autodiff",
-    "parse": "ir.parser",
+    "parse": "api.programs",
     "register_rule": "autodiff",
     "run": "api.programs",
     "run_passes": "passes",

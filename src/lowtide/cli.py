@@ -98,13 +98,13 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
 def _size(text: str) -> int:
     size = parse_size(text)
     if not size or (size < 1 << 16 and text.strip()[-1].isdigit()):
-        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 24GiB")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GiB")
     return size
 
 
 def _count(text: str) -> int:
     if not text.strip().isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 
 
@@ -135,7 +135,7 @@ def _read(name: str) -> str:
 
 def _opt(args: argparse.Namespace) -> None:
     text = _read(args.file)
-    from lowtide.ir.parser import parse
+    from lowtide.api.programs import parse
     from lowtide.passes import run_passes
 
     def dump(name: str, program: object) -> None:

@@ -110,7 +110,7 @@ def test_sizes_as_people_type_them(given, count):
 @pytest.mark.parametrize("entry", [lowtide.train_step, lowtide.compile])
 @pytest.mark.parametrize("memory", ["lots", 0, -1, True, None, "0%", "", 0.5, float("nan")])
 def test_a_bad_budget_is_named(entry, memory):
-    with pytest.raises(lowtide.ArgumentError, match=r"memory=.* is no budget"):
+    with pytest.raises(lowtide.ArgumentError, match=r"memory=.* is not a valid budget"):
         entry(mlp(), memory=memory)
 
 

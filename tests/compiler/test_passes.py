@@ -1,5 +1,7 @@
 """The program is well formed after every pass of a step, and its text parses back."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -51,6 +53,13 @@ def test_a_fused_step_prints_and_parses_back(name):
     text = str(programs_by_pass(spec_of(name), EVERYTHING)["hand_over"])
     assert "lowtide.fused(" in text and "Deliver(0, 0)" in text
     assert str(lowtide.parse(text)) == text
+
+
+def test_a_step_s_text_parses_in_a_new_process():
+    text = str(programs_by_pass(spec_of("gpt2"), EVERYTHING)["hand_over"])
+    code = "import sys, lowtide; print(lowtide.parse(sys.stdin.read()), end='')"
+    assert "lowtide.add_product" in text
+    assert subprocess.check_output([sys.executable, "-c", code], input=text, text=True) == text
 
 
 def test_a_parsed_fused_program_runs():

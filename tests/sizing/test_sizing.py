@@ -12,6 +12,7 @@ from oracle import Sandwich, features
 import lowtide
 from benchmarks.meter import MIB
 from lowtide.cli import main
+from lowtide.sizing import forecast as forecasting
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
 CONFIG = hf.LlamaConfig(num_hidden_layers=2, vocab_size=2048, **SIZES)
@@ -37,7 +38,9 @@ def plan(capsys):
 
 
 def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
-    monkeypatch.setattr("lowtide.compiler.compiler._FORECAST_OPS", 5000)  # For the largest batch.
+    monkeypatch.setattr(
+        forecasting, "DEPTH", forecasting.DEPTH._replace(most_ops=5000)
+    )  # For the largest batch.
     status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
     model = hf.LlamaForCausalLM(CONFIG)
     weights = sum(p.nbytes for p in model.parameters())
@@ -98,7 +101,7 @@ def test_the_largest_batch_and_smaller_ones_fit(
 
     # As for a large model, a step has few slices and the tries run out.
     monkeypatch.setattr("lowtide.compiler.variants._MOST_FORWARD_OPS", 1200)
-    monkeypatch.setattr("lowtide.compiler.compiler._FORECAST_OPS", 500)
+    monkeypatch.setattr(forecasting, "DEPTH", forecasting.DEPTH._replace(most_ops=500))
     config.save_pretrained(tmp_path)
     largest = ask(1)["largest_batch"]
     assert largest >= least
@@ -120,8 +123,8 @@ def test_a_batch_that_does_not_fit_is_told_one_that_does(plan, tmp_path):
         (["./no/such/folder"], "no file or folder"),
         (["no_such_module:build"], "No module named"),
         (["test_sizing:features"], "must return a module and a dict"),
-        (["x", "--memory", "24"], "no size such as 24GiB"),
-        (["x", "--batch", "0"], "no positive whole number"),
+        (["x", "--memory", "24"], "not a size such as 24GiB"),
+        (["x", "--batch", "0"], "not a positive whole number"),
         (["x", "--html", "no/such/plan.html"], "cannot write"),
     ],
 )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch import nn
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Executable
+from lowtide.compiler.executable import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
@@ -19,7 +19,27 @@ from lowtide.record.process import is_recording
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
 
+M = TypeVar("M", bound=nn.Module)
+P = ParamSpec("P")
+R = TypeVar("R")
 
+
+class _CompileOptions(TypedDict, total=False):
+    outputs: Iterable[str | int] | None
+    fuse: bool | str
+    exact: bool
+    static: bool
+    find_nan: bool
+
+
+@overload
+def compile(  # type: ignore[overload-overlap]  # A module is a callable too.
+    model: M, memory: int | str = ..., **options: Unpack[_CompileOptions]
+) -> M: ...
+@overload
+def compile(
+    model: Callable[P, R], memory: int | str = ..., **options: Unpack[_CompileOptions]
+) -> LeanFunction[P, R]: ...
 def compile(
     model: Callable[..., Any],
     memory: int | str = "auto",
@@ -36,18 +56,21 @@ def compile(
     """
     entries = (outputs,) if isinstance(outputs, str) else outputs and tuple(outputs)
     if outputs is not None and not entries:
-        raise ArgumentError("outputs= names nothing to keep")
+        raise ArgumentError("outputs= is empty. Name the entries to keep, or leave it out.")
     return _drop_in(model, Options(memory, fuse, exact, static, find_nan), entries)
 
 
 def _drop_in(model: Any, options: Options, entries: Any) -> Any:
+    """Make the drop-in. Pickles name this function."""
     model = getattr(type(model), "_lowtide_original", lambda: model)()
     lean = LeanFunction(model, options, entries)
     return _lean_module(model, lean) if isinstance(model, nn.Module) else lean
 
 
-class LeanFunction:
-    def __init__(self, model: Callable[..., Any], options: Options, entries: Any) -> None:
+class LeanFunction(Generic[P, R]):
+    """What `compile` makes of a function. A compiled module delegates to one."""
+
+    def __init__(self, model: Callable[P, R], options: Options, entries: Any) -> None:
         self._compiler = options.compiler(model)
         self._choices: dict[tuple[bool, ...], Choice] = {}
         self.__wrapped__ = model
@@ -55,13 +78,13 @@ class LeanFunction:
         self.plan: Plan | None = None
         """The plan last used."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.apply(self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _drop_in, (self.__wrapped__, self._options, self._entries)
 
-    def prepare(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
         with torch.enable_grad():
             call = self._record(self.__wrapped__, args, kwargs)

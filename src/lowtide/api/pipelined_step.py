@@ -6,6 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from lowtide import _torch
 from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.batch import Batch, Model
-from lowtide.distributed.pipeline.machine import RealMachine
+from lowtide.distributed.pipeline.memory import rank_memory
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan, save_trace
-from lowtide.distributed.pipeline.planner import Planned, Planner
+from lowtide.distributed.pipeline.planner import Planner, RankExecutable
 from lowtide.distributed.pipeline.runtime import Runtime
 from lowtide.distributed.pipeline.totals import Totals
 from lowtide.distributed.state import checkpoints
@@ -40,7 +41,7 @@ _ADVICE = {
 
 
 class PipelinedStep:
-    """All ranks must call the same methods in the same order."""
+    """One rank's part of a pipelined step. All ranks call the same methods in the same order."""
 
     def __init__(
         self,
@@ -50,12 +51,12 @@ class PipelinedStep:
         options: Options,
         pipeline: Pipeline,
     ) -> None:
-        self._model = Model.of(model, loss, options, pipeline)
+        self._model = Model.of(model, loss, options.compiler(model), pipeline)
         self._optimizer = None if optimizer is None else InStepOptimizer(optimizer)
         self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
         pipeline.candidates(len(links.pipeline))
-        machine = RealMachine(links, self._model.weights, pipeline.device_bytes)
-        self._planner = Planner(self._model, self._optimizer, links, machine)
+        memory = partial(rank_memory, links, self._model.weights, pipeline.device_bytes)
+        self._planner = Planner(self._model, self._optimizer, links, memory)
         self._known_ownership: Ownership | None = None
         self._job_times: JobTimes | None = None
         self.loss_scale: float | Tensor = 1.0
@@ -65,17 +66,17 @@ class PipelinedStep:
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> PipelinePlan:
         """Cut the model and plan a step for these arguments, without running it."""
-        batch, _, planned = self._plan("prepare", args, kwargs)
+        batch, _, executable = self._plan("prepare", args, kwargs)
         batch.undo()
-        return planned.plan
+        return executable.plan
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad` of this rank's parameters. Under `no_grad`, evaluate."""
-        batch, reports, planned = self._plan("step", args, kwargs)
+        batch, reports, executable = self._plan("step", args, kwargs)
         try:
             self._ownership.make_ready()
             with _torch.plain_dispatch(), torch.no_grad():
-                self._run(batch, reports, planned)
+                self._run(batch, reports, executable)
         except BaseException:
             batch.undo()
             raise
@@ -87,7 +88,7 @@ class PipelinedStep:
             return self(*args, **kwargs)
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """This rank's share. A tied weight is on each rank that reads it."""
+        """The parameters on this rank. A tied weight is on each rank that reads it."""
         weights = self._model.weights
         return ((weights.names[n], weights.tensors[n]) for n in self._ownership.held)
 
@@ -99,7 +100,7 @@ class PipelinedStep:
         return self._ownership.clip(max_norm, float(norm_type))
 
     def state_dict(self) -> dict[str, Any]:
-        """On the first rank, the whole model's, on the CPU. Empty on the others."""
+        """Gather the whole model's state on the first rank's CPU. Empty on the others."""
         return self._ownership.gather()
 
     def save(
@@ -132,7 +133,7 @@ class PipelinedStep:
 
     def _plan(
         self, purpose: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Batch, list[Any], Planned]:
+    ) -> tuple[Batch, list[Any], RankExecutable]:
         links, options = self._links, self._model.options
         batches: list[Batch] = []
 
@@ -153,19 +154,21 @@ class PipelinedStep:
         try:
             reports = links.each("recording the step", record)
             _check_agreement(links, reports)
-            planned = self._planner.plan(batches[0], links.position)
+            executable = self._planner.plan(batches[0], links.position)
         except BaseException:
             for batch in batches:
                 batch.undo()
             raise
-        self.plan = planned.plan
-        return batches[0], reports, planned
+        self.plan = executable.plan
+        return batches[0], reports, executable
 
-    def _run(self, batch: Batch, reports: list[Any], planned: Planned) -> None:
+    def _run(self, batch: Batch, reports: list[Any], executable: RankExecutable) -> None:
         links, ownership, start = self._links, self._ownership, time.perf_counter()
         firsts = reports[:: len(links.pipeline)]
         shares = weighting.shares(*([each[key] for each in firsts] for key in ("terms", "samples")))
-        trained = {n: ownership.weights.tensors[n] for n in ownership.held if n in planned.reached}
+        trained = {
+            n: ownership.weights.tensors[n] for n in ownership.held if n in executable.reached
+        }
         with links.running(lambda: "making room for its gradients"):
             totals = Totals(trained, {n: ownership.sharers[n][0] == links.rank for n in trained})
         scale, seeds = (
@@ -173,14 +176,14 @@ class PipelinedStep:
             firsts[links.replica]["seeds"],
         )
         runtime = Runtime(
-            planned.pipeline, planned.codes, batch, links, totals.tensors, seeds, scale
+            executable.pipeline, executable.codes, batch, links, totals.tensors, seeds, scale
         )
         try:
             with links.running(lambda: str(runtime.job)):
                 runtime.run()
                 # No weight changes unless every rank has got this far.
                 losses = links.each("running its last jobs", lambda _: runtime.results.loss())
-                if planned.reached:
+                if executable.reached:
                     self._update(runtime, totals)
         except BaseException:
             totals.discard()
@@ -194,7 +197,7 @@ class PipelinedStep:
         self._job_times = JobTimes(spans, len(ranks))
 
     def _update(self, runtime: Runtime, totals: Totals) -> None:
-        """The optimizer's turn for each chunk. Ranks take shared weights in one order."""
+        """Finish the gradients and step the optimizer. Ranks sum tied weights in one order."""
         ownership = self._ownership
         groups = defaultdict(list)
         for number in totals.tensors:

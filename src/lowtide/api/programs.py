@@ -1,4 +1,7 @@
-"""The IR for people who write passes: a model to a program, and a program to results."""
+"""The IR's public functions: `capture` a model, `parse` a text, and `run` a program.
+
+`parse` is offered here, where the passes have registered the operators that a step's text names.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from lowtide.cost.estimate import estimate
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.fuse import build_kernels, with_kernels
 from lowtide.ir import Program, TensorType, Value, kernels, primitives, values_in
+from lowtide.ir.parser import parse
 from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
@@ -23,6 +27,8 @@ from lowtide.planner import Schedule
 from lowtide.record import Bindings
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import write_back
+
+__all__ = ["capture", "parse", "run"]
 
 
 def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.api.verification import Comparison, Verification
-from lowtide.compiler.compiler import Executable
+from lowtide.compiler.executable import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
@@ -27,6 +27,8 @@ from lowtide.runtime.optimizer import InStepOptimizer
 
 
 class TrainStep:
+    """A training step on one device. Each call records, compiles or looks up, and runs."""
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -35,7 +37,7 @@ class TrainStep:
         options: Options,
         apply: Callable[..., Any] = operator.call,
     ) -> None:
-        """`apply` is given the model and a call's arguments."""
+        """`apply(model, *args, **kwargs)` calls the model. Trainer passes its own."""
         self._compiler = options.compiler(model)
         self.model, self._replicas, self._apply = model, Replicas(model), apply
         self._model = self._replicas.module
@@ -49,7 +51,7 @@ class TrainStep:
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.tolerance: float | None = None
-        """For `verify`. By default it follows from the lowest precision in the step."""
+        """The error that `verify` allows. By default it follows from the lowest precision."""
         self.plan: Plan | None = None
         """The plan last used."""
 
@@ -130,7 +132,10 @@ class TrainStep:
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            raise ArgumentError("a training step was called under no_grad or inference_mode")
+            raise ArgumentError(
+                "a training step was called under no_grad or inference_mode. To evaluate, call "
+                "the model itself."
+            )
         return checked(self._loss(self._apply(self._model, *args, **kwargs)))
 
     def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
@@ -155,6 +160,8 @@ class TrainStep:
 
 
 class _SeededBackward:
+    """Gives autograd the gradients, and has the optimizer step each once it is in `.grad`."""
+
     def __init__(
         self, execution: Execution, tensors: Sequence[Tensor], optimizer: InStepOptimizer | None
     ) -> None:
@@ -162,11 +169,10 @@ class _SeededBackward:
         self._delivered: Sequence[int] = ()
 
     def start(self, tangents: Sequence[Tensor | None]) -> None:
-        """The seed was an input."""
+        """Nothing to do: the loss's gradient was an input of the program."""
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
-        """By now, autograd has put the gradients that it was last given into `.grad`."""
-        if self._optimizer:
+        if self._optimizer:  # Autograd has put the last gradients into `.grad` by now.
             self._optimizer.update(self._tensors[i] for i in self._delivered)
         self._delivered = receivers
         return self._execution.gradients(receivers, finish)

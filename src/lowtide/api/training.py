@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import torch
 
@@ -13,7 +13,35 @@ from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
 
+if TYPE_CHECKING:
+    from lowtide.api.pipelined_step import PipelinedStep
 
+
+class _StepOptions(TypedDict, total=False):
+    loss: Callable[[Any], Any] | None
+    optimizer: torch.optim.Optimizer | None
+    fuse: bool | str
+    exact: bool
+    static: bool
+    find_nan: bool
+
+
+@overload
+def train_step(
+    model: Callable[..., Any],
+    memory: int | str = ...,
+    *,
+    pipeline: None = ...,
+    **options: Unpack[_StepOptions],
+) -> TrainStep: ...
+@overload
+def train_step(
+    model: Callable[..., Any],
+    memory: int | str = ...,
+    *,
+    pipeline: Pipeline,
+    **options: Unpack[_StepOptions],
+) -> PipelinedStep: ...
 def train_step(
     model: Callable[..., Any],
     memory: int | str = "auto",
@@ -25,8 +53,8 @@ def train_step(
     exact: bool = False,
     static: bool = False,
     find_nan: bool = False,
-) -> Any:
-    """A function that runs `model` forward and backward within `memory`, and returns the loss.
+) -> TrainStep | PipelinedStep:
+    """Make a step that runs `model` forward and backward within `memory`, and returns the loss.
 
     `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
     output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
@@ -42,6 +70,6 @@ def train_step(
         return TrainStep(model, loss, optimizer, options)
     if not isinstance(pipeline, Pipeline):
         raise ArgumentError(f"pipeline= must be a lowtide.Pipeline, not {type(pipeline).__name__}")
-    from lowtide.api.pipelined_step import PipelinedStep  # Its checkpoints take a second to import.
+    from lowtide.api import pipelined_step  # Its checkpoints take a second to import.
 
-    return PipelinedStep(model, loss, optimizer, options, pipeline)
+    return pipelined_step.PipelinedStep(model, loss, optimizer, options, pipeline)

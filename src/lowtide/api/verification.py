@@ -1,4 +1,4 @@
-"""One step of the user's own model, held against eager."""
+"""`verify`: compares one step of the user's model with eager PyTorch."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ from lowtide.runtime.loss import scalar_in
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-3, torch.float64: 1e-8}
 _NOISE = 1e-2
-"""A gradient that is zero but for rounding is held against this share of the largest one."""
+"""A gradient that is zero but for rounding is compared with this share of the largest one."""
 
 Outcome = dict[str, Tensor | None]
 
 
 class Verification(NamedTuple):
+    """The result of `verify`."""
+
     errors: dict[str, float]
     """For the loss, each gradient and each changed tensor: the difference over eager's norm."""
     tolerance: float
@@ -40,7 +42,7 @@ class Verification(NamedTuple):
 
 
 class Comparison:
-    """Runs a step both ways. A recording of it, since undone, tells which tensors it changes."""
+    """Runs a step in eager and in lowtide, and undoes both. A recording tells what to restore."""
 
     def __init__(self, trace: Trace, bindings: Bindings, arguments: object) -> None:
         self._trace, self._bindings, self._arguments = trace, bindings, arguments

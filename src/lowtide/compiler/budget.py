@@ -1,4 +1,4 @@
-"""What `memory=` can say, and how it becomes bytes."""
+"""What `memory=` can say, how it becomes bytes, and the error when a step exceeds them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import math
 import numbers
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from lowtide.backends import backend_for
-from lowtide.errors import ArgumentError
-from lowtide.support.sizes import parse_size
+from lowtide.errors import ArgumentError, BudgetError
+from lowtide.support.sizes import format_size, parse_size
 
-_FORMS = 'bytes as an int, a size such as "1.5GiB", a share such as "50%", "min" or "auto"'
+_FORMS = 'bytes, a size such as "1.5GiB", a share such as "50%", "min" or "auto"'
 OPTIMIZER_COPIES = 2
 """Adam keeps two tensors for each parameter."""
 _HEADROOM = 0.9
@@ -42,9 +43,9 @@ class Budget:
             budget = Budget(int(float(memory)) if float(memory).is_integer() else None)
         amount = budget.bytes if budget.share is None else budget.share
         if amount is None:
-            raise ArgumentError(f"memory={memory!r} is no budget; give {_FORMS}")
+            raise ArgumentError(f"memory={memory!r} is not a valid budget. Use {_FORMS}.")
         if amount <= 0:
-            raise ArgumentError(f"memory={memory!r} is no budget; it must be positive")
+            raise ArgumentError(f"memory={memory!r} is not a valid budget: it must be positive.")
         return budget
 
     @property
@@ -52,7 +53,7 @@ class Budget:
         return self == Budget()
 
     def limit(self, device: torch.device) -> float:
-        """What may be used now, though the budget may not be in bytes yet."""
+        """The bytes that may be used now, even before the budget is resolved."""
         if self.bytes is not None:
             return self.bytes
         return _HEADROOM * backend_for(device).free_bytes() if self.is_auto else math.inf
@@ -72,6 +73,43 @@ class Budget:
         return self
 
 
-def room_after_failure(device: torch.device) -> float:
-    """What measuring may take once a step is certain not to fit, to name the true minimum."""
-    return backend_for(device).free_bytes() / 4
+class Limits(NamedTuple):
+    """A budget, and what counts against it beside the step's programs."""
+
+    budget: Budget
+    held: int
+    """What the host holds for the whole step: constants, copies and libraries' workspaces."""
+    recording_peak: int
+    """The peak while the model's Python ran, with the values that it read."""
+
+    @property
+    def room(self) -> int | None:
+        """What is left for the programs. None asks for the lowest peak."""
+        return None if self.budget.bytes is None else self.budget.bytes - self.held
+
+    def measuring_room(self, device: torch.device) -> float:
+        return self.budget.limit(device) - self.held
+
+    def peak(self, programs: int) -> int:
+        """The step's peak, given that of its programs."""
+        return max(programs + self.held, self.recording_peak)
+
+    def allow(self, programs: int) -> bool:
+        return self.budget.bytes is None or self.peak(programs) <= self.budget.bytes
+
+
+@dataclass
+class DoesNotFit(Exception):
+    """A failed search. It becomes a `BudgetError` once all fusions and ranks have been tried."""
+
+    budget_bytes: int
+    peak_bytes: int
+    cause: str
+
+    def error(self, where: str = "") -> BudgetError:
+        return BudgetError(
+            f"the step does not fit in {format_size(self.budget_bytes)}{where}. The lowest peak "
+            f"found is {format_size(self.peak_bytes)}, so memory={self.peak_bytes} works.\n"
+            f"{self.cause}",
+            self.peak_bytes,
+        )

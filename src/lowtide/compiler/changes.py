@@ -9,7 +9,7 @@ from lowtide.ir import Op, Value
 
 
 class PlanInputs(NamedTuple):
-    """Those of a plan. They hold no tensor."""
+    """What a plan was compiled for. Kept to log why a later step needs a new plan."""
 
     inputs: tuple[Value, ...]
     ops: list[Op]

@@ -1,4 +1,4 @@
-"""A schedule in terms of the user's modules and lines."""
+"""Describes a schedule in terms of the user's modules and lines."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ MOST_ROWS = 6
 
 
 class Rerun(NamedTuple):
+    """The recomputation in one module."""
+
     module: str
     ops: int
     seconds: float
 
 
 class Alive(NamedTuple):
-    """Tensors that one line made."""
+    """Tensors that are alive at the peak, grouped by the line that made them."""
 
     nbytes: int
     what: str

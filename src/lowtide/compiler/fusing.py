@@ -1,4 +1,4 @@
-"""Whether a step is fused. This follows from bytes and counts, never from timings."""
+"""Decides whether a step is fused, from bytes and counts and never from timings."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+from lowtide.compiler.budget import DoesNotFit
 from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.cost.estimate import likely
-from lowtide.errors import BudgetError
 from lowtide.fuse import CompilerFailure
 from lowtide.ir import Program
 from lowtide.split.recipe import storage_bytes
@@ -24,14 +24,14 @@ _SECONDS_THAT_PAY = 40.0
 
 
 class Fusing:
-    """Under "auto", the first large step is fused. One of another shape must first recur."""
+    """The policy behind `fuse=`. "auto" fuses the first large step, and shapes that recur."""
 
     _has_failed = False
 
     def __init__(self, mode: bool | str) -> None:
         self.mode, self.is_on = mode, bool(mode)
         self._shapes: BoundedCache[tuple[float, float]] = BoundedCache(4096)
-        """The estimated time of one forward, and of those that are left to run unfused."""
+        """For each shape: the estimated time of a forward, and the time left to run unfused."""
         self._is_first = True
 
     def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[Fusion]:
@@ -55,16 +55,17 @@ class Fusing:
         return sum(likely(op).seconds for op in kernels), wait
 
     def first_that_fits(self, fusions: list[Fusion], plan: Callable[[Fusion], T]) -> T:
+        """The first plan that fits. If none does, raises the failure with the lowest peak."""
         errors = []
         fusions = [UNFUSED] if Fusing._has_failed and self.mode is not True else fusions
         for fusion in fusions:
             try:
                 return plan(fusion)
-            except BudgetError as error:
+            except DoesNotFit as error:
                 errors.append(error)
             except CompilerFailure as failure:
                 if self.mode is True:
                     raise
                 Fusing._has_failed = True
                 _log.warning("lowtide %s. Steps run unfused, which is slower.", failure)
-        raise min(errors, key=lambda error: error.minimum_bytes)
+        raise min(errors, key=lambda error: error.peak_bytes)

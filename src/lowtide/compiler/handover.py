@@ -17,16 +17,18 @@ class Receiver(NamedTuple):
 
     value: Value
     keeps: bool
-    """The gradient outlives the step, for it is neither added into an existing one nor used up."""
+    """Whether the gradient outlives the step: it is not added into `.grad`, or used up."""
     has_hooks: bool
     stepped: tuple[Value, ...] = ()
     """The inputs that an optimizer changes as soon as this gradient is delivered."""
     step_bytes: int = 0
+    """The optimizer's workspace for that update."""
     grad_dtype: GradDtype | None = None
-    """If it is not the tensor's own."""
+    """The gradient's dtype, if it is not the tensor's own."""
 
 
 def publication(program: Program) -> int:
+    """The position of the `Publish` request, which ends the forward."""
     return next(at for at, op in enumerate(program.ops) if isinstance(op.request, Publish))
 
 

@@ -33,6 +33,8 @@ class Point(NamedTuple):
 
 
 class Details(NamedTuple):
+    """What a plan's text and page are made from."""
+
     split: list[str]
     recomputed: list[Rerun]
     alive: list[Alive]
@@ -47,12 +49,14 @@ class Details(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """The predicted peak and time of a compiled step, and what it splits and recomputes."""
+
     peak_bytes: int
     """The most that a step allocates at once."""
     seconds: float
     """The predicted time of a step."""
     budget_bytes: int | None
-    """None for "min"."""
+    """The budget in bytes, or None for "min"."""
     plain_peak_bytes: int
     """The peak with nothing recomputed or split. An estimate, if this plan splits."""
     recompute_seconds: float
@@ -60,7 +64,7 @@ class Plan:
 
     @cached_property
     def least_recompute_seconds(self) -> float:
-        """No order of this plan's ops recomputes for less time within the budget."""
+        """A lower bound on `recompute_seconds`, for any order of these ops within the budget."""
         details = self._details
         room = self.budget_bytes - details.held if self.budget_bytes else details.schedule.peak
         return min(least_extra_cost(details.graph, room), self.recompute_seconds)
@@ -91,14 +95,19 @@ class Plan:
         )
 
     def _summary(self) -> list[tuple[str, str]]:
-        budget = f"of {format_size(self.budget_bytes)}" if self.budget_bytes else "at the least"
+        budget = (
+            f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ", the lowest found"
+        )
         peak, plain = format_size(self.peak_bytes), format_size(self.plain_peak_bytes)
         time = f"{self.seconds:.3g} s"
         if self._details.recomputed:
             gap = (self.recompute_seconds - self.least_recompute_seconds) / self.seconds
             share = self.recompute_seconds / self.seconds
-            time += f", {share:.1%} of it recomputing; no order saves more than {gap:.1%}"
-        return [("peak", f"{peak} {budget} ({plain} with no saving)"), ("time", time)]
+            time += f", {share:.1%} of it recomputing; within {gap:.1%} of the best schedule"
+        return [
+            ("peak", f"{peak}{budget} ({plain} if nothing is split or recomputed)"),
+            ("time", time),
+        ]
 
     def _page(self) -> Page:
         page = Page("lowtide plan")

@@ -5,13 +5,14 @@ from __future__ import annotations
 from torch import Tensor
 
 from lowtide.backends.base import kernel_settings
-from lowtide.compiler.budget import Budget, room_after_failure
-from lowtide.compiler.scheduler import Scheduler, costed
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.costs import Measured
+from lowtide.compiler.scheduler import Effort, Scheduler
 from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code, Run, StorageGraph, generate
 from lowtide.passes import strip_marks
-from lowtide.planner import Schedule
+from lowtide.planner import Graph, Schedule
 from lowtide.support.caching import BoundedCache
 
 _OPTIONAL_SHARE = 0.8
@@ -19,8 +20,10 @@ _OPTIONAL_SHARE = 0.8
 
 
 class Reader:
+    """Compiles and runs the part of a forward that a value read, such as `.item()`, needs."""
+
     def __init__(self) -> None:
-        self._scheduler = Scheduler()
+        self._scheduler, self._costs = Scheduler(), Measured()
         self._compiled: BoundedCache[tuple[Code, int]] = BoundedCache(64)
         self._seen: BoundedCache[bool] = BoundedCache(64)
 
@@ -29,8 +32,8 @@ class Reader:
     ) -> tuple[list[Tensor], int] | None:
         """The outputs of a forward-only program, and its peak; see `record.reads.Evaluator`.
 
-        If it cannot fit, it runs at its lowest peak all the same. The step is then certain to
-        fail, and must be recorded to its end to tell which budget would work.
+        A program that cannot fit still runs, at its lowest peak. The step will then fail, but
+        it must be recorded to its end to tell which budget would work.
         """
         key = (program.key(), held, spare, budget, kernel_settings())
         known = self._compiled.get(key) or self._compile(program, budget, held, spare)
@@ -43,18 +46,23 @@ class Reader:
     def _compile(
         self, program: Program, budget: Budget, held: int, spare: int | None
     ) -> tuple[Code, int] | None:
-        hurry = bool(self._seen.get(program.structure()))
+        quick = bool(self._seen.get(program.structure()))
         self._seen.put(program.structure(), True)
         storage = StorageGraph(strip_marks(program), main_device(program))
         room = budget.limit(storage.device) - held
-        graph = costed(storage, program.state, room, hurry)
-        plain = Schedule.plain(graph)
-        if spare is not None and plain.peak + spare > _OPTIONAL_SHARE * room:
+        graph = self._costs.graph(storage, program.state, room, quick)
+        if spare is not None and Schedule.plain(graph).peak + spare > _OPTIONAL_SHARE * room:
             return None
-        schedule = self._scheduler.within(graph, room, plain, hurry)
-        if schedule.peak > room:
-            graph = costed(
-                storage, program.state, max(room, room_after_failure(storage.device)), hurry
-            )
-            schedule = self._scheduler.within(graph, room, Schedule.plain(graph), hurry)
+        if (schedule := self._within(graph, room, quick)).peak > room:
+            more_room = max(room, self._costs.room_after_failure(storage.device))
+            graph = self._costs.graph(storage, program.state, more_room, quick)
+            schedule = self._within(graph, room, quick)
         return generate(storage, graph, schedule.order), schedule.peak + held
+
+    def _within(self, graph: Graph, room: float, quick: bool) -> Schedule:
+        """The fastest schedule that fits `room`; if none does, the one with the lowest peak."""
+        for effort in list(Effort) if quick else [Effort.PLAIN, Effort.SEARCHED]:
+            front = self._scheduler.frontier(graph, effort)
+            if fitting := [schedule for schedule in front if schedule.peak <= room]:
+                return fitting[-1]
+        return front[0]

@@ -1,5 +1,7 @@
-"""Which way to split a step. This follows from bytes and operation counts, never from timings,
-so that every run, and every rank, rounds alike."""
+"""Chooses how to split a step, from bytes and operation counts.
+
+Timings play no part, so every run and every rank splits, and therefore rounds, alike.
+"""
 
 from __future__ import annotations
 
@@ -32,25 +34,27 @@ _TILES_IN_THE_ROOM = 4
 _TILES_AT_THE_PEAK = 8
 _HALVINGS = 3
 _OPS_PER_TILE = 2
-"""For each large op, with its views."""
+"""The ops that one tile adds for each large op, with its views."""
 _OPS_PER_FORWARD_OP = 3
-"""In a whole step."""
+"""The ops of a whole step for each op of its forward."""
 _MOST_SPLIT_OPS = 2 * _MOST_FORWARD_OPS
 """No split with more forward ops is tried."""
 _MOST_SEARCHED_OPS = 30_000
 """A search ends once the splits that it tried have so many forward ops in all."""
+_FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 _NEAR_MISS = 1.05
 """A fallback that needs more than this share of the room is not tried with other tiles."""
 
 
 class Variants:
-    """The programs that would do one spec."""
+    """Builds one spec's program under each split, and ranks the splits by estimated costs."""
 
     def __init__(
         self, spec: StepSpec, target: Target, fusion: Fusion, most_ops: float = math.inf
     ) -> None:
         """Once the splits tried have `most_ops` forward ops in all, only `fallback` is left."""
         self.spec, self._target, self._fusion, self._ops_left = spec, target, fusion, most_ops
+        self.rates = target.rates
         self._builder = StepBuilder(spec, target)
         self._tried: set[Split] = set()
         self._built: dict[Strategy, Variant] = {}
@@ -78,10 +82,11 @@ class Variants:
 
     def estimated(self, split: Split) -> StepGraph:
         if split not in self._estimated:
-            self._estimated[split] = self.get(split).storage.estimated(self._target.rates)
+            self._estimated[split] = self.get(split).storage.estimated(self.rates)
         return self._estimated[split]
 
-    def _outlook(self, split: Split) -> list[Schedule]:
+    def outlook(self, split: Split) -> list[Schedule]:
+        """A quick frontier of this split, on estimated costs."""
         if split not in self._outlooks:
             self._outlooks[split] = frontier(self.estimated(split), NO_SEARCH)
             if split in self._tried:
@@ -89,7 +94,7 @@ class Variants:
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:
-        return min((s.cost for s in self._outlook(split) if s.peak <= room), default=math.inf)
+        return min((s.cost for s in self.outlook(split) if s.peak <= room), default=math.inf)
 
     def _slicings(self, factor: int) -> Iterator[int]:
         """Rising numbers of slices, as even as they can be."""
@@ -111,14 +116,14 @@ class Variants:
         return max(_MOST_FORWARD_OPS // (len(self._sizes) + 1), 1) if self._batch > 1 else 1
 
     def forward_ops(self, split: Split) -> int:
-        """About how many there would be."""
+        """An estimate of the forward's ops under this split."""
         piece = split.slices * (split.tile_bytes or self._largest + 1)
         return split.slices * sum(1 + _OPS_PER_TILE * (size // piece) for size in self._sizes)
 
     def _tilings(
         self, slices: int, first: float, factor: int, tried: list[Split]
     ) -> Iterator[Split]:
-        """Those that the search has ops left for. `tried` are its splits so far."""
+        """The tilings that the search can still afford to build. `tried` are its splits so far."""
         for split in self._all_tilings(slices, first, factor):
             ops, spent = self.forward_ops(split), sum(map(self._made_ops, tried))
             if ops > _MOST_SPLIT_OPS or spent + ops > _MOST_SEARCHED_OPS:
@@ -132,11 +137,11 @@ class Variants:
             yield split
 
     def _made_ops(self, split: Split) -> int:
-        """Tiles within tiles make many more forward ops than was foreseen."""
+        """The forward ops really made. Nested tiles make many more than `forward_ops` says."""
         return len(self.get(split).storage.program.ops) // _OPS_PER_FORWARD_OP
 
     def _all_tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
-        """Ever smaller tiles. Only slices leave anything to try without tiles."""
+        """Ever smaller tiles, after the slices alone if no tensor is larger than `first`."""
         size, largest = 1 << int(math.log2(max(first, 1))), self._largest // slices
         if size >= largest and slices > 1:
             yield Split(slices)
@@ -168,7 +173,7 @@ class Variants:
 
     def least_peak(self, split: Split) -> int:
         """An estimate of the smallest room that this split fits, at any cost in time."""
-        return self._outlook(split)[0].peak
+        return self.outlook(split)[0].peak
 
     def ranked(self, room: float) -> list[Split]:
         """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
@@ -215,10 +220,11 @@ class Variants:
 
     def lowest_peak(self, split: Split) -> float:
         allowed = LOWEST_SLOWDOWN * self.plain.cost
-        return min((s.peak for s in self._outlook(split) if s.cost <= allowed), default=math.inf)
+        return min((s.peak for s in self.outlook(split) if s.cost <= allowed), default=math.inf)
 
     @cached_property
     def lowest(self) -> Split:
+        """The split with the lowest estimated peak, at a bearable cost in time."""
         peak = self.lowest_peak
         best, tried = WHOLE, list[Split]()
         least_saving = self._target.least_saving
@@ -241,6 +247,11 @@ class Variants:
             best = min([best, *self._outlooks], key=peak)
         return WHOLE if peak(WHOLE) - peak(best) < least_saving else best
 
+    def spread(self) -> list[Split]:
+        """Splits that between them suit all budgets."""
+        ranked = [self.ranked(share * self.plain.peak)[0] for share in _FRONTIER_SHARES]
+        return list(dict.fromkeys([WHOLE, *ranked, self.lowest]))
+
     def slowdown(self, split: Split) -> float:
         """The time of this split over the whole step's, with nothing recomputed."""
-        return self._outlook(split)[-1].cost / self.plain.cost if split != WHOLE else 1.0
+        return float(self.estimated(split).cost.sum() / self.estimated(WHOLE).cost.sum())

@@ -8,6 +8,7 @@ waiting on NCCL poll the store. They all then close theirs.
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -208,7 +209,7 @@ class Links:
             if (tuple(self.everyone), _CPU.type) not in self._groups:
                 peers = [rank for rank in self.everyone if rank != self.rank]
             who = " or ".join(f"rank {peer}" for peer in peers)
-            is_late = "time" in str(error).lower()
+            is_late = re.search("timed out|timeout", str(error), re.IGNORECASE)
             fault = (
                 f"did not answer in {self._timeout.total_seconds():g} s" if is_late else "is gone"
             )

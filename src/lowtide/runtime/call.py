@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import GradDtype
-from lowtide.compiler.compiler import Compiler, Executable
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.executable import Executable
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.spec import StepSpec

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.reverse import passing_gradients_on, reached_from
-from lowtide.compiler.compiler import Executable
+from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record import Trace

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Executable
+from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.ir.requests import Callback, Deliver, Publish

@@ -26,7 +26,7 @@ _CAVEAT = (
 
 
 def answer(args: argparse.Namespace) -> bool:
-    """Print it. Returns whether the model fits."""
+    """Run `lowtide plan` and print the forecast. Returns whether the model fits."""
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
@@ -100,7 +100,9 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         step = f"~{sizes['step_bytes']} at the least, gradients included"
     else:
         plain = (
-            f" (~{sizes['plain_step_bytes']} with no saving)" if "plain_step_bytes" in sizes else ""
+            f" (~{sizes['plain_step_bytes']} if nothing is split or recomputed)"
+            if "plain_step_bytes" in sizes
+            else ""
         )
         step = f"~{sizes['step_bytes']}, gradients included{plain}"
     largest, stages = figures["largest_batch"], figures["stages"]

@@ -36,7 +36,7 @@ _MOST_FLOAT_BYTES = 4 << 30
 
 @contextmanager
 def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, StepSpec]]:
-    """One training step on so many samples, which is undone afterwards."""
+    """Record one training step on so many samples, and undo it afterwards."""
 
     def forward(**batch: Any) -> Any:
         return checked(default_loss(subject.model(**batch)))
@@ -66,11 +66,11 @@ class BatchSearch:
         self._subject, self._compiler, self._room = subject, compiler, room
         self._empty = _Trial(0, gradients)
         self._slices = 1
-        """The most that a step can have."""
+        """The most slices that a step can have."""
         self._trials: dict[tuple[int, bool], _Trial] = {}
 
     def largest(self, limit: float = math.inf) -> int:
-        """At most `limit`; 0 if not even one sample was found to fit."""
+        """The largest batch found to fit, up to `limit`; 0 if not even one sample does."""
         most = int(min(limit, self._most_samples()))
         if not most:
             return 0

@@ -11,7 +11,10 @@ import torch
 from lowtide.api.simulation import simulate
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.costs import Estimated
 from lowtide.compiler.plan import Plan
+from lowtide.compiler.scheduler import Effort
+from lowtide.compiler.search import Depth
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.state.weights import Weights
@@ -28,24 +31,26 @@ _STATE_BYTES = {
     "sgd": lambda p: 0,
 }
 _PROBES = 3
+DEPTH = Depth((Effort.SEEDED, Effort.SEARCHED), most_ops=40_000)
+"""A shallow search, with which a forecast for a large model takes about a minute."""
 
 
 @dataclass
 class Forecast:
-    """Sizes are those on one device: in a pipeline, the fullest."""
+    """The answer to "will it fit?". Sizes are for one device: in a pipeline, the fullest."""
 
     device_bytes: int
     weight_bytes: int
     optimizer_bytes: int
     step_bytes: int | None = None
-    """If it does not fit, the least that was found. None if the weights leave it no room."""
+    """The step's peak, or the lowest found if it does not fit. None if weights leave no room."""
     plan: Plan | PipelinePlan | None = None
     slowdown: float | None = None
-    """Over a step that recomputes, splits and waits for nothing."""
+    """The time, over that of a step that recomputes, splits and waits for nothing."""
     largest_batch: int | None = 0
     """None if more micro-batches take no more memory."""
     larger_batches_untried: bool = False
-    """The search for the largest batch ended at a limit of its own, and not at the budget."""
+    """Whether the search for the largest batch ended at its own limit, and not the budget."""
 
 
 def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -> Forecast:
@@ -63,7 +68,7 @@ def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -
 
 
 def _on_one(subject: Subject, result: Forecast, room: int) -> None:
-    compiler = Compiler(Budget(room), estimates=True)
+    compiler = Compiler(Budget(room), costs=Estimated(), depth=DEPTH)
     with recorded(subject, subject.samples, compiler) as (call, spec):
         gradients = sum(receiver.value.type.nbytes for receiver in spec.receivers)
         if gradients >= room:
@@ -89,7 +94,7 @@ def _on_one(subject: Subject, result: Forecast, room: int) -> None:
 
 
 def _on_several(subject: Subject, result: Forecast, stages: int) -> None:
-    """The cuts even out the time, so some ranks have more than their share of the weights."""
+    """Forecast a pipeline. Cuts balance time, so some ranks get more than their share of bytes."""
     hardware, lasting = (
         Hardware.usual(torch.device("cuda")),
         result.weight_bytes + result.optimizer_bytes,

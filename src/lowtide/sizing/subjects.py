@@ -24,6 +24,8 @@ _USUAL_LENGTH = 1024
 
 
 class Subject(NamedTuple):
+    """A model to plan for, and how to make its batches."""
+
     model: nn.Module
     batch: Callable[[int], dict[str, Any]]
     """The arguments for so many samples."""
@@ -51,7 +53,7 @@ def load(
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
-    """Other people's code fails with errors of any class, and at any length."""
+    """Turn any error from other people's code into a one-line `ArgumentError`."""
     try:
         yield
     except LowtideError:
@@ -90,7 +92,7 @@ def _built(module: str, function: str, dtype: torch.dtype | None) -> Subject:
 
 
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Floats are never touched, and so take no memory. One is a valid token, label and mask."""
+    """A stand-in argument. Untouched floats take no memory; 1 is a valid token, label and mask."""
     return (torch.empty if dtype.is_floating_point else torch.ones)(shape, dtype=dtype)
 
 
@@ -131,7 +133,7 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
 
 
 def _task(config: Any) -> str:
-    """The one that the config's own class is for, or else the first that it can do."""
+    """The task of the config's architecture, or else the first that its model type supports."""
     import transformers as hf
 
     classes = {

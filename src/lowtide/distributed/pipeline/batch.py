@@ -13,7 +13,6 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
-from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.distributed.pipeline.options import Pipeline
@@ -32,7 +31,7 @@ from lowtide.support.collector import collection_paused
 
 
 class Part(NamedTuple):
-    """One run of the model's Python."""
+    """One recording: of the whole batch, or with `per_micro_batch` of one micro-batch."""
 
     trace: Trace
     bindings: Bindings
@@ -44,16 +43,18 @@ class Part(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
+    """One micro-batch: its forward, the recording that it comes from, and its samples."""
+
     body: Body
     part: int
     rows: range
     share: float
-    """Of the batch's loss."""
+    """Its weight in the batch's loss."""
 
 
 @dataclass
 class Model:
-    """What stays from one call to the next."""
+    """The user's model and loss, with the weights and caches that last from call to call."""
 
     function: Callable[..., Any]
     owner: object
@@ -65,7 +66,7 @@ class Model:
 
     @staticmethod
     def of(
-        model: Callable[..., Any], loss: Callable[[Any], Any], options: Options, pipeline: Pipeline
+        model: Callable[..., Any], loss: Callable[[Any], Any], compiler: Compiler, options: Pipeline
     ) -> Model:
         def function(*args: Any, **kwargs: Any) -> Any:
             leaves, tree = _torch.tree_flatten(checked(loss(model(*args, **kwargs))))
@@ -73,11 +74,11 @@ class Model:
             own = [x.view_as(x) if type(x) is Tensor else x for x in leaves]
             return _torch.tree_unflatten(own, tree)
 
-        return Model(function, model, Weights(model), options.compiler(model), pipeline)
+        return Model(function, model, Weights(model), compiler, options)
 
 
 class Batch:
-    """Until it has run, `undo` leaves no trace of it."""
+    """One call, recorded and divided into micro-batches. It can be undone until it has run."""
 
     def __init__(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], grid: list[list[int]]
@@ -97,6 +98,15 @@ class Batch:
     def undo(self) -> None:
         while self.parts:
             self.parts.pop().bindings.undo()
+
+    def inputs(self) -> dict[Value, Tensor]:
+        """The tensors on this rank that the micro-batches read."""
+        return {
+            value: tensor
+            for body, part, *_ in self.micro_batches
+            for value, tensor in zip(body.program.inputs, self.parts[part].bindings.inputs.values())
+            if type(tensor) is not Absent
+        }
 
     def _divide(self, most: int) -> None:
         part = self._record(self._leaves)
@@ -188,7 +198,7 @@ class Batch:
             return [*known, *map(float, answer[0])]
 
     def terms(self) -> list[weighting.Term]:
-        """Of the loss, for a batch that is one replica's."""
+        """The terms of this replica's loss, by which the replicas are weighted."""
         return weighting.merged([self._terms(part) for part in self.parts])
 
     def describe(self) -> dict[str, Any]:
@@ -215,13 +225,13 @@ def _rows(leaf: object) -> int:
 
 
 def _checksum(tensor: Tensor, start: int) -> int:
-    """A broadcast axis counts once."""
+    """A CRC of the tensor's contents, in which a broadcast axis counts once."""
     distinct = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
     return zlib.crc32(digest(distinct), start)
 
 
 def _draw_seeds(bindings: Bindings, forward: Forward) -> list[int]:
-    """One number from each generator, which is all that the step moves it by."""
+    """Draw one seed from each generator. The step advances the generators no further."""
     states, seeds, after = list(bindings.inputs.values()), [], []
     for position, device in forward.roots:
         generator = torch.Generator(device)
@@ -262,7 +272,7 @@ def _refuse_unfit(trace: Trace, bindings: Bindings, leaves: Sequence[Any]) -> No
 
 
 def _refuse_stale(trace: Trace, bindings: Bindings) -> None:
-    """All micro-batches are recorded before the first one runs."""
+    """Refuse state that passes between micro-batches: all are recorded before any runs."""
     returned = set(map(id, _torch.tree_leaves(bindings.result)))
     if not returned.issuperset(map(id, bindings.escaped)):
         raise _refusal("a forward that leaves a tensor behind with per_micro_batch=True", [])

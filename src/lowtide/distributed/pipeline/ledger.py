@@ -1,29 +1,32 @@
-"""The ways in which a stage can run, and the choice among them for all stages of a rank."""
+"""A rank's memory over a step, for any choice of its stages' schedules."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+from lowtide.compiler import describe
 from lowtide.compiler.build import Variant
+from lowtide.compiler.ledger import Candidate, Ledger
 from lowtide.lower import StepGraph
+from lowtide.planner import Schedule
 from lowtide.planner.schedule import Timeline
+from lowtide.planner.seeds import seeds
 
 RUNNING, PAUSED, USES = 0, 3, 5
-"""A way's bytes are the peak of each of its three jobs, and what it holds after the first two."""
+"""Indices into a stage's bytes: the peaks of its three jobs, then what it holds between them."""
 _DEFERRED_SHARES = (1.0, 0.5, 0.25, 0.0)
 _URGENCY = np.array([1, 1, 0.85])
-"""No other rank waits for the weights' gradients."""
+"""The weight of each job's time. No other rank waits for the weights' gradients."""
+_MOST_ALIVE = 20
 
 
-class Way(NamedTuple):
-    variant: Variant
-    graph: StepGraph
-    order: np.ndarray
+@dataclass(frozen=True, eq=False)
+class StageCandidate(Candidate):
+    """One way to run a stage, with the time of each of its jobs and its bytes in each use."""
+
     seconds: np.ndarray
-    """Of each job."""
     nbytes: np.ndarray
 
     @property
@@ -31,64 +34,86 @@ class Way(NamedTuple):
         return float(self.seconds @ _URGENCY)
 
 
-def requests(variant: Variant) -> list[int]:
+def _requests(variant: Variant) -> list[int]:
     """The nodes of `Import`, `Export`, `Pause`, `Export` and `Pause`."""
     return [node for node, op in enumerate(variant.storage.nodes) if op.operator.effect]
 
 
-def ways(
-    variant: Variant, graph: StepGraph, orders: Iterable[np.ndarray], defers: bool
-) -> Iterator[Way]:
-    """If it `defers`, also with the last of the work that no other stage needs in the third job."""
-    start, _, pause, export, last_pause = requests(variant)
-    is_urgent = np.zeros(len(graph), dtype=bool)
-    is_urgent[[export, last_pause]] = True
-    for reader, buffer in zip(graph.reader[::-1].tolist(), graph.read[::-1].tolist()):
-        is_urgent[graph.producer[buffer]] |= is_urgent[reader]
+@dataclass
+class RankLedger(Ledger[StageCandidate]):
+    """The ledger of a pipeline rank, whose stages run once for each micro-batch, and overlap."""
 
-    def made(node: int) -> int:
-        return graph.size[graph.first_write[node] : graph.first_write[node + 1]].sum()
-
-    for order in {order.tobytes(): order for order in orders}.values():
-        first, second = (np.flatnonzero(order == node)[0] for node in (pause, last_pause))
-        idle = first + np.flatnonzero(~is_urgent[order[first:second]])
-        for count in {
-            round(share * len(idle)) for share in _DEFERRED_SHARES if defers or not share
-        }:
-            late = idle[len(idle) - count :]
-            moved = np.insert(np.delete(order, late), second + 1 - count, order[late])
-            memory, borders = Timeline(graph, moved).memory, [0, first, second - count]
-            memory[: np.flatnonzero(order == start)[0]] += made(start)
-            held = [memory[first] - made(pause), memory[borders[-1]]]
-            nbytes = np.array([*np.maximum.reduceat(memory, borders), *held])
-            yield Way(variant, graph, moved, np.add.reduceat(graph.cost[moved], borders), nbytes)
-
-
-class Ledger(NamedTuple):
-    """What a rank holds at each moment of a step, whichever ways its programs take."""
-
+    rank: int
     fixed: np.ndarray
+    """For each moment of the step, the bytes outside the stages: messages, gradients, results."""
     counts: np.ndarray
     """[moment, program, use]: how many runs of the program are in that use."""
     runs: Sequence[int]
-    """Of each program."""
+    """How often each program runs."""
+    gradient_bytes: int
+    defers: bool
+    """Whether the schedule has a third job, for work that no other stage waits for."""
 
-    def memory(self, chosen: Sequence[Way]) -> np.ndarray:
-        return self.fixed + np.einsum("mpu,pu->m", self.counts, [way.nbytes for way in chosen])
+    def __post_init__(self) -> None:
+        self.concurrency = 1 + int(self.counts[:, :, PAUSED:].sum((1, 2)).max())
+        self.key: Hashable = (self.rank, self.concurrency)
 
-    def peak(self, chosen: Sequence[Way]) -> int:
-        return int(self.memory(chosen).max())
+    def seeds(self, graph: StepGraph, variant: Variant) -> Iterable[Schedule]:
+        """Schedules that hold little at the first pause, which counts for each micro-batch."""
+        return seeds(graph, _requests(variant)[2])
 
-    def choose(self, offers: Sequence[Sequence[Way]], room: float) -> list[Way]:
-        """The fastest ways found within `room`; if there are none, those with the lowest peak."""
+    def candidates(
+        self, variant: Variant, graph: StepGraph, schedule: Schedule
+    ) -> Iterator[StageCandidate]:
+        start, _, pause, export, last_pause = _requests(variant)
+        order = schedule.order
+        first, second = (np.flatnonzero(order == node)[0] for node in (pause, last_pause))
+        is_urgent = _needed_by(graph, (export, last_pause))
+        idle = first + np.flatnonzero(~is_urgent[order[first:second]])
+
+        def made(node: int) -> int:
+            return graph.size[graph.first_write[node] : graph.first_write[node + 1]].sum()
+
+        for count in {round(share * len(idle)) * self.defers for share in _DEFERRED_SHARES}:
+            late = idle[len(idle) - count :]
+            moved = np.insert(np.delete(order, late), second + 1 - count, order[late])
+            memory, borders = Timeline(graph, moved).memory, [0, first, second - count]
+            deferred = Schedule(moved, int(memory.max()), schedule.cost)
+            memory[: np.flatnonzero(order == start)[0]] += made(start)
+            held = [memory[first] - made(pause), memory[borders[-1]]]
+            nbytes = np.array([*np.maximum.reduceat(memory, borders), *held])
+            seconds = np.add.reduceat(graph.cost[moved], borders)
+            yield StageCandidate(variant, graph, deferred, seconds, nbytes)
+
+    def peak(self, chosen: Sequence[StageCandidate]) -> int:
+        stages = np.einsum("mpu,pu->m", self.counts, [each.nbytes for each in chosen])
+        return int((self.fixed + stages).max())
+
+    def at_the_peak(
+        self, chosen: Sequence[StageCandidate], held: int
+    ) -> tuple[str, list[describe.Alive]]:
+        """Describes the peak of the largest job."""
+        job = max(chosen, key=lambda each: np.max(each.nbytes))
+        running, rows = describe.at_the_peak(job.variant.storage, job.graph, job.schedule, held)
+        waiting = self.peak(chosen) - job.schedule.peak - self.gradient_bytes
+        rows += [describe.Alive(self.gradient_bytes, "gradients")]
+        rows += [describe.Alive(waiting, "messages and other micro-batches")] * (waiting > 0)
+        return running, describe.shortened(sorted(rows, reverse=True), _MOST_ALIVE)
+
+    def choose(
+        self, offers: Sequence[Sequence[StageCandidate]], room: float
+    ) -> list[StageCandidate]:
+        """A greedy descent from the fastest offers."""
         sizes = [
-            self.counts[:, i] @ np.array([way.nbytes for way in own]).T
+            self.counts[:, i] @ np.array([each.nbytes for each in own]).T
             for i, own in enumerate(offers)
         ]
-        costs = [np.array([way.cost for way in own]) * runs for own, runs in zip(offers, self.runs)]
+        costs = [
+            np.array([each.cost for each in own]) * runs for own, runs in zip(offers, self.runs)
+        ]
 
         def with_each(picks: list[int], i: int) -> np.ndarray:
-            """[moment, way]: the memory if program `i` changes its way."""
+            """[moment, offer]: the memory if program `i` takes that offer instead."""
             others = sum(sizes[j][:, pick] for j, pick in enumerate(picks) if j != i)
             return (self.fixed + others)[:, None] + sizes[i]
 
@@ -115,3 +140,13 @@ class Ledger(NamedTuple):
             fits = with_each(picks, i).max(0) <= limit
             picks[i] = int(np.argmin(np.where(fits, costs[i], np.inf)))
         return [own[pick] for own, pick in zip(offers, picks)]
+
+
+@lru_cache(maxsize=1)  # All schedules of a graph are offered one after another.
+def _needed_by(graph: StepGraph, nodes: tuple[int, ...]) -> np.ndarray:
+    """For each node, whether one of `nodes` depends on it."""
+    is_needed = np.zeros(len(graph), dtype=bool)
+    is_needed[list(nodes)] = True
+    for reader, buffer in zip(graph.reader[::-1].tolist(), graph.read[::-1].tolist()):
+        is_needed[graph.producer[buffer]] |= is_needed[reader]
+    return is_needed

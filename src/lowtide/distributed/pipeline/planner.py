@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -14,36 +14,34 @@ import torch
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.backends.base import kernel_settings
-from lowtide.compiler.budget import Budget, room_after_failure
-from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.budget import Budget, DoesNotFit, Limits
+from lowtide.compiler.search import Search
 from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.cuts import CutSearch
-from lowtide.distributed.pipeline.fitting import Fitting, Price
 from lowtide.distributed.pipeline.layout import Layout
+from lowtide.distributed.pipeline.ledger import StageCandidate
+from lowtide.distributed.pipeline.memory import RankMemory
 from lowtide.distributed.pipeline.plan import PipelinePlan, RankPlan
 from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.share import Share
 from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.errors import BudgetError
-from lowtide.ir import Program
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record.seen import HASHED_BYTES
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.simulation import simulate
-from lowtide.split import Split
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
 from lowtide.support.progress import progress
-from lowtide.support.sizes import format_size
 from lowtide.target import Target
 
 _log = logging.getLogger("lowtide")
 _LEANER = {"fthenb": "1f1b", "eager1f1b": "1f1b", "zbh1": "1f1b", "zbv": "vhalf"}
-"""With the same stages on the same ranks."""
+"""For a schedule, one that needs less memory with the same stages on the same ranks."""
 
 
 class Team(Protocol):
@@ -53,24 +51,12 @@ class Team(Protocol):
     replica: int
 
     def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        """For all ranks, replica by replica, what `work` gives for their positions."""
-
-
-class Machine(Protocol):
-    def target(self, device: torch.device) -> Target: ...
-
-    def memory(self, device: torch.device) -> list[tuple[int, int]]:
-        """For each position: the free bytes, and those with the model's counted as free."""
-
-    def price(self, batch: Batch, room: float, hurry: bool) -> Price: ...
-
-    def library_bytes(self, compiler: Compiler, program: Program) -> int:
-        """What libraries allocate, and keep, for running `program`."""
+        """Each rank's result of `work` for its position in the pipeline, replica by replica."""
 
 
 @dataclass
 class Trial:
-    """One layout on one kind of batch. It holds no tensor of a step."""
+    """The ranks' attempts at one layout for one kind of batch. It is cached, so holds no tensor."""
 
     pipeline: PipelineProgram
     reports: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -78,7 +64,9 @@ class Trial:
     plan: PipelinePlan | None = None
 
 
-class Planned(NamedTuple):
+class RankExecutable(NamedTuple):
+    """A compiled pipelined step, with the code of this rank's stages."""
+
     pipeline: PipelineProgram
     codes: dict[tuple[Body, int], Code]
     plan: PipelinePlan
@@ -86,56 +74,51 @@ class Planned(NamedTuple):
     """The weights that get a gradient on any rank."""
 
 
-class _Unfit(BudgetError):
-    def __init__(self, report: dict[str, Any]) -> None:
-        super().__init__(report["floor"], report["summary"].peak_bytes)
-        self.report = report
-
-
 class Planner:
+    """Chooses the layout once, and has each rank search for its own stages' plan."""
+
     def __init__(
-        self, model: Model, optimizer: InStepOptimizer | None, team: Team, machine: Machine
+        self,
+        model: Model,
+        optimizer: InStepOptimizer | None,
+        team: Team,
+        memory: Callable[[torch.device], RankMemory],
     ) -> None:
-        self._options, self._weights = model.options, model.weights
-        self._compiler, self._exact = model.compiler, model.compiler.exact
-        self._optimizer, self._team, self._machine = optimizer, team, machine
-        self._fusing, self._find_nan = model.compiler.fusing, model.compiler.find_nan
-        self._ranks = len(team.grid[0])
+        self._options, self._weights, self._compiler = model.options, model.weights, model.compiler
+        self._optimizer, self._team, self._memory = optimizer, team, memory
+        self._costs, self._ranks = model.compiler.context.costs, len(team.grid[0])
         self.layout: Layout | None = None
-        self._budgets: dict[int, int | None] = {}
-        self._splits: dict[tuple[int, bool], list[Split]] = {}
+        self._budgets: dict[int, Budget] = {}
         self._trials: BoundedCache[Trial] = BoundedCache(16)
 
-    def plan(self, batch: Batch, position: int | None) -> Planned:
-        """`position` is this process's, if it is to run the plan."""
+    def plan(self, batch: Batch, position: int | None) -> RankExecutable:
+        """Plan on all ranks together. `position` is this process's, if it is to run the plan."""
         with _torch.plain_dispatch(), collection_paused():
             bodies = tuple(each.body for each in batch.micro_batches)
-            gains = self._fusing.choices(bodies, [body.program for body in bodies])
-            device = main_device(batch.micro_batches[0].body.program)
-            memory = [] if self._budgets else self._machine.memory(device)
-            for layout in self._layouts(batch, device, memory):
-                trial, reports = self._try(layout, batch, device, memory, position, gains)
-                if not any(report["floor"] for report in reports):
+            fusions = self._compiler.fusing.choices(bodies, [body.program for body in bodies])
+            target = self._costs.target(main_device(bodies[0].program))
+            memory = [] if self._budgets else self._memory(target.device)
+            for layout in self._layouts(batch, target, memory):
+                trial, reports = self._try(layout, batch, target, memory, position, fusions)
+                if not any("failure" in report for report in reports):
                     break
             else:
                 raise self._over_budget(reports)
         own = reports[self._team.replica * self._ranks :][: self._ranks]
         if not self.layout:
             self.layout, self._weights.is_final = layout, True
-        if not self._budgets and batch.micro_batches[0].body.trained:
-            self._budgets = {i: RankPlan(*r["summary"]).budget_bytes for i, r in enumerate(own)}
-            self._compiler.budget = Budget(self._budgets[position or 0])
+        if not self._budgets and bodies[0].trained:
+            plans = [RankPlan(*report["summary"]) for report in own]
+            self._budgets = {i: Budget(plan.budget_bytes) for i, plan in enumerate(plans)}
+            self._compiler.budget = self._budgets[position or 0]
         if not trial.plan:
-            trial.plan = _summarise(
-                layout, trial.pipeline, own, self._machine.target(device), position
-            )
+            trial.plan = _summarise(layout, trial.pipeline, own, target, position)
             _log.info("planned a pipelined step: %r", trial.plan)
         reached = {number for report in reports for number in report["reached"]}
-        return Planned(trial.pipeline, trial.codes, trial.plan, reached)
+        return RankExecutable(trial.pipeline, trial.codes, trial.plan, reached)
 
-    def _layouts(
-        self, batch: Batch, device: torch.device, memory: Sequence[tuple[int, int]]
-    ) -> list[Layout]:
+    def _layouts(self, batch: Batch, target: Target, memory: RankMemory) -> list[Layout]:
+        """The layouts to try. Once weights are placed, only the schedule can change."""
         if self.layout:
             leaner = self._options.schedule == "auto" and _LEANER.get(self.layout.schedule)
             return [self.layout, *([self.layout._replace(schedule=leaner)] if leaner else [])]
@@ -147,7 +130,7 @@ class Planner:
                 Backbone(batch.micro_batches[0].body),
                 self._options,
                 len(batch.micro_batches),
-                self._machine.target(device),
+                target,
                 [self._compiler.budget.bytes or math.inf] * self._ranks,
                 [capacity for _, capacity in memory],
             ).layouts(self._compiler.budget.is_lowest)
@@ -159,102 +142,82 @@ class Planner:
         self,
         layout: Layout,
         batch: Batch,
-        device: torch.device,
-        memory: Sequence[tuple[int, int]],
+        target: Target,
+        memory: RankMemory,
         own_position: int | None,
-        gains: list[Fusion],
+        fusions: list[Fusion],
     ) -> tuple[Trial, list[Any]]:
-        bodies = [each.body for each in batch.micro_batches]
-        born = sum(part.trace.born_bytes for part in batch.parts)
-        read_peak = born + max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
-        read_peak += HASHED_BYTES
-        library = self._machine.library_bytes(self._compiler, bodies[0].program)
-        born, read_peak = born + library + NAN_CHECK_BYTES * self._find_nan, read_peak + library
-        key: Hashable = (
-            repr(layout),
-            gains[0],
-            *bodies,
-            born,
-            read_peak,
-            kernel_settings(),
-            *registered_rules.values(),
-        )
+        """Each rank's report on its share of `layout`: its plan, or its failure."""
+        compiler, bodies = self._compiler, [each.body for each in batch.micro_batches]
+        library = self._costs.library_bytes(bodies[0].program)
+        born = library + sum(part.trace.born_bytes for part in batch.parts)
+        reading = max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
+        held = born + NAN_CHECK_BYTES * compiler.find_nan
+        given = Limits(compiler.budget, held, born + reading + HASHED_BYTES)
+        settings = (fusions[0], kernel_settings(), *registered_rules.values())
+        key = (repr(layout), *bodies, held, given.recording_peak, *settings)
 
-        def trial() -> Trial:
-            if known := self._trials.get(key):
-                return known
-            target = self._machine.target(device)
-            return self._trials.put(
+        def trial() -> Trial:  # Made inside `each`, so that an error reaches every rank.
+            return self._trials.get(key) or self._trials.put(
                 key, Trial(PipelineProgram(bodies, layout, self._weights.names, target))
             )
 
-        def share(position: int, gain: Fusion, least_room: float = 0) -> Share:
-            held = {n: self._weights.tensors[n] for n in self.held(layout, position)}
-            room, pipeline = self._compiler.budget.limit(device) - born, trial().pipeline
-            price = self._machine.price(batch, max(room, least_room), bool(self.layout))
-            fitting = Fitting(
-                pipeline, position, price, self._exact, gain, self._machine.target(device)
-            )
-            return Share(pipeline, fitting, held, self._optimizer, born, read_peak)
-
-        plain_peak = 0
-        if self._compiler.budget.share and not self._budgets:
-            plain_peak = max(
-                self._team.each("planning", lambda at: share(at, UNFUSED).plain_peak())
+        def prepare(position: int, fusion: Fusion) -> tuple[Share, Search[StageCandidate]]:
+            weights = {n: self._weights.tensors[n] for n in self.held(layout, position)}
+            share = Share(trial().pipeline, position, weights, self._optimizer)
+            return share, Search(
+                share.specs, share.ledger, fusion, batch.inputs(), compiler.context
             )
 
-        def budget(position: int, own: Share) -> int | None:
+        def own_plain_peak(position: int) -> int:
+            search = prepare(position, UNFUSED)[1]
+            return given.peak(search.plain_peak(search.price(given)))
+
+        is_share = compiler.budget.share and not self._budgets
+        plain_peak = max(self._team.each("planning", own_plain_peak)) if is_share else 0
+
+        def budget(position: int, share: Share) -> Budget:
             if self._budgets:
                 return self._budgets[position]
-            if self._compiler.budget.share and not bodies[0].trained:
-                return plain_peak  # The share is of a training step's peak.
+            if is_share and not bodies[0].trained:
+                return Budget(plain_peak)  # The share is of a training step's peak.
             free, capacity = memory[position]
-            free = min(free, capacity - own.weight_bytes)
-            return self._compiler.budget.resolved(
-                free, plain_peak, own.trainable_bytes, library
-            ).bytes
+            free = min(free, capacity - share.weight_bytes)
+            return compiler.budget.resolved(free, plain_peak, share.trainable_bytes, library)
 
-        def attempt(position: int, gain: Fusion) -> dict[str, Any]:
-            own, mode = share(position, gain), (position, bool(bodies[0].trained))
-            report = own.fit(budget(position, own), self._splits.get(mode) if self.layout else None)
-            if report["floor"]:  # Kernels that were too large to measure make that peak too high.
-                again = share(position, gain, room_after_failure(device))
-                lower = again.fit(budget(position, again), None)
-                raise _Unfit(lower if lower["floor"] else report)
-            self._splits[mode] = own.splits
-            trial().codes = own.codes(self._find_nan) if position == own_position else {}
-            return report
+        def attempt(position: int, fusion: Fusion) -> dict[str, Any]:
+            share, search = prepare(position, fusion)
+            limits = given._replace(budget=budget(position, share))
+            chosen = search.fit(limits)
+            if position == own_position:
+                trial().codes = share.codes(chosen, compiler.find_nan)
+            return share.report(chosen, limits)
 
         def fit(position: int) -> dict[str, Any]:
             if position not in (known := trial().reports):
                 try:
                     with progress("planning a step"):
-                        known[position] = self._fusing.first_that_fits(
-                            gains, partial(attempt, position)
-                        )
-                except _Unfit as unfit:
-                    known[position] = unfit.report
+                        plan = partial(attempt, position)
+                        known[position] = compiler.fusing.first_that_fits(fusions, plan)
+                except DoesNotFit as failure:
+                    known[position] = {"failure": astuple(failure)}
             return known[position]
 
         reports = self._team.each("planning", fit)
         return trial(), reports
 
     def held(self, layout: Layout, position: int) -> list[int]:
+        """The numbers of the weights that a rank holds."""
         holders, placement = layout.holders(len(self._weights.names)), layout.placement
         return [n for n, stages in enumerate(holders) if position in (placement[s] for s in stages)]
 
     def _over_budget(self, reports: Sequence[Any]) -> BudgetError:
-        ranks = [rank for pipeline in self._team.grid for rank in pipeline]
-        plans = [RankPlan(*report["summary"]) for report in reports]
-        over = [i for i, report in enumerate(reports) if report["floor"]]
-        worst = max(over, key=lambda i: plans[i].peak_bytes)
-        peak = max(plan.peak_bytes for plan in plans)
-        return BudgetError(
-            f"the step does not fit in {format_size(plans[worst].budget_bytes or 0)} on rank "
-            f"{ranks[worst]}. The lowest peak found is {format_size(peak)}, so memory={peak} "
-            f"works.\n{reports[worst]['floor']}",
-            peak,
-        )
+        """Names the worst rank, and a budget that works on all."""
+        pairs = zip((rank for pipeline in self._team.grid for rank in pipeline), reports)
+        failures = {rank: DoesNotFit(*r["failure"]) for rank, r in pairs if "failure" in r}
+        rank, worst = max(failures.items(), key=lambda pair: pair[1].peak_bytes)
+        others = [RankPlan(*r["summary"]).peak_bytes for r in reports if "summary" in r]
+        return replace(worst, peak_bytes=max([worst.peak_bytes, *others])).error(f" on rank {rank}")
 
 
 def _summarise(
@@ -264,7 +227,7 @@ def _summarise(
     target: Target,
     position: int | None,
 ) -> PipelinePlan:
-    """With the times of the ways that the ranks chose."""
+    """The plan of the whole pipeline, simulated with the job times that the ranks report."""
     seconds: dict[Body, dict[tuple[str, int], float]] = {body: {} for body in pipeline.stages}
     for body, stage, times in (row for report in reports for row in report["seconds"]):
         list(seconds.values())[body].update(((kind, stage), t) for kind, t in zip("FBW", times))

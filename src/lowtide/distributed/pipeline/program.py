@@ -1,4 +1,4 @@
-"""A step's stages, messages and instructions under one layout. Every rank works this out alike."""
+"""A whole pipelined step: its stages, its messages and each rank's instructions."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.layout import Layout
-from lowtide.distributed.pipeline.ledger import PAUSED, RUNNING, USES, Ledger
+from lowtide.distributed.pipeline.ledger import PAUSED, RUNNING, USES, RankLedger
 from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone, Stage
 from lowtide.ir import TensorType
-from lowtide.schedules import BACKWARD, FORWARD, Job, Load, Message
+from lowtide.schedules import BACKWARD, FORWARD, WEIGHTS, Job, Load, Message
 from lowtide.schedules.instructions import Verb, instructions
 from lowtide.schedules.orders import timetable
 from lowtide.schedules.validation import validate
@@ -21,11 +21,13 @@ from lowtide.target import Target, allocated
 
 
 class PipelineProgram:
+    """The micro-batches cut into stages under one layout. Every rank derives the same one."""
+
     def __init__(
         self, bodies: Sequence[Body], layout: Layout, names: Sequence[str], target: Target
     ) -> None:
         self.bodies = bodies
-        """One for each micro-batch."""
+        """The forward of each micro-batch."""
         self.stages: dict[Body, list[Stage]] = {}
         loads = {}
         for body in dict.fromkeys(bodies):
@@ -52,7 +54,11 @@ class PipelineProgram:
             return [value.type for value in edge.values]
         return [value.type.packed() for value in edge.gradients]
 
-    def ledger(self, rank: int) -> Ledger:
+    def ledger(self, rank: int, gradients: int, others: int, update: int) -> RankLedger:
+        """The ledger of a rank that holds `gradients` and `others` bytes throughout.
+
+        The optimizer takes `update` more once the stages have ended.
+        """
         programs, kinds = self.programs(rank), self.table.kinds
         number = {program: i for i, program in enumerate(programs)}
         sent: dict[Job, int] = defaultdict(int)
@@ -60,7 +66,7 @@ class PipelineProgram:
             for message in self.loads[job.micro_batch].messages_for(job):
                 sent[message.source] += message.nbytes
         counts, messages = np.zeros((len(programs), USES), dtype=np.int64), 0
-        moments = [[0, *counts.flat]]
+        moments = [[update, *counts.flat]]
         for verb, subject in self.instructions[rank]:
             if verb is Verb.RUN:
                 own = counts[number[self.bodies[subject.micro_batch], subject.stage]]
@@ -81,7 +87,8 @@ class PipelineProgram:
                 messages -= subject.nbytes
         distinct = np.unique(moments, axis=0)
         uses = distinct[:, 1:].reshape(len(distinct), len(programs), USES)
-        return Ledger(distinct[:, 0], uses, list(programs.values()))
+        fixed, runs = distinct[:, 0] + gradients + others, list(programs.values())
+        return RankLedger(rank, fixed, uses, runs, gradients, WEIGHTS in kinds)
 
 
 def size_of(types: Iterable[TensorType]) -> int:

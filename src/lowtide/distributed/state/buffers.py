@@ -34,8 +34,9 @@ def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
             for name, tensor in lost.items():
                 first, second = (outcome[name] for outcome in outcomes)
                 if not torch.equal(first, second):
+                    full_name = prefix + f"{path}.{name}".lstrip(".")
                     raise ArgumentError(
-                        f"the buffer {prefix}{path}.{name} was built on the meta device and is not "
+                        f"the buffer {full_name} was built on the meta device and is not "
                         "in the checkpoint. Give its module a reset_parameters() that sets it, or "
                         "build that buffer on a real device."
                     )

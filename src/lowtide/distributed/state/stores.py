@@ -69,9 +69,8 @@ def reading(path: Path) -> Iterator[None]:
     except ArgumentError:
         raise
     except (Exception, dcp.CheckpointException) as error:
-        raise ArgumentError(
-            f"cannot read {path}: {str(error).strip().splitlines()[-1:]}"
-        ) from error
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise ArgumentError(f"cannot read {path}: {cause}") from error
 
 
 def index(path: Path) -> dict[str, Entry]:

@@ -1,0 +1,90 @@
+"""Where the search gets its costs: from running kernels here, or from estimates alone."""
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lowtide.backends import backend_for
+from lowtide.cost import known_costs, op_costs
+from lowtide.fuse import build_kernels
+from lowtide.ir import Program, Value
+from lowtide.ir.placement import main_device
+from lowtide.lower import StepGraph, StorageGraph
+from lowtide.target import Hardware, Target
+
+Tensors = Mapping[Value, Tensor]
+
+
+class CostModel(Protocol):
+    """Turns a program into the planner's graph, with each op's time and workspace."""
+
+    def target(self, device: torch.device) -> Target: ...
+
+    def graph(self, storage: StorageGraph, tensors: Tensors, room: float, quick: bool) -> StepGraph:
+        """The graph to plan on. Measuring may read the input `tensors` and allocate `room` bytes.
+
+        If `quick`, costs are scaled from other sizes where that is safe.
+        """
+
+    def known(self, storage: StorageGraph) -> StepGraph:
+        """The best graph to be had without running a kernel. No plan may rest on it."""
+
+    def room_after_failure(self, device: torch.device) -> float:
+        """What measuring may allocate once a step is certain not to fit."""
+
+    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
+        """All that libraries such as cuBLAS keep, once they are ready to run `program`."""
+
+
+class Measured:
+    """Costs from running each kernel on the real device."""
+
+    def __init__(self) -> None:
+        self._library_bytes, self._libraries = 0, set[Hashable]()
+
+    def target(self, device: torch.device) -> Target:
+        return backend_for(device).target()
+
+    def graph(self, storage: StorageGraph, tensors: Tensors, room: float, quick: bool) -> StepGraph:
+        build_kernels(storage.nodes)
+        target = self.target(storage.device)
+        resident = partial(storage.resident_operands, tensors=tensors)
+        return storage.graph(op_costs(storage.nodes, target, backend_for, room, resident, quick))
+
+    def known(self, storage: StorageGraph) -> StepGraph:
+        return storage.graph(known_costs(storage.nodes, self.target(storage.device)))
+
+    def room_after_failure(self, device: torch.device) -> float:
+        return backend_for(device).free_bytes() / 4
+
+    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
+        allocate = backend_for(main_device(program)).allocate_workspaces
+        self._library_bytes += allocate(program.ops, on_autograd, self._libraries)
+        return self._library_bytes
+
+
+class Estimated:
+    """Costs from bytes and operation counts, for forecasts. Such a plan is not safe to run."""
+
+    def __init__(self, hardware: Hardware | None = None) -> None:
+        self._hardware = hardware
+
+    def target(self, device: torch.device) -> Target:
+        if self._hardware:
+            return Target(device, self._hardware.rates, self._hardware.link)
+        return backend_for(device).target()
+
+    def graph(self, storage: StorageGraph, tensors: Tensors, room: float, quick: bool) -> StepGraph:
+        return self.known(storage)
+
+    def known(self, storage: StorageGraph) -> StepGraph:
+        return storage.estimated(self.target(storage.device).rates)
+
+    def room_after_failure(self, device: torch.device) -> float:
+        return 0
+
+    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
+        return 0

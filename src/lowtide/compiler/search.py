@@ -1,0 +1,249 @@
+"""The search for the fastest splits and schedules with which some specs fit one budget.
+
+A step on one device is one spec. A pipeline rank passes its stages, and a ledger of its own.
+Splits change rounding, so estimates choose them. Measured costs choose only the schedules.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Generic, NamedTuple
+
+from lowtide.compiler import describe
+from lowtide.compiler.budget import DoesNotFit, Limits
+from lowtide.compiler.build import Variant
+from lowtide.compiler.costs import CostModel, Tensors
+from lowtide.compiler.ledger import C, Ledger
+from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Effort, Scheduler
+from lowtide.compiler.spec import Fusion, StepSpec, Strategy
+from lowtide.compiler.variants import Variants
+from lowtide.ir.placement import main_device
+from lowtide.lower import StepGraph, StorageGraph
+from lowtide.planner import Graph, Schedule
+from lowtide.split import WHOLE, Split
+from lowtide.support.caching import BoundedCache
+
+_MOST_GROWTH = 1.25
+"""A step this much larger than the one that a split was chosen for gets a choice of its own."""
+
+Price = Callable[[StorageGraph], StepGraph]
+Attempt = tuple[Sequence[Sequence[Variant]], Effort]
+"""The variants that each spec may take, and how hard to look for their schedules."""
+
+
+class Depth(NamedTuple):
+    """How far a search goes."""
+
+    efforts: tuple[Effort, ...] = (Effort.SEARCHED,)
+    """Tried in turn on each split, until a schedule fits."""
+    most_ops: float = math.inf
+    """Once the splits tried have so many forward ops in all, only a fallback is left."""
+
+
+class Decision(NamedTuple):
+    """What a search chose for each spec at one size. It is tried first at other sizes."""
+
+    strategies: list[Strategy]
+    slowdowns: list[float]
+    """The estimated time with the split, over that without."""
+    unsplit: list[Graph]
+    activation_bytes: int
+    plain_peak: int
+    """With nothing split or recomputed."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all searches of one compiler share: its settings, and what earlier ones found."""
+
+    costs: CostModel
+    exact: bool
+    depth: Depth
+    scheduler: Scheduler = field(default_factory=Scheduler)
+    decisions: BoundedCache[Decision] = field(default_factory=lambda: BoundedCache(64))
+
+
+class Search(Generic[C]):
+    """Chooses a candidate for each spec. `tensors` are the specs' inputs, to measure kernels on."""
+
+    decision: Decision
+    """What the last fit chose, or followed."""
+
+    def __init__(
+        self,
+        specs: Sequence[StepSpec],
+        ledger: Ledger[C],
+        fusion: Fusion,
+        tensors: Tensors,
+        context: Context,
+    ) -> None:
+        self._ledger, self._tensors, self._context = ledger, tensors, context
+        self.device = main_device(specs[0].forward)
+        target = context.costs.target(self.device)
+        self.variants = [Variants(spec, target, fusion, context.depth.most_ops) for spec in specs]
+        self._activation_bytes = sum(each.activation_bytes for each in self.variants)
+        self._key = (ledger.key, fusion, *(spec.forward.structure() for spec in specs))
+        self._is_shared = len(specs) > 1 or ledger.concurrency > 1
+
+    def fit(self, limits: Limits) -> list[C]:
+        """The fastest candidates found within the limits. Raises `DoesNotFit`."""
+        if decision := self._context.decisions.get(self._key):
+            chosen = self._as_decided(decision, limits)
+            if chosen and limits.allow(self._ledger.peak(chosen)):
+                self.decision = decision
+                return chosen
+        return self.fit_afresh(limits)
+
+    def fit_afresh(self, limits: Limits) -> list[C]:
+        """`fit`, without regard to what was chosen for other sizes."""
+        price = self.price(limits)
+        if limits.room is None:
+            chosen = self._lowest(price)
+        else:
+            chosen = self._first_that_fits(self._attempts(limits.room), price, limits.room)
+        if not limits.allow(self._ledger.peak(chosen)):
+            raise self._failure(chosen, limits)
+        strategies = [each.variant.strategy for each in chosen]
+        self.decision = Decision(
+            strategies,
+            [each.slowdown(strategy.split) for each, strategy in zip(self.variants, strategies)],
+            [each.estimated(WHOLE) for each in self.variants],
+            self._activation_bytes,
+            self.plain_peak(self._context.costs.known),
+        )
+        self._context.decisions.put(self._key, self.decision)
+        return chosen
+
+    def price(self, limits: Limits, quick: bool = False, least_room: float = -math.inf) -> Price:
+        """Costs that are measured within the limits, once for each program."""
+        room = max(limits.measuring_room(self.device), least_room)
+        graph = self._context.costs.graph
+        return cache(partial(graph, tensors=self._tensors, room=room, quick=quick))
+
+    def plain_peak(self, price: Price) -> int:
+        """The peak with nothing split or recomputed."""
+        offers = self._offers([[each.get(WHOLE)] for each in self.variants], Effort.PLAIN, price)
+        return self._ledger.peak(self._ledger.choose(offers, math.inf))
+
+    def likely_plain_peak(self, decision: Decision) -> int:
+        """An estimate of `plain_peak` that builds no program."""
+        return decision.plain_peak * self._activation_bytes // decision.activation_bytes
+
+    def _as_decided(self, decision: Decision, limits: Limits) -> list[C] | None:
+        """Repeats a decision at a new size, with scaled costs and remembered orders if they do."""
+        room, growth = limits.room, self._activation_bytes / decision.activation_bytes
+        decided = [strategy[:2] for strategy in decision.strategies]
+        if room is not None and self.likely_plain_peak(decision) <= room:
+            first = [(WHOLE, False)] * len(decided)
+        elif growth <= _MOST_GROWTH:
+            first = [
+                (split._replace(slices=math.ceil(split.slices * min(growth, 1))), compact)
+                for split, compact in decided
+            ]
+        else:
+            return None
+        attempts = (
+            ([[each.get(*form)] for each, form in zip(self.variants, forms)], effort)
+            for forms in dict.fromkeys([tuple(first), tuple(decided)])
+            for effort in Effort
+        )
+        price = self.price(limits, quick=True)
+        if room is not None:
+            return self._first_that_fits(attempts, price, room)
+        offers = self._offers(next(attempts)[0], Effort.REMEMBERED, price)
+        return self._not_too_slow(offers, lambda spec, split: decision.slowdowns[spec])
+
+    def _attempts(self, room: int) -> Iterator[Attempt]:
+        """The likeliest splits first. The last attempt is the same at every budget, so the peak
+        that an error names is one that works."""
+        for splits in self._splits(room):
+            pairs = list(zip(self.variants, splits))
+            yield [[each.get(split) for split in own] for each, own in pairs], Effort.PLAIN
+            yield from ((self._forms(splits), effort) for effort in self._context.depth.efforts)
+
+    def _splits(self, room: int) -> Iterator[Sequence[Sequence[Split]]]:
+        if self._context.exact:
+            yield [[WHOLE]] * len(self.variants)
+            return
+        if self._is_shared:
+            yield [[split] for split in self._shared_splits(room)]
+        else:
+            yield from ([[split]] for split in self.variants[0].ranked(room))
+        yield [list(dict.fromkeys([WHOLE, each.lowest])) for each in self.variants]
+
+    def _shared_splits(self, room: int) -> list[Split]:
+        """The ledger's choice among each spec's best splits for all the room, and for a share."""
+        if self.plain_peak(lambda storage: storage.estimated(self.variants[0].rates)) <= room:
+            return [WHOLE] * len(self.variants)
+        offers: list[list[C]] = []
+        for each in self.variants:
+            best = [each.ranked(share)[0] for share in (room, room / self._ledger.concurrency)]
+            offers.append([])
+            for split in dict.fromkeys([WHOLE, *best]):
+                variant, graph = each.get(split), each.estimated(split)
+                offers[-1] += self._candidates(variant, graph, each.outlook(split), recomputes=True)
+        return [each.variant.strategy.split for each in self._ledger.choose(offers, room)]
+
+    def _lowest(self, price: Price) -> list[C]:
+        """The choice for "min". A split that is lowest alone may not be in a shared ledger."""
+        splits = [[WHOLE if self._context.exact else each.lowest] for each in self.variants]
+        splits = [list(dict.fromkeys([WHOLE] * self._is_shared + own)) for own in splits]
+        offers = self._offers(self._forms(splits), self._context.depth.efforts[0], price)
+        return self._not_too_slow(offers, lambda spec, split: self.variants[spec].slowdown(split))
+
+    def _not_too_slow(
+        self, offers: Sequence[Sequence[C]], slowdown: Callable[[int, Split], float]
+    ) -> list[C]:
+        """The lowest peak at which splitting and recomputing stay within `LOWEST_SLOWDOWN`."""
+
+        def is_allowed(spec: int, offer: C) -> bool:
+            most = max(LOWEST_SLOWDOWN / slowdown(spec, offer.variant.strategy.split), 1 + 1e-9)
+            return bool(offer.schedule.cost <= most * offer.graph.cost.sum())
+
+        allowed = [[c for c in own if is_allowed(spec, c)] for spec, own in enumerate(offers)]
+        return self._ledger.choose(allowed, 0)
+
+    def _first_that_fits(self, attempts: Iterable[Attempt], price: Price, room: int) -> list[C]:
+        """If no attempt fits, the last one's lowest peak."""
+        for forms, effort in attempts:
+            chosen = self._ledger.choose(self._offers(forms, effort, price), room)
+            if self._ledger.peak(chosen) <= room:
+                break
+        return chosen
+
+    def _failure(self, lowest: list[C], limits: Limits) -> DoesNotFit:
+        """Measures again with more room, as unmeasured kernels are estimated far too high."""
+        assert limits.budget.bytes is not None
+        room = self._context.costs.room_after_failure(self.device)
+        if room > max(limits.measuring_room(self.device), 0):
+            again = self._lowest(self.price(limits, least_room=room))
+            lowest = min(lowest, again, key=self._ledger.peak)
+        peak = max(limits.peak(self._ledger.peak(lowest)), limits.budget.bytes + 1)
+        running, alive = self._ledger.at_the_peak(lowest, limits.held)
+        cause = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
+        if peak == limits.recording_peak:
+            cause = "That peak comes from computing a value that the model's Python reads."
+        return DoesNotFit(limits.budget.bytes, peak, cause)
+
+    def _forms(self, splits: Sequence[Sequence[Split]]) -> list[list[Variant]]:
+        pairs = zip(self.variants, splits)
+        return [[form for split in own for form in each.forms(split)] for each, own in pairs]
+
+    def _offers(
+        self, forms: Sequence[Sequence[Variant]], effort: Effort, price: Price
+    ) -> list[list[C]]:
+        def candidates(variant: Variant) -> list[C]:
+            graph = price(variant.storage)
+            schedules = self._context.scheduler.frontier(graph, effort)
+            return self._candidates(variant, graph, schedules, effort is not Effort.PLAIN)
+
+        return [[each for variant in own for each in candidates(variant)] for own in forms]
+
+    def _candidates(
+        self, variant: Variant, graph: StepGraph, schedules: list[Schedule], recomputes: bool
+    ) -> list[C]:
+        seeds = self._ledger.seeds(graph, variant) if recomputes else ()
+        distinct = {each.order.tobytes(): each for each in (*schedules, *seeds)}
+        ways = partial(self._ledger.candidates, variant, graph)
+        return [each for schedule in distinct.values() for each in ways(schedule)]
