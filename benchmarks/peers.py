@@ -62,10 +62,8 @@ def accumulated(workload: Workload) -> Step:
 
 def torch_compiled(workload: Workload, activation_budget: float) -> Step:
     torch._functorch.config.activation_memory_budget = activation_budget
-    # With a backend of its own, it reuses nothing that was compiled at another budget.
-    backend = partial(torch._dynamo.lookup_backend("inductor"))
     # Returning the loss alone lets the compiler drop the logits: the peer at its best.
-    lean = torch.compile(lambda **batch: {"loss": workload.model(**batch)["loss"]}, backend=backend)
+    lean = torch.compile(lambda **batch: {"loss": workload.model(**batch)["loss"]})
     return eager(workload, lean)
 
 

@@ -14,6 +14,7 @@ import lowtide
 from benchmarks.hand_cut import hand_cut
 from benchmarks.meter import MIB, peak_bytes, seconds
 from benchmarks.report import line
+from benchmarks.runners import restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
 
 SETTINGS = {"llama": (4, 150, 1.85), "vit": (8, 90, 1.8)}
@@ -38,6 +39,7 @@ def measure(workload: Workload, run: Callable[[], object], pairs: int) -> tuple[
 
 
 def main() -> None:
+    restart_keeping_the_heap()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--schedules", nargs="+", default=["auto"])

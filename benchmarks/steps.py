@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,19 +18,20 @@ import transformers
 
 import lowtide
 from benchmarks import peers
-from benchmarks.meter import MIB, peak_bytes, seconds
+from benchmarks.meter import MIB, peak_bytes
 from benchmarks.report import Row, plot, table
+from benchmarks.runners import Runner, restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
 
 TARGETS = {
-    "gpt": (107, 1.0),
-    "llama": (140, 0.8),
-    "long": (105, 1.05),
-    "t5": (80, 1.05),
+    "gpt": (107, 0.85),
+    "llama": (140, 0.92),
+    "long": (105, 0.92),
+    "t5": (80, 0.95),
     "vit": (75, 1.0),
-    "resnet": (370, 0.85),
-    "unet": (67, 0.85),
-    "lora": (160, 1.15),
+    "resnet": (370, 0.9),
+    "unet": (67, 1.0),
+    "lora": (160, 1.1),
     "distilgpt2": (420, 1.25),
 }
 """For each workload, a budget in MiB and the most time at it, as a multiple of eager's."""
@@ -42,32 +47,37 @@ def lowtide_step(workload: Workload, memory: int | str, **options: object) -> pe
     return step
 
 
+def _built(make: Callable[[Workload], peers.Step], name: str) -> peers.Step:
+    transformers.logging.set_verbosity_error()
+    return make(load(name))
+
+
 def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
-    """Each round runs every runner once, so that the machine's drift cancels."""
-    steps, rows = {}, {}
+    """The runners take turns, one step each in a round, so that the machine's drift cancels."""
+    runners, rows = {}, {}
 
-    def add(runner: str, step: peers.Step, budget: int | None = None) -> None:
-        steps[runner], first = step, seconds(step)
-        rows[runner] = Row(name, runner, peak_bytes(step) / MIB, 0.0, first)
-        if budget and rows[runner].peak > budget:
-            sys.exit(f"{name} took {rows[runner].peak} MiB of a budget of {budget}")
+    def add(label: str, make: Callable[[Workload], peers.Step], budget: float = math.inf) -> None:
+        runners[label] = runner = Runner(partial(_built, make, name))
+        first = runner.seconds()
+        rows[label] = Row(name, label, runner.peak_bytes() / MIB, 0.0, first)
+        if rows[label].peak > budget:
+            sys.exit(f"{name} took {rows[label].peak} MiB of a budget of {budget}")
 
-    torch.compiler.reset()
-    add("eager", peers.eager(load(name)))
+    add("eager", peers.eager)
     for peer in chosen:
-        try:
-            add(peer, peers.PEERS[peer](load(name)))
-        except peers.NotApplicable:
-            continue
+        with suppress(peers.NotApplicable):
+            add(peer, peers.PEERS[peer])
     budgets = {"lowtide": TARGETS[name][0]}
     if "compile" in rows:
         budgets["lowtide at compile's peak"] = int(rows["compile"].peak)
-    for runner, budget in budgets.items():
-        add(runner, lowtide_step(load(name), budget * MIB), budget)
-    times = [{runner: seconds(step) for runner, step in steps.items()} for _ in range(rounds)]
+    for label, budget in budgets.items():
+        add(label, partial(lowtide_step, memory=budget * MIB), budget)
+    times = [{label: each.seconds() for label, each in runners.items()} for _ in range(rounds)]
+    for runner in runners.values():
+        runner.close()
     return [
-        row._replace(time=statistics.median(each[runner] / each["eager"] for each in times))
-        for runner, row in rows.items()
+        row._replace(time=statistics.median(each[label] / each["eager"] for each in times))
+        for label, row in rows.items()
     ]
 
 
@@ -82,6 +92,7 @@ def with_optimizer() -> None:
 
 
 def main() -> None:
+    restart_keeping_the_heap()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS)[:-1])
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
