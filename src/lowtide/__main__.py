@@ -1,3 +1,5 @@
+"""`python -m lowtide`."""
+
 import sys
 
 from lowtide.cli import main
