@@ -118,16 +118,16 @@ class Compiler:
     ) -> Executable:
         search = Search([spec], SingleRun(), fusion, tensors, self.context)
         limits, reservable = _resolved(search, limits, library)
-        (chosen,) = search.fit(limits)
+        fit = search.fit(limits)
         for _ in range(_MOST_TIGHTENINGS if self.budget.is_auto else 0):
-            if _leaves_room_for_gaps(chosen, reservable):
+            if _leaves_room_for_gaps(fit.chosen[0], reservable):
                 break
-            room = int(_TIGHTENING * chosen.schedule.peak)
+            room = int(_TIGHTENING * fit.chosen[0].schedule.peak)
             limits = limits._replace(budget=Budget(limits.held + room))
-            (chosen,) = search.fit_afresh(limits)
+            fit = search.fit_afresh(limits)
         self.budget = limits.budget
-        executable = lower(search, chosen, limits, self.find_nan)
-        ops = len(chosen.variant.storage.program.ops)
+        executable = lower(spec, fit, limits, self.find_nan)
+        ops = len(fit.chosen[0].variant.storage.program.ops)
         _log.info("planned a step of %d ops: %r", ops, executable.plan)
         return executable
 

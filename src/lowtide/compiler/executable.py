@@ -7,7 +7,7 @@ from lowtide.compiler import describe
 from lowtide.compiler.budget import Limits
 from lowtide.compiler.ledger import Candidate
 from lowtide.compiler.plan import Details, Plan
-from lowtide.compiler.search import Search
+from lowtide.compiler.search import Fit
 from lowtide.compiler.spec import StepSpec
 from lowtide.ir import values_in
 from lowtide.ir.requests import Deliver, Publish
@@ -31,11 +31,10 @@ class Executable:
     late_outputs: frozenset[int]
 
 
-def lower(
-    search: Search[Candidate], chosen: Candidate, limits: Limits, find_nan: bool
-) -> Executable:
-    """Generate the code for the candidate that `search` chose."""
-    storage, order, spec = chosen.variant.storage, chosen.schedule.order, search.variants[0].spec
+def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:
+    """Generate the code for the candidate that the search chose."""
+    (chosen,) = fit.chosen
+    storage, order = chosen.variant.storage, chosen.schedule.order
     # Fresh pages take time, which a fused step is not asked to spend.
     is_fused = chosen.variant.strategy.fusion.is_on
     returns_pages = backend_for(storage.device).keeps_freed_pages and not is_fused
@@ -49,7 +48,7 @@ def lower(
     handed = ops[published].args["operands"][: len(spec.outputs)]
     return Executable(
         code,
-        _plan(search, chosen, limits, code),
+        _plan(spec, fit, limits, code),
         tuple(request.receiver for request in requests if isinstance(request, Deliver)),
         frozenset(i for i, value in enumerate(values_in(storage.program.inputs)) if value in late),
         frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
@@ -60,11 +59,12 @@ def recording_seconds(spec: StepSpec) -> float:
     return _RECORDING_SECONDS_PER_OP * (len(spec.forward.ops) + 1)
 
 
-def _plan(search: Search[Candidate], chosen: Candidate, limits: Limits, code: Code) -> Plan:
+def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Plan:
+    (chosen,) = fit.chosen
     variant, graph, schedule = chosen.variant, chosen.graph, chosen.schedule
-    decision, plain, peak = search.decision, Schedule.plain(graph), limits.peak(schedule.peak)
+    decision, plain, peak = fit.decision, Schedule.plain(graph), limits.peak(schedule.peak)
     is_split = variant.strategy.split != WHOLE
-    plain_peak = search.likely_plain_peak(decision) if is_split else plain.peak
+    plain_peak = fit.plain_peak if is_split else plain.peak
     details = Details(
         split=describe.split(variant.pieces),
         recomputed=describe.recomputed(variant.storage, graph, schedule),
@@ -78,7 +78,7 @@ def _plan(search: Search[Candidate], chosen: Candidate, limits: Limits, code: Co
     )
     return Plan(
         peak_bytes=peak,
-        seconds=schedule.cost + recording_seconds(search.variants[0].spec),
+        seconds=schedule.cost + recording_seconds(spec),
         budget_bytes=limits.budget.bytes,
         plain_peak_bytes=max(plain_peak + limits.held, peak),
         recompute_seconds=schedule.cost - plain.cost,

@@ -28,6 +28,8 @@ class Ledger(ABC, Generic[C]):
 
     key: Hashable = None
     """Equal for ledgers under which the same splits are likely to suit."""
+    base_bytes = 0
+    """What is held at every moment, whichever candidates are chosen."""
     concurrency = 1
     """The most runs of programs that hold memory at once."""
 

@@ -60,7 +60,7 @@ class Scheduler:
         self._orders: BoundedCache[list[np.ndarray]] = BoundedCache(16)
 
     def frontier(self, graph: Graph, effort: Effort) -> list[Schedule]:
-        """Schedules from the lowest peak up. The last recomputes nothing."""
+        """Schedules from the lowest peak up, and so from the slowest."""
         found = [Schedule.plain(graph)]
         if effort is Effort.PLAIN:
             return found

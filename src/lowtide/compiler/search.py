@@ -1,7 +1,8 @@
 """The search for the fastest splits and schedules with which some specs fit one budget.
 
 A step on one device is one spec. A pipeline rank passes its stages, and a ledger of its own.
-Splits change rounding, so estimates choose them. Measured costs choose only the schedules.
+Splits change rounding, so estimates rank them. Measured costs choose the schedules, and tell
+whether a split fits.
 """
 
 import math
@@ -53,6 +54,15 @@ class Decision(NamedTuple):
     """With nothing split or recomputed."""
 
 
+class Fit(NamedTuple, Generic[C]):
+    """The result of a search."""
+
+    chosen: list[C]
+    decision: Decision
+    plain_peak: int
+    """The decision's, scaled to this size."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What all searches of one compiler share: its settings, and what earlier ones found."""
@@ -67,9 +77,6 @@ class Context:
 class Search(Generic[C]):
     """Chooses a candidate for each spec. `tensors` are the specs' inputs, to measure kernels on."""
 
-    decision: Decision
-    """What the last fit chose, or followed."""
-
     def __init__(
         self,
         specs: Sequence[StepSpec],
@@ -83,19 +90,20 @@ class Search(Generic[C]):
         target = context.costs.target(self.device)
         self.variants = [Variants(spec, target, fusion, context.depth.most_ops) for spec in specs]
         self._activation_bytes = sum(each.activation_bytes for each in self.variants)
-        self._key = (ledger.key, fusion, *(spec.forward.structure() for spec in specs))
+        kinds = ((spec.forward.structure(), bool(spec.receivers)) for spec in specs)
+        self._key = (ledger.key, fusion, *kinds)
         self._is_shared = len(specs) > 1 or ledger.concurrency > 1
+        """Whether several runs hold memory at once. On the last rank of 1F1B they do not."""
 
-    def fit(self, limits: Limits) -> list[C]:
+    def fit(self, limits: Limits) -> Fit[C]:
         """The fastest candidates found within the limits. Raises `DoesNotFit`."""
         if decision := self._context.decisions.get(self._key):
             chosen = self._as_decided(decision, limits)
             if chosen and limits.allow(self._ledger.peak(chosen)):
-                self.decision = decision
-                return chosen
+                return Fit(chosen, decision, self._likely_plain_peak(decision))
         return self.fit_afresh(limits)
 
-    def fit_afresh(self, limits: Limits) -> list[C]:
+    def fit_afresh(self, limits: Limits) -> Fit[C]:
         """`fit`, without regard to what was chosen for other sizes."""
         price = self.price(limits)
         if limits.room is None:
@@ -105,15 +113,15 @@ class Search(Generic[C]):
         if not limits.allow(self._ledger.peak(chosen)):
             raise self._failure(chosen, limits)
         strategies = [each.variant.strategy for each in chosen]
-        self.decision = Decision(
+        decision = Decision(
             strategies,
             [each.slowdown(strategy.split) for each, strategy in zip(self.variants, strategies)],
             [each.estimated(WHOLE) for each in self.variants],
             self._activation_bytes,
             self.plain_peak(self._context.costs.known),
         )
-        self._context.decisions.put(self._key, self.decision)
-        return chosen
+        self._context.decisions.put(self._key, decision)
+        return Fit(chosen, decision, decision.plain_peak)
 
     def price(self, limits: Limits, quick: bool = False, least_room: float = -math.inf) -> Price:
         """Costs that are measured within the limits, once for each program."""
@@ -126,15 +134,16 @@ class Search(Generic[C]):
         offers = self._offers([[each.get(WHOLE)] for each in self.variants], Effort.PLAIN, price)
         return self._ledger.peak(self._ledger.choose(offers, math.inf))
 
-    def likely_plain_peak(self, decision: Decision) -> int:
+    def _likely_plain_peak(self, decision: Decision) -> int:
         """An estimate of `plain_peak` that builds no program."""
-        return decision.plain_peak * self._activation_bytes // decision.activation_bytes
+        growing = decision.plain_peak - (base := self._ledger.base_bytes)
+        return base + growing * self._activation_bytes // decision.activation_bytes
 
     def _as_decided(self, decision: Decision, limits: Limits) -> list[C] | None:
         """Repeats a decision at a new size, with scaled costs and remembered orders if they do."""
         room, growth = limits.room, self._activation_bytes / decision.activation_bytes
-        decided = [strategy[:2] for strategy in decision.strategies]
-        if room is not None and self.likely_plain_peak(decision) <= room:
+        decided = [(strategy.split, strategy.compact) for strategy in decision.strategies]
+        if room is not None and self._likely_plain_peak(decision) <= room:
             first = [(WHOLE, False)] * len(decided)
         elif growth <= _MOST_GROWTH:
             first = [
@@ -144,8 +153,8 @@ class Search(Generic[C]):
         else:
             return None
         attempts = (
-            ([[each.get(*form)] for each, form in zip(self.variants, forms)], effort)
-            for forms in dict.fromkeys([tuple(first), tuple(decided)])
+            ([[each.get(*choice)] for each, choice in zip(self.variants, choices)], effort)
+            for choices in dict.fromkeys([tuple(first), tuple(decided)])
             for effort in Effort
         )
         price = self.price(limits, quick=True)
@@ -169,7 +178,8 @@ class Search(Generic[C]):
         if self._is_shared:
             yield [[split] for split in self._shared_splits(room)]
         else:
-            yield from ([[split]] for split in self.variants[0].ranked(room))
+            ranked = self.variants[0].ranked(room - self._ledger.base_bytes)
+            yield from ([[split]] for split in ranked)
         yield [list(dict.fromkeys([WHOLE, each.lowest])) for each in self.variants]
 
     def _shared_splits(self, room: int) -> list[Split]:
@@ -177,19 +187,25 @@ class Search(Generic[C]):
         if self.plain_peak(lambda storage: storage.estimated(self.variants[0].rates)) <= room:
             return [WHOLE] * len(self.variants)
         offers: list[list[C]] = []
+        free = room - self._ledger.base_bytes
         for each in self.variants:
-            best = [each.ranked(share)[0] for share in (room, room / self._ledger.concurrency)]
+            best = [each.ranked(share)[0] for share in (free, free / self._ledger.concurrency)]
             offers.append([])
             for split in dict.fromkeys([WHOLE, *best]):
                 variant, graph = each.get(split), each.estimated(split)
                 offers[-1] += self._candidates(variant, graph, each.outlook(split), recomputes=True)
         return [each.variant.strategy.split for each in self._ledger.choose(offers, room)]
 
-    def _lowest(self, price: Price) -> list[C]:
-        """The choice for "min". A split that is lowest alone may not be in a shared ledger."""
+    def _lowest_variants(self) -> list[list[Variant]]:
+        """The variants with the lowest peaks. Where runs overlap, the whole one may be lower."""
         splits = [[WHOLE if self._context.exact else each.lowest] for each in self.variants]
-        splits = [list(dict.fromkeys([WHOLE] * self._is_shared + own)) for own in splits]
-        offers = self._offers(self._forms(splits), self._context.depth.efforts[0], price)
+        if self._is_shared:
+            splits = [list(dict.fromkeys([WHOLE, *own])) for own in splits]
+        return self._forms(splits)
+
+    def _lowest(self, price: Price) -> list[C]:
+        """The choice for "min"."""
+        offers = self._offers(self._lowest_variants(), self._context.depth.efforts[0], price)
         return self._not_too_slow(offers, lambda spec, split: self.variants[spec].slowdown(split))
 
     def _not_too_slow(
@@ -202,7 +218,7 @@ class Search(Generic[C]):
             return bool(offer.schedule.cost <= most * offer.graph.cost.sum())
 
         allowed = [[c for c in own if is_allowed(spec, c)] for spec, own in enumerate(offers)]
-        return self._ledger.choose(allowed, 0)
+        return self._ledger.choose(allowed, room=0)  # Nothing fits, so it takes the lowest.
 
     def _first_that_fits(self, attempts: Iterable[Attempt], price: Price, room: int) -> list[C]:
         """If no attempt fits, the last one's lowest peak."""
@@ -214,10 +230,12 @@ class Search(Generic[C]):
 
     def _failure(self, lowest: list[C], limits: Limits) -> DoesNotFit:
         """Measures again with more room, as unmeasured kernels are estimated far too high."""
-        assert limits.budget.bytes is not None
+        assert limits.budget.bytes is not None and limits.room is not None
         room = self._context.costs.room_after_failure(self.device)
         if room > max(limits.measuring_room(self.device), 0):
-            again = self._lowest(self.price(limits, least_room=room))
+            attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
+            price = self.price(limits, least_room=room)
+            again = self._first_that_fits([attempt], price, limits.room)
             lowest = min(lowest, again, key=self._ledger.peak)
         peak = max(limits.peak(self._ledger.peak(lowest)), limits.budget.bytes + 1)
         running, alive = self._ledger.at_the_peak(lowest, limits.held)
@@ -227,6 +245,7 @@ class Search(Generic[C]):
         return DoesNotFit(limits.budget.bytes, peak, cause)
 
     def _forms(self, splits: Sequence[Sequence[Split]]) -> list[list[Variant]]:
+        """For each spec, the variants with its splits, compact ones included."""
         pairs = zip(self.variants, splits)
         return [[form for split in own for form in each.forms(split)] for each, own in pairs]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.compiler import describe
 from lowtide.compiler.build import Variant
+from lowtide.compiler.describe import Alive
 from lowtide.compiler.ledger import Candidate, Ledger
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
@@ -44,19 +45,23 @@ class RankLedger(Ledger[StageCandidate]):
     """The ledger of a pipeline rank, whose stages run once for each micro-batch, and overlap."""
 
     rank: int
-    fixed: np.ndarray
-    """For each moment of the step, the bytes outside the stages: messages, gradients, results."""
+    messages: np.ndarray
+    """For each moment of the step, the bytes of the messages on this rank."""
     counts: np.ndarray
     """[moment, program, use]: how many runs of the program are in that use."""
     runs: Sequence[int]
     """How often each program runs."""
     gradient_bytes: int
+    result_bytes: int
+    update_bytes: int
+    """The optimizer's workspace, which it takes once the stages have ended."""
     defers: bool
     """Whether the schedule has a third job, for work that no other stage waits for."""
 
     def __post_init__(self) -> None:
         self.concurrency = 1 + int(self.counts[:, :, PAUSED:].sum((1, 2)).max())
-        self.key: Hashable = (self.rank, self.concurrency)
+        self.key: Hashable = (self.rank, self.concurrency, self.defers)
+        self.base_bytes = self.gradient_bytes + self.result_bytes
 
     def seeds(self, graph: StepGraph, variant: Variant) -> Iterable[Schedule]:
         """Schedules that hold little at the first pause, which counts for each micro-batch."""
@@ -87,18 +92,19 @@ class RankLedger(Ledger[StageCandidate]):
 
     def peak(self, chosen: Sequence[StageCandidate]) -> int:
         stages = np.einsum("mpu,pu->m", self.counts, [each.nbytes for each in chosen])
-        return int((self.fixed + stages).max())
+        return self.base_bytes + max(int((self.messages + stages).max()), self.update_bytes)
 
-    def at_the_peak(
-        self, chosen: Sequence[StageCandidate], held: int
-    ) -> tuple[str, list[describe.Alive]]:
-        """Describes the peak of the largest job."""
+    def at_the_peak(self, chosen: Sequence[StageCandidate], held: int) -> tuple[str, list[Alive]]:
+        """Describes the peak of the largest job, or the optimizer's if that is higher."""
         job = max(chosen, key=lambda each: np.max(each.nbytes))
         running, rows = describe.at_the_peak(job.variant.storage, job.graph, job.schedule, held)
-        waiting = self.peak(chosen) - job.schedule.peak - self.gradient_bytes
-        rows += [describe.Alive(self.gradient_bytes, "gradients")]
-        rows += [describe.Alive(waiting, "messages and other micro-batches")] * (waiting > 0)
-        return running, describe.shortened(sorted(rows, reverse=True), _MOST_ALIVE)
+        varying = self.peak(chosen) - self.base_bytes
+        rows.append(Alive(varying - job.schedule.peak, "messages and other micro-batches"))
+        if varying == self.update_bytes:
+            running, rows = "the optimizer runs", [Alive(varying, "the optimizer's workspace")]
+        rows += [Alive(self.gradient_bytes, "gradients"), Alive(self.result_bytes, "results")]
+        rows = sorted((row for row in rows if row.nbytes > 0), reverse=True)
+        return running, describe.shortened(rows, _MOST_ALIVE)
 
     def choose(
         self, offers: Sequence[Sequence[StageCandidate]], room: float
@@ -115,7 +121,7 @@ class RankLedger(Ledger[StageCandidate]):
         def with_each(picks: list[int], i: int) -> np.ndarray:
             """[moment, offer]: the memory if program `i` takes that offer instead."""
             others = sum(sizes[j][:, pick] for j, pick in enumerate(picks) if j != i)
-            return (self.fixed + others)[:, None] + sizes[i]
+            return (self.base_bytes + self.messages + others)[:, None] + sizes[i]
 
         def peak(picks: list[int]) -> int:
             return int(with_each(picks, 0)[:, picks[0]].max())

@@ -188,7 +188,8 @@ class Planner:
         def attempt(position: int, fusion: Fusion) -> dict[str, Any]:
             share, search = prepare(position, fusion)
             limits = given._replace(budget=budget(position, share))
-            chosen = search.fit(limits)
+            # Until a layout is final, earlier decisions may be those of one that was rejected.
+            chosen = (search.fit(limits) if self.layout else search.fit_afresh(limits)).chosen
             if position == own_position:
                 trial().codes = share.codes(chosen, compiler.find_nan)
             return share.report(chosen, limits)

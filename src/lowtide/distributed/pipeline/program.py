@@ -54,11 +54,8 @@ class PipelineProgram:
             return [value.type for value in edge.values]
         return [value.type.packed() for value in edge.gradients]
 
-    def ledger(self, rank: int, gradients: int, others: int, update: int) -> RankLedger:
-        """The ledger of a rank that holds `gradients` and `others` bytes throughout.
-
-        The optimizer takes `update` more once the stages have ended.
-        """
+    def ledger(self, rank: int, gradients: int, results: int, update: int) -> RankLedger:
+        """A rank's ledger, from its instructions and the bytes that it holds beside its stages."""
         programs, kinds = self.programs(rank), self.table.kinds
         number = {program: i for i, program in enumerate(programs)}
         sent: dict[Job, int] = defaultdict(int)
@@ -66,7 +63,7 @@ class PipelineProgram:
             for message in self.loads[job.micro_batch].messages_for(job):
                 sent[message.source] += message.nbytes
         counts, messages = np.zeros((len(programs), USES), dtype=np.int64), 0
-        moments = [[update, *counts.flat]]
+        moments = [[0, *counts.flat]]
         for verb, subject in self.instructions[rank]:
             if verb is Verb.RUN:
                 own = counts[number[self.bodies[subject.micro_batch], subject.stage]]
@@ -87,8 +84,8 @@ class PipelineProgram:
                 messages -= subject.nbytes
         distinct = np.unique(moments, axis=0)
         uses = distinct[:, 1:].reshape(len(distinct), len(programs), USES)
-        fixed, runs = distinct[:, 0] + gradients + others, list(programs.values())
-        return RankLedger(rank, fixed, uses, runs, gradients, WEIGHTS in kinds)
+        runs, defers = list(programs.values()), WEIGHTS in kinds
+        return RankLedger(rank, distinct[:, 0], uses, runs, gradients, results, update, defers)
 
 
 def size_of(types: Iterable[TensorType]) -> int:

@@ -43,7 +43,7 @@ class Share:
         self.ledger = pipeline.ledger(
             rank,
             gradients=sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in trained),
-            others=result_bytes(bodies) + self._programs.total() // len(bodies) * rows,
+            results=result_bytes(bodies) + self._programs.total() // len(bodies) * rows,
             update=max((optimizer.workspace(t) or 0 for t in trained if optimizer), default=0),
         )
 
