@@ -1,6 +1,7 @@
 """The model's Python runs on every step, so whatever it does is what eager does."""
 
 import dataclasses
+import gc
 import random
 from collections import namedtuple
 
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 
 import lowtide
 from lowtide.compiler import scheduler
+from lowtide.ir import Op
+from lowtide.support.collector import collection_paused
 
 
 def counter(model, h):
@@ -145,3 +148,18 @@ def test_a_changing_scalar_or_length_causes_no_new_search(monkeypatch):
         model.temperature = 1.5 + number / 7
         step(features(512 - 8 * number))
     assert not searches
+
+
+def test_a_step_frees_its_trace_without_the_garbage_collector():
+    step = lowtide.train_step(Sandwich(lambda m, h: h[:, :] * torch.tensor([2.0])))
+    step(features())
+    step(features())  # With gradients to add into, this is the last one that compiles.
+
+    def ops():
+        return sum(type(each) is Op for each in gc.get_objects())
+
+    gc.collect()
+    before = ops()
+    with collection_paused():
+        step(features())
+        assert ops() == before

@@ -144,7 +144,7 @@ class _ReversePass:
             if value in self._active:
                 self._accumulate(value, seed)
         for op in reversed(self._forward):
-            if any(value in self._gradients for value in op.defined):
+            if not self._gradients.keys().isdisjoint(op.defined):
                 self._pull_back(op)
         for value in list(self._hooks):
             self._finished(value)

@@ -170,7 +170,7 @@ class Op:
 
     def reading(self, replacements: Mapping[Value, Value]) -> Op:
         """This op with operands replaced by others of the same types."""
-        if not any(value in replacements for value in self.operands):
+        if replacements.keys().isdisjoint(self.operands):
             return self
         args = {slot: substitute(arg, replacements) for slot, arg in self.args.items()}
         return Op(self.operator, args, self.results, self.origin, self.scope, self._signature)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,20 +25,22 @@ TAKE_LISTS = {
 
 def with_lists_read(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Replace tensors in lists like `[a, b]` with real data: PyTorch reads them with modes off."""
-
-    def read(item: Any, is_listed: bool = False) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)([read(each, True) for each in item])
-        if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
-            recorder.prepare_op()
-            return recorder.at_once.contents(item)
-        return item
-
+    read = partial(_read_listed, recorder)
     if func not in _INDEXING:
         return tuple(map(read, args)), kwargs and {k: read(v) for k, v in kwargs.items()}
     if type(args[1]) is tuple:  # One index for each axis.
         return (args[0], tuple(map(read, args[1])), *args[2:]), kwargs
     return args, kwargs
+
+
+def _read_listed(recorder: Recorder, item: Any, is_listed: bool = False) -> Any:
+    # As a closure that calls itself, this would keep the recorder in a reference cycle.
+    if type(item) in (list, tuple):
+        return type(item)([_read_listed(recorder, each, True) for each in item])
+    if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
+        recorder.prepare_op()
+        return recorder.at_once.contents(item)
+    return item
 
 
 def _read_integers(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lowtide.ir import Program, Value
 from lowtide.ir.program import map_values
 from lowtide.record.seen import Read
+from lowtide.support.caching import HashedKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Trace:
     @cached_property
     def key(self) -> Hashable:
         """Equal for traces that differ only in names and source lines."""
-        return self.program.key()
+        return HashedKey(self.program.key())
 
     def numbered(self, values: Any) -> Any:
         """Replace the values in nested tuples with numbers that agree between equal-key traces."""

@@ -36,3 +36,21 @@ class BoundedCache(Generic[T]):
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+
+
+class HashedKey:
+    """A large key that is hashed once. A tuple is hashed again at each use."""
+
+    __slots__ = ("_hash", "_parts")
+
+    def __init__(self, parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is HashedKey and self._parts == other._parts
+
+    def __repr__(self) -> str:
+        return repr(self._parts)
