@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -11,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.workloads import UNet, Workload
+from lowtide.backends.cpu import products
 
 Step = Callable[[], None]
 
@@ -73,3 +76,11 @@ PEERS: dict[str, Callable[[Workload], Step]] = {
     "compile": partial(torch_compiled, activation_budget=1.0),
     "compile:0.2": partial(torch_compiled, activation_budget=0.2),
 }
+
+
+def on_eagers_matmul() -> AbstractContextManager[object]:
+    """Keeps lowtide's matrix products in MKL, as eager's are.
+
+    On AMD's CPUs lowtide moves them to oneDNN. That gain is real there, but no GPU would show it.
+    """
+    return mock.patch.object(products, "onednn_is_faster", return_value=False)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import lowtide
 from benchmarks.hand_cut import hand_cut
 from benchmarks.meter import MIB, peak_bytes, seconds
+from benchmarks.peers import on_eagers_matmul
 from benchmarks.report import line
 from benchmarks.runners import restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
@@ -57,7 +58,8 @@ def main() -> None:
         for schedule in args.schedules:
             pipeline = lowtide.Pipeline(schedule, count)
             step = lowtide.train_step(workload.model, budget * MIB, pipeline=pipeline)
-            figures = measure(workload, partial(step, **workload.batch), args.pairs)
+            with on_eagers_matmul():
+                figures = measure(workload, partial(step, **workload.batch), args.pairs)
             row(name, f"lowtide at {budget}", *figures, f"{step.plan.schedule}; target {target}")
     dist.destroy_process_group()
 

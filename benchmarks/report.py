@@ -12,6 +12,7 @@ _STYLES = {
     "accumulate": ("tab:green", "v"),
     "compile": ("tab:red", "D"),
     "compile:0.2": ("tab:pink", "d"),
+    "lowtide with oneDNN": ("tab:cyan", "x"),
 }
 
 
@@ -59,5 +60,5 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.set(title=name, xlim=(0, 1.08 * max(row.peak for row in own)))
     figure.supxlabel("peak MiB", fontsize="medium")
     figure.supylabel("step time / eager's", fontsize="medium")
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=6, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=7, frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -22,6 +22,7 @@ from benchmarks.meter import MIB, peak_bytes
 from benchmarks.report import Row, plot, table
 from benchmarks.runners import Runner, restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
+from lowtide.backends.cpu.products import onednn_is_faster
 
 TARGETS = {
     "gpt": (107, 0.85),
@@ -45,6 +46,16 @@ def lowtide_step(workload: Workload, memory: int | str, **options: object) -> pe
         workload.model.zero_grad()
 
     return step
+
+
+def lowtide_on_eagers_matmul(workload: Workload, memory: int) -> peers.Step:
+    step = lowtide_step(workload, memory)
+
+    def patched() -> None:
+        with peers.on_eagers_matmul():
+            step()
+
+    return patched
 
 
 def _built(make: Callable[[Workload], peers.Step], name: str) -> peers.Step:
@@ -71,7 +82,10 @@ def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
     if "compile" in rows:
         budgets["lowtide at compile's peak"] = int(rows["compile"].peak)
     for label, budget in budgets.items():
-        add(label, partial(lowtide_step, memory=budget * MIB), budget)
+        add(label, partial(lowtide_on_eagers_matmul, memory=budget * MIB), budget)
+    if onednn_is_faster():
+        budget = budgets["lowtide"]
+        add("lowtide with oneDNN", partial(lowtide_step, memory=budget * MIB), budget)
     times = [{label: each.seconds() for label, each in runners.items()} for _ in range(rounds)]
     for runner in runners.values():
         runner.close()
