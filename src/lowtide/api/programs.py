@@ -18,8 +18,7 @@ from lowtide.compiler.compiler import Compiler
 from lowtide.cost.estimate import estimate
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.fuse import build_kernels, with_kernels
-from lowtide.ir import Program, TensorType, Value, kernels, primitives, values_in
-from lowtide.ir.parser import parse
+from lowtide.ir import Program, TensorType, Value, kernels, parse, primitives, values_in
 from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks

@@ -3,6 +3,7 @@
 from lowtide.ir import primitives
 from lowtide.ir.builder import Builder
 from lowtide.ir.operators import Operator
+from lowtide.ir.parser import parse
 from lowtide.ir.program import Op, Origin, Program, Value, defined_at, substitute, values_in
 from lowtide.ir.registry import operator
 from lowtide.ir.types import TensorType
@@ -17,6 +18,7 @@ __all__ = [
     "Value",
     "defined_at",
     "operator",
+    "parse",
     "primitives",
     "substitute",
     "values_in",
