@@ -33,7 +33,7 @@ bench-resident: $(READY)
 	$(BIN)/python -m benchmarks.resident $(ARGS)
 
 # Installs nothing, so that it runs on a GPU machine's own Python with no network.
-gpu-check: export PYTHONPATH := src
+gpu-check: export PYTHONPATH := src:$(PYTHONPATH)
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 

@@ -20,11 +20,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 _SECONDS_A_PART = 450
-_ZOO = (
-    "llama gpt2 bert t5 vit resnet",
-    "mixtral mamba swin whisper clip wav2vec2",
-    "gemma2 deberta-v2 bart convnext llava gpt_oss",
-)
 
 
 class Case(NamedTuple):
@@ -40,9 +35,10 @@ def _tests(name: str) -> Case:
     return Case(f"tests-{name}", ["-m", "pytest", *options, path], fuses=name == "triton")
 
 
-def _suite(suite: str, cases: str = "", *flags: str) -> Case:
-    name = "-".join([suite, *cases.split()[:1], *(flag.strip("-") for flag in flags)])
-    return Case(name, ["-m", "conformance", "--cuda", *flags, suite, *cases.split()])
+def _suite(suite: str, *arguments: str, shards: int = 1) -> list[Case]:
+    command = ["-m", "conformance", "--cuda", "--verbose", suite, *arguments]
+    name = suite + "-fused" * ("--fuse" in arguments)
+    return [Case(f"{name}-{i}", [*command, "--shard", str(i), str(shards)]) for i in range(shards)]
 
 
 def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
@@ -52,13 +48,13 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
     return {
         "results": [
             *map(_tests, ("results", "memory", "triton", "ranks")),
-            *(_suite("zoo", models) for models in _ZOO),
+            *_suite("zoo", shards=4),
         ],
         "conformance": [
-            _suite("zoo", "llama bert resnet", "--fuse"),
-            _suite("budgets"),
-            *(_suite("programs", " ".join(map(str, range(i, 24, 3)))) for i in range(3)),
-            _suite("operators"),
+            *_suite("zoo", "llama", "bert", "resnet", "--fuse"),
+            *_suite("budgets"),
+            *_suite("programs", *map(str, range(24)), shards=2),
+            *_suite("operators", shards=4),
         ],
         "benchmark": [
             Case(f"benchmark-{runner}", ["-m", "benchmarks.gpu", runner, *sizes], fuses=True)
@@ -69,6 +65,7 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
 
 def run_case(case: Case, folder: Path, deadline: float) -> bool:
     start, environment = time.monotonic(), {**os.environ, "HF_HUB_OFFLINE": "1"}
+    environment.setdefault("OMP_NUM_THREADS", "1")  # The cases share the cores.
     environment |= {"LOWTIDE_CONFORMANCE_FUSE": "1"} if case.fuses else {}
     if start >= deadline:
         outcome = "not begun for lack of time"
@@ -86,6 +83,9 @@ def run_case(case: Case, folder: Path, deadline: float) -> bool:
                 outcome = f"failed with status {status}" if status else "passed"
             except subprocess.TimeoutExpired:
                 outcome = "stopped for lack of time"
+                process.send_signal(signal.SIGINT)  # pytest then reports the failures so far.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.

@@ -16,14 +16,16 @@ from conformance import FUSE, Verdict
 LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0, "budgets": 1.0, "pipelines": 0.9}
 
 
-def run(suite: str, chosen: list[str]) -> bool:
+def run(suite: str, chosen: list[str], shard: tuple[int, int], is_verbose: bool) -> bool:
     module = importlib.import_module(f"conformance.{suite}")
+    names = (chosen or module.names())[shard[0] :: shard[1]]
     counts: Counter[Verdict] = Counter()
-    for name in tqdm(chosen or module.names(), desc=suite, leave=False, disable=None):
+    for name in tqdm(names, desc=suite, leave=False, disable=None):
         verdict, detail = module.check(name)
         counts[verdict] += 1
         if verdict is not Verdict.EQUAL:
-            tqdm.write(f"  {name}: {verdict.value}: {' '.join(detail.split())[:300]}")
+            detail = detail if is_verbose else " ".join(detail.split())[:300]
+            tqdm.write(f"  {name}: {verdict.value}: {detail}")
     shown = [verdict for verdict in Verdict if counts[verdict] or verdict is not Verdict.SKIPPED]
     tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in shown)
     share = counts[Verdict.EQUAL] / max(counts.total() - counts[Verdict.SKIPPED], 1)
@@ -37,13 +39,18 @@ def main() -> int:
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--fuse", action="store_true", help="with fuse=True, which is slow")
     parser.add_argument("--cuda", action="store_true", help="on a GPU, or else on the mock")
+    parser.add_argument(
+        "--shard", nargs=2, type=int, default=(0, 1), metavar=("I", "N"), help="every Nth case"
+    )
+    parser.add_argument("--verbose", action="store_true", help="with tracebacks")
     args = parser.parse_args()
     if args.fuse:
         os.environ[FUSE] = "1"
     if args.cuda:
         importlib.import_module("conformance.cuda")
     warnings.simplefilter("ignore")
-    held = [run(suite, args.cases) for suite in ([args.suite] if args.suite else LEAST_EQUAL)]
+    suites = [args.suite] if args.suite else LEAST_EQUAL
+    held = [run(suite, args.cases, args.shard, args.verbose) for suite in suites]
     return 0 if all(held) else 1
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from traceback import format_exc
 
 import torch
 
@@ -26,7 +27,7 @@ def judge(run: Callable[[], object], expected: object, tolerance: float = 1e-4) 
     except lowtide.CaptureError as error:
         return Outcome(Verdict.REFUSED, str(error))
     except Exception as error:
-        return Outcome(Verdict.FAILED, f"{type(error).__name__}: {error}")
+        return Outcome(Verdict.FAILED, f"{type(error).__name__}: {error}\n{format_exc()}")
     try:
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     except (AssertionError, TypeError) as error:
