@@ -24,7 +24,7 @@ from lowtide.sizing.subjects import Subject
 from lowtide.split import Split
 
 CPU = backend_for(torch.device("cpu"))
-EVERYTHING = Strategy(Split(2, 256 << 10), compact=True, fusion=Fusion(True))
+EVERYTHING = Strategy(Split(4, 256 << 10), compact=True, fusion=Fusion(True))
 
 
 def programs_by_pass(spec, strategy):
@@ -58,7 +58,7 @@ def test_a_fused_step_prints_and_parses_back(name):
 def test_a_step_s_text_parses_in_a_new_process():
     text = str(programs_by_pass(spec_of("gpt2"), EVERYTHING)["hand_over"])
     code = "import sys, lowtide; print(lowtide.parse(sys.stdin.read()), end='')"
-    assert "lowtide.add_product" in text
+    assert "lowtide.loop(" in text and "lowtide.sink_product" in text
     assert subprocess.check_output([sys.executable, "-c", code], input=text, text=True) == text
 
 
@@ -79,5 +79,5 @@ def test_a_stage_s_passes_leave_valid_programs_and_only_sinks_read_its_totals():
         program = programs_by_pass(StageSpec.of(body, stage), EVERYTHING)["hand_over"]
         sink = next(op for op in program.ops if op.operator.accumulates)
         (builder := Builder(program.ops)).call("aten.neg", sink.args["total"])
-        with pytest.raises(lowtide.IRError, match="no other op reads"):
+        with pytest.raises(lowtide.IRError, match="take the receipts"):
             lowtide.parse(str(program.with_ops(builder.ops)))

@@ -159,3 +159,22 @@ class TestSolve:
         command = ["-X", "importtime", "-m", "lowtide", "solve", str(path), "--memory", "9"]
         run = functools.partial(subprocess.run, capture_output=True, text=True, check=True)
         assert " torch" not in run([sys.executable, *command]).stderr
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_loop_runs_whole_and_its_body_is_planned(seed):
+    before, body, after = (random_nodes(3 * seed + i, 12) for i in range(3))
+
+    def shifted(nodes, by):
+        return [n._replace(reads=[by + buffer for buffer in n.reads] or [by - 1]) for n in nodes]
+
+    begin, end = Node(1, [9], span=13), Node(1, [9], [12, 24, 11])
+    body = shifted(body, 13)
+    body[0] = body[0]._replace(reads=[11, 12])
+    graph = Graph([*before, begin, *body, end, *shifted(after, 26)], [37])
+    front = frontier(graph, QUICK)
+    assert front[0].peak < Schedule.plain(graph).peak
+    for schedule in front:
+        order = schedule.order.tolist()
+        is_inside = np.cumsum([(node == 12) - (node == 25) for node in order]) > 0
+        assert is_inside.tolist() == [12 <= node < 25 for node in order]

@@ -99,8 +99,7 @@ def test_the_largest_batch_and_smaller_ones_fit(
     def ask(batch):
         return plan(tmp_path, *options.split(), "--length", 256, "--batch", batch, "--json")[1]
 
-    # As for a large model, a step has few slices and the tries run out.
-    monkeypatch.setattr("lowtide.compiler.variants._MOST_FORWARD_OPS", 1200)
+    # As for a large model, the tries run out.
     monkeypatch.setattr(forecasting, "DEPTH", forecasting.DEPTH._replace(most_ops=500))
     config.save_pretrained(tmp_path)
     largest = ask(1)["largest_batch"]

@@ -10,6 +10,7 @@ from lowtide.ir import Program
 from lowtide.passes.bits import unpack_bits
 from lowtide.split import axes
 from lowtide.split.analysis import Cut, op_cuts
+from lowtide.split.pieces import Copy, shares
 from lowtide.split.regions import Region
 from lowtide.split.tiles import Tiler
 
@@ -131,7 +132,7 @@ def test_pieces_give_the_whole(index):
             results = tuple(v for v, cut in zip(op.defined, way.results) if cut or way.reduction)
             region = Region(at, at, next(filter(None, way.operands + way.results)).units)
             region.add(op, way, at)
-            tiled = Tiler(region, 2, {}).run([op], results, lambda scope, _: scope)
+            tiled = halving(region).run([op], results, lambda scope, _: scope)
             if op.operator.view_of:  # The whole is viewed anew, so look at the pieces.
                 results, tiled = joined_pieces(region, op)
             pieces = Program(program.inputs, program.ops[:at] + tiled, results, state=program.state)
@@ -146,8 +147,12 @@ def test_pieces_give_the_whole(index):
     assert checked
 
 
+def halving(region):
+    return Tiler(region, [Copy(units) for units in shares(region.units, 2)], {})
+
+
 def joined_pieces(region, op):
-    tiler = Tiler(region, 2, {})
+    tiler = halving(region)
     tiler.run([op], (), lambda scope, _: scope)
     return tuple(tiler._joined(value, op) for value in op.defined), tiler._builder.ops
 

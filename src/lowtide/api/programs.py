@@ -19,6 +19,7 @@ from lowtide.cost.estimate import estimate
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.fuse import build_kernels, with_kernels
 from lowtide.ir import Program, TensorType, Value, kernels, parse, primitives, values_in
+from lowtide.ir.loops import everywhere
 from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
@@ -127,13 +128,13 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
             raise ArgumentError(f"an input must be a list of {len(values)} tensors")
         sources.update((value, tensor) for value, tensor in zip(values, tensors) if value)
 
-    lowered = insert_copies(strip_marks(program)).pruned()
+    lowered = everywhere(lambda body: insert_copies(strip_marks(body)).pruned())(program)
     backend = backend_for(main_device(lowered))
     lowered = with_kernels(lowered, backend.target(), backend.dialect)
     if asking := next((op for op in lowered.ops if op.operator is primitives.host), None):
         raise ArgumentError(f"run cannot serve the request {asking.request}; only a step can")
-    build_kernels(lowered.ops)
     storage = StorageGraph(lowered, backend.device)
+    build_kernels(storage.nodes)
     graph = storage.graph([estimate(op) for op in storage.nodes])
     with _torch.plain_dispatch():
         tensors = [_placed(sources[value], value) for value in values_in(program.inputs)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -104,8 +105,10 @@ class TrainStep:
                 try:
                     spec, executable = self._compile(call, optimizer)
                     seed = self._seed(spec.targets[0])
-                    execution = Execution(executable, [*call.inputs(), seed], call.callbacks)
-                    with torch.no_grad():
+                    totals: list[Any] = [call.tensors[i].grad for i in executable.added]
+                    inputs = [*call.inputs(), seed, *totals]
+                    execution = Execution(executable, inputs, call.callbacks)
+                    with torch.no_grad(), _adding_into(totals):
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
                     call.bindings.undo()
@@ -157,6 +160,20 @@ class TrainStep:
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
         )
+
+
+@contextmanager
+def _adding_into(totals: Sequence[Tensor]) -> Iterator[None]:
+    """Around a forward whose slices also add their gradients into these `.grad` tensors."""
+    torch.autograd.graph.increment_version(totals)
+    try:
+        yield
+    except BaseException as error:
+        if totals:
+            error.add_note(
+                "`.grad` may now include some slices of this batch. Zero it before you go on."
+            )
+        raise
 
 
 class _SeededBackward:

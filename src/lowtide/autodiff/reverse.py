@@ -12,7 +12,7 @@ import torch
 from lowtide.autodiff.rules import in_dtype, pull_back
 from lowtide.autodiff.templates import GradDtype
 from lowtide.errors import ArgumentError, CaptureError
-from lowtide.ir import Builder, Op, Program, Value, primitives, values_in
+from lowtide.ir import Builder, Op, Program, Value, loops, primitives, values_in
 from lowtide.ir.program import map_values
 
 
@@ -136,7 +136,12 @@ class _ReversePass:
         for op in self._forward if self._latest else ():
             if op.operator is primitives.graft and op.args["data"] in self._latest:
                 self._latest[op.results[0]] = op.args["data"]
-        self._wide = {op.results[0] for op in self._forward if op.operator is primitives.shared}
+        self._wide: set[Value] = set()
+        """The half-precision values whose gradients are summed in float32."""
+        for op in self._forward:
+            is_passed_on = op.operator is loops.each and op.operands[0] in self._wide
+            if op.operator is primitives.shared or is_passed_on:
+                self._wide.add(op.results[0])
         self._active = reached_from(self._forward, [*wrt, *self._hooks], no_grad)
 
     def run(self, seeds: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:

@@ -8,7 +8,7 @@ import torch
 
 from lowtide.autodiff.templates import GradDtype, Wanted, instantiate
 from lowtide.errors import CaptureError
-from lowtide.ir import Builder, Op, Operator, Program, Value, operator, primitives, values_in
+from lowtide.ir import Builder, Op, Operator, Program, Value, loops, operator, primitives, values_in
 
 Gradients = Sequence[Value | None]
 Rule = Callable[[Builder, Op, Gradients, Wanted], Gradients]
@@ -46,6 +46,14 @@ def _relayout(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> 
     kind = op.args["source"].type
     strides = (kind if kind.is_dense else kind.packed()).strides
     return [tangent and builder.with_strides(tangent, strides) for tangent in tangents]
+
+
+_ADJOINTS = dict(zip(loops.ENTRIES + loops.EXITS, loops.EXITS + loops.ENTRIES))
+
+
+@_rule(*_ADJOINTS)
+def _across_a_loop(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
+    return builder.append(_ADJOINTS[op.operator], {**op.args, "value": tangents[0]}).defined
 
 
 @_rule(primitives.graft)

@@ -11,13 +11,16 @@ from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
 from lowtide.ir import Builder, Program, Value, primitives
+from lowtide.ir.loops import everywhere
 from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import StorageGraph
 from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
 from lowtide.passes.indices import check_unread_indices
+from lowtide.passes.loops import close_loops
 from lowtide.passes.runner import Pass
 from lowtide.split import order, slabs
 from lowtide.split.recipe import Piece
+from lowtide.split.sums import accumulate_in_place, sum_loops_in_place
 from lowtide.target import Target
 
 Runner = Callable[[Program, Iterable[Pass]], Program]
@@ -34,6 +37,8 @@ class Variant(NamedTuple):
     """Whether the strategy's `compact` makes a difference."""
     reached: list[int]
     """The receivers that get a gradient."""
+    added: list[int]
+    """Those of them whose gradient the program adds into an input."""
 
 
 class StepBuilder:
@@ -72,7 +77,9 @@ class StepBuilder:
             for op in storage.nodes
             if isinstance(op.request, Deliver)
         }
-        return Variant(strategy, storage, passes.pieces, passes.can_compact, passes.reached)
+        return Variant(
+            strategy, storage, passes.pieces, passes.can_compact, passes.reached, passes.added
+        )
 
 
 class _Passes:
@@ -83,6 +90,7 @@ class _Passes:
         self._backend = backend_for(target.device)
         self.pieces: list[Piece] = []
         self.reached: list[int] = []
+        self.added: list[int] = []
         self.kept: list[Value] = []
         self.can_compact = False
 
@@ -101,14 +109,14 @@ class _Passes:
             lean.merge_cross_entropy_backward,
             lean.halve_convolution_backward,
             cleanup.eliminate_dead_code,
-            self.sum_gradients,
             *[self.convolve_in_slabs] * is_split,
-            *self._backend.tuned_passes * is_fused,
             self.read_the_side_that_is_kept,
             self.recompute_marked,
             self.compact,
-            *[self.interleave] * is_split,
-            *[self.fuse_regions] * is_fused,
+            *[self.order_pieces] * is_split,
+            self.add_into_totals,
+            *[everywhere(sum_loops_in_place), everywhere(accumulate_in_place)] * is_split,
+            *map(everywhere, [*self._backend.tuned_passes, self.fuse_regions] * is_fused),
             self.hand_over,
         ]
 
@@ -133,9 +141,6 @@ class _Passes:
         results = tuple(gradients[wrt[i]] for i in self.reached)
         return Program((*forward.inputs, *seeds), builder.ops, results)
 
-    def sum_gradients(self, program: Program) -> Program:
-        return self._spec.sum_gradients(program, self.reached, self._strategy.split)
-
     def convolve_in_slabs(self, program: Program) -> Program:
         if limit := self._strategy.split.tile_bytes:
             program, pieces = slabs.in_slabs(program, limit)
@@ -153,15 +158,22 @@ class _Passes:
         self.can_compact = bool(sites)
         return keeps.compact(program, sites) if self._strategy.compact else program
 
-    def interleave(self, program: Program) -> Program:
-        return order.interleave(program, publication(program) + 1) if self.pieces else program
+    def order_pieces(self, program: Program) -> Program:
+        """Bring each piece's backward to its forward: unrolled pieces, and then loops."""
+        forward = _forward_values(program)
+        return close_loops(order.interleave(program, publication(program) + 1), forward)
+
+    def add_into_totals(self, program: Program) -> Program:
+        program, self.added = self._spec.with_totals(program, self.reached, self._strategy.split)
+        return program
 
     def fuse_regions(self, program: Program) -> Program:
         least_gain = self._strategy.fusion.least_gain
         return fuse.fuse(program, least_gain, self._target, self._backend.dialect)
 
     def hand_over(self, program: Program) -> Program:
-        program, self.kept = self._spec.hand_over(program, self.reached)
+        delivered = sorted({*self.reached} - {*self.added})
+        program, self.kept = self._spec.hand_over(program, delivered)
         return program
 
 

@@ -26,6 +26,8 @@ class Executable:
     plan: Plan
     deliveries: tuple[int, ...]
     """The receivers that get a gradient, in the order in which they do."""
+    added: tuple[int, ...]
+    """The last of those. The code takes their `.grad` as its last inputs, and adds into them."""
     late_inputs: frozenset[int]
     """The inputs that are read after the forward's results are handed over."""
     late_outputs: frozenset[int]
@@ -45,11 +47,13 @@ def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -
     requests = [op.request for op in ops]
     published = requests.index(Publish())
     late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
+    added = tuple(chosen.variant.added)
     handed = ops[published].args["operands"][: len(spec.outputs)]
     return Executable(
         code,
         _plan(spec, fit, limits, code),
-        tuple(request.receiver for request in requests if isinstance(request, Deliver)),
+        (*(request.receiver for request in requests if isinstance(request, Deliver)), *added),
+        added,
         frozenset(i for i, value in enumerate(values_in(storage.program.inputs)) if value in late),
         frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
     )

@@ -25,6 +25,8 @@ class Receiver(NamedTuple):
     """The optimizer's workspace for that update."""
     grad_dtype: GradDtype | None = None
     """The gradient's dtype, if it is not the tensor's own."""
+    has_total: bool = False
+    """Whether the program may add into the existing `.grad` itself."""
 
 
 def publication(program: Program) -> int:
@@ -37,8 +39,9 @@ def with_handovers(
 ) -> tuple[Program, list[Value]]:
     """`program` with its outputs delivered instead, and the values that the host keeps."""
     program, outputs = _with_distinct_outputs(program, forward)
+    receipts = program.outputs[len(receivers) :]
     program, gradients = _with_deliveries(program, receivers)
-    builder, kept = Builder(program.ops), outputs + gradients
+    builder, kept = Builder(program.ops), [*outputs, *gradients, *receipts]
     if final_bytes:
         builder.call(primitives.host, Finish(final_bytes), kept, ())
     return program.with_ops(builder.ops), kept

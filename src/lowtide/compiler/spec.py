@@ -9,7 +9,7 @@ from lowtide.compiler.handover import Receiver, with_handovers
 from lowtide.ir import Program, Value
 from lowtide.record import Trace
 from lowtide.split import WHOLE, Split
-from lowtide.split.sums import accumulate_in_place
+from lowtide.split.sums import into_totals
 
 
 class Fusion(NamedTuple):
@@ -53,7 +53,9 @@ class StepSpec:
     def key(self) -> tuple[Hashable, ...]:
         """Equal for specs that compile alike. The first entry stands for the computation alone."""
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
-        flags = tuple((r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype) for r in self.receivers)
+        flags = tuple(
+            (r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype, r.has_total) for r in self.receivers
+        )
         roles = self.trace.numbered((self.outputs, self.transient, self.targets, values))
         return (self.trace.key, roles), flags, self.is_seeded, self.final_bytes
 
@@ -66,9 +68,23 @@ class StepSpec:
         """The values to differentiate with respect to."""
         return [receiver.value for receiver in self.receivers]
 
-    def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
-        """Add up the pieces' gradients in place. `program` gives those of `reached` receivers."""
-        return program if split == WHOLE else accumulate_in_place(program)
+    def with_totals(
+        self, program: Program, reached: list[int], split: Split
+    ) -> tuple[Program, list[int]]:
+        """Add gradients into totals, where slices would otherwise need a second copy of them.
+
+        `program` gives the gradients of `reached` receivers. The result gives the other gradients,
+        then receipts, and takes the totals of the receivers returned as its last inputs.
+        """
+        totals = {
+            at: Value(self.receivers[index].value.type, stop_gradient=True)
+            for at, (index, gradient) in enumerate(zip(reached, program.outputs))
+            if split.slices > 1 and self.receivers[index].has_total and not gradient.type.is_sparse
+        }
+        if totals:
+            program = replace(program, inputs=(*program.inputs, *totals.values()))
+            program = into_totals(program, totals)
+        return program, [reached[at] for at in totals]
 
     def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
         """`program` with requests in place of outputs, and the values that outlive it."""

@@ -6,14 +6,15 @@ Timings play no part, so every run and every rank splits, and therefore rounds, 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from itertools import islice
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler.build import StepBuilder, Variant
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN
 from lowtide.compiler.spec import Fusion, StepSpec, Strategy
+from lowtide.cost.estimate import overhead
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
@@ -27,20 +28,15 @@ _WORTH_SPLITTING = 0.03
 _WORTH_LOWERING = 0.05
 """For "min", more pieces must save this share of the peak."""
 _NOT_WORTH_LOWERING = 512 << 10
-_MOST_FORWARD_OPS = 12_000
-"""Slices are unrolled, and compiling takes time for each op."""
 _SMALLEST_TILE = 4 << 10
 _TILES_IN_THE_ROOM = 4
 _TILES_AT_THE_PEAK = 8
 _HALVINGS = 3
-_OPS_PER_TILE = 2
-"""The ops that one tile adds for each large op, with its views."""
 _OPS_PER_FORWARD_OP = 3
 """The ops of a whole step for each op of its forward."""
-_MOST_SPLIT_OPS = 2 * _MOST_FORWARD_OPS
-"""No split with more forward ops is tried."""
 _MOST_SEARCHED_OPS = 30_000
 """A search ends once the splits that it tried have so many forward ops in all."""
+_TRIES_A_SLICING = 2
 _FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 _NEAR_MISS = 1.05
 """A fallback that needs more than this share of the room is not tried with other tiles."""
@@ -60,7 +56,7 @@ class Variants:
         self._built: dict[Strategy, Variant] = {}
         self._estimated: dict[Split, StepGraph] = {}
         self._outlooks: dict[Split, list[Schedule]] = {}
-        self._sizes = sizes = [storage_bytes(op) for op in self._builder.forward.ops]
+        sizes = [storage_bytes(op) for op in self._builder.forward.ops]
         self.activation_bytes, self._largest = max(sum(sizes), 1), max(sizes, default=0)
 
     def get(self, split: Split, compact: bool = False) -> Variant:
@@ -89,8 +85,6 @@ class Variants:
         """A quick frontier of this split, on estimated costs."""
         if split not in self._outlooks:
             self._outlooks[split] = frontier(self.estimated(split), NO_SEARCH)
-            if split in self._tried:
-                self._ops_left -= max(self._made_ops(split) - self.forward_ops(split), 0)
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:
@@ -99,45 +93,50 @@ class Variants:
     def _slicings(self, factor: int) -> Iterator[int]:
         """Rising numbers of slices, as even as they can be."""
         yield 1
-        batch, wanted, last = self._batch, 1, 1
-        most = min(batch, self.most_slices)
-        while wanted < most:
-            wanted = min(wanted * factor, most)
+        batch, wanted, last = self.batch, 1, 1
+        while wanted < batch:
+            wanted = min(wanted * factor, batch)
             if (slices := -(-batch // -(-batch // wanted))) > last:
                 yield (last := slices)
 
+    def _likeliest(self, slicings: Iterable[int], guess: Callable[[int], float]) -> list[int]:
+        """As many `slicings` as a search can afford to build: those with the lowest guesses."""
+        count = max(_MOST_SEARCHED_OPS // (_TRIES_A_SLICING * self._made_ops(WHOLE) + 1), 1)
+        return sorted(sorted(slicings, key=lambda slices: (guess(slices), -slices))[:count])
+
+    def _guessed_cost(self, slices: int, room: float) -> float:
+        """The cost in so many slices, from the whole step's cost with so many times the room."""
+        scaled = room + (slices - 1) * self._spare(room)
+        return self._cost(WHOLE, scaled) + (slices - 1) * self._cost_of_a_slice
+
     @cached_property
-    def _batch(self) -> int:
+    def _cost_of_a_slice(self) -> float:
+        """What each further slice costs: every op's overhead, and passes over the weights."""
+        weights = sum(value.type.nbytes for value in (*self.spec.forward.inputs, *self.spec.wrt))
+        return overhead(len(self.estimated(WHOLE)), 2 * weights, self.rates)
+
+    @cached_property
+    def batch(self) -> int:
+        """The length of the axis along which the step can be sliced, or 1 if there is none."""
         return batch_size(self._builder.forward)
-
-    @property
-    def most_slices(self) -> int:
-        """How many slices a step like this could have, given enough samples."""
-        return max(_MOST_FORWARD_OPS // (len(self._sizes) + 1), 1) if self._batch > 1 else 1
-
-    def forward_ops(self, split: Split) -> int:
-        """An estimate of the forward's ops under this split."""
-        piece = split.slices * (split.tile_bytes or self._largest + 1)
-        return split.slices * sum(1 + _OPS_PER_TILE * (size // piece) for size in self._sizes)
 
     def _tilings(
         self, slices: int, first: float, factor: int, tried: list[Split]
     ) -> Iterator[Split]:
         """The tilings that the search can still afford to build. `tried` are its splits so far."""
         for split in self._all_tilings(slices, first, factor):
-            ops, spent = self.forward_ops(split), sum(map(self._made_ops, tried))
-            if ops > _MOST_SPLIT_OPS or spent + ops > _MOST_SEARCHED_OPS:
+            if sum(map(self._made_ops, tried)) >= _MOST_SEARCHED_OPS:
                 return
             if split not in self._tried:
-                if ops > self._ops_left:
+                if self._made_ops(WHOLE) > self._ops_left:
                     return
-                self._ops_left -= ops
+                self._ops_left -= self._made_ops(split)
                 self._tried.add(split)
             tried.append(split)
             yield split
 
     def _made_ops(self, split: Split) -> int:
-        """The forward ops really made. Nested tiles make many more than `forward_ops` says."""
+        """The size of the program with this split, in forward ops."""
         return len(self.get(split).storage.program.ops) // _OPS_PER_FORWARD_OP
 
     def _all_tilings(self, slices: int, first: float, factor: int) -> Iterator[Split]:
@@ -160,16 +159,14 @@ class Variants:
 
         A step that fits with it is sure to get a plan, however few splits may be tried.
         """
-        slices = max(self._slicings(2)) if sliced else 1
+        slices = self.batch if sliced else 1
         tile = self._spare(room) / _TILES_IN_THE_ROOM
         tried = []
         for size in (tile / 2, tile):
-            split = next(self._all_tilings(slices, size, 2), WHOLE)
-            if self.forward_ops(split) <= _MOST_SPLIT_OPS:
-                tried.append(split)
-                if not room < self.least_peak(split) <= _NEAR_MISS * room:
-                    break
-        return min(tried if sliced and tried else [*tried, WHOLE], key=self.least_peak)
+            tried.append(split := next(self._all_tilings(slices, size, 2), WHOLE))
+            if not room < self.least_peak(split) <= _NEAR_MISS * room:
+                break
+        return min(tried if sliced else [*tried, WHOLE], key=self.least_peak)
 
     def least_peak(self, split: Split) -> int:
         """An estimate of the smallest room that this split fits, at any cost in time."""
@@ -194,13 +191,13 @@ class Variants:
         spare, tried = self._spare(room), list[Split]()
         if costs[WHOLE] <= good_enough or spare <= 0:
             return [WHOLE]
-        for slices in self._slicings(2):
+        for slices in self._likeliest(self._slicings(2), partial(self._guessed_cost, room=room)):
             earlier, previous = best, math.inf
             for split in self._tilings(slices, spare / _TILES_IN_THE_ROOM, 2, tried):
                 costs[split] = cost = self._cost(split, room)
                 if cost < (1 - _WORTH_SPLITTING) * costs[best]:
                     best = split
-                # Each try compiles every slice, so the first tiles that fit a slice will do.
+                # With slices, the first tiles that fit will do.
                 is_final = slices > 1 or cost >= (1 - _WORTH_SPLITTING) * previous
                 if cost <= good_enough or (is_final and cost < math.inf):
                     break
@@ -230,7 +227,8 @@ class Variants:
         least_saving = self._target.least_saving
         if peak(WHOLE) < max(_NOT_WORTH_LOWERING, least_saving):
             return WHOLE
-        for slices in self._slicings(4):
+        bearable = 1 + (LOWEST_SLOWDOWN - 1) * self.plain.cost / self._cost_of_a_slice
+        for slices in self._likeliest(self._slicings(4), lambda slices: max(slices, bearable)):
             earlier, previous = best, math.inf
             for split in self._tilings(slices, self._largest, 4, tried):
                 if peak(split) < (1 - _WORTH_LOWERING) * peak(best):

@@ -66,6 +66,11 @@ def work_seconds(op: Op, rates: Rates | None = None) -> float:
     return moved * per_byte + multiplications(op) * per_multiplication
 
 
+def overhead(ops: int, nbytes: int, rates: Rates) -> float:
+    """The time to start so many ops, and to move so many bytes."""
+    return ops * _STEP_SECONDS + nbytes * rates[0]
+
+
 def _workspace(op: Op) -> int:
     if op.operator.scratch is not None:
         return op.operator.scratch
@@ -83,6 +88,8 @@ def _workspace(op: Op) -> int:
 
 
 def estimate(op: Op) -> Cost:
+    if op.operator.work is Work.NONE:
+        return Cost(CALL_SECONDS, CALL_SECONDS, 0, typed_result_bytes(op))
     seconds = CALL_SECONDS + work_seconds(op)
     workspace = _workspace(op) + op.operator.more_workspace(op.args) + _SMALL_BUFFERS
     return Cost(seconds, seconds, workspace, typed_result_bytes(op))
@@ -93,7 +100,7 @@ _likely: BoundedCache[Cost] = BoundedCache(4096)
 
 def likely(op: Op, rates: Rates | None = None) -> Cost:
     """The most likely cost, for comparing programs. Its workspace is not a safe bound."""
-    if op.operator.effect:
+    if op.operator.work is Work.NONE:
         return Cost(_STEP_SECONDS, _STEP_SECONDS, 0, typed_result_bytes(op))
     if known := _likely.get(key := (op.signature, rates)):
         return known

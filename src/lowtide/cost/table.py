@@ -91,8 +91,8 @@ def op_costs(
     with _lock:
         table = _table_at(path)
         for signature, op in distinct.items():
-            if op.operator.effect:
-                costs[signature] = Cost(CALL_SECONDS, CALL_SECONDS, 0, typed_result_bytes(op))
+            if op.operator.effect or op.operator.work is Work.NONE:
+                costs[signature] = estimate(op)
             elif cost := table.measured.get(key := _describe(op, str)):
                 costs[signature] = cost
                 table.learn(op, cost)

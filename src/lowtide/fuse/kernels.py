@@ -14,6 +14,7 @@ from lowtide import _torch
 from lowtide.fuse import members
 from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, Program, TensorType, Value, primitives
+from lowtide.ir.loops import everywhere
 from lowtide.ir.program import map_values
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target
@@ -108,8 +109,11 @@ def with_kernels(program: Program, target: Target, dialect: Dialect) -> Program:
         call = _operator(region, overwritten, aligned, target, dialect)
         return op.replace(call, dict(zip(call.slots, op.operands)))
 
-    ops = [with_kernel(op) if op.operator is primitives.fused else op for op in program.ops]
-    return program.with_ops(ops)
+    def with_all(body: Program) -> Program:
+        ops = [with_kernel(op) if op.operator is primitives.fused else op for op in body.ops]
+        return body.with_ops(ops)
+
+    return everywhere(with_all)(program)
 
 
 def _operator(

@@ -1,6 +1,6 @@
 """The intermediate representation (IR): typed SSA over ATen's operators, without control flow."""
 
-from lowtide.ir import primitives
+from lowtide.ir import loops, primitives
 from lowtide.ir.builder import Builder
 from lowtide.ir.operators import Operator
 from lowtide.ir.parser import parse
@@ -17,6 +17,7 @@ __all__ = [
     "TensorType",
     "Value",
     "defined_at",
+    "loops",
     "operator",
     "parse",
     "primitives",

@@ -46,6 +46,8 @@ class Work(Enum):
     CONVOLUTION = auto()
     SLABS = auto()
     """A convolution, or its backward, computed in `slabs` parts."""
+    NONE = auto()
+    """No kernel runs, as at a request to the host or the start of a loop."""
     UNKNOWN = auto()
 
 
@@ -88,9 +90,10 @@ class Operator:
     """Zero is valid in every integer operand, so the op can be measured on dummy inputs."""
     effect: Effect = Effect.PURE
     accumulates: str | None = None
-    """The slot of a program input that the kernel adds into, in place.
+    """The slot of the totals that the kernel adds into, in place.
 
-    Such an op runs exactly once, in any order, and no other kind of op may read that input.
+    Such an op runs exactly once, in any order. No other kind of op may read a total, unless it
+    also takes the receipts of all that add into it.
     """
     mark: bool = False
     """The op is an annotation for autodiff, and is removed before lowering."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.ir.operators import RNG
+from lowtide.ir.operators import RNG, Work
 from lowtide.ir.program import Op, Program, Value, values_in
 from lowtide.ir.types import CPU, TensorType
 
@@ -26,7 +26,7 @@ def device_of(op: Op) -> torch.device:
 def misplaced_operands(op: Op) -> dict[Value, torch.device]:
     """The operands that are on the wrong device, each with the device to copy it to."""
     operator = op.operator
-    if operator.effect or operator.mark or not op.defined:
+    if operator.effect or operator.mark or operator.work is Work.NONE or not op.defined:
         return {}
     device = device_of(op)
     if all(value.type.device == device for value in op.operands):

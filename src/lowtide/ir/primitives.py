@@ -84,14 +84,19 @@ def add_sparse(first: Tensor, second: Tensor) -> Tensor:
 # Requests to the host
 
 
-def _has_no_kernel() -> NoReturn:
+def has_no_kernel() -> NoReturn:
     raise IRError("this lowtide primitive has no kernel and cannot be run directly")
 
 
-@primitive(effect=Effect.ORDERED, gradient_slots=(), result_types=lambda types, **_: (types,))
+@primitive(
+    effect=Effect.ORDERED,
+    gradient_slots=(),
+    result_types=lambda types, **_: (types,),
+    work=Work.NONE,
+)
 def host(request: Any, operands: Sequence[Tensor], types: Sequence[TensorType]) -> list[Tensor]:
     """Yields `request` and `operands` to the program's caller, and gets tensors of `types`."""
-    _has_no_kernel()
+    has_no_kernel()
 
 
 # Fusion
@@ -104,7 +109,7 @@ def fused(operands: Sequence[Tensor], region: Any, overwritten: Any, aligned: An
     The result may reuse the operand at the position `overwritten`. `aligned` says for each operand
     whether its storage offset is zero.
     """
-    _has_no_kernel()
+    has_no_kernel()
 
 
 # Marks for differentiation
@@ -135,7 +140,7 @@ def custom(inputs: Sequence[Tensor], saved: Sequence[Tensor], backward: Any, hoo
     `backward` is a program from ([gradients of the results], [saved]) to the gradients of
     `inputs`. `hooks` names the host requests that come before and after it, or None for each.
     """
-    _has_no_kernel()
+    has_no_kernel()
 
 
 @primitive(
@@ -151,7 +156,7 @@ def custom_by_case(
 
     Each case pairs the positions of those results with a backward, or with why there is none.
     """
-    _has_no_kernel()
+    has_no_kernel()
 
 
 @primitive(
@@ -161,7 +166,7 @@ def custom_by_case(
 )
 def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Tensor:
     """A gradient carrier that depends on `sources`. Differentiating it fails with `reason`."""
-    _has_no_kernel()
+    has_no_kernel()
 
 
 @primitive(mark=True, effect=Effect.ORDERED, returned_slots=())

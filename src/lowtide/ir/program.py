@@ -7,7 +7,7 @@ as an operand, a result, an input or an output. It has no identity and copies no
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -162,6 +162,11 @@ class Op:
         return self.operands if slots is None else values_in(self.args[slot] for slot in slots)
 
     @property
+    def totals(self) -> list[Value]:
+        """The operands that the op adds into."""
+        return values_in([self.args[slot]]) if (slot := self.operator.accumulates) else []
+
+    @property
     def request(self) -> Request | None:
         return self.args.get("request") if self.operator.effect else None
 
@@ -187,6 +192,23 @@ class Op:
 def defined_at(ops: Iterable[Op]) -> dict[Value, int]:
     """For each value, the position of the op that defines it."""
     return {value: at for at, op in enumerate(ops) for value in op.defined}
+
+
+def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
+    """Each of `ops` once, at its first place, with the ops that it needs moved ahead of it."""
+    unplaced = {value: op for op in ops for value in op.defined}
+    placed: dict[Op, None] = {}
+    pending = list(reversed(ops))
+    while pending:
+        if (op := pending[-1]) in placed:
+            pending.pop()
+        elif needed := [unplaced[value] for value in op.operands if value in unplaced]:
+            pending += reversed(needed)
+        else:
+            placed[op] = None
+            for value in op.defined:
+                del unplaced[value]
+    return list(placed)
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -39,7 +40,7 @@ def verify(program: Program) -> None:
         if fault := _fault(op, defined):
             raise IRError(f"{fault}, in\n  {Printer(program).op(op)}")
         defined.update(op.defined)
-    _verify_totals(program, given)
+    _verify_totals(program)
     if not _are_tensors(program.outputs) or not defined.issuperset(values_in(program.outputs)):
         raise IRError("every output must be a value that the program defines")
     for target, new in program.writes.items():
@@ -49,11 +50,15 @@ def verify(program: Program) -> None:
             raise IRError(f"cannot write {new.type} back into an input of type {target.type}")
 
 
-def _verify_totals(program: Program, inputs: set[Value]) -> None:
-    totals = {op.args[slot] for op in program.ops if (slot := op.operator.accumulates)}
-    readers = (op for op in program.ops if not op.operator.accumulates)
-    if totals - inputs or any(not totals.isdisjoint(op.data_operands) for op in readers):
-        raise IRError("ops may accumulate only into a program input that no other op reads")
+def _verify_totals(program: Program) -> None:
+    receipts: dict[Value, set[Value]] = defaultdict(set)
+    for op in program.ops:
+        for total in op.totals:
+            receipts[total].add(op.defined[-1])
+    for op in program.ops:
+        for total in (receipts.keys() & op.data_operands).difference(op.totals):
+            if not receipts[total].issubset(op.operands):
+                raise IRError("an op that reads a total must take the receipts of all its terms")
 
 
 def _verify_nested(args: Iterable[Any]) -> None:

@@ -57,7 +57,8 @@ class Code:
         for line, place in zip(self._source.splitlines(), self._places):
             if place and place[1] != shown and place[1].file:
                 shown = place[1]
-                lines.append(f"    # {shown._replace(file=os.path.basename(shown.file))}")
+                indent = line.removesuffix(line.lstrip())
+                lines.append(f"{indent}# {shown._replace(file=os.path.basename(shown.file))}")
             lines.append(line)
         return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""Writes a schedule as straight-line Python that frees each value at its last use."""
+"""Writes a schedule as Python that frees each value at its last use."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from lowtide.backends.cpu.resident import STRIDE, Gaps
-from lowtide.ir import Op, Operator, TensorType, Value, kernels, values_in
+from lowtide.ir import Op, Operator, TensorType, Value, kernels, loops, values_in
 from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.requests import REQUESTS
 from lowtide.lower.code import Code
+from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner.schedule import Timeline
 
@@ -49,7 +50,7 @@ def generate(
             if (unwatched := unwatched + new) > STRIDE:
                 writer.call(gaps.watch, max(int(life.memory[step]) - new, 0), new)
                 unwatched = 0
-        writer.run(op, graph.overwritten[op] if in_place else None, dying[step])
+        writer.run(op, graph.overwritten.get(op) if in_place else None, dying[step])
     return writer.finish()
 
 
@@ -72,6 +73,8 @@ class _Writer:
         self._lines = ["def step(inputs):", f"    [{self._list(inputs)}] = inputs"]
         self._ops: list[Op | None] = [None, None]
         """The op behind each line."""
+        self._before_loops: list[set[Value]] = []
+        """For each loop that has begun and not ended, what was at hand when it began."""
 
     def finish(self) -> Code:
         program = self._storage.program
@@ -92,6 +95,8 @@ class _Writer:
         return Code("\n".join(self._lines) + "\n", namespace, self._ops, self._storage.device)
 
     def run(self, op: Op, overwritten: str | None, dying: list[Value]) -> None:
+        if op.operator is end_loop:
+            self._end_loop(op)
         for value in op.data_operands:
             self._make_views(value)
         if op.request:
@@ -108,6 +113,19 @@ class _Writer:
         if freed:
             self._at_hand.difference_update(freed)
             self._line(f"del {self._list(freed)}", op)
+        if op.operator is begin_loop:
+            self._line(f"for i{op.args['loop']} in range({op.args['count']}):", op)
+            self._before_loops.append(set(self._at_hand))
+
+    def _end_loop(self, op: Op) -> None:
+        """Leave the loop, and drop the views made in it, which are of its last round."""
+        made = self._at_hand - self._before_loops.pop()
+        stale = {value for value in made if value in self._storage.views}
+        self._at_hand -= stale
+        for root in {self._storage.roots[value] for value in stale}:
+            self._views[root] = [view for view in self._views[root] if view not in stale]
+        if stale:
+            self._line(f"del {', '.join(sorted(map(self._names.__getitem__, stale)))}", op)
 
     def call(self, function: Callable[..., None], *numbers: int) -> None:
         name = function.__qualname__.replace(".", "_")
@@ -176,6 +194,10 @@ class _Writer:
         return f"laid_out({expression}, {self._constant(value.type)})"
 
     def _call(self, op: Op, spelled: dict[str, str]) -> str:
+        if op.operator is loops.part:
+            whole, dim, _, loop = map(op.arg, loops.part.slots)
+            length = op.defined[0].type.shape[dim]
+            return f"{self._names[whole]}.narrow({dim}, i{loop} * {length}, {length})"
         terms = {slot: spelled.get(slot) or self._term(arg) for slot, arg in op.args.items()}
         ordered, named = op.operator.split(terms)
         kernel = self._constants.setdefault(op.operator, op.operator.name.replace(".", "_"))
@@ -217,5 +239,5 @@ class _Writer:
         return self._constants[key]
 
     def _line(self, text: str, op: Op | None) -> None:
-        self._lines.append(f"    {text}")
+        self._lines.append("    " * (1 + len(self._before_loops)) + text)
         self._ops.append(op)

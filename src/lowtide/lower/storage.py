@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import NEVER_AGAIN
 from lowtide.ir.requests import Request
+from lowtide.lower.loops import begin_loop, end_loop, laid_out
 from lowtide.planner import Graph, Node
 from lowtide.target import Rates, allocated
 
@@ -39,7 +41,7 @@ class StorageGraph:
     def __init__(
         self, program: Program, device: torch.device, kept: Collection[Value] = ()
     ) -> None:
-        self.program = program
+        self.program = program = laid_out(program)
         self.device = device
         self.roots = program.storage_roots()
         self.views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
@@ -54,7 +56,7 @@ class StorageGraph:
         """The floating-point operands of `op` that are inputs, or views of them."""
         found = {}
         for value in op.data_operands:
-            is_read = value is not op.args.get(op.operator.accumulates or "")
+            is_read = value not in op.totals
             if is_read and value.type.is_inexact and tensors.get(self.roots[value]) is not None:
                 made = {self.roots[value]: tensors[self.roots[value]]}
                 for view in self.view_chain(value, made):
@@ -77,8 +79,29 @@ class StorageGraph:
         """The graph with `likely` costs: for comparing programs, never for a plan that runs."""
         return self.graph([likely(op, rates) for op in self.nodes])
 
-    def graph(self, costs: Sequence[Cost]) -> StepGraph:
+    @cached_property
+    def _reads(self) -> tuple[list[list[Value]], list[int], list[int]]:
+        """For each node: the storages that it needs, its `Node.span`, and how often it runs.
+
+        A loop's end reads all that its body takes from outside, as each round needs that again.
+        """
         reads = [[self.roots[value] for value in op.data_operands] for op in self.nodes]
+        spans, rounds, begins, counts = [0] * len(reads), [], list[int](), [1]
+        for at, op in enumerate(self.nodes):
+            if op.operator is end_loop:
+                first, _ = begins.pop(), counts.pop()
+                spans[first] = at - first
+                own = {value for inner in self.nodes[first:at] for value in inner.defined}
+                outer = (root for roots in reads[first:at] for root in roots if root not in own)
+                reads[at] += dict.fromkeys(outer)
+            rounds.append(counts[-1])
+            if op.operator is begin_loop:
+                begins.append(at)
+                counts.append(counts[-1] * op.args["count"])
+        return reads, spans, rounds
+
+    def graph(self, costs: Sequence[Cost]) -> StepGraph:
+        reads, spans, rounds = self._reads
         readers = defaultdict(list)
         for index, roots in enumerate(reads):
             for root in roots:
@@ -93,9 +116,10 @@ class StorageGraph:
             is_here = [value.type.device == self.device for value in op.defined]
             sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
             buffers = [number[root] for root in roots if root in number]
-            workspace = cost.workspace if device_of(op) == self.device else 0
+            workspace = cost.workspace if cost.workspace and device_of(op) == self.device else 0
             once = op.scope.region == NEVER_AGAIN or bool(op.operator.accumulates)
-            node = Node(cost.seconds, sizes, buffers, workspace, once, slice=op.scope.slice)
+            seconds, place = cost.seconds * rounds[index], op.scope.slice
+            node = Node(seconds, sizes, buffers, workspace, once, slice=place, span=spans[index])
             number.update((value, len(contents) + i) for i, value in enumerate(op.defined))
             contents += op.defined
             if op.operator.effect:
@@ -111,7 +135,8 @@ class StorageGraph:
                     slot = overwritten[op] = min(
                         slots, key=lambda s: (targets[s][-1], len(targets[s]))
                     )
-                    seconds = cost.seconds_in_place if targets[slot][-1] == index else cost.seconds
+                    if targets[slot][-1] == index:
+                        seconds = cost.seconds_in_place * rounds[index]
                     node = node._replace(cost=seconds, overwrites=number[self.roots[op.args[slot]]])
                 writable.update(zip(op.defined, cost.result_bytes))
             nodes.append(node)

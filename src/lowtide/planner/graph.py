@@ -28,6 +28,11 @@ class Node(NamedTuple):
     """The number of the slice of the batch that the node works on, if any."""
     after: Sequence[int] = ()
     """Nodes whose every run must precede this node, which must make no buffer and run once."""
+    span: int = 0
+    """If the node begins a loop, how many nodes after it belong to the loop, its end included.
+
+    They run together. The end reads the first node's buffers, and makes its own of their memory.
+    """
 
 
 class Graph:
@@ -47,6 +52,9 @@ class Graph:
         self.kept[list(kept)] = True
         wanted = _integers([-1 if node.overwrites is None else node.overwrites for node in nodes])
         self.overwrites = (wanted[self.reader] == self.read) & ~self.kept[self.read]
+        self.span = _integers([node.span for node in nodes])
+        source = self.producer[self.read]
+        self.overwrites |= source + self.span[source] == self.reader
         self.once = np.array([node.once for node in nodes], dtype=bool)
         self.once[self.producer[self.kept]] = True
         self.slice = _integers([node.slice for node in nodes])
@@ -56,11 +64,31 @@ class Graph:
     def __len__(self) -> int:
         return len(self.cost)
 
+    def node(self, at: int, number: Integers) -> Node:
+        """The node `at` for another graph, in which buffer i has `number[i]`. It waits for none."""
+        edges = slice(self.first_read[at], self.first_read[at + 1])
+        reads = number[self.read[edges]]
+        return Node(
+            self.cost[at],
+            self.size[self.first_write[at] : self.first_write[at + 1]].tolist(),
+            reads.tolist(),
+            self.workspace[at],
+            self.once[at],
+            next(iter(reads[self.overwrites[edges]]), None),
+            span=self.span[at],
+        )
+
+    @cached_property
+    def in_loop(self) -> NDArray[np.bool_]:
+        """For each node, whether it comes after the first node of a loop that it belongs to."""
+        at = np.arange(len(self))
+        return np.concatenate([[-1], np.maximum.accumulate(at + self.span)])[:-1] >= at
+
     @cached_property
     def structure(self) -> bytes:
         """A digest that is equal for graphs with the same valid schedules."""
         edges = (self.first_write, self.first_read, self.read, self.waiter, self.awaited)
-        return _digest(*edges, self.once)
+        return _digest(*edges, self.once, self.span)
 
     @cached_property
     def identity(self) -> bytes:

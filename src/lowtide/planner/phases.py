@@ -29,15 +29,14 @@ def frontier_by_phases(
 ) -> list[Schedule]:
     """Combine the phases' frontiers. `search` takes a phase and its share of the effort."""
     life, starts = Timeline(graph, np.arange(len(graph))), [0, *ends[:-1]]
-    phases = [_phase(graph, life.last_use, start, end) for start, end in zip(starts, ends)]
+    phases = [subgraph(graph, life.last_use, start, end) for start, end in zip(starts, ends)]
     distinct = {phase.identity: phase for phase, _ in phases}
     fronts = {key: search(phase, 1 / len(distinct)) for key, phase in distinct.items()}
     peaks = [
         np.array([each.peak for each in fronts[phase.identity]]) + passing
         for phase, passing in phases
     ]
-    targets = np.unique(np.maximum(np.concatenate(peaks), max(each[0] for each in peaks)))
-    chosen = np.unique(np.linspace(0, len(targets) - 1, _MOST_POINTS).astype(int))
+    targets = thinned(np.maximum(np.concatenate(peaks), max(each[0] for each in peaks)))
 
     def within(target: int) -> Schedule:
         parts = []
@@ -46,10 +45,16 @@ def frontier_by_phases(
             parts.append(order[order > 0] + start - 1)
         return Schedule.of(graph, np.concatenate(parts))
 
-    return pareto(map(within, targets[chosen]))
+    return pareto(map(within, targets))
 
 
-def _phase(graph: Graph, last_use: np.ndarray, start: int, end: int) -> tuple[Graph, int]:
+def thinned(peaks: np.ndarray) -> np.ndarray:
+    """The distinct `peaks` in rising order, or an even sample of them if there are many."""
+    peaks = np.unique(peaks)
+    return peaks[np.unique(np.linspace(0, len(peaks) - 1, _MOST_POINTS).astype(int))]
+
+
+def subgraph(graph: Graph, last_use: np.ndarray, start: int, end: int) -> tuple[Graph, int]:
     """The range as a graph whose node 0 makes its inputs, and the other bytes live throughout."""
     edges = slice(graph.first_read[start], graph.first_read[end])
     first, last = graph.first_write[start], graph.first_write[end]
@@ -59,19 +64,9 @@ def _phase(graph: Graph, last_use: np.ndarray, start: int, end: int) -> tuple[Gr
     number[buffers] = 1 + np.arange(len(buffers))  # Buffer 0 keeps the first node first.
 
     nodes = [Node(0.0, [0, *graph.size[incoming].tolist()], once=True)]
-    for node in range(start, end):
-        own = slice(graph.first_read[node], graph.first_read[node + 1])
-        reads = number[graph.read[own]]
-        nodes.append(
-            Node(
-                graph.cost[node],
-                graph.size[graph.first_write[node] : graph.first_write[node + 1]].tolist(),
-                reads.tolist() or [0],
-                graph.workspace[node],
-                graph.once[node],
-                next(iter(reads[graph.overwrites[own]]), None),
-            )
-        )
+    for at in range(start, end):
+        node = graph.node(at, number)
+        nodes.append(node if node.reads else node._replace(reads=[0]))
     outliving = last_use >= end
     passing = graph.size[:first][outliving[:first] & (number[:first] == 0)].sum()
     return Graph(nodes, number[buffers[outliving[buffers]]].tolist()), int(passing)

@@ -7,12 +7,14 @@ lowest peak found is a budget that works.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
 from lowtide.planner.anneal import Settings, anneal
 from lowtide.planner.graph import Graph
+from lowtide.planner.loops import Contraction
 from lowtide.planner.phases import frontier_by_phases, phase_ends
 from lowtide.planner.schedule import Schedule, pareto
 from lowtide.planner.seeds import seeds
@@ -32,17 +34,29 @@ def frontier(graph: Graph, effort: float, slowdown: float = math.inf) -> list[Sc
     plain = Schedule.plain(graph)
     if plain.peak <= graph.floor:
         return [plain]
+
+    def search(part: Graph, share: float) -> list[Schedule]:
+        return frontier(part, effort * share, slowdown)
+
+    if graph.span.any():
+        loops = Contraction(graph, search)
+        return pareto([plain, *loops.frontier(search(loops.outer, loops.share))])
     if ends := phase_ends(graph):
-        found = frontier_by_phases(
-            graph, ends, lambda phase, share: frontier(phase, effort * share, slowdown)
-        )
-        return pareto([plain, *found])
+        return pareto([plain, *frontier_by_phases(graph, ends, search)])
     front = pareto([plain, *seeds(graph)])
     if not effort:
         return front
     work = int(effort * min(_WORK_PER_EFFORT, _WORK_PER_NODE * len(graph)))
     with ThreadPoolExecutor(len(_TEMPERS), thread_name_prefix="lowtide-plan") as pool:
         return _Sweeps(graph, front, pool).run(plain, work, slowdown)
+
+
+def holding_little(graph: Graph, turn: int) -> Iterable[Schedule]:
+    """Schedules that hold less than the plain order at the node `turn`, which is in no loop."""
+    if not graph.span.any():
+        return seeds(graph, turn)
+    loops = Contraction(graph, lambda body, share: frontier(body, NO_SEARCH))
+    return (loops.expanded(each, each.peak) for each in seeds(loops.outer, loops.node_of[turn]))
 
 
 class _Sweeps:

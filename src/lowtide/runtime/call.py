@@ -17,7 +17,7 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.spec import StepSpec
-from lowtide.ir import Program, Value, kernels
+from lowtide.ir import Program, TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record import record
@@ -72,9 +72,19 @@ class Call:
     ) -> StepSpec:
         """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`."""
         sharing: dict[int, list[Value]] = defaultdict(list)
-        is_prompt = optimizer is not None and self.is_foreseen()
-        for value, tensor in self.bindings.inputs.items() if is_prompt else ():
+        is_foreseen = is_seeded and self.is_foreseen()
+        is_prompt = optimizer is not None and is_foreseen
+        has_totals = is_foreseen and any(tensor.grad is not None for tensor in self.tensors)
+        for value, tensor in self.bindings.inputs.items() if is_prompt or has_totals else ():
             sharing[_torch.storage_id(tensor)].append(value)
+
+        def can_be_total(grad: Tensor, kind: TensorType) -> bool:
+            """Half-precision terms are summed in float32 first, and the NaN check skips totals."""
+            is_plain = (
+                type(grad) is Tensor and not grad.requires_grad and not self.compiler.find_nan
+            )
+            is_alike = kind.dtype.itemsize >= 4 and kind.is_dense and TensorType.of(grad) == kind
+            return is_plain and is_alike and _torch.storage_id(grad) not in sharing
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
             has_hooks, dtype = bool(_torch.tensor_hooks(tensor)), _grad_dtype(tensor)
@@ -82,9 +92,10 @@ class Call:
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
                 return Receiver(value, False, False, stepped, workspace, dtype)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
-            is_added = existing is not None and not existing.is_sparse
-            keeps = not is_added or _torch.has_accumulation_hooks(tensor)
-            return Receiver(value, keeps, has_hooks, grad_dtype=dtype)
+            if existing is None or existing.is_sparse or _torch.has_accumulation_hooks(tensor):
+                return Receiver(value, True, has_hooks, grad_dtype=dtype)
+            has_total = has_totals and not dtype and can_be_total(existing, value.type)
+            return Receiver(value, False, has_hooks, grad_dtype=dtype, has_total=has_total)
 
         return StepSpec(
             trace=self.trace,

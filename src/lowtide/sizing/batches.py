@@ -65,8 +65,7 @@ class BatchSearch:
     def __init__(self, subject: Subject, compiler: Compiler, room: int, gradients: int) -> None:
         self._subject, self._compiler, self._room = subject, compiler, room
         self._empty = _Trial(0, gradients)
-        self._slices = 1
-        """The most slices that a step can have."""
+        self._can_slice = False
         self._trials: dict[tuple[int, bool], _Trial] = {}
 
     def largest(self, limit: float = math.inf) -> int:
@@ -77,22 +76,18 @@ class BatchSearch:
         small = self._trial(min(2, most), sliced=False)
         whole = self._climb(self._empty, small, most, sliced=False)
         most = min(most, _MOST_SLICED_SAMPLES)
-        if self._slices == 1 or not 0 < whole < most:
+        if not (self._can_slice and 0 < whole < most):
             return whole
-        # A first, a middle and a last slice show what slices cost, and are quick to plan.
-        few = self._trial(min(3, self._slices, most), sliced=True)
-        if few.peak > self._room:
-            return whole
-        left = (self._room - few.peak) / (self._room - self._empty.peak)
-        guess = self._even(min(math.ceil(1 + left * (whole - 1)) * self._slices, most))
-        if guess <= few.samples:
-            return max(whole, few.samples)
-        return max(whole, self._climb(few, self._trial(guess, sliced=True), most, sliced=True))
+        # With a slice for each sample, only the likes of labels and masks grow with the batch.
+        if (largest := self._trial(most, sliced=True)).peak <= self._room:
+            return most
+        few = self._trial(whole + 1, sliced=True)
+        return self._climb(few, largest, most, sliced=True) if few.peak <= self._room else whole
 
     def stops_at(self, samples: int) -> bool:
         """Whether a larger batch was left untried, though it may well fit."""
         most = self._most_samples()
-        most = min(most, _MOST_SLICED_SAMPLES) if self._slices > 1 else most
+        most = min(most, _MOST_SLICED_SAMPLES) if self._can_slice else most
         return _WORTH_A_TRIAL * samples >= most
 
     def _climb(self, earlier: _Trial, latest: _Trial, most: int, sliced: bool) -> int:
@@ -111,23 +106,18 @@ class BatchSearch:
             guess = min(latest.samples + change, most)
             if failing <= most and not fitting + 1 <= guess < failing:
                 guess = math.sqrt(max(fitting, 1) * failing)
-            samples = self._even(guess) if sliced else int(guess)
+            samples = int(guess)
             if not left or not _WORTH_A_TRIAL * fitting < samples < failing:
                 break
             earlier, latest = latest, self._trial(samples, sliced)
         return fitting
-
-    def _even(self, samples: float) -> int:
-        """Rounded down to fill all slices alike, since the largest one sets the peak."""
-        return int(samples - samples % self._slices if samples > self._slices else samples)
 
     def _trial(self, samples: int, sliced: bool) -> _Trial:
         if (samples, sliced) not in self._trials:
             with recorded(self._subject, samples, self._compiler) as (call, spec):
                 target = backend_for(main_device(spec.forward)).target()
                 variants, held = Variants(spec, target, UNFUSED), call.held(spec)
-                if not self._trials:
-                    self._slices = variants.most_slices
+                self._can_slice = self._can_slice or variants.batch > 1
                 peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held
                 self._trials[samples, sliced] = _Trial(samples, max(peak, call.recording_peak))
         return self._trials[samples, sliced]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lowtide.ir import Op, Program, Value
+from lowtide.ir.loops import EXITS
 
 
 def interleave(program: Program, boundary: int) -> Program:
@@ -11,6 +12,9 @@ def interleave(program: Program, boundary: int) -> Program:
     The backward keeps its order. Ops of a started piece, or of no piece, run as soon as they can.
     """
     waiting = program.ops[:boundary]
+    looped = {op.args["loop"] for op in waiting if op.operator in EXITS}
+    if all(op.scope.piece in looped for op in waiting if op.scope.piece):
+        return program
     unmade = {value: op for op in waiting for value in op.defined}
     opened = {0}
     ops: list[Op] = []

@@ -1,10 +1,12 @@
 """Builds the ops that split a tensor along a cut, run an op on a piece, and join the pieces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
-from lowtide.ir import Builder, Op, Value, primitives
+from lowtide.ir import Builder, Op, Operator, Value, loops, primitives
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
 from lowtide.split.analysis import Cut, OpCuts
@@ -60,27 +62,57 @@ def take(builder: Builder, value: Value, cut: Cut, units: range | Value) -> Valu
     return reshape(builder, piece, cut.piece(shape, piece.type.shape[dim + 1]))
 
 
-def split(builder: Builder, value: Value, cut: Cut, sizes: Sequence[int]) -> Callable[[int], Value]:
+class Copy(NamedTuple):
+    """One copy of a region's ops, for a piece of so many units. In a loop it does `count`."""
+
+    units: int
+    count: int = 1  # type: ignore[assignment]
+    loop: int = 0
+
+    def across(self, builder: Builder, border: Operator, value: Value, *dim: int) -> Value:
+        """Take `value` into or out of the copy's loop, if it is one."""
+        return builder.call(border, value, *dim, self.count, self.loop) if self.loop else value
+
+
+def even_pieces(units: int, pieces: int) -> list[tuple[int, int]]:
+    """At most so many pieces, as (units, count): equal ones, and perhaps a smaller last one."""
+    each = -(-units // pieces)
+    count, rest = divmod(units, each)
+    return [(each, count), *[(rest, 1)] * bool(rest)]
+
+
+def split(
+    builder: Builder, value: Value, cut: Cut, copies: Sequence[Copy]
+) -> Callable[[int], Value]:
     """Split `value` by one op, so that its gradient is one `cat`. Returns a getter of piece i."""
-    shape = value.type.shape
-    lengths = [shape[cut.dim] // cut.outer // cut.units * units for units in sizes]
-    if cut.outer == 1:
-        return builder.call("aten.split_with_sizes", value, lengths, cut.dim).__getitem__
-    parts = builder.call("aten.split_with_sizes", _apart(builder, value, cut), lengths, cut.dim + 1)
-    return lambda number: reshape(builder, parts[number], cut.piece(shape, sizes[number]))
+    shape, dim = value.type.shape, cut.dim + (cut.outer > 1)
+    lengths = [shape[cut.dim] // cut.outer // cut.units * c.units * c.count for c in copies]
+    parts = [_apart(builder, value, cut)]
+    if len(copies) > 1:
+        parts = builder.call("aten.split_with_sizes", parts[0], lengths, dim)
+
+    def piece(number: int) -> Value:
+        part = copies[number].across(builder, loops.part, parts[number], dim)
+        own_shape = cut.piece(shape, copies[number].units)
+        return reshape(builder, part, own_shape) if cut.outer > 1 else part
+
+    return cache(piece)
 
 
-def join(builder: Builder, pieces: Sequence[Value], cut: Cut, shape: Sequence[int]) -> Value:
+def join(
+    builder: Builder, pieces: Iterable[tuple[Value, Copy]], cut: Cut, shape: Sequence[int]
+) -> Value:
     """The tensor of that shape that `split` would turn into these pieces."""
-    if cut.outer == 1:
-        return builder.call("aten.cat", pieces, cut.dim)
-    apart = [_apart(builder, piece, cut) for piece in pieces]
-    return reshape(builder, builder.call("aten.cat", apart, cut.dim + 1), shape)
+    dim = cut.dim + (cut.outer > 1)
+    parts = [copy.across(builder, loops.joined, _apart(builder, v, cut), dim) for v, copy in pieces]
+    whole = builder.call("aten.cat", parts, dim) if len(parts) > 1 else parts[0]
+    return reshape(builder, whole, shape) if cut.outer > 1 else whole
 
 
 def _apart(builder: Builder, value: Value, cut: Cut) -> Value:
     shape, (dim, outer, _) = value.type.shape, cut
-    return reshape(builder, value, (*shape[:dim], outer, shape[dim] // outer, *shape[dim + 1 :]))
+    apart = (*shape[:dim], outer, shape[dim] // outer, *shape[dim + 1 :])
+    return reshape(builder, value, apart) if outer > 1 else value
 
 
 def reshape(builder: Builder, value: Value, shape: Sequence[int]) -> Value:

@@ -9,10 +9,11 @@ from functools import cache
 from typing import NamedTuple
 
 from lowtide.autodiff.reverse import reached_from
-from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
+from lowtide.ir import Op, Origin, Program, Value, operator, primitives, values_in
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import Scope
+from lowtide.ir.program import NEVER_AGAIN, Scope
 from lowtide.split.analysis import Cut, OpCuts, cut_rule
+from lowtide.split.pieces import Copy, even_pieces
 from lowtide.split.prepare import draw_masks_apart, prepare
 from lowtide.split.regions import Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
@@ -21,7 +22,10 @@ _LEAST_COVERAGE = 0.75
 """The batch is sliced only if that splits at least this share of the activation bytes."""
 _MOST_SEEDS = 16
 _LOOKAHEAD = 48
-_MOST_TILES = 64
+_MOST_UNROLLED_SLICES, _MOST_UNROLLED_TILES, _MOST_UNROLLED_OPS = 2, 8, 4000
+"""A few pieces of a small program are unrolled, so that the planner can keep part of each."""
+_MOST_KEPT_PIECES = 64
+"""A loop may recompute, so a region with a `never_recompute` op is unrolled, up to this count."""
 _MINOR_SHARE = 32
 _MOST_OPS, _MOST_SEARCHED_OPS = 40_000, 2_000_000
 """Limits on a program's ops, which nested tiles multiply, and on the ops that searches visit."""
@@ -104,6 +108,16 @@ class _Splitter:
                 if not result.stop_gradient and result not in self._watched:
                     self._transposes[result] = op
 
+    def _casts(self) -> dict[Value, Op]:
+        """The casts of inputs, as under autocast. Outside a loop, all would be held throughout."""
+        return {
+            result: op
+            for op in self._ops
+            if op.operator is operator("aten._to_copy") and op.operands[0] in self._inputs
+            if (result := op.defined[0]) not in self._watched
+            if result.differentiable == op.operands[0].differentiable
+        }
+
     def _settle_minor_ops(self) -> None:
         """Keep small ops such as label counts out of regions: every piece's backward needs them."""
         small = max(map(storage_bytes, self._ops), default=0) // _MINOR_SHARE
@@ -134,8 +148,18 @@ class _Splitter:
             for op, cuts in region.members.items()
         )
 
+    def _copies(self, region: Region, pieces: int, is_batch: bool) -> list[Copy]:
+        if any(op.scope.region == NEVER_AGAIN for op in region.members):
+            pieces = min(pieces, _MOST_KEPT_PIECES)
+        elif pieces > (_MOST_UNROLLED_SLICES if is_batch else _MOST_UNROLLED_TILES) or (
+            len(self._ops) > _MOST_UNROLLED_OPS
+        ):
+            return [Copy(*each, next(self._numbers)) for each in even_pieces(region.units, pieces)]
+        return [Copy(units) for units, n in even_pieces(region.units, pieces) for _ in range(n)]
+
     def _apply(self, region: Region, pieces: int, is_batch: bool) -> None:
-        numbers = [next(self._numbers) for _ in range(pieces)]
+        copies = self._copies(region, pieces, is_batch)
+        numbers = [copy.loop or next(self._numbers) for copy in copies]
 
         @cache
         def tag(scope: Scope, i: int) -> Scope:
@@ -143,7 +167,10 @@ class _Splitter:
 
         span = self._ops[region.first : region.last + 1]
         outside = region.read_outside(self._uses)
-        new = Tiler(region, pieces, self._transposes).run(span, outside, tag)
+        redone = (
+            self._transposes | self._casts() if is_batch and copies[0].loop else self._transposes
+        )
+        new = Tiler(region, copies, redone).run(span, outside, tag)
         self._uses.subtract(value for op in span for value in op.operands)
         self._uses.update(value for op in new for value in op.operands)
         self._note_transposes(new)
@@ -151,7 +178,8 @@ class _Splitter:
         old = set(span)
         self._settled.update(op for op in new if op.scope.piece not in numbers and op not in old)
         largest = max(region.members, key=storage_bytes)
-        self.pieces.append(Piece(None if is_batch else largest.origin, pieces, region.units))
+        count = sum(copy.count for copy in copies)
+        self.pieces.append(Piece(None if is_batch else largest.origin, count, region.units))
 
     def batch_region(self) -> Region | None:
         total = sum(storage_bytes(op) for op in self._ops if RNG not in op.args)
@@ -181,7 +209,7 @@ class _Splitter:
             largest = max(value.type.nbytes for value, cut in region.cuts.items() if cut)
             units_each = limit * region.units / largest
             wanted = region.units / (math.floor(units_each) or units_each)
-            return min(max(math.ceil(wanted), 2), _MOST_TILES)
+            return max(math.ceil(wanted), 2)
 
         def merit(region: Region) -> tuple[int, bool, bool]:
             is_plain = all(cut.outer == 1 for cut in region.cuts.values() if cut)

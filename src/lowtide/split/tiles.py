@@ -1,4 +1,4 @@
-"""Replaces a region by one copy of it for each piece."""
+"""Replaces a region by a loop over its pieces, or by one copy of it for each."""
 
 from __future__ import annotations
 
@@ -6,25 +6,26 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
-from lowtide.ir import Builder, Op, Value, operator, primitives
+from lowtide.ir import Builder, Op, Value, loops, operator, primitives
 from lowtide.ir.facts import MEAN
 from lowtide.ir.program import Scope
 from lowtide.split.analysis import Cut, OpCuts
-from lowtide.split.pieces import join, piece_of, shares, split
+from lowtide.split.pieces import Copy, join, piece_of, split
 from lowtide.split.regions import Region
 
 TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
 Tag = Callable[[Scope, int], Scope]
-"""Maps an op's scope and a piece's index to the scope of the op's copy in that piece."""
+"""Maps an op's scope and a copy's index to the op's scope in that copy."""
 
 
 class Tiler:
-    """Copies a region for each piece. Joined results keep their `Value`, so no other op changes."""
+    """Makes the copies of a region. Joined results keep their `Value`, so no other op changes."""
 
-    def __init__(self, region: Region, pieces: int, transposes: Mapping[Value, Op]) -> None:
+    def __init__(self, region: Region, copies: Sequence[Copy], redone: Mapping[Value, Op]) -> None:
+        """`redone` has the transposes and casts of unsplit operands that each piece repeats."""
         self._region = region
-        self._shares = shares(region.units, pieces)
-        self._transposes = transposes
+        self._copies = copies
+        self._redone = redone
         self._builder = Builder()
         self._pieces: dict[Value, list[Value]] = {value: [] for value in region.cuts}
         self._slices: dict[tuple[Value, Cut], Callable[[int], Value]] = {}
@@ -43,7 +44,7 @@ class Tiler:
             else:
                 late.update(op.defined)
                 afterwards.append(op)
-        for number in range(1, len(self._shares)):
+        for number in range(1, len(self._copies)):
             for op in members:
                 self._copy(op, region.members[op], number, tag(op.scope, number))
 
@@ -63,7 +64,7 @@ class Tiler:
         pairs = zip(op.operands, cuts.operands)
         operands = [self._operand(value, cut, number, op.scope, scope) for value, cut in pairs]
         self._builder.scope = scope
-        results = piece_of(self._builder, op, cuts, self._shares[number], operands)
+        results = piece_of(self._builder, op, cuts, self._copies[number].units, operands)
         for old, new in zip(op.defined, results):
             self._pieces[old].append(new)
 
@@ -74,41 +75,51 @@ class Tiler:
         if value in self._pieces:
             return self._pieces[value][number]
         if cut is None:
-            return self._whole(value, outer, own)
+            return self._whole(value, self._copies[number], outer, own)
         if (value, cut) not in self._slices:
             builder.scope = outer
-            self._slices[value, cut] = split(builder, value, cut, self._shares)
-        builder.scope = own
+            self._slices[value, cut] = split(builder, value, cut, self._copies)
+        builder.scope = _unmarked(outer) if self._copies[number].loop else own
         return self._slices[value, cut](number)
 
-    def _whole(self, value: Value, outer: Scope, own: Scope) -> Value:
-        """An unsplit operand. Each piece redoes transposes, so that gradients meet in one sum."""
-        builder, views = self._builder, []
-        if not value.differentiable:
+    def _whole(self, value: Value, copy: Copy, outer: Scope, own: Scope) -> Value:
+        """An unsplit operand. What each piece redoes lets the gradients meet in one sum."""
+        builder, redone = self._builder, []
+        if not (value.differentiable or copy.loop):
             return value
-        while value in self._transposes and value not in self._pieces:
-            views.append(self._transposes[value])
-            value = views[-1].args["self"]
-        if value.type.dtype in (torch.float16, torch.bfloat16):
+        while value in self._redone and value not in self._pieces:
+            redone.append(self._redone[value])
+            value = redone[-1].args["self"]
+        is_narrow = value.differentiable and value.type.dtype in (torch.float16, torch.bfloat16)
+        if is_narrow:
             if value not in self._shared:
                 builder.scope = outer
                 self._shared[value] = builder.call(primitives.shared, value)
             value = self._shared[value]
+        builder.scope = _unmarked(outer)
+        value = copy.across(builder, loops.each, value)
         builder.scope = own
-        for view in reversed(views):
-            (value,) = builder.append(view.operator, {**view.args, "self": value}).defined
+        for op in reversed(redone):
+            (value,) = builder.append(op.operator, {**op.args, "self": value}).defined
         return value
 
     def _joined(self, value: Value, op: Op) -> Value:
         builder, pieces, cut = self._builder, self._pieces[value], self._region.cuts[value]
+        if self._copies[0].loop:
+            builder.scope = _unmarked(op.scope)
         if cut:
-            return join(builder, pieces, cut, value.type.shape)
+            return join(builder, zip(pieces, self._copies), cut, value.type.shape)
         dtype, total = value.type.dtype, None
         wide = torch.promote_types(dtype, torch.float32) if value.type.is_inexact else dtype
-        for piece, units in zip(pieces, self._shares):
-            term = builder.cast(piece, wide)
+        for piece, copy in zip(pieces, self._copies):
+            term = copy.across(builder, loops.summed, builder.cast(piece, wide))
             if self._region.members[op].reduction == MEAN:
-                term = builder.call("aten.mul.Tensor", term, units / self._region.units)
+                term = builder.call("aten.mul.Tensor", term, copy.units / self._region.units)
             total = builder.call("aten.add.Tensor", total, term) if total else term
         assert total
         return builder.cast(total, dtype)
+
+
+def _unmarked(scope: Scope) -> Scope:
+    """The scope for a loop's borders, which `always_recompute` must not copy."""
+    return scope._replace(region=0)

@@ -13,7 +13,7 @@ from lowtide.compiler.ledger import Candidate, Ledger
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.schedule import Timeline
-from lowtide.planner.seeds import seeds
+from lowtide.planner.search import holding_little
 
 RUNNING, PAUSED, USES = 0, 3, 5
 """Indices into a stage's bytes: the peaks of its three jobs, then what it holds between them."""
@@ -65,7 +65,7 @@ class RankLedger(Ledger[StageCandidate]):
 
     def seeds(self, graph: StepGraph, variant: Variant) -> Iterable[Schedule]:
         """Schedules that hold little at the first pause, which counts for each micro-batch."""
-        return seeds(graph, _requests(variant)[2])
+        return holding_little(graph, _requests(variant)[2])
 
     def candidates(
         self, variant: Variant, graph: StepGraph, schedule: Schedule
@@ -79,7 +79,9 @@ class RankLedger(Ledger[StageCandidate]):
         def made(node: int) -> int:
             return graph.size[graph.first_write[node] : graph.first_write[node + 1]].sum()
 
-        for count in {round(share * len(idle)) * self.defers for share in _DEFERRED_SHARES}:
+        counts = np.append(0, len(idle) - np.flatnonzero(~graph.in_loop[order[idle]]))
+        wanted = (round(share * len(idle)) * self.defers for share in _DEFERRED_SHARES)
+        for count in {counts[counts <= most].max() for most in wanted}:  # No loop is cut in two.
             late = idle[len(idle) - count :]
             moved = np.insert(np.delete(order, late), second + 1 - count, order[late])
             memory, borders = Timeline(graph, moved).memory, [0, first, second - count]

@@ -54,7 +54,9 @@ class StageSpec(StepSpec):
             returned=len(returned),
         )
 
-    def sum_gradients(self, program: Program, reached: list[int], split: Split) -> Program:
+    def with_totals(
+        self, program: Program, reached: list[int], split: Split
+    ) -> tuple[Program, list[int]]:
         for gradient in program.outputs:
             if gradient.type.is_sparse:
                 origin = program.producers()[gradient].origin
@@ -65,7 +67,7 @@ class StageSpec(StepSpec):
             for at, index in enumerate(reached)
             if index >= self.returned
         }
-        return into_totals(program, into, publication(program))
+        return into_totals(program, into, publication(program)), [reached[at] for at in into]
 
     def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
         at = publication(program)
@@ -73,7 +75,7 @@ class StageSpec(StepSpec):
         builder.call(primitives.host, Export(), publish.args["operands"], ())
         pause = {**publish.args, "request": Pause(), "operands": ()}
         builder.ops += [Op(primitives.host, pause, publish.results), *program.ops[at + 1 :]]
-        found = {index: v for index, v in zip(reached, program.outputs) if index < self.returned}
+        found = dict(zip(reached, program.outputs))
         gradients = [
             found.get(index) or builder.full(receiver.value.type, 0)
             for index, receiver in enumerate(self.receivers[: self.returned])
