@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,6 +67,11 @@ def has_own_kernel(overload: OpOverload) -> bool:
     return any(_has_kernel(overload, key) for key in keys)
 
 
+def is_aten(func: object) -> bool:
+    """Whether `func` is one of `torch.ops.aten`, with or without the choice of an overload."""
+    return getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", "")[:6] == "aten::"
+
+
 def has_declared_effect(overload: OpOverload) -> bool:
     """Whether the op was registered as effectful with `torch.library`."""
     return _get_effect(overload) is not None
@@ -90,6 +95,42 @@ no_torch_function = _C.DisableTorchFunction
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_autocast = _C._DisableAutocast
 disabled_torch_function = _C._disabled_torch_function_impl
+set_grad_enabled = _C._set_grad_enabled
+is_casting = _C._is_any_autocast_enabled
+
+
+def _set_deterministic(mode: bool) -> None:
+    _C._set_deterministic_algorithms(mode, warn_only=_C._get_deterministic_algorithms_warn_only())
+
+
+KERNEL_CHOICES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (_C._get_deterministic_algorithms, _set_deterministic),
+    *(
+        (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+        for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    (lambda: (*_C._get_sdp_priority_order(),), _C._set_sdp_priority_order),
+    *(
+        (getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+        for name in (
+            *("cudnn_enabled", "cudnn_deterministic", "mkldnn_enabled"),
+            "math_sdp_allow_fp16_bf16_reduction",
+        )
+    ),
+]
+"""The getter and setter of each setting by which a function chooses the ops that it dispatches."""
+
+UNSEEN_BY_FUNCTION_MODES = [
+    (torch.autograd.graph.saved_tensors_hooks, "__enter__"),
+    (torch.inference_mode, "__enter__"),
+    (TorchDispatchMode, "__enter__"),
+    (_C.ScriptFunction, "__call__"),
+    (_C.ScriptMethod, "__call__"),
+    (importlib.import_module("torch._functorch.vmap"), "vmap_increment_nesting"),
+    (importlib.import_module("torch._functorch.eager_transforms"), "grad_increment_nesting"),
+    (importlib.import_module("torch._functorch.eager_transforms"), "jvp_increment_nesting"),
+]
+"""The functions that start to run ops, or change how they run, with no word to a function mode."""
 
 with torch.inference_mode(False), no_autocast():
     _USUAL_KEYS = (
@@ -127,6 +168,26 @@ class DispatchMode(TorchDispatchMode):
 
 def innermost_dispatch_mode() -> TorchDispatchMode | None:
     return _get_current_dispatch_mode()
+
+
+def has_modes() -> bool:
+    """Whether this thread is in a dispatch mode, a function mode or inference mode."""
+    depth = _C._len_torch_dispatch_stack() + _C._len_torch_function_stack()
+    return bool(depth) or torch.is_inference_mode_enabled()
+
+
+@contextmanager
+def in_place_of_mode(mode: Any) -> Iterator[None]:
+    """Put `mode`, and its hooks for saved tensors, in place of the innermost dispatch mode."""
+    outer = _C._pop_torch_dispatch_stack(None)
+    _C._push_on_torch_dispatch_stack(mode)
+    _C._autograd._push_saved_tensors_default_hooks(mode.pack, mode.unpack)
+    try:
+        yield
+    finally:
+        _C._autograd._pop_saved_tensors_default_hooks()
+        _C._pop_torch_dispatch_stack(None)
+        _C._push_on_torch_dispatch_stack(outer)
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
@@ -309,8 +370,13 @@ def tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [attributes, *(attributes[name] for name in (*MODULE_TABLES, *HOOK_TABLES))]
 
 
-def has_sharded_parameters(module: torch.nn.Module) -> bool:
-    return any(type(each).__name__ == "DTensor" for each in module._parameters.values())
+def children(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    return [each for module in modules for each in module._modules.values() if each is not None]
+
+
+def has_sharded_parameters(modules: Iterable[torch.nn.Module]) -> bool:
+    classes = {type(each) for module in modules for each in module._parameters.values()}
+    return any(each.__name__ == "DTensor" for each in classes)
 
 
 def ddp_begin(wrapper: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

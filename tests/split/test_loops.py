@@ -51,7 +51,8 @@ def test_a_loop_prints_parses_and_runs():
     program = lowtide.capture(model, x)
     opened, _ = split_forward(program, Split(9), ())
     text = str(close_loops(opened, set(opened.values())))
-    assert text.count("lowtide.loop(") == 2 and str(parsed := lowtide.parse(text)) == text
+    parsed = lowtide.parse(text)
+    assert text.count("lowtide.loop(") == 2 and str(parsed) == text
     assert_close(lowtide.run(parsed, x, *program.state.values())[0], model(x))
     with pytest.raises(lowtide.IRError, match="equal parts"):
         lowtide.run_passes(

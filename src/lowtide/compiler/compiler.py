@@ -23,8 +23,10 @@ from lowtide.compiler.spec import Fusion, StepSpec
 from lowtide.ir import Program
 from lowtide.planner import Schedule
 from lowtide.planner.schedule import allocation_trace, pareto
+from lowtide.record import record
 from lowtide.record.failures import own_faults_named
 from lowtide.record.replay import Replays
+from lowtide.record.tape import Tapes
 from lowtide.split import WHOLE
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
@@ -54,7 +56,8 @@ class Compiler:
         """The first step that is planned turns a share, or "auto", into bytes."""
         self.context = Context(costs or Measured(), exact, depth or Depth())
         self.fusing, self.find_nan = Fusing(fuse), find_nan
-        self.replays = Replays() if static else None
+        self.record = Replays().recording if static else partial(record, tapes=Tapes())
+        """Records a call of the model, with what help there is from earlier calls."""
         self._reader = Reader()
         self._steps: BoundedCache[Executable] = BoundedCache(16)
         self._last: PlanInputs | None = None

@@ -40,6 +40,12 @@ class Value:
     def differentiable(self, has_source: bool) -> None:
         self._has_source = has_source
 
+    def retyped(self, type: TensorType) -> Value:
+        """A new value of `type` that takes the same part in gradients."""
+        value = Value(type, self.name, self.stop_gradient)
+        value._has_source = self._has_source
+        return value
+
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
 
@@ -180,6 +186,15 @@ class Op:
         args = {slot: substitute(arg, replacements) for slot, arg in self.args.items()}
         return Op(self.operator, args, self.results, self.origin, self.scope, self._signature)
 
+    def applied(self, operands: list[Value], defined: list[Value], like: Op) -> Op:
+        """This op on other values of the same types, with the origin and scope of `like`."""
+        op = object.__new__(Op)
+        op.operator, op.origin, op.scope = self.operator, like.origin, like.scope
+        op.operands, op.defined, op._signature = operands, defined, self.signature
+        op.args = dict(zip(self.args, _refilled(self.args.values(), operands)))
+        op.results = tuple(_refilled(self.results, defined))
+        return op
+
     def replace(self, operator: Operator, args: Arguments, results: Any = None) -> Op:
         """Another op with this one's origin and scope, and by default with its results."""
         results = self.results if results is None else results
@@ -187,6 +202,19 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<{self.operator.name} at {self.origin}>"
+
+
+def _refilled(items: Iterable[Any], values: Iterable[Value]) -> list[Any]:
+    """`items` with `values`, in order, in place of their own."""
+    take = iter(values).__next__
+    return [
+        take()
+        if type(item) is Value
+        else tuple([take() if type(each) is Value else each for each in item])
+        if type(item) is tuple
+        else item
+        for item in items
+    ]
 
 
 def defined_at(ops: Iterable[Op]) -> dict[Value, int]:

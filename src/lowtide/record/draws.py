@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -78,18 +79,20 @@ class _Stream:
     input: Value | None = None
     tokens: dict[bytes, Value | None] = field(default_factory=dict)
     """The state value that each token stands for. None means the live state during a backward."""
+    ahead: deque[tuple[bytes, bytes]] = field(default_factory=deque)
+    """The claims that were made for draws that have not been recorded yet."""
 
     @property
     def initial(self) -> bytes:
         return _state_of(self.before)
 
-    def claim(self) -> tuple[Tensor, bytes, bytes]:
-        """Move to a new token. Returns the old state, as a tensor and as bytes, and the token."""
+    def claim(self) -> tuple[bytes, bytes]:
+        """Move to a new token. Returns the old state, and the token."""
         start, token = claim(self.generator)
         with _torch.plain_dispatch():
             state = state_bytes(start)
         self.home = self.home or self.without_our_changes(state)
-        return start, state, token
+        return state, token
 
     def is_just_seeded(self, state: bytes) -> bool:
         generator = self.generator
@@ -136,19 +139,34 @@ class Draws:
     def begin(self, generator: torch.Generator) -> tuple[Value, Callable[[Value], None]]:
         """Return a draw's start state, and a callback that takes the state after the draw."""
         stream = self._stream(generator)
-        tensor, state, token = stream.claim()
+        state, token = stream.ahead.popleft() if stream.ahead else stream.claim()
         self._has_read_states = True
-        stream.tokens[token] = start = stream.tokens.get(state) or self._start(
-            stream, tensor, state
-        )
+        stream.tokens[token] = start = stream.tokens.get(state) or self._start(stream, state)
         return start, lambda end: stream.tokens.update({token: end})
 
-    def _start(self, stream: _Stream, tensor: Tensor, state: bytes) -> Value:
+    def claim_ahead(self, generator: torch.Generator) -> bool:
+        """Claim for a draw that may be recorded later. True if it starts where the last ended."""
+        stream, self._has_read_states = self._stream(generator), True
+        expected = stream.ahead[-1][1] if stream.ahead else stream.initial
+        stream.ahead.append(stream.claim())
+        return stream.ahead[-1][0] == expected
+
+    def is_as_claimed(self) -> bool:
+        """Whether the generators are where the last claims ahead have left them."""
+        streams = (stream for stream in self._streams.values() if stream.ahead)
+        return all(_state_of(stream.generator) == stream.ahead[-1][1] for stream in streams)
+
+    def initial_state(self, generator: torch.Generator) -> Tensor:
+        with _torch.plain_dispatch():
+            return self._stream(generator).before.get_state()
+
+    def _start(self, stream: _Stream, state: bytes) -> Value:
         kind = TensorType.contiguous([len(state)], torch.uint8)
         is_first = not stream.tokens
         if self.read_live and (state in stream.tokens or (is_first and state == stream.home)):
             return self.read_live(stream.generator, kind)
         with _torch.plain_dispatch():
+            tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8).clone()
             stream.tokens[state] = start = self._inputs.add(tensor, kind)
             self._inputs.note_born(tensor)
         if is_first and state == stream.initial:
@@ -194,7 +212,7 @@ class Draws:
         untouched: dict[_Stream, torch.Generator] = {}
         for stream in self._streams.values():
             if stream.tokens:
-                _, state, token = stream.claim()
+                state, token = stream.claim()
                 drawn[stream] = state, dict(stream.tokens)
                 stream.tokens[token] = None
             else:  # The forward may have seeded it.

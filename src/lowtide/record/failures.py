@@ -72,4 +72,4 @@ def _place(error: BaseException) -> Origin:
             return Origin(frame.f_code.co_filename, line)
         if isinstance(op := frame.f_locals.get("op"), Op) and op.origin.file:
             return op.origin
-    return current_origin({})
+    return current_origin()

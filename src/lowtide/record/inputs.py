@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -53,6 +54,19 @@ class Inputs:
         self.sources[value] = source
         return value
 
+    def lend(self, value: Value, tensor: Tensor) -> Value:
+        """Make `value` an input that stands for `tensor`, for reads alone."""
+        self.sources[value] = tensor
+        self._memories.setdefault(_torch.storage_id(tensor), [])
+        return value
+
+    def since(self, count: int) -> list[tuple[Value, Any]]:
+        """The inputs after the first `count`, with their sources."""
+        return list(islice(reversed(self.sources.items()), len(self.sources) - count))[::-1]
+
+    def is_born(self, tensor: Tensor) -> bool:
+        return _torch.storage_id(tensor) in self._born
+
     def note_born(self, tensor: Tensor) -> None:
         if self._born.setdefault(_torch.storage_id(tensor), tensor) is tensor:
             self.born_bytes += allocated(tensor.untyped_storage().nbytes(), tensor.device)
@@ -60,7 +74,7 @@ class Inputs:
     def constants(self) -> frozenset[Value]:
         """The inputs that the step itself allocated."""
         sources = self.sources.items() if self._born else ()
-        return frozenset(v for v, tensor in sources if _torch.storage_id(tensor) in self._born)
+        return frozenset(v for v, tensor in sources if self.is_born(tensor))
 
     def has_storage(self, storage_id: int) -> bool:
         return storage_id in self._memories or storage_id in self._born

@@ -265,3 +265,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.ops.higher_order.cond: Interceptor._cond,
     torch.ops.higher_order.while_loop: Interceptor._while_loop,
 }
+
+
+def is_handled_apart(func: Any) -> bool:
+    """Whether a call of `func` is recorded as more than its ops and the values that it reads."""
+    return _HANDLERS.get(func) not in (None, Interceptor._read, Interceptor._get_data)

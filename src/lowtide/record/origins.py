@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from types import FrameType
 
@@ -13,6 +13,9 @@ import torch
 from lowtide import _torch
 from lowtide.errors import CaptureError
 from lowtide.ir import Origin
+
+PathOf = Callable[[torch.nn.Module], str | None]
+"""Gives a module's path in the model."""
 
 _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -27,7 +30,7 @@ def is_the_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS)
 
 
-def current_origin(module_paths: Mapping[int, str]) -> Origin:
+def current_origin(path_of: PathOf = lambda module: None) -> Origin:
     """The innermost source line outside PyTorch and lowtide, and the innermost running module."""
     frame: FrameType | None = sys._getframe(1)
     file, line, module, unnamed = "", 0, None, ""
@@ -36,7 +39,7 @@ def current_origin(module_paths: Mapping[int, str]) -> Origin:
         if code is _torch.MODULE_CALL_CODE:
             if module is None:
                 called = frame.f_locals["self"]
-                module, unnamed = module_paths.get(id(called)), unnamed or type(called).__name__
+                module, unnamed = path_of(called), unnamed or type(called).__name__
         elif not file and is_the_users(code.co_filename):
             file, line = code.co_filename, frame.f_lineno
         frame = frame.f_back
@@ -44,5 +47,5 @@ def current_origin(module_paths: Mapping[int, str]) -> Origin:
 
 
 def refusal(what: str, advice: str = "") -> CaptureError:
-    where = current_origin({})
+    where = current_origin()
     return CaptureError(f"lowtide cannot capture {what}, at {where}. {advice}".rstrip())

@@ -17,7 +17,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
 from lowtide.record.failures import changed_class
 from lowtide.record.origins import current_origin, refusal
-from lowtide.record.process import is_recording
+from lowtide.record.process import before_unseen, is_recording
 
 _OWN_ATTRIBUTES = ("binding", "owner")
 _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
@@ -71,7 +71,7 @@ class Placeholder(Tensor):
     """A tensor without storage. It reports a real device, so that models take their usual paths."""
 
     binding: Binding
-    owner: object
+    owner: object = None
     real_class: type[Tensor] = Tensor
     __torch_function__ = _torch.disabled_torch_function
 
@@ -82,10 +82,11 @@ class Placeholder(Tensor):
         if func is torch.ops.aten.view.default and tuple(args[1]) == args[0].shape:
             return blank(TensorType.of(args[0]))  # How autograd is asked for a leaf's node.
         if func in _CHANGES_OF_CLASS and is_recording():
-            raise CaptureError(changed_class(current_origin({})))
+            raise CaptureError(changed_class(current_origin()))
         raise lost_tensor(func)
 
     def as_subclass(self, cls: Any) -> Any:
+        before_unseen()
         if _torch.has_own_dispatch(getattr(cls, "real_class", cls)):
             raise refusal(f"an activation cast to {cls.__name__}, which has its own kernels")
         with _torch.no_torch_function():

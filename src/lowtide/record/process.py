@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,7 +29,38 @@ MATERIALIZES = "_lowtide_materializes"
 
 _MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
 _DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
+_CLEAR_CASTS = torch.clear_autocast_cache
 _RESIZE_STORAGE = torch.UntypedStorage.resize_
+
+
+class Watcher(Protocol):
+    """What must hear of the model's doings that a function mode does not see."""
+
+    def before_unseen(self, operands: Any) -> None: ...
+
+    def after_clearing_casts(self) -> None: ...
+
+
+class _Watching(threading.local):
+    watcher: Watcher | None = None
+
+
+_watching = _Watching()
+
+
+@contextmanager
+def watched_by(watcher: Watcher | None) -> Iterator[None]:
+    _watching.watcher = watcher
+    try:
+        yield
+    finally:
+        _watching.watcher = None
+
+
+def before_unseen(operands: Any = ()) -> None:
+    """Tell this thread's watcher that ops may run, on `operands` if compiled code has any."""
+    if watcher := _watching.watcher:
+        watcher.before_unseen(operands)
 
 
 def is_recording() -> bool:
@@ -71,10 +102,28 @@ def _apply(stack: ExitStack) -> None:
     patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
     for launcher in launchers():
-        patch(launcher, "run", recorded(launcher.run))
+        patch(launcher, "run", _announced(recorded(launcher.run)))
+    for owner, name in _torch.UNSEEN_BY_FUNCTION_MODES:
+        patch(owner, name, _announced(getattr(owner, name)))
+    patch(torch, "clear_autocast_cache", _clear_casts)
+
+
+def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
+    def announce_and_call(*args: Any, **kwargs: Any) -> Any:
+        before_unseen()
+        return function(*args, **kwargs)
+
+    return announce_and_call
+
+
+def _clear_casts() -> None:
+    _CLEAR_CASTS()
+    if watcher := _watching.watcher:
+        watcher.after_clearing_casts()
 
 
 def _apply_noting_results(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before_unseen()
     returned = super(_torch.FunctionBase, function).apply(*args, **kwargs)
     if isinstance(returned, tuple) and is_recording():
         with _torch.no_torch_function():

@@ -44,7 +44,7 @@ class Reads:
         """`scratch` is the bytes that the recording may need at any time, beyond cached values."""
         self._builder = builder
         self._inputs = inputs
-        self._evaluate = evaluate
+        self.evaluate = evaluate
         self._in_use, self._scratch = in_use, scratch
         self._position: dict[Value, int] = {}
         self._indexed = 0
@@ -128,7 +128,7 @@ class Reads:
         program = Program(tuple(state), ops, (*wanted, *extra), state=state)
         with _torch.plain_dispatch():
             held = self._inputs.born_bytes + kept
-            return self._evaluate(program, held, spare + self._scratch if extra or kept else None)
+            return self.evaluate(program, held, spare + self._scratch if extra or kept else None)
 
     def _kept_bytes(self) -> int:
         return self._own_bytes(list(self._kept.values()))

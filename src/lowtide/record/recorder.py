@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, Operator, TensorType, Value, kernels, operator, primitives
+from lowtide.ir import Op, Operator, Origin, TensorType, Value, kernels, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
 from lowtide.ir.operators import Arguments, Effect
 from lowtide.ir.placement import default_generator
@@ -23,8 +23,9 @@ from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
-from lowtide.record.origins import current_origin, refusal
+from lowtide.record.origins import PathOf, current_origin, refusal
 from lowtide.record.placeholder import Binding, Placeholder, Storage, start_of
+from lowtide.record.process import before_unseen
 from lowtide.record.reads import Evaluator, Reads
 from lowtide.record.rollback import Rollback
 from lowtide.record.seen import HASHED_BYTES, check_unchanged
@@ -42,7 +43,7 @@ class Recorder(Tracer):
         self,
         evaluate: Evaluator,
         rollback: Rollback,
-        module_paths: Mapping[int, str],
+        path_of: PathOf,
         for_replay: bool,
     ) -> None:
         super().__init__()
@@ -52,7 +53,7 @@ class Recorder(Tracer):
         self.draws = Draws(self.inputs)
         self.gradients = Gradients(self, lambda t: self.inputs.add(t, TensorType.of(t)))
         scratch = DRAW_SCRATCH + HASHED_BYTES * for_replay
-        self.reads = Reads(self.builder, self.inputs, evaluate, self._values_in_use, scratch)
+        self.reads = Reads(self.builder, self.inputs, evaluate, self.values_in_use, scratch)
         self.callbacks: list[Callable[..., Sequence[Tensor | None]]] = []
         """The Python functions that `Callback` requests call, by number."""
         self.gained_history: dict[int, Tensor] = {}
@@ -62,9 +63,11 @@ class Recorder(Tracer):
         """Descriptions of what the forward did outside the program, which a replay would miss."""
         self.stand_ins: set[int] = set()
         """The ids of the placeholders that replace arguments with a `grad_fn`."""
-        self._module_paths = module_paths
+        self._path_of = path_of
         self._regions: dict[Mark, int] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
+        self.place: tuple[Origin, Scope] | None = None
+        """Set while a call is recorded after the model has gone on: where it was made."""
         self.is_tracking = False
         """Whether autograd is recording the current op."""
         self.wanted = 0
@@ -80,6 +83,7 @@ class Recorder(Tracer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():
+            before_unseen((args, kwargs))
             self.prepare_op()
             for kind in types:
                 if not issubclass(kind, Placeholder) and _torch.has_own_dispatch(kind):
@@ -95,12 +99,16 @@ class Recorder(Tracer):
 
     def prepare_op(self) -> None:
         self.gradients.settle()
-        self.builder.origin, self.builder.scope = current_origin(self._module_paths), TOP_LEVEL
-        if mark := current_mark():
-            number = self._regions.setdefault(mark, len(self._regions) + 1)
-            self.builder.scope = Scope(number if mark.always else NEVER_AGAIN)
+        place = self.place or (current_origin(self._path_of), self.scope())
+        self.builder.origin, self.builder.scope = place
         # No gradient flows through the backward of a Function, whatever graphs it builds itself.
         self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
+
+    def scope(self) -> Scope:
+        if not (mark := current_mark()):
+            return TOP_LEVEL
+        number = self._regions.setdefault(mark, len(self._regions) + 1)
+        return Scope(number if mark.always else NEVER_AGAIN)
 
     def handler(self, func: Any) -> Handler:
         if operator(func).effect is Effect.COLLECTIVE or func is aten.record_stream.default:
@@ -143,14 +151,24 @@ class Recorder(Tracer):
             self.inputs.adopt(binding)
         return tensor
 
+    def transfer(self, placeholder: Any, other: Any) -> None:
+        """Make `other` what `placeholder` is. That is unusable afterwards."""
+        _torch.swap_contents(placeholder, other)
+        other.binding, other.owner = placeholder.binding, placeholder.owner
+        self._placeholders.append(weakref.ref(other))
+
     def live_placeholders(self) -> list[Any]:
         live = [tensor for ref in self._placeholders if (tensor := ref()) is not None]
         self._placeholders = [weakref.ref(tensor) for tensor in live]
         return live
 
-    def _values_in_use(self) -> list[Value]:
+    def values_in_use(self) -> list[Value]:
         held = [tensor.binding.storage.value for tensor in self.live_placeholders()]
         return held + list(self.draws.drawn().values())
+
+    def known(self, tensor: Tensor) -> Binding | None:
+        """The binding of `tensor`, unless it is a real one that no op has used."""
+        return tensor.binding if isinstance(tensor, Placeholder) else self.inputs.known(tensor)
 
     def bind_real(self, tensor: Tensor) -> Binding:
         if binding := self.inputs.known(tensor):
@@ -360,6 +378,7 @@ class Recorder(Tracer):
 
     def pack(self, tensor: Tensor) -> Any:
         with _torch.no_torch_function():
+            before_unseen(tensor)
             if not isinstance(tensor, Placeholder) and (
                 _torch.has_own_dispatch(type(tensor)) or tensor.layout != torch.strided
             ):

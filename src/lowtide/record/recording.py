@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import gc
-import sys
+import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowtide import _torch
 from lowtide.errors import CaptureError
@@ -18,16 +18,20 @@ from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_marks
 from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
+from lowtide.record.modules import Modules
 from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
-from lowtide.record.process import is_recording, recording_settings
+from lowtide.record.process import is_recording, recording_settings, watched_by
 from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
 from lowtide.record.seen import check_unchanged
+from lowtide.record.tape import Restart, Tapes, Taping
 from lowtide.record.trace import Bindings, Recording, Trace
 from lowtide.record.tracer import traceable_autograd
+
+_log = logging.getLogger("lowtide")
 
 
 def record(
@@ -37,75 +41,66 @@ def record(
     evaluate: Evaluator,
     model: object,
     for_replay: bool = False,
+    tapes: Tapes | None = None,
 ) -> Recording:
     """Record `function(*args, **kwargs)`, which calls `model`. Rolls back on failure."""
     if is_recording():
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
+    modules = Modules(rollback)
     try:
         with (
             torch.profiler.record_function("lowtide: recording"),
             _torch.ops_unprofiled(),
             recording_settings(),
             own_marks(),
-            _watched_modules(model, rollback) as module_paths,
+            modules.watching(model),
         ):
             rollback.watch([*args, *kwargs.values()])
-            with closing(Recorder(evaluate, rollback, module_paths, for_replay)) as recorder:
-                return _record(function, args, kwargs, recorder)
+            with closing(Recorder(evaluate, rollback, modules.path, for_replay)) as recorder:
+                return _record(function, args, kwargs, recorder, tapes)
+    except Restart:
+        assert tapes
+        rollback.run()
+        tapes.are_usable = False
+        _log.warning(
+            "the forward runs twice in this step, as it has begun to pass activations to compiled "
+            "code of its own. From now on every step is recorded in full, which is slower."
+        )
     except BaseException as error:
         rollback.run()
         if cause := caused_by_a_placeholder(error):
             raise cause from error
         raise
-
-
-@contextmanager
-def _watched_modules(model: object, rollback: Rollback) -> Iterator[dict[int, str]]:
-    paths: dict[int, str] = {}
-
-    def watch(root: nn.Module, prefix: str) -> None:
-        for path, module in root.named_modules(prefix=prefix):
-            _refuse_wrappers(module)
-            paths.setdefault(id(module), path)
-            rollback.watch_module(module)
-
-    def watch_when_called(module: nn.Module, _: object) -> None:
-        if is_recording() and id(module) not in paths:
-            watch(module, type(module).__name__)
-
-    owner = getattr(model, "__self__", model)
-    if isinstance(owner, nn.Module):
-        watch(owner, "")
-        yield paths
-    else:
-        with nn.modules.module.register_module_forward_pre_hook(watch_when_called):
-            yield paths
-
-
-def _refuse_wrappers(module: nn.Module) -> None:
-    """Reject DDP and FSDP, whose hooks communicate and swap weights where no recording sees."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise CaptureError(
-            "lowtide cannot capture DistributedDataParallel inside a model. Pass the wrapper "
-            "itself to train_step, or wrap what lowtide.compile returns."
-        )
-    sharding = sys.modules.get("torch.distributed.fsdp")
-    if sharding and (
-        isinstance(module, sharding.FSDPModule | sharding.FullyShardedDataParallel)
-        or _torch.has_sharded_parameters(module)
-    ):
-        raise CaptureError(
-            "lowtide does not work with FSDP, or other sharded parameters. To spread a model's "
-            "weights over several devices, pass pipeline= to train_step."
-        )
+    return record(function, args, kwargs, evaluate, model)
 
 
 def _record(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recorder: Recorder
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    recorder: Recorder,
+    tapes: Tapes | None,
 ) -> Recording:
-    interceptor = Interceptor(recorder)
     stand_ins = _StandIns(recorder, (args, kwargs))
+    is_usual = not (recorder.inputs.sources or _torch.has_modes())
+    if not (tapes and is_usual and tapes.is_worth_trying()):
+        return _run(function, args, kwargs, recorder, stand_ins, Interceptor(recorder), None)
+    with closing(Taping(recorder, tapes)) as taping:
+        recording = _run(function, args, kwargs, recorder, stand_ins, taping, taping)
+        taping.keep(recording)
+        return recording
+
+
+def _run(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    recorder: Recorder,
+    stand_ins: _StandIns,
+    interceptor: Interceptor,
+    taping: Taping | None,
+) -> Recording:
     torch.clear_autocast_cache()  # It would hold real casts now, and placeholders afterwards.
     try:
         with (
@@ -114,7 +109,13 @@ def _record(
             interceptor,
             recorder,
         ):
-            result = function(*map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()})
+            with watched_by(taping):
+                result = function(
+                    *map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()}
+                )
+            with _torch.no_torch_function():
+                if taping and (recording := taping.followed(result)):
+                    return recording
             torch.clear_autocast_cache()
             with _torch.no_torch_function(), own_faults_named():
                 interceptor.hook_retained()
@@ -131,7 +132,7 @@ def _record(
     _check_unseen_changes(interceptor)
     recorder.cut_gained_history()
     targets = [tensor for tensor, _ in rewritten]
-    del rewritten, stand_ins, interceptor
+    del rewritten
 
     escaped = _escaped(recorder)
     if not all(id(tensor) in candidates for tensor in escaped):
@@ -174,9 +175,12 @@ class _StandIns:
         for leaf in _torch.tree_leaves(arguments):
             if type(leaf) is Tensor and leaf.grad_fn is not None and leaf.layout == torch.strided:
                 recorder.binding(leaf)
+        self._is_needed = bool(recorder.inputs.sources)
 
     def __call__(self, argument: Any) -> Any:
         recorder = self._recorder
+        if not self._is_needed:
+            return argument
         with _torch.plain_dispatch():
             if type(argument) is not Tensor or not (binding := recorder.inputs.known(argument)):
                 return argument

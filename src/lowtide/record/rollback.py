@@ -5,8 +5,10 @@ from __future__ import annotations
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain, filterfalse
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from lowtide import _torch
 
-_MODULE_TABLES = frozenset([*_torch.MODULE_TABLES, *_torch.HOOK_TABLES])
+_TABLES_OF = itemgetter(*_torch.MODULE_TABLES, *_torch.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ATOMS = (bool, int, float, str, type(None))
+_EXACT_ATOMS = frozenset(_ATOMS)
+_CONTAINERS = (dict, list, set, deque, tuple)
 _DEPTH = 3
 """How far containers and plain objects are followed from a module or an argument."""
 _LARGEST = 10_000
@@ -32,6 +36,8 @@ class Rollback:
         self.modules: list[nn.Module] = []
         self._actions: list[Callable[[], object]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._empty: list[dict[Any, Any]] = []
+        """The modules' tables that hold nothing, as most do."""
         self._generators: list[tuple[Callable[[], Any], Any]] = []
         self._watch_generator(random)
         self._watch_generator(np.random)
@@ -39,35 +45,34 @@ class Rollback:
     def add(self, action: Callable[[], object]) -> None:
         self._actions.append(action)
 
-    def watch_module(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        if id(attributes) in self._copies:
-            return
-        self.modules.append(module)
-        self._copies[id(attributes)] = (attributes, attributes.copy())
-        if isinstance(module, LazyModuleMixin):  # Module and tensors change class at first call.
-            tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-            for each in (module, *tensors):
-                self.add(partial(setattr, each, "__class__", type(each)))
-        for name, item in attributes.items():
-            if name in _MODULE_TABLES:
-                self._copies[id(item)] = (item, dict(item) if item else {})
-            elif name not in _MODULE_INTERNALS and not isinstance(item, _ATOMS):
-                self.watch([item])
+    def watch_modules(self, modules: Sequence[nn.Module]) -> None:
+        """Watch modules that are not watched yet. A deep model has thousands, at every step."""
+        self.modules += modules
+        copies, own = self._copies, [module.__dict__ for module in modules]
+        tables = [*own, *chain.from_iterable(map(_TABLES_OF, own))]
+        self._empty += filterfalse(None, tables)
+        copies.update({id(table): (table, table.copy()) for table in filter(None, tables)})
+        self.watch([each[name] for each in own for name in each.keys() - _MODULE_INTERNALS])
+        for module in modules:
+            if isinstance(module, LazyModuleMixin):  # It and its tensors change class when called.
+                tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+                for each in (module, *tensors):
+                    self.add(partial(setattr, each, "__class__", type(each)))
 
     def watch(self, items: Iterable[Any], depth: int = _DEPTH, objects: bool = True) -> None:
-        for item in items:
-            if isinstance(item, (*_ATOMS, torch.Tensor, nn.Module)) or id(item) in self._copies:
-                continue
-            if isinstance(item, dict | list | set | deque | tuple):
+        for item in [item for item in items if type(item) not in _EXACT_ATOMS]:
+            if isinstance(item, _CONTAINERS):
+                if id(item) in self._copies:
+                    continue
                 members = item.values() if isinstance(item, dict) else item
                 if not isinstance(item, tuple):
-                    self._copies[id(item)] = (
-                        item,
-                        dict(item) if isinstance(item, dict) else list(item),
-                    )
-                if depth and len(item) <= _LARGEST:
+                    copy = list(item) if members is item else dict(item)
+                    self._copies[id(item)] = (item, copy)
+                is_plain = _EXACT_ATOMS.issuperset(map(type, members))
+                if depth and not is_plain and len(item) <= _LARGEST:
                     self.watch(members, depth - 1, objects)
+            elif isinstance(item, (*_ATOMS, torch.Tensor, nn.Module)) or id(item) in self._copies:
+                continue
             elif isinstance(item, random.Random | np.random.RandomState | np.random.Generator):
                 self._watch_generator(item)
             elif objects and depth and hasattr(item, "__dict__") and not callable(item):
@@ -91,6 +96,8 @@ class Rollback:
         """Describe a change by this forward that the next one may read, if there is one."""
         if any(pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators):
             return "the model draws from Python's or NumPy's generator"
+        if any(self._empty):
+            return "the model changes an attribute of a module"
         tables = {id(table) for module in self.modules for table in _torch.tables(module)}
         for container, copy in self._copies.values():
             if container is None or _unchanged(container, copy):
@@ -113,7 +120,9 @@ class Rollback:
                     container.extend if isinstance(container, list | deque) else container.update
                 )
                 refill(copy)
-        self._copies = {}
+        for table in filter(None, self._empty):
+            table.clear()
+        self._copies, self._empty = {}, []
 
 
 def _unchanged(container: Any, copy: Any) -> bool:

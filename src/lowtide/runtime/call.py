@@ -20,7 +20,6 @@ from lowtide.compiler.spec import StepSpec
 from lowtide.ir import Program, TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.record import record
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
@@ -54,8 +53,7 @@ class Call:
             )
         self.compiler = compiler
         self._read_peak = 0
-        obtain = compiler.replays.recording if compiler.replays else record
-        self.trace, self.bindings = obtain(function, args, kwargs, self._evaluate, model)
+        self.trace, self.bindings = compiler.record(function, args, kwargs, self._evaluate, model)
         self.outputs = Outputs(self.trace.program)
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings)

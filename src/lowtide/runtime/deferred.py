@@ -55,7 +55,7 @@ class DeferredBackward:
         self._compiler, self._held = call.compiler, call.held(self._spec)
         self._callbacks = call.callbacks
         self._report = report
-        self._origin = current_origin({})
+        self._origin = current_origin()
         self._execution: Execution | None = None
         self._has_started = False
         report(self._executable)

@@ -1,0 +1,77 @@
+"""Finds the modules that a forward runs: to roll them back, and to name them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from lowtide import _torch
+from lowtide.errors import CaptureError
+from lowtide.record.process import is_recording
+from lowtide.record.rollback import Rollback
+
+
+class Modules:
+    """The modules seen so far. Their paths are worked out only if an op asks for one."""
+
+    def __init__(self, rollback: Rollback) -> None:
+        self._rollback = rollback
+        self._seen: set[int] = set()
+        self._unnamed: list[tuple[nn.Module, str]] = []
+        self._paths: dict[int, str] = {}
+
+    def path(self, module: nn.Module) -> str | None:
+        while self._unnamed:
+            root, prefix = self._unnamed.pop(0)
+            for path, each in root.named_modules(prefix=prefix):
+                self._paths.setdefault(id(each), path)
+        return self._paths.get(id(module))
+
+    @contextmanager
+    def watching(self, model: object) -> Iterator[None]:
+        """Watch `model`. If it is a function, watch each module when that is first called."""
+
+        def watch_when_called(module: nn.Module, _: object) -> None:
+            if is_recording() and id(module) not in self._seen:
+                self._watch(module, type(module).__name__)
+
+        owner = getattr(model, "__self__", model)
+        if isinstance(owner, nn.Module):
+            self._watch(owner, "")
+            yield
+        else:
+            with nn.modules.module.register_module_forward_pre_hook(watch_when_called):
+                yield
+
+    def _watch(self, root: nn.Module, prefix: str) -> None:
+        found, level = list[nn.Module](), [root]
+        while level:
+            new = {id(each): each for each in level if id(each) not in self._seen}
+            self._seen.update(new)
+            found += new.values()
+            level = _torch.children(new.values())
+        _refuse_wrappers(found)
+        self._unnamed.append((root, prefix))
+        self._rollback.watch_modules(found)
+
+
+def _refuse_wrappers(modules: Sequence[nn.Module]) -> None:
+    """Reject DDP and FSDP, whose hooks communicate and swap weights where no recording sees."""
+    classes = set(map(type, modules))
+    if any(issubclass(each, nn.parallel.DistributedDataParallel) for each in classes):
+        raise CaptureError(
+            "lowtide cannot capture DistributedDataParallel inside a model. Pass the wrapper "
+            "itself to train_step, or wrap what lowtide.compile returns."
+        )
+    sharding = sys.modules.get("torch.distributed.fsdp")
+    if sharding and (
+        any(issubclass(c, sharding.FSDPModule | sharding.FullyShardedDataParallel) for c in classes)
+        or _torch.has_sharded_parameters(modules)
+    ):
+        raise CaptureError(
+            "lowtide does not work with FSDP, or other sharded parameters. To spread a model's "
+            "weights over several devices, pass pipeline= to train_step."
+        )

@@ -1,0 +1,293 @@
+"""Answers a forward's calls from a tape, for as long as they match it."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import TensorType, Value, substitute
+from lowtide.record.placeholder import blank
+from lowtide.record.recorder import Recorder
+from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen
+from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
+from lowtide.record.tape.resizing import Resizer
+from lowtide.record.tape.scratch import Scratch
+from lowtide.record.tape.tape import END, Entry, Tape, Tapes
+from lowtide.record.tape.writer import is_plain_leaf
+from lowtide.record.trace import Bindings, Recording, Trace
+
+
+class Follower:
+    """Follows the tapes through one forward. Raises `OffTape` at a call that none of them has.
+
+    Its placeholders are blank: autograd and the recorder know nothing of them.
+    """
+
+    def __init__(self, recorder: Recorder, tapes: Tapes, states: States) -> None:
+        self._recorder, self._tapes, self._state = recorder, tapes, states.now
+        self.tape = tapes.tapes[0]
+        self.tensors: list[Any] = [None]
+        """By slot. Only `let_go` drops one, so that no two have the same id."""
+        self.patterns: list[Pattern] = []
+        """One for each call that has been answered."""
+        self.returned: dict[int, Sequence[Any]] = {}
+        """By call: the real tensors among its result's members."""
+        self._outcomes: list[Outcome] = []
+        self._types: list[Any] = [None]
+        self._slots: dict[int, int] = {}
+        self.blanks: list[int] = []
+        self._trainable = 0
+        self._storages: dict[int, int] = {}
+        """For each real storage, how many operands share it. Zero once it is written to."""
+        self._drawn: set[torch.Generator] = set()
+        self._scratch: Scratch | None = None
+        self._resizer: Resizer | None = None
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        operands: list[Tensor] = []
+        pattern = frozen(args, kwargs, operands)
+        slot_of, types, tensors = self._slots.get, self._types, self.tensors
+        slots = tuple([slot_of(id(each)) or self._add_real(each) for each in operands])
+        step = (func, slots, self._state(func), self._trainable)
+        entry = self.tape.entries[len(self._outcomes)]
+        if step != entry.step:
+            entry = self._switch(lambda other: other.step == step)
+        key = (pattern, *[types[slot] for slot in slots])
+        outcome = entry.outcome
+        if outcome.form.is_live:
+            return self._live(entry, pattern, operands)
+        if key != entry.key:
+            outcome = self._tapes.outcomes.get((entry.context, key)) or self._traced(entry, key)
+            if outcome.form is not entry.outcome.form or self.tape.is_rigid:
+                entry = self._fitting(entry, outcome)
+        if not entry.is_simple:
+            return self._answer(entry, outcome, pattern, operands)
+        self._outcomes.append(outcome)
+        self.patterns.append(pattern)
+        result = blank(kind := outcome.types[0])
+        self._slots[id(result)] = slot = len(tensors)
+        self.blanks.append(slot)
+        tensors.append(result)
+        types.append(kind)
+        return result
+
+    # Slots
+
+    def _add(self, tensor: Tensor, kind: TensorType | None = None) -> int:
+        self._slots[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)
+        self._types.append(kind or TensorType.of(tensor))
+        return len(self.tensors) - 1
+
+    def _add_real(self, tensor: Tensor) -> int:
+        if not is_plain_leaf(tensor):
+            raise OffTape
+        storage = _torch.storage_id(tensor)
+        if (sharers := self._storages.get(storage)) == 0:
+            raise OffTape
+        self._storages[storage] = (sharers or 0) + 1
+        self._trainable = 2 * self._trainable + tensor.requires_grad
+        return self._add(tensor)
+
+    def _add_blank(self, kind: TensorType) -> Tensor:
+        self.blanks.append(self._add(result := blank(kind), kind))
+        return result
+
+    def let_go(self) -> dict[int, weakref.ref[Tensor]]:
+        """Hold the placeholders only weakly from now on. Returns those still alive, by slot."""
+        tensors, alive = self.tensors, {}
+        for slot in reversed(self.blanks):
+            if type(reference := tensors[slot]) is not weakref.ref:
+                tensors[slot] = reference = weakref.ref(reference)
+            if reference() is not None:
+                alive[slot] = reference
+        return alive
+
+    # Tapes
+
+    def _switch(self, suits: Callable[[Entry], bool]) -> Entry:
+        """Go over to a tape that agrees with the calls so far, and whose next entry `suits`."""
+        at = len(self._outcomes)
+        for tape in self._tapes.tapes:
+            if (
+                len(tape.entries) > at
+                and suits(tape.entries[at])
+                and all(map(Entry.is_like, tape.entries[:at], self.tape.entries))
+                and all(map(partial(_fits, tape), tape.entries, self._outcomes))
+            ):
+                self.tape, self._resizer = tape, None
+                return tape.entries[at]
+        raise OffTape
+
+    def _fitting(self, entry: Entry, outcome: Outcome) -> Entry:
+        """`entry`, or its counterpart on another tape, whichever can have this outcome."""
+        if _fits(self.tape, entry, outcome):
+            return entry
+        at = len(self._outcomes)
+        tapes = [each for each in self._tapes.tapes if len(each.entries) > at]
+        suited = [each.entries[at] for each in tapes if _fits(each, each.entries[at], outcome)]
+        return self._switch(lambda other: other.step == entry.step and other in suited)
+
+    # Calls that take more than a look-up
+
+    @property
+    def scratch(self) -> Scratch:
+        self._scratch = self._scratch or Scratch(self._recorder.reads.evaluate)
+        return self._scratch
+
+    def _resized(self) -> Resizer:
+        self._resizer = self._resizer or Resizer(self.tape, self._outcomes, self._types)
+        return self._resizer
+
+    def _on_the_side(self, entry: Entry, pattern: Pattern) -> tuple[Outcome, Any, list[Tensor]]:
+        values: Sequence[Value | None] = [Value(self._types[slot]) for slot in entry.step.slots]
+        try:
+            if entry.outcome.form.reads:
+                values = self.scratch.show(self._resized(), self.tensors, entry)
+            outcome, result, constants = self.scratch.call(entry, pattern, values)
+        except Exception as error:  # The full recording will raise it too.
+            raise OffTape from error
+        return self._tapes.shared(outcome), result, constants
+
+    def _traced(self, entry: Entry, key: Any) -> Outcome:
+        outcome = self._on_the_side(entry, key[0])[0]
+        if outcome.form.is_live:
+            raise OffTape
+        if outcome.form == entry.outcome.form:
+            outcome = replace(outcome, form=entry.outcome.form)
+        self._tapes.outcomes[entry.context, key] = outcome
+        return outcome
+
+    def _live(self, entry: Entry, pattern: Pattern, operands: list[Tensor]) -> Any:
+        outcome, result, constants = self._on_the_side(entry, pattern)
+        entry = self._fitting(entry, outcome)
+        if CONSTANT in outcome.form.members:
+            self.returned[len(self._outcomes)] = members_of(result)
+        return self._answer(entry, outcome, pattern, operands, result, constants)
+
+    def _answer(
+        self,
+        entry: Entry,
+        outcome: Outcome,
+        pattern: Pattern,
+        operands: list[Tensor],
+        found: Any = None,
+        constants: Sequence[Tensor] = (),
+    ) -> Any:
+        """Carry out a call whose outcome is known. `found` is its result, if it was live."""
+        form = outcome.form
+        for slot in entry.overwrites:
+            if self._storages[storage := _torch.storage_id(self.tensors[slot])] > 1:
+                raise OffTape
+            self._storages[storage] = 0
+        for generator in form.draws:
+            self._draw(generator)
+        for constant in constants:
+            self._add(constant)
+        self._outcomes.append(outcome)
+        self.patterns.append(pattern)
+        if not form.members:
+            return entry.requires_grad[0] if entry.step.func == REQUIRES_GRAD else found
+        types, members = iter(outcome.types), list[Any]()
+        for at, kind in enumerate(form.members):
+            if kind == FRESH:
+                members.append(self._add_blank(next(types)))
+            elif kind == CONSTANT:
+                members.append(members_of(found)[at])
+            else:
+                members.append(None if kind == NOTHING else operands[kind])
+        return form.container(members) if form.container else members[0]
+
+    def _draw(self, generator: torch.Generator) -> None:
+        draws = self._recorder.draws
+        if not draws.claim_ahead(generator):
+            raise OffTape
+        if generator not in self._drawn:
+            self._drawn.add(generator)
+            self.scratch.inputs.note_born(state := draws.initial_state(generator))
+            self._add(state)
+
+    # The end
+
+    def finish(self, result: Any) -> Recording:
+        alive = self.let_go()
+
+        def is_the_end(entry: Entry) -> bool:
+            return entry.step.func is END and alive.keys() == set(entry.step.slots)
+
+        if not is_the_end(self.tape.entries[len(self._outcomes)]):
+            gc.collect(0)
+            alive = self.let_go()
+            self._switch(is_the_end)
+        if not self._recorder.draws.is_as_claimed():
+            raise OffTape
+        tape, recorder = self.tape, self._recorder
+        sources = [self.tensors[slot] for slot in tape.inputs]
+        trace, ends = self._trace(sources)
+        self._tapes.followed(tape)
+        for slot, rise in tape.versions.items():
+            tensor, version = self.tensors[slot], _torch.version(self.tensors[slot])
+            recorder.rollback.add(partial(_torch.set_version, tensor, version))
+            _torch.set_version(tensor, version + rise)
+        inputs = trace.program.inputs
+        bindings = Bindings(
+            inputs=dict(zip(inputs, sources)),
+            result=result,
+            escaped=[alive[slot]() for slot in tape.entries[-1].step.slots],
+            histories=frozenset(),
+            rewritten=[],
+            receivers={inputs[at]: sources[at] for at in tape.receivers},
+            generator_starts={inputs[at]: each for at, each in tape.starts.items()},
+            generator_ends=ends,
+            callbacks=[],
+            modules=recorder.rollback.modules,
+            undo=recorder.rollback.run,
+        )
+        return Recording(trace, bindings)
+
+    def _trace(self, sources: list[Tensor]) -> tuple[Trace, dict[torch.Generator, Value]]:
+        tape, born, peak, constants = self.tape, 0, self._recorder.draws.scratch, tuple[int, ...]()
+        if scratch := self._scratch:
+            scratch.reads.note_work((), 0)
+            born, peak = scratch.inputs.born_bytes, peak + scratch.peak_bytes()
+        if scratch and born:
+            constants = tuple(at for at, each in enumerate(sources) if scratch.inputs.is_born(each))
+        key = (born, peak, constants, *self._outcomes)
+        if known := tape.traces.get(key):
+            return known
+        self._outcomes.append(tape.entries[-1].outcome)
+        try:
+            program, new = self._resized().program(), self._resized().new
+        finally:
+            self._outcomes.pop()
+        reads = [
+            read._replace(args={slot: substitute(arg, new) for slot, arg in read.args.items()})
+            for read in tape.trace.reads
+        ]
+        made = frozenset(program.inputs[at] for at in constants)
+        trace = Trace(program, frozenset(program.writes), made, born, peak, reads)
+        return tape.traces.put(key, (trace, {each: new[end] for each, end in tape.ends.items()}))
+
+    def close(self) -> int:
+        """Free what reads have kept. Returns the bytes of the constants made so far."""
+        scratch, self._scratch, self._resizer = self._scratch, None, None
+        born = scratch.inputs.born_bytes if scratch else 0
+        if scratch:
+            scratch.close()
+        return born
+
+
+def _fits(tape: Tape, entry: Entry, outcome: Outcome) -> bool:
+    if outcome is entry.outcome:
+        return True
+    if tape.is_rigid:
+        return outcome.content() == entry.outcome.content()
+    return outcome.form == entry.outcome.form

@@ -1,0 +1,176 @@
+"""What one call led to: its ops, and the tensors that it returned."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowtide.ir import Op, TensorType, Value, operator, primitives
+from lowtide.ir.operators import RNG
+from lowtide.ir.placement import default_generator, device_of
+from lowtide.ir.program import map_values
+from lowtide.record.placeholder import Placeholder
+from lowtide.record.recorder import Recorder
+from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape
+
+FRESH, NOTHING, CONSTANT = -1, -2, -3
+"""Members of a result: a new placeholder, None, or a real tensor that the call made."""
+
+GLUE = (operator("aten.detach"), operator("aten.alias"), primitives.graft)
+"""Ops that only steer gradients. They depend on the operands' histories, and on no size."""
+
+
+class Form(NamedTuple):
+    """The part of an outcome that stays the same when only sizes and scalars change."""
+
+    wiring: tuple[Hashable, ...]
+    """For each op: its operator, where its operands come from, and its results' dtypes."""
+    container: type | None
+    """The class of the result, if that is a sequence."""
+    members: tuple[int, ...]
+    """For each member of the result: the position of an operand, or else what it is."""
+    sources: tuple[Hashable, ...]
+    """Where the value of each fresh member comes from, and whether it requires a gradient."""
+    draws: tuple[torch.Generator, ...]
+    constants: int
+    """How many inputs the call made from Python's data, or by computing them at once."""
+    reads: bool
+    is_live: bool
+    """Whether the call has to run at every step: it reads a value, or makes a constant."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Outcome:
+    """A form at certain sizes."""
+
+    form: Form
+    ops: list[Op]
+    """All but the glue. They are models: only their attributes and types count."""
+    types: tuple[TensorType, ...]
+    """The types of the fresh members."""
+    given: tuple[TensorType, ...]
+    """The types of the operands, then those of the constants."""
+
+    def content(self) -> Hashable:
+        """A key that is equal for outcomes that add the same to a program."""
+        ops = [(op.signature, *[value.type for value in op.defined]) for op in self.ops]
+        return self.form, self.types, self.given, *ops
+
+
+class Observation:
+    """Compares a recorder before and after one call, to find that call's outcome."""
+
+    def __init__(self, recorder: Recorder, func: Any, operands: Sequence[Tensor]) -> None:
+        self._recorder, self._func, self._operands = recorder, func, operands
+        self._types = tuple([TensorType.of(operand) for operand in operands])
+        self.values = [each.value if each else None for each in map(recorder.known, operands)]
+        """Each operand's value before the call. None for a real tensor that no op has used."""
+        self._first_op, self._first_input = len(recorder.builder.ops), len(recorder.inputs.sources)
+        self._reads, self._born = len(recorder.at_once.seen), recorder.inputs.born_bytes
+        self.ops: list[Op] = []
+        self.bound: dict[Value, int] = {}
+        """The inputs that the call made of its operands, each with the operand's position."""
+        self.starts: dict[Value, torch.Generator] = {}
+        self.constants: list[Value] = []
+
+    def outcome(self, result: Any) -> Outcome:
+        recorder = self._recorder
+        self.ops = recorder.builder.ops[self._first_op :]
+        self._sort_new_inputs()
+        reads = len(recorder.at_once.seen) > self._reads
+        is_live = reads or bool(self.constants) or recorder.inputs.born_bytes > self._born
+        container, members = self._members(result, reads)
+        is_live = is_live or CONSTANT in members
+        places = self._places()
+        ops = [op for op in self.ops if op.operator not in GLUE]
+        fresh = [each for each, kind in zip(members_of(result), members) if kind == FRESH]
+        draws = tuple([default_generator(device_of(op)) for op in ops if RNG in op.args])
+        if draws and is_live:
+            raise OffTape
+        form = Form(
+            tuple([_wiring(op, places) for op in ops]),
+            container,
+            members,
+            tuple([(places.get(each.binding.value), each.requires_grad) for each in fresh]),
+            draws,
+            len(self.constants),
+            reads,
+            is_live,
+        )
+        types = tuple([each.binding.value.type for each in fresh])
+        return Outcome(form, ops, types, (*self._types, *[each.type for each in self.constants]))
+
+    def _sort_new_inputs(self) -> None:
+        states = {op.args[RNG]: op for op in self.ops if RNG in op.args}
+        for value, source in self._recorder.inputs.since(self._first_input):
+            if (position := _position(source, self._operands)) is not None:
+                self.bound[value] = position
+            elif value in states:
+                self.starts[value] = default_generator(device_of(states[value]))
+            else:
+                self.constants.append(value)
+
+    def _members(self, result: Any, reads: bool) -> tuple[type | None, tuple[int, ...]]:
+        members = members_of(result)
+        if not any(isinstance(each, Tensor) for each in members):
+            if not (reads or self._func == REQUIRES_GRAD or (result is None and self.ops)):
+                raise OffTape  # It may have asked for, or changed, something that no op shows.
+            return None, ()
+        name = self._func.__name__
+        if not self.ops and name.endswith("_") and not name.endswith("__"):
+            raise OffTape  # Such as `requires_grad_`.
+        kinds = tuple([self._member(each) for each in members])
+        return None if isinstance(result, Tensor) else type(result), kinds
+
+    def _member(self, item: Any) -> int:
+        if (position := _position(item, self._operands)) is not None:
+            if TensorType.of(item) != self._types[position]:
+                raise OffTape
+            return position
+        if item is None or type(item) is Placeholder:
+            return NOTHING if item is None else FRESH
+        inputs = self._recorder.inputs
+        if type(item) is Tensor and inputs.is_born(item) and not inputs.known(item):
+            return CONSTANT
+        raise OffTape
+
+    def _places(self) -> dict[Any, Hashable]:
+        """Names for the values that the call sees, which do not depend on earlier calls."""
+        places: dict[Any, Hashable] = {}
+        for position, value in enumerate(self.values):
+            places.setdefault(value, ("operand", position))
+        places.update({value: ("operand", position) for value, position in self.bound.items()})
+        places.update({value: ("constant", i) for i, value in enumerate(self.constants)})
+        made = itertools.count()
+        for op in self.ops:
+            if op.operator in GLUE:
+                places[op.defined[0]] = places.get(op.operands[0])
+            else:
+                places.update({value: ("made", next(made)) for value in op.defined})
+        return places
+
+
+def members_of(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def _position(item: Any, tensors: Sequence[Tensor]) -> int | None:
+    for position, tensor in enumerate(tensors):
+        if tensor is item:
+            return position
+    return None
+
+
+def _wiring(op: Op, places: dict[Any, Hashable]) -> Hashable:
+    operands = [
+        (slot, tuple([type(each) is Value and places.get(each) for each in members_of(arg)]))
+        for slot, arg in op.args.items()
+        if slot != RNG and Value in map(type, members_of(arg))
+    ]
+    results = map_values(lambda value: (value.type.dtype, value.type.device), op.results)
+    return op.operator, *operands, results

@@ -1,0 +1,114 @@
+"""A tape, and the tapes of one model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lowtide.ir import Op, Origin, Value
+from lowtide.record.tape.outcomes import Outcome
+from lowtide.record.trace import Trace
+from lowtide.support.caching import BoundedCache
+
+_MOST_TAPES, _MOST_TRACES, _MOST_OUTCOMES = 8, 16, 4096
+_PATIENCE = 8
+"""After so many forwards in a row that left their tapes, only one in so many tries again."""
+
+END = "the end of the forward"
+
+
+class Step(NamedTuple):
+    """A call without its sizes and scalars. Tensors are known by slots, numbered as they appear."""
+
+    func: Any
+    slots: tuple[int, ...]
+    """The operands. At the `END`, the placeholders that outlive the forward."""
+    state: Any
+    trainable: int
+    """One bit for each real tensor so far: whether it requires a gradient."""
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One call on a tape, as it was recorded."""
+
+    step: Step
+    key: Hashable
+    """The pattern, and the operands' types."""
+    outcome: Outcome
+    requires_grad: tuple[bool, ...]
+    """For each operand."""
+    ops: list[Op]
+    inputs: list[tuple[Value, int]]
+    """The inputs that the call added to the program, each with its slot."""
+    origin: Origin
+    overwrites: tuple[int, ...] = ()
+    """The real tensors that the call writes to."""
+    values: Sequence[Value | None] = ()
+    """For a read: each operand's value."""
+    in_use: Sequence[Value] = ()
+    """For a read: the values that later calls may need."""
+    context: Hashable = None
+    """Equal for entries at which equal keys lead to equal outcomes."""
+    is_simple: bool = False
+    """Whether the call only returns one new placeholder."""
+
+    def is_like(self, other: Entry) -> bool:
+        return self.step == other.step
+
+
+@dataclass(eq=False)
+class Tape:
+    """The calls of one forward. It holds no tensor."""
+
+    entries: list[Entry]
+    trace: Trace
+    """The trace at the sizes that the tape was written at."""
+    inputs: list[int]
+    """The slot of each input."""
+    receivers: list[int]
+    """The positions of the inputs that require a gradient."""
+    starts: dict[int, torch.Generator]
+    """The inputs that are a generator's state, by position."""
+    ends: dict[torch.Generator, Value]
+    versions: dict[int, int]
+    """For the slots that are written to, by how much their version counters rise."""
+    is_rigid: bool
+    """Whether it holds at its own sizes alone. So it is if a view is written, or outdated."""
+    traces: BoundedCache[tuple[Trace, dict[torch.Generator, Value]]] = field(
+        default_factory=lambda: BoundedCache(_MOST_TRACES)
+    )
+    """For the sizes seen last: the trace, and its `ends`."""
+
+
+class Tapes:
+    """The latest tapes of one model, and the outcomes that their calls have had at any size."""
+
+    def __init__(self) -> None:
+        self.tapes: list[Tape] = []
+        """From the one used last."""
+        self.outcomes: dict[Hashable, Outcome] = {}
+        """By an entry's context and a key, and by content."""
+        self.are_usable = True
+        self._misses = 0
+
+    def is_worth_trying(self) -> bool:
+        """Each call counts as a forward that left its tape, unless `followed` comes after it."""
+        self._misses += 1
+        return self.are_usable and (self._misses <= _PATIENCE or not self._misses % _PATIENCE)
+
+    def followed(self, tape: Tape) -> None:
+        self._misses = 0
+        self.add(tape)
+
+    def add(self, tape: Tape) -> None:
+        self.tapes = [tape, *(other for other in self.tapes if other is not tape)][:_MOST_TAPES]
+
+    def shared(self, outcome: Outcome) -> Outcome:
+        """The one object for all outcomes of this content."""
+        if len(self.outcomes) > _MOST_OUTCOMES:
+            self.outcomes = {}
+        return self.outcomes.setdefault(outcome.content(), outcome)

@@ -1,0 +1,194 @@
+"""Writes a tape while a forward is recorded in full."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide import _torch
+from lowtide.ir import Value
+from lowtide.ir.operators import RNG
+from lowtide.record.placeholder import Placeholder, Storage
+from lowtide.record.recorder import Recorder
+from lowtide.record.tape.calls import OffTape, frozen, is_tapeable
+from lowtide.record.tape.outcomes import FRESH, GLUE, Observation, Outcome, members_of
+from lowtide.record.tape.tape import END, Entry, Step, Tape, Tapes
+from lowtide.record.trace import Recording
+from lowtide.support.caching import HashedKey
+
+
+def is_plain_leaf(tensor: Tensor) -> bool:
+    """Whether a real tensor may go on a tape: its type and `requires_grad` tell all about it."""
+    return (
+        (type(tensor) is nn.Parameter or type(tensor) is Tensor)
+        and tensor.layout is torch.strided
+        and tensor.is_leaf
+        and not (tensor.is_nested or tensor.is_inference() or _torch.is_transformed(tensor))
+        and bool(tensor.data_ptr() or not tensor.numel())
+    )
+
+
+class Writer:
+    """Notes each call with its outcome. Raises `OffTape` once the forward is none for a tape."""
+
+    def __init__(self, recorder: Recorder, tapes: Tapes) -> None:
+        self._recorder, self._tapes = recorder, tapes
+        self._entries: list[Entry] = []
+        self._slots: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
+        self._count = self._trainable = 0
+        self._inputs: dict[Value, int] = {}
+        self._real: dict[int, tuple[Tensor, int]] = {}
+        """For the slot of each real operand: the tensor, and the version that it came with."""
+        self._states: dict[torch.Generator, Value] = {}
+        self._contexts: dict[Hashable, Hashable] = {}
+        self._is_rigid = False
+        self._ops = 0
+
+    def begin(self, func: Any, args: Any, kwargs: Any, state: Any) -> Callable[[Any], None]:
+        """Call this before `func`. It returns a function to call with the result."""
+        if not is_tapeable(func) or len(self._recorder.builder.ops) != self._ops:
+            raise OffTape
+        operands: list[Tensor] = []
+        pattern = frozen(args, kwargs, operands)
+        slots = tuple([self._slot(each) or self._add_real(each) for each in operands])
+        step = Step(func, slots, state, self._trainable)
+        requires_grad = tuple([each.requires_grad for each in operands])
+        seen = Observation(self._recorder, func, operands)
+        before = [self._before(each) for each in operands]
+
+        def end(result: Any) -> None:
+            outcome = seen.outcome(result)
+            key = (pattern, *outcome.given[: len(operands)])
+            origin = self._recorder.builder.origin
+            entry = Entry(step, key, outcome, requires_grad, seen.ops, [], origin)
+            self._note_inputs(entry, seen)
+            self._note_writes(entry, operands, before)
+            self._add(entry, seen, result)
+
+        return end
+
+    def _slot(self, tensor: Tensor) -> int | None:
+        slot, reference = self._slots.get(id(tensor), (None, None))
+        return slot if reference and reference() is tensor else None
+
+    def _new_slot(self, tensor: Tensor | None = None) -> int:
+        self._count += 1
+        if tensor is not None:
+            self._slots[id(tensor)] = (self._count, weakref.ref(tensor))
+        return self._count
+
+    def _add_real(self, tensor: Tensor) -> int:
+        if not is_plain_leaf(tensor) or self._recorder.inputs.known(tensor):
+            raise OffTape
+        self._trainable = 2 * self._trainable + tensor.requires_grad
+        slot = self._new_slot(tensor)
+        self._real[slot] = (tensor, _torch.version(tensor))
+        return slot
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Give the slot of `old` to `new`."""
+        self._slots[id(new)] = (self._slots.pop(id(old))[0], weakref.ref(new))
+
+    def _before(self, tensor: Tensor) -> tuple[int, bool, bool]:
+        """The storage's version, and whether the tensor is all of it, and is up to date."""
+        if not (binding := self._recorder.known(tensor)):
+            return 0, True, True
+        storage = binding.storage
+        is_view = type(tensor) is Placeholder and _torch.view_base(tensor) is not None
+        is_whole = binding.value is storage.value and not is_view and not binding.hidden
+        is_current = binding.version == storage.version and (
+            not is_view or binding.born == storage.version
+        )
+        return storage.version, is_whole, is_current
+
+    def _note_inputs(self, entry: Entry, seen: Observation) -> None:
+        draws = [op for op in entry.outcome.ops if RNG in op.args]
+        entry.inputs += [(value, entry.step.slots[at]) for value, at in seen.bound.items()]
+        for op, generator in zip(draws, entry.outcome.form.draws):
+            if generator not in self._states and op.args[RNG] in seen.starts:
+                entry.inputs.append((op.args[RNG], self._new_slot()))
+            elif op.args[RNG] is not self._states.get(generator):
+                raise OffTape  # The model has set the generator's state.
+            self._states[generator] = op.results[-1]
+        entry.inputs += [(value, self._new_slot()) for value in seen.constants]
+        self._inputs.update(entry.inputs)
+
+    def _note_writes(
+        self, entry: Entry, operands: Sequence[Tensor], before: Sequence[tuple[int, bool, bool]]
+    ) -> None:
+        written: list[Storage] = []
+        for operand, (version, is_whole, is_current) in zip(operands, before):
+            binding = self._recorder.known(operand)
+            is_written = binding is not None and binding.storage.version != version
+            if binding and is_written:
+                written.append(binding.storage)
+            if not is_current and entry.outcome.form.is_live:
+                raise OffTape
+            self._is_rigid |= not is_current or (is_written and not is_whole)
+        inputs = self._recorder.inputs
+        if inputs.merged:
+            raise OffTape
+        slots = [self._slot(inputs.source_of(each)) for each in written if each.is_real]
+        entry.overwrites = tuple(filter(None, slots))
+
+    def _add(self, entry: Entry, seen: Observation, result: Any) -> None:
+        form, step = entry.outcome.form, entry.step
+        for member, kind in zip(members_of(result), form.members):
+            if kind == FRESH:
+                if self._slot(member):
+                    raise OffTape
+                self._new_slot(member)
+        if form.reads:
+            entry.values, entry.in_use = seen.values, self._recorder.values_in_use()
+        entry.outcome = self._tapes.shared(entry.outcome)
+        same = tuple(map(step.slots.index, step.slots))
+        context = (step.func, step.state, entry.requires_grad, same)
+        entry.context = self._contexts.setdefault(context, HashedKey(context))
+        is_special = form.is_live or form.draws or entry.overwrites
+        entry.is_simple = form.members == (FRESH,) and not (form.container or is_special)
+        self._entries.append(entry)
+        self._ops = len(self._recorder.builder.ops)
+
+    def finish(self, recording: Recording) -> Tape:
+        trace, bindings = recording
+        program, recorder = trace.program, self._recorder
+        escaped = tuple(filter(None, map(self._slot, bindings.escaped)))
+        written = {slot for entry in self._entries for slot in entry.overwrites}
+        storages = [_torch.storage_id(tensor) for tensor, _ in self._real.values()]
+        if (
+            len(escaped) < len(program.outputs)
+            or program.ops is not recorder.builder.ops
+            or self._inputs.keys() != set(program.inputs)
+            or not self._inputs.keys() >= bindings.receivers.keys()
+            or bindings.generator_ends != self._states
+            or len(bindings.generator_starts) != len(self._states)
+            or bindings.callbacks
+            or recorder.side_effects
+            or any(storages.count(_torch.storage_id(self._real[at][0])) > 1 for at in written)
+        ):
+            raise OffTape
+        rest = program.ops[self._ops :]
+        outcome = Outcome(None, [op for op in rest if op.operator not in GLUE], (), ())  # type: ignore[arg-type]
+        last = Step(END, escaped, None, self._trainable)
+        self._entries.append(Entry(last, None, outcome, (), rest, [], recorder.builder.origin))
+        position = {value: at for at, value in enumerate(program.inputs)}
+        tape = Tape(
+            self._entries,
+            trace,
+            [self._inputs[value] for value in program.inputs],
+            [position[value] for value in bindings.receivers],
+            {position[value]: each for value, each in bindings.generator_starts.items()},
+            dict(self._states),
+            {at: _torch.version(self._real[at][0]) - self._real[at][1] for at in written},
+            self._is_rigid or bool(outcome.ops),
+        )
+        constants = tuple(sorted(map(position.__getitem__, trace.constants)))
+        outcomes = [entry.outcome for entry in self._entries[:-1]]
+        tape.traces.put(
+            (trace.born_bytes, trace.peak_bytes, constants, *outcomes), (trace, tape.ends)
+        )
+        return tape
