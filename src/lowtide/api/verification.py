@@ -85,8 +85,7 @@ class Comparison:
     @contextmanager
     def _restored(self) -> Iterator[None]:
         rollback = Rollback()
-        for module in self._bindings.modules:
-            rollback.watch_module(module)
+        rollback.watch_modules(self._bindings.modules)
         rollback.watch([self._arguments])
         generators = {default_generator(torch.device("cpu"))}
         states = {g: g.get_state() for g in {*generators, *self._bindings.generator_ends}}

@@ -17,6 +17,7 @@ from lowtide.ir.in_place import overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.requests import REQUESTS
+from lowtide.lower.calling import binding, gives_its_type
 from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.storage import StepGraph, StorageGraph
@@ -146,8 +147,9 @@ class _Writer:
         for is_one_call, run in groupby(chain, _only_restrides):
             views = list(run)
             if is_one_call:
-                base, kind = self._names[views[0].operands[0]], views[-1].defined[0].type
-                calls = {views[-1]: f"{base}.as_strided({kind.shape}, {kind.strides})"}
+                base, kind = views[0].operands[0], views[-1].defined[0].type
+                change = f".as_strided({kind.shape}, {kind.strides})" * (kind != base.type)
+                calls = {views[-1]: self._names[base] + change}
             else:
                 calls = {view: self._call(view, {}) for view in views}
             for view, call in calls.items():
@@ -181,7 +183,8 @@ class _Writer:
         if RNG in op.args:
             target += f", {self._target(op.results[-1])}"
         elif len(targets) == 1 and unchecked == list(new):
-            call = self._checked(call, unchecked.pop()) if unchecked else call
+            is_open = unchecked and not gives_its_type(op)
+            call, unchecked = self._checked(call, unchecked[0]) if is_open else call, []
         self._line(call if target == "_" else f"{target} = {call}", op)
         if target != "_" and "_" in target:
             self._line("del _", op)
@@ -200,7 +203,11 @@ class _Writer:
             return f"{self._names[whole]}.narrow({dim}, i{loop} * {length}, {length})"
         terms = {slot: spelled.get(slot) or self._term(arg) for slot, arg in op.args.items()}
         ordered, named = op.operator.split(terms)
-        kernel = self._constants.setdefault(op.operator, op.operator.name.replace(".", "_"))
+        kernel = op.operator.name.replace(".", "_")
+        if function := binding(op):
+            kernel = self._constant(function, function.__name__)
+        else:
+            self._constants.setdefault(op.operator, kernel)
         if RNG in named:
             operator = self._constant(op.operator, f"{kernel}_operator")
             kernel, ordered = (

@@ -51,7 +51,7 @@ class Rollback:
         copies, own = self._copies, [module.__dict__ for module in modules]
         tables = [*own, *chain.from_iterable(map(_TABLES_OF, own))]
         self._empty += filterfalse(None, tables)
-        copies.update({id(table): (table, table.copy()) for table in filter(None, tables)})
+        copies.update({id(table): (table, dict(table)) for table in filter(None, tables)})
         self.watch([each[name] for each in own for name in each.keys() - _MODULE_INTERNALS])
         for module in modules:
             if isinstance(module, LazyModuleMixin):  # It and its tensors change class when called.

@@ -17,6 +17,7 @@ from lowtide.ir.program import map_values
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape
+from lowtide.target import allocated
 
 FRESH, NOTHING, CONSTANT = -1, -2, -3
 """Members of a result: a new placeholder, None, or a real tensor that the call made."""
@@ -83,7 +84,8 @@ class Observation:
         self.ops = recorder.builder.ops[self._first_op :]
         self._sort_new_inputs()
         reads = len(recorder.at_once.seen) > self._reads
-        is_live = reads or bool(self.constants) or recorder.inputs.born_bytes > self._born
+        states = sum(allocated(value.type.nbytes, value.type.device) for value in self.starts)
+        is_live = reads or bool(self.constants) or recorder.inputs.born_bytes > self._born + states
         container, members = self._members(result, reads)
         is_live = is_live or CONSTANT in members
         places = self._places()

@@ -44,7 +44,7 @@ class Writer:
         self._real: dict[int, tuple[Tensor, int]] = {}
         """For the slot of each real operand: the tensor, and the version that it came with."""
         self._states: dict[torch.Generator, Value] = {}
-        self._contexts: dict[Hashable, Hashable] = {}
+        self._equals: dict[Hashable, Any] = {}
         self._is_rigid = False
         self._ops = 0
 
@@ -55,14 +55,14 @@ class Writer:
         operands: list[Tensor] = []
         pattern = frozen(args, kwargs, operands)
         slots = tuple([self._slot(each) or self._add_real(each) for each in operands])
-        step = Step(func, slots, state, self._trainable)
+        step = Step(func, slots, self._shared(state), self._trainable)
         requires_grad = tuple([each.requires_grad for each in operands])
         seen = Observation(self._recorder, func, operands)
         before = [self._before(each) for each in operands]
 
         def end(result: Any) -> None:
             outcome = seen.outcome(result)
-            key = (pattern, *outcome.given[: len(operands)])
+            key = self._shared((pattern, *outcome.given[: len(operands)]))
             origin = self._recorder.builder.origin
             entry = Entry(step, key, outcome, requires_grad, seen.ops, [], origin)
             self._note_inputs(entry, seen)
@@ -70,6 +70,10 @@ class Writer:
             self._add(entry, seen, result)
 
         return end
+
+    def _shared(self, item: Hashable) -> Any:
+        """One object for all that are equal. Layers repeat, so a follower finds it in the cache."""
+        return self._equals.setdefault(item, item)
 
     def _slot(self, tensor: Tensor) -> int | None:
         slot, reference = self._slots.get(id(tensor), (None, None))
@@ -147,7 +151,7 @@ class Writer:
         entry.outcome = self._tapes.shared(entry.outcome)
         same = tuple(map(step.slots.index, step.slots))
         context = (step.func, step.state, entry.requires_grad, same)
-        entry.context = self._contexts.setdefault(context, HashedKey(context))
+        entry.context = self._shared(HashedKey(context))
         is_special = form.is_live or form.draws or entry.overwrites
         entry.is_simple = form.members == (FRESH,) and not (form.container or is_special)
         self._entries.append(entry)

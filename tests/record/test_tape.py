@@ -1,0 +1,262 @@
+"""Forwards that follow a tape, change size on it, or leave it at any call, equal eager."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import WIDTH, assert_like_eager, energy, features, mlp, whole_step
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import lowtide
+from lowtide.record.recorder import Recorder
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def within(context, function):
+    def apply(m, a, b):
+        with context():
+            return function(m, a, b)
+
+    return apply
+
+
+def written(m, a, b):
+    c = a + b
+    c[1:] = b[:-1]
+    return c.mul_(0.5)
+
+
+def written_through_a_view(m, a, b):
+    c = a + b
+    view, other = c[:, 2:5], c.t()
+    view.mul_(b[:, :3].tanh())
+    return c + other.t()
+
+
+def attention(m, a, b):
+    return F.scaled_dot_product_attention(*(x[None, None] for x in (a, b, b)))[0, 0]
+
+
+def reseeded(m, a, b):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return F.dropout(a, 0.3)
+
+
+def hooked(m, a, b):
+    c = a * m.linear.bias
+    c.register_hook(lambda gradient: 3 * gradient)
+    return c
+
+
+def kept(m, a, b):
+    m.kept = a.tanh()
+    return b
+
+
+def casting(m, a, b):
+    with torch.autocast("cpu"):
+        return (m.linear(a) + m.linear(b)).float()
+
+
+def cast_first_without_gradient(m, a, b):
+    with torch.autocast("cpu"), torch.no_grad():
+        c = m.linear(a)
+    with torch.autocast("cpu"):
+        return (c + m.linear(b)).float()
+
+
+def masked(m, a, b):
+    rows = m.batch[:, 0] > 0
+    return a + b[rows].sum(0) / len(b)
+
+
+def counted(m, a, b):
+    m.count += 1
+    return a + m.count
+
+
+ON_A_TAPE = [
+    lambda m, a, b: m.linear(a),
+    lambda m, a, b: m.norm(a),
+    lambda m, a, b: a * b.sigmoid(),
+    lambda m, a, b: a - b.mean(0, keepdim=True),
+    lambda m, a, b: a / len(a) + m.number * b,
+    lambda m, a, b: torch.cat(a.chunk(2, 1)[::-1], dim=1),
+    lambda m, a, b: a.t().reshape(-1).view(b.shape),
+    lambda m, a, b: a.sort(dim=1).values + b.detach(),
+    lambda m, a, b: a.data * b.contiguous(),
+    lambda m, a, b: F.dropout(a, 0.25),
+    lambda m, a, b: a + torch.randn_like(b),
+    lambda m, a, b: a * torch.tensor(m.number),
+    lambda m, a, b: a[:, torch.tensor([*range(WIDTH)][::-1])],
+    lambda m, a, b: a if m.batch.sum() > 0 else b.tanh(),
+    lambda m, a, b: a * round(b.abs().max().item()),
+    lambda m, a, b: a.tanh() if b.requires_grad else a.cos(),
+    within(torch.no_grad, lambda m, a, b: m.linear(a)),
+    within(lowtide.always_recompute, lambda m, a, b: m.linear(a).tanh()),
+    within(lambda: sdpa_kernel(SDPBackend.MATH), attention),
+    *(attention, written, written_through_a_view, kept, masked, counted),
+    *(casting, cast_first_without_gradient),
+]
+ON_NO_TAPE = [
+    lambda m, a, b: Twice.apply(a),
+    lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
+    lambda m, a, b: torch.vmap(torch.softmax, (0, None))(a, 0),
+    lambda m, a, b: torch.func.grad(lambda x: x.sin().sum())(a),
+    lambda m, a, b: a + torch.from_numpy(np.ones(WIDTH, "float32")),
+    lambda m, a, b: a + torch.Tensor([1.0]),
+    lambda m, a, b: (a + b).t_().t(),
+    lambda m, a, b: a.detach().requires_grad_() * b,
+    *(reseeded, hooked),
+]
+
+
+class Scripted(nn.Module):
+    """Runs `self.script`: functions of the model and two earlier results."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.register_buffer("count", torch.zeros(()))
+        self.kept = torch.zeros(())
+
+    def forward(self, x):
+        self.batch = x
+        results = [x, self.linear(x)]
+        for function, first, second in self.script:
+            results.append(function(self, results[first], results[second]).clamp(-3, 3))
+        return energy(sum(results[1:]))
+
+
+def random_scripts(seed, steps):
+    """One script, in which one line after another is replaced for a step or two."""
+    draw = random.Random(seed)
+
+    def line(at, functions):
+        return draw.choice(functions), draw.randrange(at + 2), draw.randrange(1, at + 2)
+
+    usual = [line(at, ON_A_TAPE) for at in range(6)]
+    scripts = [usual, usual]
+    while len(scripts) < steps:
+        at = draw.randrange(len(usual) + 1)
+        other = [*usual[:at], line(at, ON_A_TAPE + ON_NO_TAPE), *usual[at + 1 :]]
+        scripts += [other] * draw.randint(1, 2) + [usual] * draw.randint(0, 1)
+    return scripts
+
+
+def assert_scripts_like_eager(scripts, rows, **options):
+    size = {}
+
+    def before_step(model, number):
+        model.script, model.number = scripts[number], 0.5 + number % 3
+        size["rows"] = rows[number % len(rows)]
+
+    is_cast = any(line[0] in (casting, cast_first_without_gradient) for s in scripts for line in s)
+    assert_like_eager(
+        Scripted,
+        lambda: (features(size["rows"]),),
+        steps=len(scripts),
+        before_step=before_step,
+        observe=lambda model: model.kept.detach(),
+        tolerance=3e-3 if is_cast else 1e-4,
+        **{"memory": "1GiB"} | options,
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_that_leave_the_tape_anywhere(seed):
+    rows = [[6], [6, 6, 7, 9, 5, 2, 6]][seed % 2]
+    assert_scripts_like_eager(random_scripts(seed, 10), rows)
+
+
+@pytest.mark.parametrize("function", ON_NO_TAPE)
+def test_leaving_the_tape_for_what_no_tape_holds(function):
+    usual = [(ON_A_TAPE[0], 1, 1), (ON_A_TAPE[9], 2, 1), (ON_A_TAPE[2], 3, 2)]
+    other = [*usual[:2], (function, 3, 2)]
+    assert_scripts_like_eager([usual, other, usual], [6], forms=[whole_step])
+
+
+@pytest.fixture
+def dispatched(monkeypatch):
+    """The ops that reach a full recorder."""
+    seen, dispatch = [], Recorder.__torch_dispatch__
+
+    def counting(self, func, *args, **kwargs):
+        seen.extend([func] * (type(self) is Recorder))
+        return dispatch(self, func, *args, **kwargs)
+
+    monkeypatch.setattr(Recorder, "__torch_dispatch__", counting)
+    return seen
+
+
+@pytest.mark.parametrize("at", range(len(ON_A_TAPE)))
+def test_ordinary_code_stays_on_its_tape_at_a_new_size(at, dispatched):
+    model, function = Scripted(), ON_A_TAPE[at]
+    model.script, model.number = [(function, 1, 1), (ON_A_TAPE[0], 2, 2)], 1.5
+    step = lowtide.train_step(model, memory="1GiB")
+    step(features(6).abs())
+    dispatched.clear()
+    step(features(6).abs())
+    assert not dispatched
+    step(features(9).abs())
+    assert bool(dispatched) == (function in (written_through_a_view, casting))
+
+
+def test_the_python_of_a_forward_runs_once_a_step_when_it_leaves_the_tape():
+    calls, model = [], mlp()
+
+    def forward(x, is_other):
+        calls.append(is_other)
+        return energy(Twice.apply(model(x)) if is_other else model(x))
+
+    step = lowtide.train_step(forward)
+    for is_other in (False, False, True, False):
+        step(features(), is_other)
+    assert calls == [False, False, True, False]
+
+
+def test_tensors_that_come_to_share_memory_see_each_other_s_writes():
+    weight = nn.Parameter(torch.ones(4))
+
+    def forward(a, b):
+        a += 1
+        return (weight * b).sum() * b.sum().item()
+
+    step, shared = lowtide.train_step(forward), torch.ones(4)
+    assert [step(torch.ones(4), torch.ones(4)).item() for _ in range(2)] == [16, 16]
+    assert step(shared, shared[:]).item() == 64
+
+
+def test_compiled_code_that_no_mode_announces_restarts_the_step(caplog):
+    def middle(model, a, b):
+        with torch._C.DisableTorchFunction():
+            return a.tanh()
+
+    usual = [(ON_A_TAPE[9], 1, 1), (ON_A_TAPE[2], 2, 1)]
+    assert_scripts_like_eager([usual, usual, [usual[0], (middle, 2, 1)], usual], [6])
+    assert "runs twice" in caplog.text
+
+
+def test_an_error_at_a_new_size_is_eager_s_and_the_tape_lives_on(dispatched):
+    model = mlp()
+    step = lowtide.train_step(model, loss=energy)
+    step(features())
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        step(features(width=WIDTH + 1))
+    dispatched.clear()
+    torch.testing.assert_close(step(x := features()), energy(model(x)))
+    assert not dispatched
