@@ -77,7 +77,7 @@ def test_a_stage_s_passes_leave_valid_programs_and_only_sinks_read_its_totals():
     backbone = Backbone(body)
     for stage in backbone.cut([backbone.border(6)]):
         program = programs_by_pass(StageSpec.of(body, stage), EVERYTHING)["hand_over"]
-        sink = next(op for op in program.ops if op.operator.accumulates)
+        sink = next(op for op in program.ops if op.totals)
         (builder := Builder(program.ops)).call("aten.neg", sink.totals[0])
         with pytest.raises(lowtide.IRError, match="take the receipts"):
             lowtide.parse(str(program.with_ops(builder.ops)))

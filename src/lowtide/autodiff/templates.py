@@ -6,16 +6,28 @@ over that one op on placeholders.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.errors import CaptureError
-from lowtide.ir import Builder, Op, Operator, Program, Value, kernels, operator, values_in
+from lowtide.ir import (
+    Builder,
+    Op,
+    Operator,
+    Program,
+    TensorType,
+    Value,
+    kernels,
+    operator,
+    values_in,
+)
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
 from lowtide.record import Tracer
@@ -49,19 +61,49 @@ def register_rule(target: Any) -> Callable[[F], F]:
     return register
 
 
+class Instance(NamedTuple):
+    """One use of a template."""
+
+    op: Op
+    tangents: tuple[TensorType | None, ...]
+    wanted: tuple[GradDtype | None, ...]
+    template: Program
+
+
+_instances: ContextVar[list[Instance] | None] = ContextVar("instances", default=None)
+
+
+@contextmanager
+def noted_instances() -> Iterator[list[Instance]]:
+    """Collects the uses of templates meanwhile."""
+    token = _instances.set(noted := list[Instance]())
+    try:
+        yield noted
+    finally:
+        _instances.reset(token)
+
+
 def instantiate(
     builder: Builder, op: Op, tangents: Sequence[Value | None], wanted: Wanted
 ) -> tuple[Value | None, ...]:
-    rule = registered_rules.get(op.operator)
-    key = (op.signature, rule, *wanted, *[tangent and tangent.type for tangent in tangents])
-    template = _templates.get(key)
-    if template is None:
-        try:
-            template = _templates.put(key, _RuleTracer(op).template(rule, tangents, wanted))
-        except (RuntimeError, CaptureError) as error:
-            message = f"lowtide cannot differentiate {op.operator.name}, at {op.origin}: {error}"
-            raise CaptureError(message) from error
+    types = tuple([tangent.type if tangent else None for tangent in tangents])
+    template = template_for(op, types, wanted)
+    if (noted := _instances.get()) is not None:
+        noted.append(Instance(op, types, tuple(wanted), template))
     return builder.inline(template, [*op.operands, *op.defined, *tangents])
+
+
+def template_for(op: Op, tangents: Sequence[TensorType | None], wanted: Wanted) -> Program:
+    """The program from an op's operands, its results and their gradients to the operands'."""
+    rule = registered_rules.get(op.operator)
+    key = (op.signature, rule, *wanted, *tangents)
+    try:
+        return _templates.get(key) or _templates.put(
+            key, _RuleTracer(op).template(rule, tangents, wanted)
+        )
+    except (RuntimeError, CaptureError) as error:
+        message = f"lowtide cannot differentiate {op.operator.name}, at {op.origin}: {error}"
+        raise CaptureError(message) from error
 
 
 class _RuleTracer(Tracer):
@@ -76,11 +118,11 @@ class _RuleTracer(Tracer):
     def template(
         self,
         rule: Callable[..., Any] | None,
-        tangents: Sequence[Value | None],
+        tangents: Sequence[TensorType | None],
         wanted: Wanted,
     ) -> Program:
         op = self._op
-        seeds = {result: Value(t.type) for result, t in zip(op.defined, tangents) if t}
+        seeds = {result: Value(t) for result, t in zip(op.defined, tangents) if t}
         inputs = (*op.operands, *op.defined, *seeds.values())
         if rule:
             return self.trace(lambda: self._by_rule(rule, seeds), inputs).pruned()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lowtide import fuse, split
 from lowtide.autodiff import backpropagate
+from lowtide.autodiff.templates import Instance, noted_instances
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
@@ -39,6 +40,8 @@ class Variant(NamedTuple):
     """The receivers that get a gradient."""
     added: list[int]
     """Those of them whose gradient the program adds into an input."""
+    instances: list[Instance]
+    """The uses of gradient rules that went into it."""
 
 
 class StepBuilder:
@@ -69,7 +72,9 @@ class StepBuilder:
 
     def build(self, strategy: Strategy) -> Variant:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
-        program = self._run(self._narrowed if strategy.fusion.is_on else self.forward, passes.all())
+        forward = self._narrowed if strategy.fusion.is_on else self.forward
+        with noted_instances() as instances:
+            program = self._run(forward, passes.all())
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
         storage = StorageGraph(program, self._target.device, passes.kept)
         storage.stale_after = {
@@ -78,7 +83,13 @@ class StepBuilder:
             if isinstance(op.request, Deliver)
         }
         return Variant(
-            strategy, storage, passes.pieces, passes.can_compact, passes.reached, passes.added
+            strategy,
+            storage,
+            passes.pieces,
+            passes.can_compact,
+            passes.reached,
+            passes.added,
+            instances,
         )
 
 

@@ -1,6 +1,7 @@
 """The compiler's entry: from a spec to an executable, through the caches."""
 
 import logging
+from collections.abc import Hashable
 from functools import partial
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DoesNotFit, Limits
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.executable import Executable, lower, recording_seconds
+from lowtide.compiler.families import Families
 from lowtide.compiler.fusing import Fusing
 from lowtide.compiler.ledger import Candidate, SingleRun
 from lowtide.compiler.plan import Point
@@ -61,6 +63,8 @@ class Compiler:
         self._reader = Reader()
         self._steps: BoundedCache[Executable] = BoundedCache(16)
         self._last: PlanInputs | None = None
+        measured = self.context.costs
+        self._families = Families(measured, find_nan) if isinstance(measured, Measured) else None
 
     def read(
         self, program: Program, held: int, spare: int | None
@@ -79,13 +83,18 @@ class Compiler:
             key = (shape, *flags, held, recording_peak, fusions[0], settings)
             if known := self._steps.get(key):
                 return known
+            library = self.context.costs.library_bytes(spec.forward, not spec.is_seeded)
+            limits = Limits(self.budget, held + library, recording_peak + library)
+            family = (spec.family_key, settings)
+            if self._families and not fusions[0].is_on:
+                inputs = [*tensors.values()]
+                if served := self._families.serve(family, spec, inputs, limits):
+                    return self._steps.put(key, served)
             now = PlanInputs.of(spec, fusions[0].is_on, settings)
             if self._last:
                 _log.info("planning the step again, as %s", now.since(self._last))
             self._last = now
-            library = self.context.costs.library_bytes(spec.forward, not spec.is_seeded)
-            limits = Limits(self.budget, held + library, recording_peak + library)
-            attempt = partial(self._compile, spec, tensors, limits, library)
+            attempt = partial(self._compile, spec, tensors, limits, library, family)
             try:
                 with progress("planning a step"):
                     return self._steps.put(key, self.fusing.first_that_fits(fusions, attempt))
@@ -117,7 +126,13 @@ class Compiler:
         return [Point(peak, cost + recording_seconds(spec)) for peak, cost in times.items()]
 
     def _compile(
-        self, spec: StepSpec, tensors: Tensors, limits: Limits, library: int, fusion: Fusion
+        self,
+        spec: StepSpec,
+        tensors: Tensors,
+        limits: Limits,
+        library: int,
+        family: Hashable,
+        fusion: Fusion,
     ) -> Executable:
         search = Search([spec], SingleRun(), fusion, tensors, self.context)
         limits, reservable = _resolved(search, limits, library)
@@ -129,7 +144,11 @@ class Compiler:
             limits = limits._replace(budget=Budget(limits.held + room))
             fit = search.fit_afresh(limits)
         self.budget = limits.budget
-        executable = lower(spec, fit, limits, self.find_nan)
+        if self._families and not fusion.is_on:
+            orders = self.context.scheduler.remembered(fit.chosen[0].graph)
+            executable = self._families.lower(family, spec, fit, orders, limits)
+        else:
+            executable = lower(spec, fit, limits, self.find_nan)
         ops = len(fit.chosen[0].variant.storage.program.ops)
         _log.info("planned a step of %d ops: %r", ops, executable.plan)
         return executable

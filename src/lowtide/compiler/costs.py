@@ -1,6 +1,6 @@
 """Where the search gets its costs: from running kernels here, or from estimates alone."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lowtide.backends import backend_for
-from lowtide.cost import known_costs, op_costs
+from lowtide.cost import Cost, known_costs, op_costs
 from lowtide.fuse import build_kernels
-from lowtide.ir import Program, Value
+from lowtide.ir import Op, Program, Value
 from lowtide.ir.placement import main_device
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.target import Hardware, Target
@@ -50,9 +50,18 @@ class Measured:
 
     def graph(self, storage: StorageGraph, tensors: Tensors, room: float, quick: bool) -> StepGraph:
         build_kernels(storage.nodes)
-        target = self.target(storage.device)
         resident = partial(storage.resident_operands, tensors=tensors)
-        return storage.graph(op_costs(storage.nodes, target, backend_for, room, resident, quick))
+        return storage.graph(self.of_ops(storage.nodes, storage.device, resident, room, quick))
+
+    def of_ops(
+        self,
+        ops: Sequence[Op],
+        device: torch.device,
+        resident: Callable[[Op], Tensors],
+        room: float,
+        quick: bool,
+    ) -> list[Cost]:
+        return op_costs(ops, self.target(device), backend_for, room, resident, quick)
 
     def known(self, storage: StorageGraph) -> StepGraph:
         return storage.graph(known_costs(storage.nodes, self.target(storage.device)))

@@ -50,7 +50,7 @@ def split(pieces: Sequence[Piece]) -> list[str]:
         f"{_place(origin)} in {count} tiles, along an axis of {units}"
         if origin
         else f"the whole step in {count} slices, along an axis of {units}"
-        for origin, count, units in pieces
+        for origin, count, units, _ in pieces
     ]
     return list(dict.fromkeys(rows))
 

@@ -1,6 +1,8 @@
 """The compiler's result: the chosen candidate as generated code, with its plan."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from lowtide.backends import backend_for
 from lowtide.compiler import describe
@@ -12,10 +14,12 @@ from lowtide.compiler.spec import StepSpec
 from lowtide.ir import values_in
 from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import Code, generate
+from lowtide.lower.codegen import bound
+from lowtide.lower.parameters import FIXED, Parameters
 from lowtide.planner import Schedule
 from lowtide.split import WHOLE
 
-_RECORDING_SECONDS_PER_OP = 8e-5
+_RECORDING_SECONDS_PER_OP = 2e-5
 
 
 @dataclass(frozen=True)
@@ -33,30 +37,57 @@ class Executable:
     late_outputs: frozenset[int]
 
 
-def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:
-    """Generate the code for the candidate that the search chose."""
-    (chosen,) = fit.chosen
-    storage, order = chosen.variant.storage, chosen.schedule.order
-    # Fresh pages take time, which a fused step is not asked to spend.
-    is_fused = chosen.variant.strategy.fusion.is_on
-    returns_pages = backend_for(storage.device).keeps_freed_pages and not is_fused
-    resident = limits.budget.bytes or limits.peak(chosen.schedule.peak)
-    code = generate(storage, chosen.graph, order, find_nan, resident if returns_pages else None)
+class Source(NamedTuple):
+    """The code for one order of a program, with what `Executable` says of it at any size."""
 
-    ops = [storage.nodes[node] for node in order.tolist()]
-    requests = [op.request for op in ops]
-    published = requests.index(Publish())
-    late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
-    added = tuple(chosen.variant.added)
-    handed = ops[published].args["operands"][: len(spec.outputs)]
-    return Executable(
-        code,
-        _plan(spec, fit, limits, code),
-        (*(request.receiver for request in requests if isinstance(request, Deliver)), *added),
-        added,
-        frozenset(i for i, value in enumerate(values_in(storage.program.inputs)) if value in late),
-        frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
-    )
+    code: Code
+    deliveries: tuple[int, ...]
+    added: tuple[int, ...]
+    late_inputs: frozenset[int]
+    late_outputs: frozenset[int]
+
+    @staticmethod
+    def of(
+        spec: StepSpec, chosen: Candidate, limits: Limits, find_nan: bool, parameters: Parameters
+    ) -> "Source":
+        storage, order = chosen.variant.storage, chosen.schedule.order
+        # Fresh pages take time, which a fused step is not asked to spend.
+        is_fused = chosen.variant.strategy.fusion.is_on
+        returns_pages = backend_for(storage.device).keeps_freed_pages and not is_fused
+        resident = limits.budget.bytes or limits.peak(chosen.schedule.peak)
+        code = generate(
+            storage, chosen.graph, order, find_nan, resident if returns_pages else None, parameters
+        )
+
+        ops = [storage.nodes[node] for node in order.tolist()]
+        requests = [op.request for op in ops]
+        published = requests.index(Publish())
+        late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
+        added, inputs = tuple(chosen.variant.added), values_in(storage.program.inputs)
+        handed = ops[published].args["operands"][: len(spec.outputs)]
+        return Source(
+            code,
+            (*(request.receiver for request in requests if isinstance(request, Deliver)), *added),
+            added,
+            frozenset(i for i, value in enumerate(inputs) if value in late),
+            frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
+        )
+
+    def executable(
+        self, spec: StepSpec, fit: Fit[Candidate], limits: Limits, values: Mapping[str, Any]
+    ) -> Executable:
+        """The step at the size of `fit`, where the code's parameters have these values."""
+        (chosen,) = fit.chosen
+        code = bound(self.code, values, chosen.graph, chosen.schedule.order)
+        return Executable(code, _plan(spec, fit, limits, code), *self[1:])
+
+
+def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:
+    """Generate the code for the candidate that the search chose. The result holds no program."""
+    source = Source.of(spec, fit.chosen[0], limits, find_nan, FIXED)
+    executable = source.executable(spec, fit, limits, {})
+    details = executable.plan._details
+    return replace(executable, plan=replace(executable.plan, _describe=lambda: details))
 
 
 def recording_seconds(spec: StepSpec) -> float:
@@ -66,25 +97,29 @@ def recording_seconds(spec: StepSpec) -> float:
 def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Plan:
     (chosen,) = fit.chosen
     variant, graph, schedule = chosen.variant, chosen.graph, chosen.schedule
-    decision, plain, peak = fit.decision, Schedule.plain(graph), limits.peak(schedule.peak)
-    is_split = variant.strategy.split != WHOLE
-    plain_peak = fit.plain_peak if is_split else plain.peak
-    details = Details(
-        split=describe.split(variant.pieces),
-        recomputed=describe.recomputed(variant.storage, graph, schedule),
-        alive=describe.at_the_peak(variant.storage, graph, schedule, limits.held)[1],
-        code=code,
-        graph=graph,
-        schedule=schedule,
-        held=limits.held,
-        unsplit=decision.unsplit[0] if is_split else None,
-        split_slowdown=decision.slowdowns[0] if is_split else 1.0,
-    )
+    decision, peak = fit.decision, limits.peak(schedule.peak)
+    is_split, plain_cost = variant.strategy.split != WHOLE, float(graph.cost.sum())
+    is_plain = len(schedule.order) == len(graph)
+    plain_peak = fit.plain_peak if is_split else Schedule.plain(graph).peak
+
+    def details() -> Details:
+        return Details(
+            split=describe.split(variant.pieces),
+            recomputed=describe.recomputed(variant.storage, graph, schedule),
+            alive=describe.at_the_peak(variant.storage, graph, schedule, limits.held)[1],
+            code=code,
+            graph=graph,
+            schedule=schedule,
+            held=limits.held,
+            unsplit=decision.unsplit[0] if is_split else None,
+            split_slowdown=decision.slowdowns[0] if is_split else 1.0,
+        )
+
     return Plan(
         peak_bytes=peak,
         seconds=schedule.cost + recording_seconds(spec),
         budget_bytes=limits.budget.bytes,
         plain_peak_bytes=max(plain_peak + limits.held, peak),
-        recompute_seconds=schedule.cost - plain.cost,
-        _details=details,
+        recompute_seconds=0.0 if is_plain else schedule.cost - plain_cost,
+        _describe=details,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -60,7 +60,11 @@ class Plan:
     plain_peak_bytes: int
     """The peak with nothing recomputed or split. An estimate, if this plan splits."""
     recompute_seconds: float
-    _details: Details
+    _describe: Callable[[], Details]
+
+    @cached_property
+    def _details(self) -> Details:
+        return self._describe()
 
     @cached_property
     def least_recompute_seconds(self) -> float:

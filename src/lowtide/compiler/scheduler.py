@@ -59,6 +59,9 @@ class Scheduler:
     def __init__(self) -> None:
         self._orders: BoundedCache[list[np.ndarray]] = BoundedCache(16)
 
+    def remembered(self, graph: Graph) -> list[np.ndarray]:
+        return self._orders.get(graph.structure) or []
+
     def frontier(self, graph: Graph, effort: Effort) -> list[Schedule]:
         """Schedules from the lowest peak up, and so from the slowest."""
         found = [Schedule.plain(graph)]
@@ -67,7 +70,7 @@ class Scheduler:
         if effort is Effort.SEARCHED:
             found += searched_frontier(graph)
         else:
-            orders = self._orders.get(graph.structure) or []
+            orders = self.remembered(graph)
             found += [Schedule.of(graph, order) for order in orders]
             if orders and effort is Effort.REMEMBERED:
                 return pareto(found)

@@ -25,7 +25,7 @@ from lowtide.planner import Graph, Schedule
 from lowtide.split import WHOLE, Split
 from lowtide.support.caching import BoundedCache
 
-_MOST_GROWTH = 1.25
+MOST_GROWTH = 1.25
 """A step this much larger than the one that a split was chosen for gets a choice of its own."""
 
 Price = Callable[[StorageGraph], StepGraph]
@@ -145,7 +145,7 @@ class Search(Generic[C]):
         decided = [(strategy.split, strategy.compact) for strategy in decision.strategies]
         if room is not None and self._likely_plain_peak(decision) <= room:
             first = [(WHOLE, False)] * len(decided)
-        elif growth <= _MOST_GROWTH:
+        elif growth <= MOST_GROWTH:
             first = [
                 (split._replace(slices=math.ceil(split.slices * min(growth, 1))), compact)
                 for split, compact in decided

@@ -52,12 +52,18 @@ class StepSpec:
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
         """Equal for specs that compile alike. The first entry stands for the computation alone."""
+        roles, *rest = self.family_key[1:]
+        return (self.trace.key, roles), *rest
+
+    @cached_property
+    def family_key(self) -> tuple[Hashable, ...]:
+        """Equal for specs that differ only in the sizes and attributes of their ops."""
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
         flags = tuple(
             (r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype, r.has_total) for r in self.receivers
         )
         roles = self.trace.numbered((self.outputs, self.transient, self.targets, values))
-        return (self.trace.key, roles), flags, self.is_seeded, self.final_bytes
+        return self.trace.wiring, roles, flags, self.is_seeded, self.final_bytes
 
     @cached_property
     def forward(self) -> Program:

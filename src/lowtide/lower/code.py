@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -39,6 +41,13 @@ class Code:
         self._places = [(op.operator.name, op.origin) if op else None for op in ops]
         exec(compile(source, "<lowtide step>", "exec"), namespace)
         self.function = namespace.pop("step")
+        self.watched: Sequence[int] = ()
+        """The steps of the schedule before which it looks at the resident memory."""
+
+    def with_globals(self, values: Mapping[str, Any]) -> Code:
+        code, function = copy.copy(self), self.function
+        code.function = FunctionType(function.__code__, {**function.__globals__, **values})
+        return code
 
     def explain(self, error: Exception) -> Exception:
         """`error` as a `KernelError` that names the op and the user's line."""

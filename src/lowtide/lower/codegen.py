@@ -5,7 +5,8 @@ from __future__ import annotations
 import keyword
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -20,7 +21,9 @@ from lowtide.ir.requests import REQUESTS
 from lowtide.lower.calling import binding, gives_its_type
 from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
+from lowtide.lower.parameters import FIXED, Parameters
 from lowtide.lower.storage import StepGraph, StorageGraph
+from lowtide.planner import Graph
 from lowtide.planner.schedule import Timeline
 
 NAN_CHECK_BYTES = 4 << 10
@@ -32,8 +35,12 @@ def generate(
     order: np.ndarray,
     find_nan: bool = False,
     resident: int | None = None,
+    parameters: Parameters = FIXED,
 ) -> Code:
-    """Generate the code for `order`. `resident` roughly caps the growth of resident memory."""
+    """Generate the code for `order`. `resident` roughly caps the growth of resident memory.
+
+    Code that has `parameters` runs only once `bound` to their values.
+    """
     life = Timeline(graph, order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
@@ -41,18 +48,33 @@ def generate(
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
-    writer, gaps, unwatched = _Writer(storage, find_nan), Gaps(resident or 0), 0
+    writer, gaps, unwatched = _Writer(storage, find_nan, parameters), Gaps(resident or 0), 0
     if resident and graph.size.sum() > STRIDE:
         writer.call(gaps.begin)
+    watched, new = list[int](), _new_bytes(graph)[order].tolist()
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
-        if resident and not in_place:
-            new = int(graph.workspace[node]) + sum(value.type.nbytes for value in op.defined)
-            if (unwatched := unwatched + new) > STRIDE:
-                writer.call(gaps.watch, max(int(life.memory[step]) - new, 0), new)
-                unwatched = 0
+        if resident and not in_place and (unwatched := unwatched + new[step]) > STRIDE:
+            writer.call(gaps.watch, f"*live_and_coming[{len(watched)}]")
+            watched.append(step)
+            unwatched = 0
         writer.run(op, graph.overwritten.get(op) if in_place else None, dying[step])
-    return writer.finish()
+    code = writer.finish()
+    code.watched = watched
+    return bound(code, {}, graph, order)
+
+
+def bound(code: Code, values: Mapping[str, Any], graph: Graph, order: np.ndarray) -> Code:
+    """`code` with these values for its parameters, which give it this graph."""
+    if not code.watched:
+        return code.with_globals(values)
+    coming = _new_bytes(graph)[order[code.watched]]
+    live = np.maximum(Timeline(graph, order).memory[code.watched] - coming, 0)
+    return code.with_globals({**values, "live_and_coming": [*zip(live.tolist(), coming.tolist())]})
+
+
+def _new_bytes(graph: Graph) -> np.ndarray:
+    return graph.workspace + np.bincount(graph.producer, graph.size, len(graph)).astype(np.int64)
 
 
 def _only_restrides(view: Op) -> bool:
@@ -60,8 +82,8 @@ def _only_restrides(view: Op) -> bool:
 
 
 class _Writer:
-    def __init__(self, storage: StorageGraph, find_nan: bool) -> None:
-        self._storage, self._find_nan = storage, find_nan
+    def __init__(self, storage: StorageGraph, find_nan: bool, parameters: Parameters) -> None:
+        self._storage, self._find_nan, self._parameters = storage, find_nan, parameters
         self._unset: set[Value] = set()
         """The storages that may be partly uninitialised, which the NaN check skips."""
         program = storage.program
@@ -104,9 +126,9 @@ class _Writer:
             request = f"yield {op.request!r}, {self._term(op.args['operands'])}"
             self._line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
         elif overwritten:
-            self._kernel(overwriting(op, overwritten), op.args[overwritten])
+            self._kernel(overwriting(op, overwritten), op, op.args[overwritten])
         else:
-            self._kernel(op, None)
+            self._kernel(op, op, None)
         if self._find_nan:
             self._look_for_nan(op)
         self._at_hand.update(op.defined)
@@ -115,7 +137,7 @@ class _Writer:
             self._at_hand.difference_update(freed)
             self._line(f"del {self._list(freed)}", op)
         if op.operator is begin_loop:
-            self._line(f"for i{op.args['loop']} in range({op.args['count']}):", op)
+            self._line(f"for i{op.args['loop']} in range({self._argument(op, op, 'count')}):", op)
             self._before_loops.append(set(self._at_hand))
 
     def _end_loop(self, op: Op) -> None:
@@ -128,9 +150,9 @@ class _Writer:
         if stale:
             self._line(f"del {', '.join(sorted(map(self._names.__getitem__, stale)))}", op)
 
-    def call(self, function: Callable[..., None], *numbers: int) -> None:
+    def call(self, function: Callable[..., None], arguments: str = "") -> None:
         name = function.__qualname__.replace(".", "_")
-        self._line(f"{self._constant(function, name)}{numbers}", None)
+        self._line(f"{self._constant(function, name)}({arguments})", None)
 
     def _look_for_nan(self, op: Op) -> None:
         written = values_in(op.args[slot] for slot in op.operator.written_slots(op.args))
@@ -147,65 +169,80 @@ class _Writer:
         for is_one_call, run in groupby(chain, _only_restrides):
             views = list(run)
             if is_one_call:
-                base, kind = views[0].operands[0], views[-1].defined[0].type
-                change = f".as_strided({kind.shape}, {kind.strides})" * (kind != base.type)
-                calls = {views[-1]: self._names[base] + change}
+                base, last = views[0].operands[0], views[-1]
+                calls = {last: self._names[base]}
+                if (layout := self._layout(last, last.defined[0])) != self._layout(views[0], base):
+                    calls[last] += f".as_strided({layout})"
             else:
-                calls = {view: self._call(view, {}) for view in views}
+                calls = {view: self._call(view, view, {}) for view in views}
             for view, call in calls.items():
                 self._line(f"{self._target(view.results[0])} = {call}", view)
                 self._at_hand.update(view.defined)
                 self._views[self._storage.roots[value]] += view.defined
 
-    def _kernel(self, op: Op, reused: Value | None) -> None:
+    def _layout(self, op: Op, value: Value) -> str:
+        name = self._parameters.of_type(op, value)
+        return (
+            f"{name}.shape, {name}.strides" if name else f"{value.type.shape}, {value.type.strides}"
+        )
+
+    def _type(self, op: Op, value: Value) -> str:
+        return self._parameters.of_type(op, value) or self._constant(value.type)
+
+    def _argument(self, op: Op, planned: Op, slot: str) -> str:
+        return self._parameters.of_attribute(planned, slot) or self._term(op.args[slot])
+
+    def _kernel(self, op: Op, planned: Op, reused: Value | None) -> None:
+        """Emit `op`, which is `planned` or the variant of it that overwrites `reused`."""
+        type_of = partial(self._type, planned)
         operator = op.operator
         unread, written = operator.shape_slots(op.args), operator.written_slots(op.args)
         new = op.results[: sum(slot is None for slot in operator.returned_slots)]
-        spelled = {slot: f"stand_in({self._constant(op.args[slot].type)})" for slot in unread}
+        spelled = {slot: f"stand_in({type_of(op.args[slot])})" for slot in unread}
         resized = []
         for slot, result in zip(written, op.results[len(new) :]):
             for old, value in zip(values_in([op.args[slot]]), values_in([result])):
-                if value.type != old.type:
+                if type_of(value) != type_of(old):
                     resized.append(value)
                 if slot in unread:
-                    source = f"{self._constant(old.type)}.empty()"
+                    source = f"{type_of(old)}.empty()"
                 elif old is reused:
                     source = self._names[old]
                 else:
-                    source = f"copy_as({self._names[old]}, {self._constant(old.type)})"
+                    source = f"copy_as({self._names[old]}, {type_of(old)})"
                 self._line(f"{self._names[value]} = {source}", op)
             spelled[slot] = self._term(result)
 
-        call, unchecked = self._call(op, spelled), values_in(new)
+        call, unchecked = self._call(op, planned, spelled), values_in(new)
         fresh = iter(new)
         targets = ["_" if slot else self._target(next(fresh)) for slot in operator.returned_slots]
         target = targets[0] if len(targets) == 1 else f"({', '.join(targets)})" if targets else "_"
         if RNG in op.args:
             target += f", {self._target(op.results[-1])}"
         elif len(targets) == 1 and unchecked == list(new):
-            is_open = unchecked and not gives_its_type(op)
-            call, unchecked = self._checked(call, unchecked[0]) if is_open else call, []
+            if unchecked and not gives_its_type(op):
+                call = f"laid_out({call}, {type_of(unchecked[0])})"
+            unchecked = []
         self._line(call if target == "_" else f"{target} = {call}", op)
         if target != "_" and "_" in target:
             self._line("del _", op)
         reserve = None if operator.reserve is None else op.results[operator.reserve]
         for value in (*unchecked, *resized):
             if value in self._used and value is not reserve:
-                self._line(f"{self._names[value]} = {self._checked(self._names[value], value)}", op)
+                name = self._names[value]
+                self._line(f"{name} = laid_out({name}, {type_of(value)})", op)
 
-    def _checked(self, expression: str, value: Value) -> str:
-        return f"laid_out({expression}, {self._constant(value.type)})"
-
-    def _call(self, op: Op, spelled: dict[str, str]) -> str:
+    def _call(self, op: Op, planned: Op, spelled: dict[str, str]) -> str:
         if op.operator is loops.part:
             whole, dim, _, loop = map(op.arg, loops.part.slots)
-            length = op.defined[0].type.shape[dim]
+            name = self._parameters.of_type(op, op.defined[0])
+            length = f"{name}.shape[{dim}]" if name else op.defined[0].type.shape[dim]
             return f"{self._names[whole]}.narrow({dim}, i{loop} * {length}, {length})"
-        terms = {slot: spelled.get(slot) or self._term(arg) for slot, arg in op.args.items()}
+        terms = {slot: spelled.get(slot) or self._argument(op, planned, slot) for slot in op.args}
         ordered, named = op.operator.split(terms)
         kernel = op.operator.name.replace(".", "_")
         if function := binding(op):
-            kernel = self._constant(function, function.__name__)
+            kernel = self._constant(function, kernel)
         else:
             self._constants.setdefault(op.operator, kernel)
         if RNG in named:

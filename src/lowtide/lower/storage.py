@@ -113,10 +113,8 @@ class StorageGraph:
         writable: dict[Value, int] = {}
         nodes, token = [], None
         for index, (op, cost, roots) in enumerate(zip(self.nodes, costs, reads)):
-            is_here = [value.type.device == self.device for value in op.defined]
-            sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
+            sizes, workspace = self.bytes_of(op, cost)
             buffers = [number[root] for root in roots if root in number]
-            workspace = cost.workspace if cost.workspace and device_of(op) == self.device else 0
             once = op.scope.region == NEVER_AGAIN or bool(op.operator.accumulates)
             seconds, place = cost.seconds * rounds[index], op.scope.slice
             node = Node(seconds, sizes, buffers, workspace, once, slice=place, span=spans[index])
@@ -144,13 +142,22 @@ class StorageGraph:
         graph.buffers, graph.overwritten = contents, overwritten
         return graph
 
+    def bytes_of(self, op: Op, cost: Cost) -> tuple[list[int], int]:
+        """What counts of each of the op's results, and its workspace."""
+        is_here = [value.type.device == self.device for value in op.defined]
+        sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
+        if op.operator.effect:
+            handed = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
+            request = op.request or Request()
+            return sizes, request.host_bytes(sum(allocated(size, self.device) for size in handed))
+        return sizes, cost.workspace if cost.workspace and device_of(op) == self.device else 0
+
     def _effect_node(self, op: Op, node: Node, token: int | None) -> Node:
         """An effect's node reads the last blocking effect's token, and makes one if it blocks."""
         request = op.request or Request()
         reads = [*node.reads] if token is None else [*node.reads, token]
-        sizes = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
-        workspace = request.host_bytes(sum(allocated(size, self.device) for size in sizes))
-        return Node(node.cost, [*node.sizes, *[0] * request.blocks], reads, workspace, once=True)
+        sizes = [*node.sizes, *[0] * request.blocks]
+        return Node(node.cost, sizes, reads, node.workspace, once=True)
 
     def _owns(self, op: Op, slot: str, writable: Mapping[Value, int]) -> bool:
         """Whether `op` may overwrite the operand: a whole temporary that no other operand views."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +64,14 @@ class Graph:
 
     def __len__(self) -> int:
         return len(self.cost)
+
+    def resized(self, cost: NDArray[np.float64], workspace: Integers, size: Integers) -> Self:
+        """A graph of the same structure with other numbers."""
+        graph = copy.copy(self)
+        graph.cost, graph.workspace, graph.size = cost, workspace, size
+        for derived in ("identity", "node_bytes", "floor"):
+            vars(graph).pop(derived, None)
+        return graph
 
     def node(self, at: int, number: Integers) -> Node:
         """The node `at` for another graph, in which buffer i has `number[i]`. It waits for none."""

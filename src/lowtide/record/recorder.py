@@ -79,7 +79,7 @@ class Recorder(Tracer):
         """Break reference cycles, so that the batch and read values are freed without a GC run."""
         self._handlers.clear()
         del self.rollback, self.inputs, self.draws, self.gradients, self.reads
-        del self.callbacks, self.at_once
+        del self.callbacks, self.at_once, self._path_of
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():

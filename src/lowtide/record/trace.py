@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.ir import Program, Value
+from lowtide.ir.outline import Outline, all_ops, wiring
 from lowtide.ir.program import map_values
 from lowtide.record.seen import Read
 from lowtide.support.caching import HashedKey
@@ -30,11 +31,22 @@ class Trace:
     reads: Sequence[Read] = ()
     side_effects: Sequence[str] = ()
     """Effects of the forward that a replay would miss. Empty unless recorded for replay."""
+    known_wiring: Hashable = None
+    """The `wiring`, if that is known from a trace of other sizes."""
+
+    @cached_property
+    def wiring(self) -> Hashable:
+        """Equal for traces that differ only in sizes and attributes."""
+        return self.known_wiring or wiring(self.program)
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline.of(all_ops(self.program))
 
     @cached_property
     def key(self) -> Hashable:
         """Equal for traces that differ only in names and source lines."""
-        return HashedKey(self.program.key())
+        return HashedKey((self.wiring, self.outline.classes.tobytes(), self.outline.keys))
 
     def numbered(self, values: Any) -> Any:
         """Replace the values in nested tuples with numbers that agree between equal-key traces."""

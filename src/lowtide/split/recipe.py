@@ -47,6 +47,8 @@ class Piece(NamedTuple):
     origin: Origin | None
     pieces: int
     units: int
+    elements: int = 0
+    """Those of the largest tensor that is split. Zero if a kernel does the splitting."""
 
 
 def split_forward(
@@ -179,7 +181,10 @@ class _Splitter:
         self._settled.update(op for op in new if op.scope.piece not in numbers and op not in old)
         largest = max(region.members, key=storage_bytes)
         count = sum(copy.count for copy in copies)
-        self.pieces.append(Piece(None if is_batch else largest.origin, count, region.units))
+        elements = max(value.type.numel for value, cut in region.cuts.items() if cut)
+        self.pieces.append(
+            Piece(None if is_batch else largest.origin, count, region.units, elements)
+        )
 
     def batch_region(self) -> Region | None:
         total = sum(storage_bytes(op) for op in self._ops if RNG not in op.args)

@@ -50,7 +50,9 @@ class HashedKey:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is HashedKey and self._parts == other._parts
+        return (
+            type(other) is HashedKey and self._hash == other._hash and self._parts == other._parts
+        )
 
     def __repr__(self) -> str:
         return repr(self._parts)

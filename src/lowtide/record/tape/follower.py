@@ -273,7 +273,9 @@ class Follower:
             for read in tape.trace.reads
         ]
         made = frozenset(program.inputs[at] for at in constants)
-        trace = Trace(program, frozenset(program.writes), made, born, peak, reads)
+        trace = Trace(
+            program, frozenset(program.writes), made, born, peak, reads, (), tape.trace.wiring
+        )
         return tape.traces.put(key, (trace, {each: new[end] for each, end in tape.ends.items()}))
 
     def close(self) -> int:

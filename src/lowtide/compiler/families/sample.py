@@ -1,0 +1,88 @@
+"""What a family keeps of one step that was compiled in full."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lowtide.autodiff.templates import Instance
+from lowtide.compiler.build import Variant
+from lowtide.compiler.families.numbers import is_alike
+from lowtide.ir import Op, operator
+from lowtide.ir.operators import Work
+from lowtide.ir.outline import Outline, all_ops, given, wiring
+from lowtide.ir.requests import Deliver
+from lowtide.split.recipe import Piece, storage_bytes
+from lowtide.support.caching import HashedKey
+
+_MOVES = frozenset(
+    operator(f"aten.{name}")
+    for name in (
+        *("view", "_unsafe_view", "t", "transpose.int", "permute", "unsqueeze", "expand"),
+        *("alias", "detach", "clone", "_to_copy"),
+    )
+)
+
+
+def is_uniform(op: Op) -> bool:
+    """Whether the op's types and derivative are the same products of sizes at every size."""
+    found = op.operator
+    return found.pointwise or found.work in (Work.MATMUL, Work.BLOCKED_MATMUL) or found in _MOVES
+
+
+class Derivation(NamedTuple):
+    """Where a sample's list of ops holds one use of a gradient rule."""
+
+    instance: Instance
+    first: int
+    """The op that was differentiated. Then come the `given` tangents, and the template's ops."""
+    end: int
+
+
+class Sample(NamedTuple):
+    """A forward, and the ops that compiling made of it: the program's, then the derivations'."""
+
+    forward: Outline
+    compiled: Outline
+    wiring: Hashable
+    derivations: list[Derivation]
+    pieces: list[Piece]
+
+    @staticmethod
+    def of(forward: Outline, variant: Variant) -> Sample:
+        program = variant.storage.program
+        ops, derivations = [_anonymous(op) for op in all_ops(program)], []
+        for each in variant.instances:
+            if not is_uniform(each.op) or (each.op.operator.pointwise and _scalars(each.op)):
+                first = len(ops)
+                ops += [each.op, *given(filter(None, each.tangents)), *each.template.ops]
+                derivations.append(Derivation(each, first, len(ops)))
+        names = tuple([(op.args.get("loop"), op.request) for op in program.ops])
+        rules = tuple([(end - first, *each.wanted) for each, first, end in derivations])
+        key = HashedKey((wiring(program), names, rules, len(variant.pieces)))
+        return Sample(forward, Outline.of(ops), key, derivations, variant.pieces)
+
+    def is_alike(self, other: Sample) -> bool:
+        pairs = ((self.forward, other.forward), (self.compiled, other.compiled))
+        return self.wiring == other.wiring and all(is_alike(*pair) for pair in pairs)
+
+
+def activation_bytes(forward: Outline) -> int:
+    sizes = [storage_bytes(op) * bool(op.args) for op in forward.models]
+    return max(int(np.bincount(forward.classes) @ np.array(sizes, np.int64)), 1)
+
+
+def _scalars(op: Op) -> bool:
+    return any(type(arg) in (int, float, complex) for arg in op.args.values())
+
+
+def _anonymous(op: Op) -> Op:
+    """`op` without the number of its loop or receiver, which would keep it from its class."""
+    if "loop" in op.args:
+        return op.replace(op.operator, {**op.args, "loop": 0})
+    if isinstance(op.request, Deliver):
+        return op.replace(op.operator, {**op.args, "request": replace(op.request, receiver=0)})
+    return op
