@@ -20,7 +20,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "_torch.py": "private functions that exist for one device only",
     "ir/facts.py": "ATen's kernels whose results differ by device",
     "ir/placement.py": "the host against an accelerator: scalars, streams and generators",
-    "ir/shortcuts.py": "typing by running a kernel, which is quick only on the host",
+    "ir/shortcuts.py": "typing by running a kernel on the host",
     "ir/types.py": "the text of a type leaves out the CPU",
     "record/draws.py": "the layout of each kind of generator's state",
     "record/seen.py": "copies to the host for Python to read",

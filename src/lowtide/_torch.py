@@ -20,8 +20,9 @@ from torch._subclasses import fake_tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
-    _disable_current_modes,
     _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
 )
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -139,11 +140,20 @@ with torch.inference_mode(False), no_autocast():
     )
 
 
-@contextmanager
-def plain_dispatch() -> Iterator[None]:
+class plain_dispatch:
     """Run ops as a fresh thread would: no modes, no autocast, no keys switched off."""
-    with _disable_current_modes(), no_torch_function(), _C._ForceDispatchKeyGuard(*_USUAL_KEYS):
-        yield
+
+    def __enter__(self) -> None:
+        self._modes = [_pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+        self._functions, self._keys = no_torch_function(), _C._ForceDispatchKeyGuard(*_USUAL_KEYS)
+        self._functions.__enter__()
+        self._keys.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._keys.__exit__(*error)
+        self._functions.__exit__(*error)
+        for mode in reversed(self._modes):
+            _push_mode(mode)
 
 
 def fake_mode() -> Any:
@@ -152,6 +162,10 @@ def fake_mode() -> Any:
         _local.fake_mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
         _local.fake_mode.cache_enabled = False  # It never evicts, and we memoise already.
     return _local.fake_mode
+
+
+def as_fake(on_meta: Tensor, device: torch.device) -> Tensor:
+    return fake_tensor.FakeTensor(fake_mode(), on_meta, device)
 
 
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -179,15 +193,15 @@ def has_modes() -> bool:
 @contextmanager
 def in_place_of_mode(mode: Any) -> Iterator[None]:
     """Put `mode`, and its hooks for saved tensors, in place of the innermost dispatch mode."""
-    outer = _C._pop_torch_dispatch_stack(None)
-    _C._push_on_torch_dispatch_stack(mode)
+    outer = _pop_mode()
+    _push_mode(mode)
     _C._autograd._push_saved_tensors_default_hooks(mode.pack, mode.unpack)
     try:
         yield
     finally:
         _C._autograd._pop_saved_tensors_default_hooks()
-        _C._pop_torch_dispatch_stack(None)
-        _C._push_on_torch_dispatch_stack(outer)
+        _pop_mode()
+        _push_mode(outer)
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:

@@ -70,7 +70,7 @@ class Compiler:
         self, program: Program, held: int, spare: int | None
     ) -> tuple[list[Tensor], int] | None:
         """The outputs of a forward-only program, and its peak without libraries' bytes."""
-        library = self.context.costs.library_bytes(program)
+        library = self.context.costs.library_bytes(program.ops)
         answer = self._reader.read(program, self.budget, held + library, spare)
         return answer and (answer[0], answer[1] - library)
 
@@ -78,12 +78,14 @@ class Compiler:
         """The executable for `spec`. Raises `BudgetError`."""
         shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
-            fusions = self.fusing.choices(shape, [spec.forward])
+            fusions = self.fusing.choices(shape, [spec.trace.outline])
             settings = (kernel_settings(), *registered_rules.values())
             key = (shape, *flags, held, recording_peak, fusions[0], settings)
             if known := self._steps.get(key):
                 return known
-            library = self.context.costs.library_bytes(spec.forward, not spec.is_seeded)
+            library = self.context.costs.library_bytes(
+                spec.trace.outline.models, not spec.is_seeded
+            )
             limits = Limits(self.budget, held + library, recording_peak + library)
             family = (spec.family_key, settings)
             if self._families and not fusions[0].is_on:
@@ -105,7 +107,7 @@ class Compiler:
         self, spec: StepSpec, tensors: Tensors, held: int, recording_peak: int
     ) -> list[Point]:
         """Peak against time over all budgets. It resolves no budget and caches no step."""
-        library = self.context.costs.library_bytes(spec.forward)
+        library = self.context.costs.library_bytes(spec.forward.ops)
         limits = Limits(self.budget, held + library, recording_peak + library)
 
         def schedules(fusion: Fusion) -> list[Schedule]:
@@ -120,7 +122,9 @@ class Compiler:
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
             fusing = Fusing(self.fusing.mode)  # This is no step, and must not count as one.
-            front = fusing.first_that_fits(fusing.choices(spec.key[0], [spec.forward]), schedules)
+            front = fusing.first_that_fits(
+                fusing.choices(spec.key[0], [spec.trace.outline]), schedules
+            )
         # Of the schedules that the recording's peak hides, the last is the fastest.
         times = {limits.peak(each.peak): each.cost for each in front}
         return [Point(peak, cost + recording_seconds(spec)) for peak, cost in times.items()]

@@ -10,8 +10,8 @@ from torch import Tensor
 from lowtide.backends import backend_for
 from lowtide.cost import Cost, known_costs, op_costs
 from lowtide.fuse import build_kernels
-from lowtide.ir import Op, Program, Value
-from lowtide.ir.placement import main_device
+from lowtide.ir import Op, Value
+from lowtide.ir.placement import result_device
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.target import Hardware, Target
 
@@ -35,8 +35,8 @@ class CostModel(Protocol):
     def room_after_failure(self, device: torch.device) -> float:
         """What measuring may allocate once a step is certain not to fit."""
 
-    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
-        """All that libraries such as cuBLAS keep, once they are ready to run `program`."""
+    def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
+        """All that libraries such as cuBLAS keep, once they are ready to run `ops`."""
 
 
 class Measured:
@@ -69,9 +69,11 @@ class Measured:
     def room_after_failure(self, device: torch.device) -> float:
         return backend_for(device).free_bytes() / 4
 
-    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
-        allocate = backend_for(main_device(program)).allocate_workspaces
-        self._library_bytes += allocate(program.ops, on_autograd, self._libraries)
+    def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
+        allocate = backend_for(
+            result_device(v.type for op in ops for v in op.defined)
+        ).allocate_workspaces
+        self._library_bytes += allocate(ops, on_autograd, self._libraries)
         return self._library_bytes
 
 
@@ -95,5 +97,5 @@ class Estimated:
     def room_after_failure(self, device: torch.device) -> float:
         return 0
 
-    def library_bytes(self, program: Program, on_autograd: bool = False) -> int:
+    def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         return 0

@@ -91,7 +91,7 @@ def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -
 
 
 def recording_seconds(spec: StepSpec) -> float:
-    return _RECORDING_SECONDS_PER_OP * (len(spec.forward.ops) + 1)
+    return _RECORDING_SECONDS_PER_OP * len(spec.trace.outline.classes)
 
 
 def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Plan:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from lowtide.compiler.budget import DoesNotFit
 from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.cost.estimate import likely
 from lowtide.fuse import CompilerFailure
-from lowtide.ir import Program
+from lowtide.ir import Op
+from lowtide.ir.outline import Outline
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
 
@@ -34,25 +35,24 @@ class Fusing:
         """For each shape: the estimated time of a forward, and the time left to run unfused."""
         self._is_first = True
 
-    def choices(self, shape: Hashable, forwards: Sequence[Program]) -> list[Fusion]:
+    def choices(self, shape: Hashable, forwards: Iterable[Outline]) -> list[Fusion]:
         """What to try, in order, until a plan fits. Each call counts as one step."""
         if self.mode is True:
             return [Fusion(True)]
         if not self.is_on:
             return [UNFUSED]
         key = hash(shape)
-        seconds, left = self._shapes.get(key) or self._new_shape(forwards)
+        seconds, left = self._shapes.get(key) or self._new_shape([*forwards])
         self._shapes.put(key, (seconds, left - seconds))
         if not seconds:
             return [UNFUSED]
         return [_WHERE_IT_PAYS, UNFUSED] if left <= 0 else [UNFUSED, _WHERE_IT_PAYS]
 
-    def _new_shape(self, forwards: Sequence[Program]) -> tuple[float, float]:
-        kernels = [op for forward in forwards for op in forward.ops if storage_bytes(op)]
-        if sum(map(storage_bytes, kernels)) < _LEAST_ACTIVATION_BYTES:
+    def _new_shape(self, forwards: Sequence[Outline]) -> tuple[float, float]:
+        if sum(each.total(storage_bytes) for each in forwards) < _LEAST_ACTIVATION_BYTES:
             return 0.0, 0.0
         wait, self._is_first = 0.0 if self._is_first else _SECONDS_THAT_PAY, False
-        return sum(likely(op).seconds for op in kernels), wait
+        return sum(each.total(_seconds) for each in forwards), wait
 
     def first_that_fits(self, fusions: list[Fusion], plan: Callable[[Fusion], T]) -> T:
         """The first plan that fits. If none does, raises the failure with the lowest peak."""
@@ -69,3 +69,7 @@ class Fusing:
                 Fusing._has_failed = True
                 _log.warning("lowtide %s. Steps run unfused, which is slower.", failure)
         raise min(errors, key=lambda error: error.peak_bytes)
+
+
+def _seconds(op: Op) -> float:
+    return likely(op).seconds if storage_bytes(op) else 0.0

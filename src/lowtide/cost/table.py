@@ -57,8 +57,9 @@ class _Table:
         """The cost of `op` scaled from the same op at another size, or None if that is unsafe."""
         kind = op.operator.work
         is_blas = kind is Work.MATMUL and op.defined[0].type.dtype.itemsize >= 4
-        sibling = self.by_pattern.get(_describe(op, _layout))
-        if not sibling or not (kind is Work.STREAM or is_blas):
+        if not (kind is Work.STREAM or is_blas):
+            return None
+        if not (sibling := self.by_pattern.get(_describe(op, _layout))):
             return None
         work, cost = sibling
         ratio = work_seconds(op) / max(work, 1e-12)
@@ -93,7 +94,7 @@ def op_costs(
         for signature, op in distinct.items():
             if op.operator.effect or op.operator.work is Work.NONE:
                 costs[signature] = estimate(op)
-            elif cost := table.measured.get(key := _describe(op, str)):
+            elif cost := table.measured.get(key := _describe(op, _spelled)):
                 costs[signature] = cost
                 table.learn(op, cost)
             elif scales and (cost := table.scaled(op)):
@@ -117,7 +118,9 @@ def known_costs(ops: Sequence[Op], target: Target) -> list[Cost]:
     distinct = {op.signature: op for op in ops}
     with _lock:
         measured = _table_at(store.path_for(target)).measured
-    costs = {key: measured.get(_describe(op, str)) or likely(op) for key, op in distinct.items()}
+    costs = {
+        key: measured.get(_describe(op, _spelled)) or likely(op) for key, op in distinct.items()
+    }
     return [costs[op.signature] for op in ops]
 
 
@@ -154,6 +157,10 @@ def _measure_all(
     return {key: cost for key, cost in costs.items() if cost}
 
 
+_spelled = lru_cache(maxsize=1024)(TensorType.__str__)
+
+
+@lru_cache(maxsize=1024)
 def _layout(type: TensorType) -> str:
     """All that a kernel could branch on, other than sizes."""
     order = sorted(range(len(type.shape)), key=type.strides.__getitem__)
@@ -164,7 +171,7 @@ def _layout(type: TensorType) -> str:
 def _describe(op: Op, spell: Callable[[TensorType], str]) -> str:
     """The cache key of `op`. It omits data scalars, so changing one needs no new measurement."""
     is_power = op.operator.name.startswith("aten.pow")
-    keeps_integers = spell is str and not op.operator.pointwise
+    keeps_integers = spell is _spelled and not op.operator.pointwise
 
     def term(arg: Any) -> str:
         if type(arg) is Value:

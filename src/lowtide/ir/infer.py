@@ -94,13 +94,13 @@ def types_of(results: Any) -> Any:
 def _run_on_blanks(
     operator: Operator, args: Arguments, signature: Hashable, real: bool
 ) -> Inferred:
-    make = TensorType.zeros if real else TensorType.empty
+    def make(value: Value) -> torch.Tensor:
+        kind = value.type
+        return kind.zeros() if real else _torch.as_fake(kind.on_meta(), kind.device)
+
+    with _torch.plain_dispatch():
+        blanks = {slot: map_values(make, arg) for slot, arg in args.items() if slot != RNG}
     with _torch.plain_dispatch(), nullcontext() if real else _torch.fake_mode():
-        blanks = {
-            slot: map_values(lambda value: make(value.type), arg)
-            for slot, arg in args.items()
-            if slot != RNG
-        }
         device = args.get("device") or result_device([v.type for v in values_in(args.values())])
         if real and RNG in args:
             blanks[RNG] = torch.Generator(device).get_state()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,18 +28,23 @@ class Outline(NamedTuple):
     """For each class, its signature and its results' types."""
 
     @staticmethod
-    def of(ops: Iterable[Op]) -> Outline:
+    def of(ops: Sequence[Op]) -> Outline:
         numbers: dict[Hashable, int] = {}
         by_identity: dict[Hashable, int] = {}  # Equal ops mostly share these objects.
-        classes, models, held = [], list[Op](), list(ops)
-        for op in held:
+        classes, models = dict.fromkeys(ops, 0), list[Op]()
+        for op in classes:
             identity = (id(op.signature), *[id(value.type) for value in op.defined])
             if (number := by_identity.get(identity)) is None:
                 number = by_identity[identity] = numbers.setdefault(key_of(op), len(numbers))
                 if number == len(models):
                     models.append(op)
-            classes.append(number)
-        return Outline(np.array(classes, dtype=np.int64), models, tuple(numbers))
+            classes[op] = number
+        return Outline(np.array([classes[op] for op in ops], np.int64), models, tuple(numbers))
+
+    def total(self, measure: Callable[[Op], float]) -> float:
+        """The sum of `measure` over the ops, without those that stand for what is given."""
+        each = [0 if op.operator is GIVEN else measure(op) for op in self.models]
+        return float(np.bincount(self.classes) @ np.array(each, float))
 
 
 def key_of(op: Op) -> Hashable:

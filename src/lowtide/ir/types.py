@@ -86,7 +86,7 @@ class TensorType(NamedTuple):
         if self.is_contiguous:
             return True
         with _torch.plain_dispatch():
-            blank = self._on_meta()
+            blank = self.on_meta()
             return _torch.storage_id(blank.reshape(shape)) == _torch.storage_id(blank)
 
     def packed(self) -> TensorType:
@@ -101,15 +101,15 @@ class TensorType(NamedTuple):
     def dense(self) -> TensorType:
         """This type without gaps or overlaps and in the same axis order, as from `empty_like`."""
         with _torch.plain_dispatch():
-            return self._replace(strides=torch.empty_like(self._on_meta()).stride())
+            return self._replace(strides=torch.empty_like(self.on_meta()).stride())
 
     @property
     def suggested_format(self) -> torch.memory_format:
         """The memory format that ATen's kernels infer from these strides."""
         with _torch.plain_dispatch():
-            return _torch.suggest_memory_format(self._on_meta())
+            return _torch.suggest_memory_format(self.on_meta())
 
-    def _on_meta(self) -> Tensor:
+    def on_meta(self) -> Tensor:
         return self._replace(device=torch.device("meta")).empty()
 
     def sparse(self, entries: int, indices_each: int, values_each: int) -> TensorType:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowtide.ir import Program, Value
+from lowtide.ir import Program, Value, primitives
 from lowtide.ir.outline import Outline, all_ops, wiring
 from lowtide.ir.program import map_values
 from lowtide.record.seen import Read
@@ -31,13 +31,23 @@ class Trace:
     reads: Sequence[Read] = ()
     side_effects: Sequence[str] = ()
     """Effects of the forward that a replay would miss. Empty unless recorded for replay."""
-    known_wiring: Hashable = None
-    """The `wiring`, if that is known from a trace of other sizes."""
 
     @cached_property
     def wiring(self) -> Hashable:
         """Equal for traces that differ only in sizes and attributes."""
-        return self.known_wiring or wiring(self.program)
+        return wiring(self.program)
+
+    @cached_property
+    def aliasing(self) -> Program:
+        """The program with only its hooks, and the views through which it makes its outputs."""
+        program, wanted, ops = self.program, set(self.program.outputs), []
+        for op in reversed(program.ops):
+            if (slot := op.operator.view_of) and not wanted.isdisjoint(op.defined):
+                wanted.add(op.args[slot])
+                ops.append(op)
+            elif op.operator is primitives.hook:
+                ops.append(op)
+        return program.with_ops(ops[::-1])
 
     @cached_property
     def outline(self) -> Outline:
@@ -50,7 +60,10 @@ class Trace:
 
     def numbered(self, values: Any) -> Any:
         """Replace the values in nested tuples with numbers that agree between equal-key traces."""
-        return map_values(self._numbers.__getitem__, values)
+        return map_values(self.number, values)
+
+    def number(self, value: Value) -> int:
+        return self._numbers[value]
 
     @cached_property
     def _numbers(self) -> dict[Value, int]:

@@ -54,7 +54,7 @@ class Call:
         self.compiler = compiler
         self._read_peak = 0
         self.trace, self.bindings = compiler.record(function, args, kwargs, self._evaluate, model)
-        self.outputs = Outputs(self.trace.program)
+        self.outputs = Outputs(self.trace.aliasing)
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings)
 
@@ -122,18 +122,18 @@ class Call:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in spec.targets if target.type.numel == 1]
         copies = [*self.trace.overwritten, *seeds]
-        device = result_device([value.type for value in spec.forward.inputs])
+        device = result_device([value.type for value in self.bindings.inputs])
         fixed = NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
         if not spec.is_seeded:  # Taken after the forward, and again before the backward.
-            watched = len(spec.forward.inputs) + len(spec.forward.outputs)
+            watched = len(self.bindings.inputs) + len(spec.outputs)
             fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
         return self.trace.born_bytes + fixed + copied
 
     @property
     def recording_peak(self) -> int:
         """The recording's peak memory, including kernels run on zeros to find output shapes."""
-        typed = [op for op in self.trace.program.ops if op.operator.sized_by_kernel(op.args)]
+        typed = [op for op in self.trace.outline.models if op.operator.sized_by_kernel(op.args)]
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowtide.compiler.costs import Measured
 from lowtide.compiler.families.monomials import NoFit
-from lowtide.ir import Op, Value, values_in
+from lowtide.ir import Op, TensorType, Value, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.lower.calling import gives_its_type
@@ -49,10 +49,9 @@ class GraphResizer:
         old = dict(zip(nodes, self._models))
 
         def resident(op: Op) -> dict[Value, Tensor]:
-            given = zip(values_in(storage.program.inputs), inputs)
-            same = {
-                v: tensor for v, tensor in given if (tensor.shape, tensor.stride()) == v.type[:2]
-            }
+            given = dict(zip(values_in(storage.program.inputs), inputs))
+            roots = (root for value in old[op].operands if (root := storage.roots[value]) in given)
+            same = {root: given[root] for root in roots if TensorType.of(given[root]) == root.type}
             found, pairs = (
                 storage.resident_operands(old[op], same),
                 zip(op.operands, old[op].operands),

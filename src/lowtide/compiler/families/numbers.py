@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,9 @@ class Numbers(NamedTuple):
             if kind is Value:
                 return Value, strip(item.type)
             if kind is TensorType:
-                return TensorType, strip(item.shape), strip(item.strides), *map(strip, item[2:])
+                skeleton, numbers = _stripped(item)
+                integers.extend(numbers)
+                return skeleton
             if kind is tuple:
                 return tuple, *[strip(each) for each in item]
             return _Fixed(None if kind is Program else item, kind in (float, bool) and repr(item))
@@ -66,11 +68,31 @@ class _Fixed(NamedTuple):
     """Tells 1 from 1.0 and True, and 0.0 from -0.0."""
 
 
+class _Type(NamedTuple):
+    """The skeleton of a type. None stands for each number."""
+
+    sizes: tuple[int | None, ...]
+    """The shape, the strides, and the bytes if it is sparse."""
+    rank: int
+    rest: tuple[Any, ...]
+
+
+@lru_cache(maxsize=1024)
+def _stripped(kind: TensorType) -> tuple[_Type, list[int]]:
+    sizes = (*kind.shape, *kind.strides, *[kind.sparse_bytes or 0] * kind.is_sparse)
+    skeleton = tuple([None if size > 1 else size for size in sizes])
+    return _Type(skeleton, len(kind.shape), kind[2:-1]), [size for size in sizes if size > 1]
+
+
 def _fill(part: Any, integers: Iterator[int], floats: Iterator[float]) -> Any:
     if part is _POSITIVE:
         return next(integers)
     if type(part) is _Fixed:
         return part.item
+    if type(part) is _Type:
+        sizes = tuple([next(integers) if size is None else size for size in part.sizes])
+        rank = part.rank
+        return TensorType(sizes[:rank], sizes[rank : 2 * rank], *part.rest, *sizes[2 * rank :])
     if type(part) is not tuple:
         return next(floats) if part is _FLOAT else -next(integers)
     members = [_fill(each, integers, floats) for each in part[1:]]

@@ -6,8 +6,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from lowtide.autodiff.templates import Instance
 from lowtide.compiler.build import Variant
 from lowtide.compiler.families.numbers import is_alike
@@ -71,8 +69,7 @@ class Sample(NamedTuple):
 
 
 def activation_bytes(forward: Outline) -> int:
-    sizes = [storage_bytes(op) * bool(op.args) for op in forward.models]
-    return max(int(np.bincount(forward.classes) @ np.array(sizes, np.int64)), 1)
+    return max(int(forward.total(storage_bytes)), 1)
 
 
 def _scalars(op: Op) -> bool:

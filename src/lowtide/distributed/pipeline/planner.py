@@ -28,6 +28,7 @@ from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.share import Share
 from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.errors import BudgetError
+from lowtide.ir.outline import Outline
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
@@ -95,7 +96,9 @@ class Planner:
         """Plan on all ranks together. `position` is this process's, if it is to run the plan."""
         with _torch.plain_dispatch(), collection_paused():
             bodies = tuple(each.body for each in batch.micro_batches)
-            fusions = self._compiler.fusing.choices(bodies, [body.program for body in bodies])
+            fusions = self._compiler.fusing.choices(
+                bodies, (Outline.of(b.program.ops) for b in bodies)
+            )
             target = self._costs.target(main_device(bodies[0].program))
             memory = [] if self._budgets else self._memory(target.device)
             for layout in self._layouts(batch, target, memory):
@@ -149,7 +152,7 @@ class Planner:
     ) -> tuple[Trial, list[Any]]:
         """Each rank's report on its share of `layout`: its plan, or its failure."""
         compiler, bodies = self._compiler, [each.body for each in batch.micro_batches]
-        library = self._costs.library_bytes(bodies[0].program)
+        library = self._costs.library_bytes(bodies[0].program.ops)
         born = library + sum(part.trace.born_bytes for part in batch.parts)
         reading = max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
         held = born + NAN_CHECK_BYTES * compiler.find_nan

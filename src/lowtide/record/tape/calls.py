@@ -137,8 +137,13 @@ class State(NamedTuple):
     casts: tuple[Any, ...]
     """Autocast's settings if it is on, then how often its cache has been cleared."""
     kernels: tuple[Any, ...]
-    """The values of `_torch.KERNEL_CHOICES`. Left out for tensors' methods, which read none."""
+    """The values of `_torch.KERNEL_CHOICES`. Left out where a function reads none."""
 
+
+_HAVE_ONE_KERNEL = frozenset(
+    [torch.nn.functional.linear, torch.nn.functional.silu, torch.cat, torch.rsqrt]
+)
+"""The commonest functions that choose no kernel, beside tensors' methods."""
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -176,7 +181,7 @@ class States:
             torch.accelerator.current_device_index() if self._has_several else None,
             (*[get() for get, _ in self._casts], self.clearings) if _torch.is_casting() else (),
             ()
-            if type(func) is types.MethodDescriptorType
+            if type(func) is types.MethodDescriptorType or func in _HAVE_ONE_KERNEL
             else tuple([get() for get, _ in _torch.KERNEL_CHOICES]),
         )
 

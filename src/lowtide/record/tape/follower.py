@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,16 +15,19 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import TensorType, Value, substitute
-from lowtide.record.placeholder import blank
+from lowtide.ir import TensorType, Value
+from lowtide.ir.program import map_values
+from lowtide.record.placeholder import Placeholder, blank
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
-from lowtide.record.tape.resizing import Resizer
+from lowtide.record.tape.resizing import ResizedTrace, Resizer
 from lowtide.record.tape.scratch import Scratch
 from lowtide.record.tape.tape import END, Entry, Tape, Tapes
 from lowtide.record.tape.writer import is_plain_leaf
 from lowtide.record.trace import Bindings, Recording, Trace
+
+_ONLY_IN_A_LIST = (lambda items: sys.getrefcount(items[0]))([object()])
 
 
 class Follower:
@@ -35,7 +40,7 @@ class Follower:
         self._recorder, self._tapes, self._state = recorder, tapes, states.now
         self.tape = tapes.tapes[0]
         self.tensors: list[Any] = [None]
-        """By slot. Only `let_go` drops one, so that no two have the same id."""
+        """By slot. They stay alive until `let_go`, so that no two have the same id."""
         self.patterns: list[Pattern] = []
         """One for each call that has been answered."""
         self.returned: dict[int, Sequence[Any]] = {}
@@ -44,6 +49,8 @@ class Follower:
         self._types: list[Any] = [None]
         self._slots: dict[int, int] = {}
         self.blanks: list[int] = []
+        self._made: dict[Outcome, deque[int]] = defaultdict(deque)
+        """The slots of each outcome's placeholders, from the oldest."""
         self._trainable = 0
         self._storages: dict[int, int] = {}
         """For each real storage, how many operands share it. Zero once it is written to."""
@@ -72,8 +79,11 @@ class Follower:
             return self._answer(entry, outcome, pattern, operands)
         self._outcomes.append(outcome)
         self.patterns.append(pattern)
-        result = blank(kind := outcome.types[0])
+        kind, made = outcome.types[0], self._made[outcome]
+        result = self._unused(made) if made else None
+        result = blank(kind) if result is None else result
         self._slots[id(result)] = slot = len(tensors)
+        made.append(slot)
         self.blanks.append(slot)
         tensors.append(result)
         types.append(kind)
@@ -104,12 +114,26 @@ class Follower:
     def let_go(self) -> dict[int, weakref.ref[Tensor]]:
         """Hold the placeholders only weakly from now on. Returns those still alive, by slot."""
         tensors, alive = self.tensors, {}
-        for slot in reversed(self.blanks):
-            if type(reference := tensors[slot]) is not weakref.ref:
+        for slot in self.blanks:
+            if type(reference := tensors[slot]) is Placeholder:
                 tensors[slot] = reference = weakref.ref(reference)
-            if reference() is not None:
+            if reference and reference() is not None:
                 alive[slot] = reference
         return alive
+
+    def _unused(self, made: deque[int]) -> Tensor | None:
+        """The oldest of these placeholders, if the forward is done with it and has left no mark.
+
+        To take it again is four times as fast as to make another, and each layer has the same.
+        """
+        tensors, slot = self.tensors, made.popleft()
+        if sys.getrefcount(tensors[slot]) > _ONLY_IN_A_LIST:
+            made.append(slot)
+            return None
+        if weakref.getweakrefcount(tensors[slot]) or vars(tensors[slot]):
+            return None
+        unused, tensors[slot] = tensors[slot], None
+        return unused
 
     # Tapes
 
@@ -263,20 +287,16 @@ class Follower:
         key = (born, peak, constants, *self._outcomes)
         if known := tape.traces.get(key):
             return known
-        self._outcomes.append(tape.entries[-1].outcome)
-        try:
-            program, new = self._resized().program(), self._resized().new
-        finally:
-            self._outcomes.pop()
+        resizer = Resizer(tape, [*self._outcomes, tape.entries[-1].outcome], self._types)
+        program, new = resizer.program(tape.trace.program.ops), resizer.value
         reads = [
-            read._replace(args={slot: substitute(arg, new) for slot, arg in read.args.items()})
+            read._replace(args={slot: map_values(new, arg) for slot, arg in read.args.items()})
             for read in tape.trace.reads
         ]
         made = frozenset(program.inputs[at] for at in constants)
-        trace = Trace(
-            program, frozenset(program.writes), made, born, peak, reads, (), tape.trace.wiring
-        )
-        return tape.traces.put(key, (trace, {each: new[end] for each, end in tape.ends.items()}))
+        written = frozenset(program.writes)
+        trace = ResizedTrace(program, written, made, born, peak, reads, resizer=resizer)
+        return tape.traces.put(key, (trace, {each: new(end) for each, end in tape.ends.items()}))
 
     def close(self) -> int:
         """Free what reads have kept. Returns the bytes of the constants made so far."""

@@ -1,63 +1,101 @@
-"""Derives a tape's program at other sizes, from the outcomes that its calls have there."""
+"""Derives a tape's trace at other sizes, from the outcomes that its calls have there."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from lowtide.ir import Op, Program, TensorType, Value
+from lowtide.ir import Op, Program, Value
+from lowtide.ir.outline import Outline, given
 from lowtide.ir.program import map_values
-from lowtide.record.tape.calls import OffTape
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.tape.tape import Tape
+from lowtide.record.trace import Trace
 
 
 class Resizer:
-    """Copies a tape's ops, one entry after another, with the attributes and types of `outcomes`.
+    """Copies a tape's values and ops on demand, with the attributes and types of `outcomes`.
 
     The tape gives the flow of data and of gradients. `outcomes` and the slots' `types` may grow.
     """
 
     def __init__(self, tape: Tape, outcomes: Sequence[Outcome], types: Sequence[Any]) -> None:
-        self.tape, self._outcomes, self._types = tape, outcomes, types
-        self.new: dict[Value, Value] = {}
-        self.ops: list[Op] = []
-        self.inputs: list[tuple[Value, int]] = []
-        """The new inputs, each with its slot."""
-        self._done = 0
+        self.tape, self.outcomes, self._types = tape, outcomes, types
+        self.originals: dict[Value, Value] = {}
+        self._values: dict[Value, Value] = {}
+        self._ops: dict[Op, Op] = {}
 
-    def catch_up(self) -> None:
-        new, done = self.new, self._done
-        for entry, outcome in zip(self.tape.entries[done:], self._outcomes[done:]):
-            for value, slot in entry.inputs:
-                new[value] = value.retyped(self._types[slot])
-                self.inputs.append((new[value], slot))
-            models = iter(outcome.ops)
-            for op in entry.ops:
-                self.ops.append(
-                    self._glue(op) if op.operator in GLUE else self._op(op, next(models))
-                )
-        self._done = len(self._outcomes)
+    def value(self, old: Value) -> Value:
+        if (new := self._values.get(old)) is None:
+            place = self.tape.places[old]
+            if type(place) is int:
+                kind = self._types[place]
+            else:
+                entry, op, result = place  # type: ignore[misc]
+                kind = self.outcomes[entry].ops[op].defined[result].type
+            new = self._values[old] = old.retyped(kind)
+            self.originals[new] = old
+        return new
 
-    def program(self) -> Program:
-        self.catch_up()
-        old, new = self.tape.trace.program, self.new.__getitem__
+    def op(self, old: Op) -> Op:
+        if old not in self._ops:
+            operands, defined = [*map(self.value, old.operands)], [*map(self.value, old.defined)]
+            if old.operator in GLUE:
+                new = old.replace(old.operator, dict(zip(old.args, operands)), (*defined,))
+            else:
+                entry, op = self.tape.models[old]
+                new = self.outcomes[entry].ops[op].applied(operands, defined, old)
+            self._ops[old] = new
+        return self._ops[old]
+
+    def program(self, ops: Sequence[Op]) -> _LazyProgram:
+        """The program with these of the tape's ops."""
+        old, new = self.tape.trace.program, self.value
         writes = {new(target): new(value) for target, value in old.writes.items()}
-        return Program(map_values(new, old.inputs), self.ops, map_values(new, old.outputs), writes)
+        inputs, outputs = map_values(new, (old.inputs, old.outputs))
+        program = _LazyProgram(inputs, [], outputs, writes)
+        program.defer(self, ops)
+        return program
 
-    def _glue(self, op: Op) -> Op:
-        new = self.new
-        args = {slot: new[value] for slot, value in op.args.items()}
-        (old,) = op.defined
-        new[old] = old.retyped(new[op.operands[0]].type)
-        return Op(op.operator, args, (new[old],), op.origin, op.scope)
 
-    def _op(self, op: Op, model: Op) -> Op:
-        new = self.new
-        types: list[TensorType] = [value.type for value in model.operands]
-        operands = [new[value] for value in op.operands]
-        if [value.type for value in operands] != types:
-            raise OffTape
-        defined = [old.retyped(value.type) for old, value in zip(op.defined, model.defined)]
-        new.update(zip(op.defined, defined))
-        return model.applied(operands, defined, op)
+class _LazyProgram(Program):
+    """A program whose ops are made at their first use. A step that a family serves needs none."""
+
+    def defer(self, resizer: Resizer, originals: Sequence[Op]) -> None:
+        del self.ops
+        self._resizer, self._originals = resizer, originals
+
+    @cached_property
+    def ops(self) -> list[Op]:  # type: ignore[override]
+        return [self._resizer.op(op) for op in self._originals]
+
+
+@dataclass(frozen=True, eq=False)
+class ResizedTrace(Trace):
+    """A trace that gets from its tape all that it would otherwise need its own ops for."""
+
+    resizer: Resizer = field(kw_only=True)
+
+    @cached_property
+    def wiring(self) -> Hashable:
+        return self.resizer.tape.trace.wiring
+
+    @cached_property
+    def aliasing(self) -> Program:
+        return self.resizer.program(self.resizer.tape.trace.aliasing.ops)
+
+    @cached_property
+    def outline(self) -> Outline:
+        resizer, models = self.resizer, given([value.type for value in self.program.inputs])
+        for entry, outcome in zip(resizer.tape.entries, resizer.outcomes):
+            if len(entry.ops) == len(outcome.ops):
+                models += outcome.ops
+            else:
+                own = iter(outcome.ops)
+                models += [resizer.op(op) if op.operator in GLUE else next(own) for op in entry.ops]
+        return Outline.of(models)
+
+    def number(self, value: Value) -> int:
+        return self.resizer.tape.trace.number(self.resizer.originals[value])

@@ -34,7 +34,7 @@ class Scratch(Recorder):
         super().__init__(evaluate, Rollback(), lambda module: None, for_replay=False)
         self._interceptor = Interceptor(self)
         self._in_use: list[Value] = []
-        self._shown: tuple[Resizer | None, int, int] = (None, 0, 0)
+        self._shown: tuple[Resizer | None, int] = (None, 0)
         with _torch.plain_dispatch():
             self._anchor = torch.empty(0, requires_grad=True)
 
@@ -57,14 +57,14 @@ class Scratch(Recorder):
 
     def show(self, resizer: Resizer, tensors: Sequence[Any], entry: Entry) -> list[Value | None]:
         """Take in the program before `entry`, a read. Returns the values of that one's operands."""
-        resizer.catch_up()
-        shown, ops, inputs = self._shown if self._shown[0] is resizer else (resizer, 0, 0)
-        self.builder.ops += resizer.ops[ops:]
-        for value, slot in resizer.inputs[inputs:]:
-            self.inputs.lend(value, tensors[slot])
-        self._shown = (shown, len(resizer.ops), len(resizer.inputs))
-        self._in_use = [resizer.new[value] for value in entry.in_use if value in resizer.new]
-        values = [value and resizer.new[value] for value in entry.values]
+        first = self._shown[1] if self._shown[0] is resizer else 0
+        for earlier in resizer.tape.entries[first : len(resizer.outcomes)]:
+            self.builder.ops += map(resizer.op, earlier.ops)
+            for value, slot in earlier.inputs:
+                self.inputs.lend(resizer.value(value), tensors[slot])
+        self._shown = (resizer, len(resizer.outcomes))
+        self._in_use = [*map(resizer.value, entry.in_use)]
+        values = [value and resizer.value(value) for value in entry.values]
         for at, slot in enumerate(entry.step.slots):
             if values[at] is None:
                 values[at] = self.inputs.lend(Value(TensorType.of(tensors[slot])), tensors[slot])
@@ -78,7 +78,7 @@ class Scratch(Recorder):
         made: dict[int, Tensor] = {}
         for slot, value, requires_grad in zip(slots, values, entry.requires_grad):
             if slot not in made:
-                made[slot] = self._stand_in(value, requires_grad)
+                made[slot] = self._stand_in(value) if requires_grad else self.placeholder(value)
         operands = [made[slot] for slot in slots]
         seen = Observation(self, func, operands)
         with _torch.in_place_of_mode(self):
@@ -88,11 +88,9 @@ class Scratch(Recorder):
         self.gradients.forget_graph()
         return outcome, result, [self.inputs.sources[value] for value in seen.constants]
 
-    def _stand_in(self, value: Value, requires_grad: bool) -> Tensor:
-        if not requires_grad:
-            return self.placeholder(value)
+    def _stand_in(self, value: Value) -> Tensor:
         value = self.builder.define(_ALIAS, {"self": value}, (Value(value.type),)).defined[0]
-        with _torch.plain_dispatch(), torch.enable_grad():
+        with torch.enable_grad():
             stand_in = non_leaf(self._anchor, partial(self.placeholder, value))
         self.gradients.link(stand_in, value)
         return stand_in

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from lowtide.ir import Op, Origin, Value
-from lowtide.record.tape.outcomes import Outcome
+from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.trace import Trace
 from lowtide.support.caching import BoundedCache
 
@@ -82,6 +83,25 @@ class Tape:
         default_factory=lambda: BoundedCache(_MOST_TRACES)
     )
     """For the sizes seen last: the trace, and its `ends`."""
+
+    @cached_property
+    def models(self) -> dict[Op, tuple[int, int]]:
+        """For each op but the glue: its entry, and its position in an outcome of that."""
+        return {
+            op: (number, at)
+            for number, entry in enumerate(self.entries)
+            for at, op in enumerate(op for op in entry.ops if op.operator not in GLUE)
+        }
+
+    @cached_property
+    def places(self) -> dict[Value, int | tuple[int, int, int]]:
+        """Where each value's type is found: in a slot, or among the results of a model."""
+        places: dict[Value, Any] = dict(zip(self.trace.program.inputs, self.inputs))
+        for op in self.trace.program.ops:
+            for at, value in enumerate(op.defined):
+                is_glue = op.operator in GLUE
+                places[value] = places[op.operands[0]] if is_glue else (*self.models[op], at)
+        return places
 
 
 class Tapes:

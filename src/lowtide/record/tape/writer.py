@@ -147,7 +147,9 @@ class Writer:
                     raise OffTape
                 self._new_slot(member)
         if form.reads:
-            entry.values, entry.in_use = seen.values, self._recorder.values_in_use()
+            own = {*seen.constants, *seen.bound, *(v for op in seen.ops for v in op.defined)}
+            entry.in_use = [v for v in self._recorder.values_in_use() if v not in own]
+            entry.values = seen.values
         entry.outcome = self._tapes.shared(entry.outcome)
         same = tuple(map(step.slots.index, step.slots))
         context = (step.func, step.state, entry.requires_grad, same)
