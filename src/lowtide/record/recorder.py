@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -123,7 +124,7 @@ class Recorder(Tracer):
             return self._index_put
         if _torch.has_declared_effect(func):
             return self.at_once.run_for_its_effect
-        if not any("Tensor" in str(r.type) for r in _torch.schema(func).returns):
+        if not _returns_a_tensor(func):
             return self.at_once.without_tensor_result
         return super().handler(func)
 
@@ -393,6 +394,11 @@ class Recorder(Tracer):
         if self.journal is not None and isinstance(reason, NoMetaKernel):
             return super().emit_untyped(target, given, args, reason)
         return self.at_once.run_for_its_results(target, given, args)
+
+
+@cache
+def _returns_a_tensor(func: Any) -> bool:
+    return any("Tensor" in str(result.type) for result in _torch.schema(func).returns)
 
 
 def _check_mask(mask: Tensor, tensor: Tensor, axis: int) -> None:

@@ -20,7 +20,7 @@ _MOVES = frozenset(
     operator(f"aten.{name}")
     for name in (
         *("view", "_unsafe_view", "t", "transpose.int", "permute", "unsqueeze", "expand"),
-        *("alias", "detach", "clone", "_to_copy"),
+        *("slice.Tensor", "alias", "detach", "clone", "_to_copy"),
     )
 )
 
