@@ -23,6 +23,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "ir/shortcuts.py": "typing by running a kernel on the host",
     "ir/types.py": "the text of a type leaves out the CPU",
     "record/draws.py": "the layout of each kind of generator's state",
+    "record/on_host.py": "reads that need not wait for an accelerator",
     "record/seen.py": "copies to the host for Python to read",
     "distributed/transport.py": "gloo or NCCL",
 }

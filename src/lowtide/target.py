@@ -38,10 +38,12 @@ class Rates(NamedTuple):
 
     per_byte: float
     per_multiplication: float
+    is_asynchronous: bool = False
+    """Whether the host launches the next kernel while the last one runs."""
 
     @staticmethod
     def usual(device: torch.device) -> Rates:
-        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14)
+        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14, True)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,12 @@ class StepSpec:
         """The values to differentiate with respect to."""
         return [receiver.value for receiver in self.receivers]
 
+    @property
+    def lasting_bytes(self) -> int:
+        """About the bytes that outlive the step: its outputs, and new gradients."""
+        kept = [receiver.value for receiver in self.receivers if receiver.keeps]
+        return sum(value.type.nbytes for value in (*self.outputs, *kept))
+
     def with_totals(
         self, program: Program, reached: list[int], split: Split
     ) -> tuple[Program, list[int]]:

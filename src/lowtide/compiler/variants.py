@@ -152,7 +152,7 @@ class Variants:
             size //= factor
 
     def _spare(self, room: float) -> float:
-        return room - sum(value.type.nbytes for value in self.get(WHOLE).storage.kept)
+        return room - self.spec.lasting_bytes
 
     def fallback(self, room: float, sliced: bool) -> Split:
         """A split in one slice, or in the most, that `ranked` tries if no other fits.

@@ -15,8 +15,8 @@ from lowtide.support.caching import BoundedCache
 from lowtide.target import Rates, allocated
 
 CALL_SECONDS = 3e-6
-_STEP_SECONDS = 1e-5
-"""The overhead of an op beyond its kernel: views, checks, and waking the threads."""
+LAUNCH_SECONDS = 1e-5
+"""The host's time for an op beyond its kernel: the call, views and checks."""
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
@@ -59,7 +59,7 @@ def multiplications(op: Op) -> int:
 
 
 def work_seconds(op: Op, rates: Rates | None = None) -> float:
-    per_byte, per_multiplication = rates or Rates.usual(device_of(op))
+    per_byte, per_multiplication, _ = rates or Rates.usual(device_of(op))
     moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
     if RNG in op.args:
         moved += _BYTES_LIKE_A_DRAW * op.defined[0].type.numel
@@ -68,7 +68,7 @@ def work_seconds(op: Op, rates: Rates | None = None) -> float:
 
 def overhead(ops: int, nbytes: int, rates: Rates) -> float:
     """The time to start so many ops, and to move so many bytes."""
-    return ops * _STEP_SECONDS + nbytes * rates[0]
+    return ops * LAUNCH_SECONDS + nbytes * rates[0]
 
 
 def _workspace(op: Op) -> int:
@@ -101,10 +101,12 @@ _likely: BoundedCache[Cost] = BoundedCache(4096)
 def likely(op: Op, rates: Rates | None = None) -> Cost:
     """The most likely cost, for comparing programs. Its workspace is not a safe bound."""
     if op.operator.work is Work.NONE:
-        return Cost(_STEP_SECONDS, _STEP_SECONDS, 0, typed_result_bytes(op))
+        return Cost(LAUNCH_SECONDS, LAUNCH_SECONDS, 0, typed_result_bytes(op))
     if known := _likely.get(key := (op.signature, rates)):
         return known
-    seconds, workspace = _STEP_SECONDS + work_seconds(op, rates), piece_workspace(op)
+    rates = rates or Rates.usual(device_of(op))
+    work, workspace = work_seconds(op, rates), piece_workspace(op)
+    seconds = max(LAUNCH_SECONDS, work) if rates.is_asynchronous else LAUNCH_SECONDS + work
     if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
         workspace = sum(value.type.nbytes for value in (*op.operands, *op.defined))
         workspace = 2 * workspace // op.args["slabs"] if "slabs" in op.args else workspace

@@ -21,7 +21,7 @@ from lowtide.target import allocated
 
 _TIMING_SECONDS = 0.02
 """Timing repeats until this much is spent, unless the first run took ten times as long."""
-_MOST_TIMINGS = 4
+MOST_TIMINGS = 4
 
 
 class Meter(Protocol):
@@ -41,20 +41,23 @@ class Meter(Protocol):
 
 
 def measure(
-    op: Op, meter: Meter, resident: Mapping[Value, Tensor], only_in_place: bool, repeat: bool
+    op: Op, meter: Meter, resident: Mapping[Value, Tensor], only_in_place: bool, timings: int
 ) -> Cost:
-    """Measure `op`, on a thread without a profiler. `resident` operands need no dummies."""
+    """Measure `op`, on a thread without a profiler. `resident` operands need no dummies.
+
+    It is timed at most `timings` times. With none, it takes no time and no device is waited for.
+    """
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
-        costs = [] if only_in_place else [_observe(op, meter, tensors, None, repeat)]
+        costs = [] if only_in_place else [_observe(op, meter, tensors, None, timings)]
         if slots:
             reused = op.args[slots[0]]
             if reused in resident:
                 tensors[reused] = _blank(reused.type)
-            costs.append(_observe(overwriting(op, slots[0]), meter, tensors, reused, repeat))
+            costs.append(_observe(overwriting(op, slots[0]), meter, tensors, reused, timings))
     workspace = max(cost.workspace for cost in costs)
     return costs[0]._replace(seconds_in_place=costs[-1].seconds, workspace=workspace)
 
@@ -90,14 +93,14 @@ def _laid_out(tensor: Tensor | None, type: TensorType) -> Tensor | None:
 
 
 def _observe(
-    op: Op, meter: Meter, tensors: Mapping[Value, Tensor], reused: Value | None, repeat: bool
+    op: Op, meter: Meter, tensors: Mapping[Value, Tensor], reused: Value | None, most: int
 ) -> Cost:
     device = device_of(op)
     sizes: list[int] = []
     timings: list[float] = []
 
     def timed() -> None:
-        stop = meter.stopwatch()
+        stop = meter.stopwatch() if most else float
         with _torch.below_autograd():
             sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
         timings.append(stop())
@@ -106,7 +109,6 @@ def _observe(
         timed()
         timings.clear()
     peak = peak_of(timed, device)
-    most = _MOST_TIMINGS if repeat else 1
     while len(timings) < most and sum(timings[1:]) + timings[0] / 10 < _TIMING_SECONDS:
         timed()
     results = sum(size for size, value in zip(sizes, op.defined) if value.type.device == device)

@@ -15,13 +15,14 @@ from torch import Tensor
 from lowtide.cost import store
 from lowtide.cost.estimate import (
     CALL_SECONDS,
+    LAUNCH_SECONDS,
     Cost,
     estimate,
     likely,
     typed_result_bytes,
     work_seconds,
 )
-from lowtide.cost.measure import Meter, measure
+from lowtide.cost.measure import MOST_TIMINGS, Meter, measure
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.metering import unprofiled
@@ -52,6 +53,12 @@ class _Table:
         if not largest or largest[0] < work:
             fixed = max(cost.workspace - piece_workspace(op), 0)
             self.by_pattern.put(pattern, (work, cost._replace(workspace=fixed)))
+
+    def timed(self, op: Op, cost: Cost) -> Cost:
+        """`cost` with a time that is scaled from another size, or else estimated."""
+        work, sibling = self.by_pattern.get(_describe(op, _layout)) or (0, cost)
+        seconds = sibling.seconds * work_seconds(op) / work if work else likely(op).seconds
+        return cost._replace(seconds=seconds, seconds_in_place=seconds)
 
     def scaled(self, op: Op) -> Cost | None:
         """The cost of `op` scaled from the same op at another size, or None if that is unsafe."""
@@ -106,11 +113,19 @@ def op_costs(
             new = _measure_all(samples, target, meters, room, resident, scales)
             for key, alike in unmeasured.items():
                 if key in new:
+                    new[key] = new[key] if new[key].seconds else table.timed(alike[0], new[key])
                     table.learn(alike[0], table.measured.put(key, new[key]))
                 costs |= {op.signature: new.get(key) or estimate(op) for op in alike}
             if new and not scales:
                 store.add(path, new)
+    if target.rates.is_asynchronous:
+        costs = {signature: _with_launch(cost) for signature, cost in costs.items()}
     return [costs[op.signature] for op in ops]
+
+
+def _with_launch(cost: Cost) -> Cost:
+    """On an accelerator, an op takes as long as its kernel or its launch, whichever is longer."""
+    return Cost(max(cost.seconds, LAUNCH_SECONDS), max(cost[1], LAUNCH_SECONDS), *cost[2:])
 
 
 def known_costs(ops: Sequence[Op], target: Target) -> list[Cost]:
@@ -132,6 +147,9 @@ def _measure_all(
     resident: Callable[[Op], Mapping[Value, Tensor]],
     scales: bool,
 ) -> dict[str, Cost]:
+    # In the middle of training, a timing would leave an accelerator's queue empty.
+    timings = int(not target.rates.is_asynchronous) if scales else MOST_TIMINGS
+
     def attempt(op: Op) -> Cost | None:
         if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
             return None
@@ -143,7 +161,7 @@ def _measure_all(
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
         try:
-            cost = measure(op, meter, at_hand, only_in_place=excess > 0, repeat=not scales)
+            cost = measure(op, meter, at_hand, only_in_place=excess > 0, timings=timings)
         except Exception as error:  # Dummy operands are not valid for every kernel.
             _log.debug("estimating the cost of %s: %s", op.operator.name, error)
             return None

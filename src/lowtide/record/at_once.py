@@ -31,8 +31,8 @@ class AtOnce:
         self._recorder, self._takes_fingerprints = recorder, takes_fingerprints
         self.seen: list[Read] = []
 
-    def contents(self, tensor: Tensor) -> Tensor:
-        """Compute the current contents of `tensor` as a real tensor."""
+    def contents(self, tensor: Tensor, anywhere: bool = False) -> Tensor:
+        """Compute the contents of `tensor` as a real tensor, `anywhere` or on its own device."""
         with _torch.no_torch_function():
             is_foreign = not isinstance(tensor, Placeholder) and _torch.has_own_dispatch(
                 type(tensor)
@@ -40,7 +40,8 @@ class AtOnce:
             if is_foreign or tensor.layout != torch.strided:
                 return tensor
             value = self._recorder.data(tensor)
-            (real,) = self._recorder.reads.fetch([value])
+            reads = self._recorder.reads
+            real = reads.fetch_anywhere(value) if anywhere else reads.fetch([value])[0]
         self._note(Read(_ITSELF, {"self": value}, True), [real])
         return real
 
@@ -84,7 +85,10 @@ class AtOnce:
         """Run an op whose result or output shape depends on the values of its operands."""
         recorder, operands = self._recorder, values_in(args.values())
         spare = _USUAL_BYTES_AN_ELEMENT * sum(value.type.numel for value in operands)
-        real = dict(zip(operands, recorder.reads.fetch(operands, spare)))
+        if target.name == "aten._local_scalar_dense":
+            real = {operands[0]: recorder.reads.fetch_anywhere(operands[0], spare)}
+        else:
+            real = dict(zip(operands, recorder.reads.fetch(operands, spare)))
         with _torch.plain_dispatch():
             results, peak = measured_run(target, args, real)
             try:

@@ -47,7 +47,7 @@ class Interceptor(TorchFunctionMode):
         return handle(self, func, *args, **kwargs or {})
 
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        real = self._recorder.at_once.contents(tensor)
+        real = self._recorder.at_once.contents(tensor, func in _NUMBERS or func is Tensor.tolist)
         with _torch.plain_dispatch():
             return func(real, *args, **kwargs)
 

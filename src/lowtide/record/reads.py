@@ -10,6 +10,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.record.inputs import Inputs
+from lowtide.record.on_host import on_host
 from lowtide.record.origins import refusal
 from lowtide.target import allocated
 
@@ -74,6 +75,13 @@ class Reads:
         self._kept.update(zip(new, tensors[len(wanted) :]))
         self._kept = {value: self._kept[value] for value in keep}
         return tensors[: len(wanted)]
+
+    def fetch_anywhere(self, wanted: Value, spare: int = 0) -> Tensor:
+        """The contents of `wanted` on the host if that spares a wait, and else on its device."""
+        self._index()
+        if not self._kept and (moved := on_host(self._cone([wanted], ()), wanted)):
+            return (self._run(moved[0], moved[1:], [], spare) or [])[0]
+        return self.fetch([wanted], spare)[0]
 
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
         """Update the peak for `nbytes` allocated while the `fetched` tensors were alive."""

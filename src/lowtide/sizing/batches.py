@@ -68,11 +68,19 @@ class BatchSearch:
         self._can_slice = False
         self._trials: dict[tuple[int, bool], _Trial] = {}
 
-    def largest(self, limit: float = math.inf) -> int:
-        """The largest batch found to fit, up to `limit`; 0 if not even one sample does."""
+    def largest(self, limit: float = math.inf, needs_split: bool = False) -> int:
+        """The largest batch found to fit, up to `limit`; 0 if not even one sample does.
+
+        If the user's own batch `needs_split`, the largest is tried at once: it often fits too.
+        """
         most = int(min(limit, self._most_samples()))
         if not most:
             return 0
+        if (
+            needs_split
+            and self._trial(top := min(most, _MOST_SLICED_SAMPLES), True).peak <= self._room
+        ):
+            return top
         small = self._trial(min(2, most), sliced=False)
         whole = self._climb(self._empty, small, most, sliced=False)
         most = min(most, _MOST_SLICED_SAMPLES)

@@ -32,7 +32,7 @@ _STATE_BYTES = {
 }
 _PROBES = 3
 DEPTH = Depth((Effort.SEEDED, Effort.SEARCHED), most_ops=40_000)
-"""A shallow search, with which a forecast for a large model takes about a minute."""
+"""A shallow search, with which a forecast for a large model takes about half a minute."""
 
 
 @dataclass
@@ -68,7 +68,7 @@ def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -
 
 
 def _on_one(subject: Subject, result: Forecast, room: int) -> None:
-    compiler = Compiler(Budget(room), costs=Estimated(), depth=DEPTH)
+    compiler, is_split = Compiler(Budget(room), costs=Estimated(), depth=DEPTH), False
     with recorded(subject, subject.samples, compiler) as (call, spec):
         gradients = sum(receiver.value.type.nbytes for receiver in spec.receivers)
         if gradients >= room:
@@ -80,11 +80,12 @@ def _on_one(subject: Subject, result: Forecast, room: int) -> None:
             result.step_bytes = error.minimum_bytes
         else:
             details, result.step_bytes = plan._details, plan.peak_bytes
+            is_split = bool(details.split)
             result.slowdown = (
                 details.schedule.cost / details.graph.cost.sum() * details.split_slowdown
             )
     search = BatchSearch(subject, compiler, room, gradients)
-    largest = search.largest()
+    largest = search.largest(needs_split=is_split)
     if result.plan:
         largest = max(largest, subject.samples)
     elif largest >= subject.samples:  # Peaks do not rise quite evenly with the batch.

@@ -221,3 +221,26 @@ def test_pytorch_s_analysis_finds_what_a_compiled_triton_kernel_writes(monkeypat
     ops = [*program.ops, *lowtide.grad(program).ops]
     written = {op.operator.writes for op in ops if op.operator.name.startswith("triton.")}
     assert written == {("y", "scales"), ("source",), ("grad", "of_weight")}
+
+
+class Padded(Language):
+    def forward(self, ids, mask):
+        ids, mask = (each.to("cuda", non_blocking=True) for each in (ids, mask))
+        ids = ids if mask.bool().all() else ids * mask
+        return F.cross_entropy(self.head(self.layers(self.embed(ids))).flatten(0, 1), ids.flatten())
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "min"])
+def test_a_check_of_a_host_batch_and_a_new_length_wait_for_nothing(mock, memory):
+    model = Padded().cuda()
+    step = lowtide.train_step(model, memory)
+
+    def waits(run, length):
+        ids, before = torch.randint(1, 9, (4, length)), mock.waits()
+        run(ids, (ids > 1).long())
+        model.zero_grad()
+        return mock.waits() - before
+
+    waits(step, 15)
+    assert [waits(step, length) for length in (15, 14, 13, 12)] == [0] * 4
+    assert waits(lambda *batch: model(*batch).backward(), 15)
