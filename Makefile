@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-shapes bench-resident gpu-check conformance cubins packaging clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance cubins packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -25,6 +25,9 @@ bench-pipelines: $(READY)
 
 bench-planning: $(READY)
 	$(BIN)/python -m benchmarks.planning
+
+bench-host: $(READY)
+	$(BIN)/python -m benchmarks.host
 
 bench-shapes: $(READY)
 	$(BIN)/python -m benchmarks.shapes $(ARGS)

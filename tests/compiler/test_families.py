@@ -144,3 +144,25 @@ def test_a_size_that_does_not_fit_is_refused():
         step(features(rows))
     with pytest.raises(lowtide.BudgetError):
         step(features(50_000))
+
+
+def test_fused_kernels_take_dynamic_sizes(compiles, monkeypatch):
+    built, load = [], lowtide._torch.load_inductor_source
+    monkeypatch.setattr(
+        lowtide._torch, "load_inductor_source", lambda s: built.append(s) or load(s)
+    )
+    rows, counts = iter([40, 36, 33, 57, 21, 38] * 2), []
+
+    def batch():
+        counts.append(len(built))
+        return [features(next(rows))]
+
+    class Gated(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return (h * h.sigmoid() / len(h)).tanh().sum(0).square().sum()
+
+    assert_like_eager(
+        lambda: Gated(WIDTH, 24), batch, [whole_step], steps=6, memory="1GiB", fuse=True
+    )
+    assert compiles() == 2 and counts[-4] < counts[-3] == len(built)

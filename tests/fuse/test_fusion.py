@@ -29,8 +29,9 @@ def interpreted(monkeypatch):
 
     def build(waiting):
         for kernel in waiting:
+            kernel.holds_for = lambda sizes: False
             kernel.compiled = lambda given, kernel=kernel: [
-                kernel.result_type.empty().copy_(kernel.spelled(*given))
+                kernel.region.outputs[0].type.empty().copy_(kernel.spelled(kernel.region, given))
             ]
 
     monkeypatch.setattr(building, "_build", build)

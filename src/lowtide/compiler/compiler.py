@@ -87,10 +87,11 @@ class Compiler:
                 spec.trace.outline.models, not spec.is_seeded
             )
             limits = Limits(self.budget, held + library, recording_peak + library)
-            family = (spec.family_key, settings)
-            if self._families and not fusions[0].is_on:
-                inputs = [*tensors.values()]
-                if served := self._families.serve(family, spec, inputs, limits):
+            family, inputs = (spec.family_key, settings), [*tensors.values()]
+            for fusion in self.fusing.at_hand(fusions):
+                if self._families and (
+                    served := self._families.serve((family, fusion), spec, inputs, limits)
+                ):
                     return self._steps.put(key, served)
             now = PlanInputs.of(spec, fusions[0].is_on, settings)
             if self._last:
@@ -148,9 +149,10 @@ class Compiler:
             limits = limits._replace(budget=Budget(limits.held + room))
             fit = search.fit_afresh(limits)
         self.budget = limits.budget
-        if self._families and not fusion.is_on:
+        if self._families:
             orders = self.context.scheduler.remembered(fit.chosen[0].graph)
-            executable = self._families.lower(family, spec, fit, orders, limits)
+            executable = self._families.lower((family, fusion), spec, fit, orders, limits)
+            assert executable.code.function  # Compiled now, so that `prepare` pays for it.
         else:
             executable = lower(spec, fit, limits, self.find_nan)
         ops = len(fit.chosen[0].variant.storage.program.ops)

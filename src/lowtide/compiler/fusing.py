@@ -25,7 +25,7 @@ _SECONDS_THAT_PAY = 40.0
 
 
 class Fusing:
-    """The policy behind `fuse=`. "auto" fuses the first large step, and shapes that recur."""
+    """The policy behind `fuse=`. "auto" fuses the first large step, and later ones in time."""
 
     _has_failed = False
 
@@ -34,6 +34,8 @@ class Fusing:
         self._shapes: BoundedCache[tuple[float, float]] = BoundedCache(4096)
         """For each shape: the estimated time of a forward, and the time left to run unfused."""
         self._is_first = True
+        self._unfused_seconds = 0.0
+        """The time of unfused forwards, of any shape, since one was last fused."""
 
     def choices(self, shape: Hashable, forwards: Iterable[Outline]) -> list[Fusion]:
         """What to try, in order, until a plan fits. Each call counts as one step."""
@@ -43,10 +45,18 @@ class Fusing:
             return [UNFUSED]
         key = hash(shape)
         seconds, left = self._shapes.get(key) or self._new_shape([*forwards])
+        if left > 0 and self._unfused_seconds > _SECONDS_THAT_PAY:
+            left, self._unfused_seconds = 0, 0.0  # Two such shapes may make a family for all.
         self._shapes.put(key, (seconds, left - seconds))
+        self._unfused_seconds += seconds * (left > 0)
         if not seconds:
             return [UNFUSED]
         return [_WHERE_IT_PAYS, UNFUSED] if left <= 0 else [UNFUSED, _WHERE_IT_PAYS]
+
+    @staticmethod
+    def at_hand(fusions: list[Fusion]) -> list[Fusion]:
+        """Of the `choices`, those to take from a family if there is one, the best first."""
+        return fusions[:1] if fusions[0].is_on else fusions[::-1]
 
     def _new_shape(self, forwards: Sequence[Outline]) -> tuple[float, float]:
         if sum(each.total(storage_bytes) for each in forwards) < _LEAST_ACTIVATION_BYTES:

@@ -22,8 +22,11 @@ class CompilerFailure(LowtideError):
 
 
 def build_kernels(ops: Iterable[Op]) -> None:
-    used = dict.fromkeys(op.operator.kernel for op in ops)
-    kernels = [kernel for kernel in used if isinstance(kernel, Kernel) and not kernel.is_built]
+    build(kernel for op in ops if isinstance(kernel := op.operator.kernel, Kernel))
+
+
+def build(wanted: Iterable[Kernel]) -> None:
+    kernels = [kernel for kernel in dict.fromkeys(wanted) if not kernel.is_built]
     if not kernels:
         return
     try:
@@ -47,6 +50,7 @@ def _build(kernels: list[Kernel]) -> None:
         def load(kernel: Kernel, source: str) -> None:
             if kernel is not kernels[0]:
                 loadings[0].result()  # The first load sets Inductor up, which is not thread-safe.
+            kernel.holds_for = _torch.inductor_guard(source)
             kernel.compiled = _torch.load_inductor_source(source)
             advance()
 

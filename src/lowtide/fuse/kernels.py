@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +20,21 @@ from lowtide.ir.program import map_values
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target
 
-_VERSION = 4
+_VERSION = 5
 """Increase this when the implementation of a fusible op or Inductor's settings change."""
 _NAMED_OPS = 4
 
 _operators: BoundedCache[Operator] = BoundedCache(1024)
+
+
+class Symbolic(NamedTuple):
+    """A region in terms of a few sizes that are known only when it runs."""
+
+    region: Callable[[Sequence[Any]], Program]
+    formulas: str
+    """How the region's numbers follow from the sizes, as text for a cache key."""
+    sizes: Sequence[int]
+    """Typical values, for which the kernel is tuned."""
 
 
 class Kernel:
@@ -36,63 +47,88 @@ class Kernel:
         aligned: Sequence[bool],
         target: Target,
         dialect: Dialect,
+        symbolic: Symbolic | None = None,
     ) -> None:
-        self.target, self._dialect = target, dialect
-        self._region, self._overwritten, self._aligned = region, overwritten, aligned
-        self.result_type: TensorType = region.outputs[0].type
-        self._views = [
-            None if i == overwritten else dialect.read_as(region, v)
-            for i, v in enumerate(region.inputs)
-        ]
-        identity = (_VERSION, str(region), overwritten, aligned, torch.get_num_threads())
+        self.target, self._dialect, self._symbolic = target, dialect, symbolic
+        self.region, self.overwritten, self.aligned = region, overwritten, aligned
+        self._views = self._views_for(region)
+        threads, formulas = torch.get_num_threads(), symbolic and symbolic.formulas
+        identity = (_VERSION, str(region), overwritten, aligned, threads, formulas)
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        self.compiled: Callable[[list[Tensor]], Sequence[Tensor]]
+        self._sizes: Sequence[int] = ()
+        self.compiled: Callable[[list[Any]], Sequence[Tensor]]
+        self.holds_for: Callable[[Sequence[int]], bool]
+
+    def _views_for(self, region: Program) -> list[torch.dtype | None]:
+        read_as = self._dialect.read_as
+        return [
+            None if at == self.overwritten else read_as(region, value)
+            for at, value in enumerate(region.inputs)
+        ]
+
+    def dynamic(self, symbolic: Symbolic) -> Kernel:
+        """A kernel like this one, which takes its sizes as arguments. `at` gives it those."""
+        region = symbolic.region(symbolic.sizes)
+        return Kernel(region, self.overwritten, self.aligned, self.target, self._dialect, symbolic)
+
+    def at(self, sizes: Sequence[int], region: Program) -> Kernel | None:
+        """This dynamic kernel, once built, for `sizes`; or None if it does not hold for them."""
+        if not self.holds_for(sizes) or self._views_for(region) != self._views:
+            return None
+        bound = copy.copy(self)
+        bound.region, bound._sizes = region, sizes
+        return bound
 
     @property
     def is_built(self) -> bool:
         return hasattr(self, "compiled")
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        results = self.compiled(self._viewed(operands))
-        if self._overwritten is None:
+        results = self.compiled([*self._sizes, *self._viewed(operands)])
+        if self.overwritten is None:
             return results[0]
-        target = operands[self._overwritten]
+        target = operands[self.overwritten]
         return target.copy_(results[0]) if results else target
 
     def _viewed(self, operands: Sequence[Tensor]) -> list[Tensor]:
         return [t.view(dtype) if dtype else t for t, dtype in zip(operands, self._views)]
 
     def source(self) -> str:
-        if self._overwritten is not None:
+        if self.overwritten is not None:
             with suppress(KeyError):  # Inductor loses some row buffers in in-place kernels.
-                return self._source(self._overwritten)
+                return self._source(self.overwritten)
         return self._source(None)
 
     def _source(self, overwritten: int | None) -> str:
-        def function(*operands: Tensor) -> list[Tensor]:
-            result = self.spelled(*operands)
+        sizes, region = self._symbolic.sizes if self._symbolic else (), self.region
+
+        def function(*given: Any) -> list[Tensor]:
+            operands = given[len(sizes) :]
+            result = self.spelled(region, operands)
             if overwritten is None:
                 return [result.clone()]  # The result must not alias an operand.
             operands[overwritten].copy_(result)
             return []
 
-        def examples() -> list[Tensor]:
-            pairs = zip(self._region.inputs, self._aligned)
-            return self._viewed([_blank(value.type, is_aligned) for value, is_aligned in pairs])
+        def examples(symbols: list[Any]) -> tuple[list[Tensor], list[Any]]:
+            nonlocal region
+            region = self._symbolic.region(symbols) if self._symbolic else region
+            blanks = [*map(_blank, [value.type for value in region.inputs], self.aligned)]
+            return self._viewed(blanks), [region.outputs[0].type.strides] * (overwritten is None)
 
-        strides = [self.result_type.strides] if overwritten is None else []
-        return _torch.inductor_source(function, examples, strides)
+        return _torch.inductor_source(function, examples, sizes)
 
-    def spelled(self, *viewed: Tensor) -> Tensor:
+    def spelled(self, region: Program, viewed: Sequence[Tensor]) -> Tensor:
         given = [t.float() != 0 if to is torch.uint8 else t for t, to in zip(viewed, self._views)]
-        tensors = dict(zip(self._region.inputs, given))
-        for op in self._region.ops:
+        tensors = dict(zip(region.inputs, given))
+        for op in region.ops:
             tensors[op.defined[0]] = result = members.apply(op, tensors, self._dialect)
         return result
 
 
 def _blank(kind: TensorType, is_aligned: bool) -> Tensor:
-    flat = torch.empty(kind.extent + 1, dtype=kind.dtype, device=kind.device)
+    last = sum((size - 1) * step for size, step in zip(kind.shape, kind.strides))
+    flat = torch.empty(last + 2, dtype=kind.dtype, device=kind.device)
     return flat.as_strided(kind.shape, kind.strides, int(not is_aligned))
 
 
@@ -123,18 +159,21 @@ def _operator(
     target: Target,
     dialect: Dialect,
 ) -> Operator:
-    kind = region.outputs[0].type
     aligned = aligned if dialect.assumes_alignment else [True] * len(aligned)
     key = (region_key(region), overwritten, *aligned, target)
-    if known := _operators.get(key):
-        return known
-    kernel = Kernel(_anonymous(region), overwritten, aligned, target, dialect)
+    return _operators.get(key) or _operators.put(
+        key, operator_of(Kernel(_anonymous(region), overwritten, aligned, target, dialect))
+    )
+
+
+def operator_of(kernel: Kernel) -> Operator:
+    region, overwritten, kind = kernel.region, kernel.overwritten, kernel.region.outputs[0].type
     names = [
         op.operator.name.split(".")[1].strip("_") for op in region.ops if not op.operator.view_of
     ]
     slots = tuple(f"x{i}" for i in range(len(region.inputs)))
     written = None if overwritten is None else slots[overwritten]
-    fused = Operator(
+    return Operator(
         name="_".join(["fused", *[*dict.fromkeys(names)][-_NAMED_OPS:], kernel.digest]),
         kernel=kernel,
         slots=slots,
@@ -145,7 +184,6 @@ def _operator(
         takes_zeros=True,
         scratch=sum(op.defined[0].type.packed().nbytes for op in region.ops),
     )
-    return _operators.put(key, fused)
 
 
 def _anonymous(region: Program) -> Program:

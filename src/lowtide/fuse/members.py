@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowtide.fuse.dialect import Dialect
-from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives
+from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives, substitute
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
 from lowtide.passes.bits import unpack_bits
@@ -133,10 +133,7 @@ def is_inner_view(op: Op) -> bool:
 
 def apply(op: Op, tensors: dict[Value, Tensor], dialect: Dialect) -> Tensor:
     """Run a fusible op or an inner view on `tensors`, whatever their strides."""
-    args = {
-        slot: [tensors[v] for v in arg] if slot == "tensors" else tensors.get(arg, arg)
-        for slot, arg in op.args.items()
-    }
+    args = {slot: substitute(arg, tensors) for slot, arg in op.args.items()}
     kind, target = op.defined[0].type, _functional(op)
     if is_reshape(op):
         return tensors[op.operands[0]].reshape(kind.shape)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property, partial
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -39,14 +40,20 @@ class Code:
     ) -> None:
         self._source, self.backend = source, backend_for(device)
         self._places = [(op.operator.name, op.origin) if op else None for op in ops]
-        exec(compile(source, "<lowtide step>", "exec"), namespace)
-        self.function = namespace.pop("step")
+        self._namespace = namespace
+        self._bytecode = cache(partial(_bytecode, source))
         self.watched: Sequence[int] = ()
         """The steps of the schedule before which it looks at the resident memory."""
 
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        """Made at first use: a forecast never runs its code, whose compiling takes much memory."""
+        return FunctionType(self._bytecode(), self._namespace)
+
     def with_globals(self, values: Mapping[str, Any]) -> Code:
-        code, function = copy.copy(self), self.function
-        code.function = FunctionType(function.__code__, {**function.__globals__, **values})
+        code = copy.copy(self)
+        code._namespace = {**self._namespace, **values}
+        vars(code).pop("function", None)
         return code
 
     def explain(self, error: Exception) -> Exception:
@@ -70,6 +77,11 @@ class Code:
                 lines.append(f"{indent}# {shown._replace(file=os.path.basename(shown.file))}")
             lines.append(line)
         return "\n".join(lines)
+
+
+def _bytecode(source: str) -> CodeType:
+    exec(compile(source, "<lowtide step>", "exec"), defined := dict[str, Any]())
+    return defined["step"].__code__
 
 
 class Run:

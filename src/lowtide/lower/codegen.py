@@ -241,7 +241,9 @@ class _Writer:
         terms = {slot: spelled.get(slot) or self._argument(op, planned, slot) for slot in op.args}
         ordered, named = op.operator.split(terms)
         kernel = op.operator.name.replace(".", "_")
-        if function := binding(op):
+        if name := self._parameters.of_kernel(planned):
+            kernel = name
+        elif function := binding(op):
             kernel = self._constant(function, kernel)
         else:
             self._constants.setdefault(op.operator, kernel)

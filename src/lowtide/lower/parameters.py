@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from lowtide.ir import Op, Value, values_in
+from lowtide.ir import Op, Value, primitives, values_in
 
 
 class Parameters:
@@ -17,7 +17,7 @@ class Parameters:
     def __init__(self, class_of: Mapping[Op, int], models: Sequence[Sequence[Op]]) -> None:
         self._class_of, self._models = class_of, models
         self._names: dict[Hashable, str] = {}
-        self._places: dict[str, tuple[int, int | str]] = {}
+        self._places: dict[str, tuple[int, int | str | None]] = {}
         self._known: dict[tuple[int, int | str], str | None] = {}
 
     def of_type(self, op: Op, value: Value) -> str | None:
@@ -29,6 +29,19 @@ class Parameters:
     def of_attribute(self, op: Op, slot: str) -> str | None:
         is_attribute = self._models and slot in op.args and not values_in([op.args[slot]])
         return self._name(self._class_of[op], slot) if is_attribute else None
+
+    def of_kernel(self, op: Op) -> str | None:
+        """The name for a fused op's kernel. Its model is a `lowtide.fused` op."""
+        if (
+            not self._models
+            or self._models[-1][self._class_of[op]].operator is not primitives.fused
+        ):
+            return None
+        self._places[name := f"{op.operator.name}_{self._class_of[op]}"] = (
+            self._class_of[op],
+            None,
+        )
+        return name
 
     def _name(self, number: int, place: int | str) -> str | None:
         if (number, place) not in self._known:
@@ -46,7 +59,9 @@ class Parameters:
         return {name: _item(ops[number], place) for name, (number, place) in self._places.items()}
 
 
-def _item(op: Op, place: int | str) -> Any:
+def _item(op: Op, place: int | str | None) -> Any:
+    if place is None:
+        return op.operator.kernel
     return op.args[place] if isinstance(place, str) else [*op.operands, *op.defined][place].type
 
 

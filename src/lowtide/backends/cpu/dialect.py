@@ -21,7 +21,8 @@ def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
     """Sum rows in blocks that stay in the cache. Inductor's C++ would walk down each column."""
     dims = sorted(each % self.dim() for each in dim or ()) if self.dim() else []
     rows = math.prod(self.shape[: len(dims)])
-    block = next((n for n in range(*_BLOCK_ROWS) if rows % n == 0), 0)
+    blocks = range(*_BLOCK_ROWS) if isinstance(rows, int) else ()  # It may be a symbol.
+    block = next((n for n in blocks if rows % n == 0), 0)
     is_of_rows = dims == list(range(len(dims))) and 0 < len(dims) < self.dim()
     if not (is_of_rows and block and self.is_floating_point() and dtype is None):
         return aten.sum.dim_IntList(self, dim, keepdim, dtype=dtype)

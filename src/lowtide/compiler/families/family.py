@@ -14,12 +14,14 @@ from lowtide.compiler.budget import Limits
 from lowtide.compiler.costs import Measured
 from lowtide.compiler.executable import Executable, Source, lower
 from lowtide.compiler.families.graphs import GraphResizer
+from lowtide.compiler.families.kernels import FamilyKernels
 from lowtide.compiler.families.monomials import NoFit
 from lowtide.compiler.families.prediction import Predictor
 from lowtide.compiler.families.sample import Sample, activation_bytes
 from lowtide.compiler.ledger import Candidate
 from lowtide.compiler.search import MOST_GROWTH, Fit
 from lowtide.compiler.spec import StepSpec
+from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op
 from lowtide.ir.outline import Outline, all_ops
 from lowtide.lower import StepGraph
@@ -67,6 +69,8 @@ class Family:
         class_of = dict(zip(all_ops(storage.program), table.classes.tolist()))
         self._graphs = GraphResizer(storage, graph, class_of)
         self._parameters = Parameters(class_of, table.models)
+        calls = {class_of[op]: op for op in storage.nodes if isinstance(op.operator.kernel, Kernel)}
+        self._kernels = FamilyKernels(self.samples[-1].regions, table, calls)
         ladder = [self._base.schedule, Schedule.plain(graph)]
         ladder += [Schedule.of(graph, order) for order in orders]
         self._ladder = sorted(ladder, key=lambda each: each.cost)
@@ -74,7 +78,8 @@ class Family:
     def lower_base(self, spec: StepSpec, limits: Limits) -> Executable:
         if not self._predictor:
             return lower(spec, self._fit, limits, self._find_nan)
-        base = _Resized(self._predictor.table.models[-1], self.samples[-1].pieces, self._base.graph)
+        ops = self._kernels.of_base(self._predictor.table.models[-1])
+        base = _Resized(ops, self.samples[-1].pieces, self._base.graph)
         return self._executable(spec, base, self._base.schedule, limits, self._fit.plain_peak)
 
     def serve(
@@ -86,6 +91,7 @@ class Family:
         forward = spec.trace.outline
         plain_peak = self._suited_plain_peak(forward, limits.room)
         ops, pieces = self._predictor.at(forward)
+        ops = self._kernels.at(ops)
         room = limits.measuring_room(self._base.variant.storage.device)
         graph = self._graphs.at(ops, inputs, costs, room)
         schedule = self._schedule(graph, limits)

@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide import _torch
 from lowtide.compiler.families.monomials import NoFit
@@ -144,6 +145,11 @@ class Table:
             raise NoFit("ops that have always been equal are not")
         self._check(row := _numbers(outline.models, own.tolist()))
         return [n for op in row for n in op.integers], [n for op in row for n in op.floats]
+
+    def columns(self, number: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The integers and the floats of one class."""
+        (i, f), (j, g) = self._starts[number : number + 2]
+        return self.integers[:, i:j], self.floats[:, f:g]
 
     def ops_with(self, integers: list[int], floats: list[float]) -> list[Op]:
         """An op of each class, for another row."""

@@ -12,7 +12,7 @@ from lowtide.compiler.families.monomials import Monomials, NoFit
 from lowtide.compiler.families.numbers import Table
 from lowtide.compiler.families.sample import Derivation, Sample, is_uniform
 from lowtide.errors import CaptureError
-from lowtide.ir import Op, Value, values_in
+from lowtide.ir import Op, Value, primitives, values_in
 from lowtide.ir.infer import infer
 from lowtide.ir.outline import GIVEN, Outline, key_of, wiring
 from lowtide.ir.program import map_values
@@ -87,7 +87,7 @@ class Predictor:
         )
         recorded = set(forward.keys)
         for op in map(ops.__getitem__, self.table.varying):
-            if op.operator is not GIVEN and key_of(op) not in recorded:
+            if op.operator not in (GIVEN, primitives.fused) and key_of(op) not in recorded:
                 _check_types(op)
         for derivation, own in self._derivations:
             _check_derivation(derivation, [ops[number] for number in own])

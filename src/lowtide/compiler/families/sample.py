@@ -9,7 +9,8 @@ from typing import NamedTuple
 from lowtide.autodiff.templates import Instance
 from lowtide.compiler.build import Variant
 from lowtide.compiler.families.numbers import is_alike
-from lowtide.ir import Op, operator
+from lowtide.fuse.kernels import Kernel
+from lowtide.ir import Op, operator, primitives
 from lowtide.ir.operators import Work
 from lowtide.ir.outline import Outline, all_ops, given, wiring
 from lowtide.ir.requests import Deliver
@@ -40,19 +41,38 @@ class Derivation(NamedTuple):
     end: int
 
 
+class Region(NamedTuple):
+    """Where a sample's list of ops holds the region of one fused kernel, after its inputs."""
+
+    kernel: Kernel
+    caller: int
+    """The first op that calls it."""
+    first: int
+    end: int
+
+
 class Sample(NamedTuple):
-    """A forward, and the ops that compiling made of it: the program's, then the derivations'."""
+    """A forward, and the ops that compiling made of it: the program's, the rules', the kernels'."""
 
     forward: Outline
     compiled: Outline
     wiring: Hashable
     derivations: list[Derivation]
+    regions: list[Region]
     pieces: list[Piece]
 
     @staticmethod
     def of(forward: Outline, variant: Variant) -> Sample:
         program = variant.storage.program
         ops, derivations = [_anonymous(op) for op in all_ops(program)], []
+        regions: dict[Kernel, Region] = {}
+        for at, op in enumerate(list(ops)):
+            if isinstance(kernel := op.operator.kernel, Kernel):
+                if kernel not in regions:
+                    ops += (own := all_ops(kernel.region))
+                    regions[kernel] = Region(kernel, at, len(ops) - len(own), len(ops))
+                args = {"operands": tuple(op.operands), "region": f"at {regions[kernel].caller}"}
+                ops[at] = op.replace(primitives.fused, args)
         for each in variant.instances:
             if not is_uniform(each.op) or (each.op.operator.pointwise and _scalars(each.op)):
                 first = len(ops)
@@ -60,8 +80,12 @@ class Sample(NamedTuple):
                 derivations.append(Derivation(each, first, len(ops)))
         names = tuple([(op.args.get("loop"), op.request) for op in program.ops])
         rules = tuple([(end - first, *each.wanted) for each, first, end in derivations])
-        key = HashedKey((wiring(program), names, rules, len(variant.pieces)))
-        return Sample(forward, Outline.of(ops), key, derivations, variant.pieces)
+        kernels = [(wiring(each.region), each.overwritten, *each.aligned) for each in regions]
+        plain = program.with_ops(ops[len(program.inputs) :][: len(program.ops)])
+        key = HashedKey((wiring(plain), names, rules, len(variant.pieces), *kernels))
+        return Sample(
+            forward, Outline.of(ops), key, derivations, [*regions.values()], variant.pieces
+        )
 
     def is_alike(self, other: Sample) -> bool:
         pairs = ((self.forward, other.forward), (self.compiled, other.compiled))

@@ -1,0 +1,99 @@
+"""What a step costs the host, which is what an accelerator waits for.
+
+The models are deep and narrow, so that their kernels take next to no time.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+
+import lowtide
+
+Batch = dict[str, object]
+
+
+def llama(with_adapters: bool) -> nn.Module:
+    sizes = {"hidden_size": 16, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=32, vocab_size=96, **sizes)
+    model = transformers.LlamaForCausalLM(config).train()
+    adapters = peft.LoraConfig(r=2, target_modules="all-linear")
+    return peft.get_peft_model(model, adapters) if with_adapters else model
+
+
+def padded(length: int) -> Batch:
+    ids = torch.randint(96, (4, length))
+    mask = torch.arange(length) < torch.tensor([[length], [length - 2], [4], [7]])
+    labels = ids.masked_fill(~mask, -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels, "use_cache": False}
+
+
+class GraphNetwork(nn.Module):
+    """Passes messages along the edges that are short enough, so their number depends on data."""
+
+    def __init__(self, layers: int = 16, width: int = 16) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Linear(3, width), nn.Linear(width, 1)
+        self.messages = nn.ModuleList(
+            nn.Sequential(nn.Linear(2 * width, width), nn.SiLU(), nn.Linear(width, width))
+            for _ in range(layers)
+        )
+        self.updates = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU())
+            for _ in range(layers)
+        )
+
+    def forward(self, points: Tensor) -> dict[str, Tensor]:
+        source, target = ((points[:, None] - points).square().sum(2) < 1).nonzero().unbind(1)
+        nodes = self.embed(points)
+        for message, update in zip(self.messages, self.updates):
+            sent = message(torch.cat([nodes[source], nodes[target]], 1))
+            nodes = nodes + update(torch.zeros_like(nodes).index_add(0, target, sent))
+        return {"loss": self.head(nodes).square().mean()}
+
+
+def ratios(model: nn.Module, batches: Iterable[Batch]) -> list[float]:
+    """For each batch, lowtide's processor time over eager's."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        model.zero_grad()
+        start = time.process_time()
+        run()
+        return time.process_time() - start
+
+    step = lowtide.train_step(model, "60%", fuse=False)
+    return [
+        seconds(partial(step, **batch))
+        / seconds(lambda batch=batch: model(**batch)["loss"].backward())
+        for batch in batches
+    ]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    transformers.logging.set_verbosity_error()
+    new = random.Random(0).sample(range(9, 31), 15)
+    for name in ("full", "adapters"):
+        found = ratios(llama(name == "adapters"), map(padded, [32, 31, *[32] * 15, *new]))
+        known, unseen = statistics.median(found[2:17]), statistics.median(found[17:])
+        print(f"llama, {name}: {known:.2f} times eager's host time, {unseen:.2f} at a new length")
+    counts = itertools.chain([64], random.Random(0).sample(range(30, 60), 29))
+    found = ratios(GraphNetwork(), ({"points": torch.randn(n, 3)} for n in counts))[2:]
+    print(
+        f"graph network, from its third step on: {statistics.median(found):.2f} times, and over 4 "
+        f"in {sum(ratio > 4 for ratio in found)} of {len(found)} steps"
+    )
+
+
+if __name__ == "__main__":
+    main()
