@@ -5,7 +5,6 @@ The models are deep and narrow, so that their kernels take next to no time.
 
 from __future__ import annotations
 
-import itertools
 import random
 import statistics
 import time
@@ -40,7 +39,7 @@ def padded(length: int) -> Batch:
 class GraphNetwork(nn.Module):
     """Passes messages along the edges that are short enough, so their number depends on data."""
 
-    def __init__(self, layers: int = 16, width: int = 16) -> None:
+    def __init__(self, layers: int, width: int = 16) -> None:
         super().__init__()
         self.embed, self.head = nn.Linear(3, width), nn.Linear(width, 1)
         self.messages = nn.ModuleList(
@@ -87,12 +86,10 @@ def main() -> None:
         found = ratios(llama(name == "adapters"), map(padded, [32, 31, *[32] * 15, *new]))
         known, unseen = statistics.median(found[2:17]), statistics.median(found[17:])
         print(f"llama, {name}: {known:.2f} times eager's host time, {unseen:.2f} at a new length")
-    counts = itertools.chain([64], random.Random(0).sample(range(30, 60), 29))
-    found = ratios(GraphNetwork(), ({"points": torch.randn(n, 3)} for n in counts))[2:]
-    print(
-        f"graph network, from its third step on: {statistics.median(found):.2f} times, and over 4 "
-        f"in {sum(ratio > 4 for ratio in found)} of {len(found)} steps"
-    )
+    for layers in (16, 48):
+        counts = [64, *random.Random(layers).sample(range(30, 60), 29)]
+        found = ratios(GraphNetwork(layers), ({"points": torch.randn(n, 3)} for n in counts))[2:]
+        print(f"graph network, {layers} layers: {statistics.median(found):.2f} from its third step")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
-"""How long the planner takes, and how much memory, as graphs grow."""
+"""How long planning takes, and how much memory: as graphs grow, and for a 70B model."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import random
+import resource
+import subprocess
 import sys
+import tempfile
 import time
 
 from benchmarks.meter import MIB, resident_growth
@@ -57,6 +61,25 @@ TARGET_SECONDS = [
 ]
 
 
+def forecast_of_70b() -> None:
+    import transformers
+
+    config = transformers.LlamaConfig(
+        **{"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80},
+        **{"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256},
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        options = ["--batch=64", "--length=2048", "--lora=16", "--memory=180GiB"]
+        command, start = [sys.executable, "-m", "lowtide", "plan", folder], time.perf_counter()
+        environment = os.environ | {"LOWTIDE_CACHE_DIR": os.path.join(folder, "cache")}
+        subprocess.check_output([*command, *options], env=environment)
+    took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(f"lowtide plan of a 70B Llama with adapters at batch 64: {took:.0f} s, {peak >> 10} MiB")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile-only", action="store_true", help="fill Numba's cache and stop")
@@ -64,6 +87,7 @@ def main() -> int:
     frontier(stack_of_blocks(100), QUICK)
     if compile_only:
         return 0
+    forecast_of_70b()
     print("| graph | ops | seconds | target | MiB | extra cost at 20% | lowest peak |")
     print("| --- " * 7 + "|")
     for build, ops, target in TARGET_SECONDS:

@@ -152,7 +152,7 @@ class Compiler:
         if self._families:
             orders = self.context.scheduler.remembered(fit.chosen[0].graph)
             executable = self._families.lower((family, fusion), spec, fit, orders, limits)
-            assert executable.code.function  # Compiled now, so that `prepare` pays for it.
+            _ = executable.code.function  # Compiled now, so that `prepare` pays for it.
         else:
             executable = lower(spec, fit, limits, self.find_nan)
         ops = len(fit.chosen[0].variant.storage.program.ops)

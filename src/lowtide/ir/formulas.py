@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 Formula = Callable[..., list[Shape] | None]
 FORMULAS: dict[str, Formula] = {}
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_INDEX_SLOTS = ("target", "indices")
+_INDEX_SLOTS = ("target", "indices", "index")
 
 
 def by_formula(operator: Operator, args: Arguments) -> tuple[TensorType, ...] | None:
@@ -113,6 +113,34 @@ def _unslice(grad: TensorType, sizes: Shape, dim: int, *bounds: int) -> list[Sha
 def _embedding(table: TensorType, indices: TensorType, *_: Any) -> list[Shape] | None:
     _rows, width = table.shape
     return [(*indices.shape, width)]
+
+
+@_formula("index.Tensor")
+def _rows(kind: TensorType, indices: Sequence[TensorType]) -> list[Shape] | None:
+    (rows,) = indices
+    is_usual = kind.is_contiguous and rows.is_contiguous and kind.shape
+    return [(*rows.shape, *kind.shape[1:])] if is_usual else None
+
+
+@_formula("index_add")
+def _added(kind: TensorType, dim: int, index: TensorType, source: TensorType, _: Any) -> Any:
+    shape = list(kind.shape)
+    (shape[dim],) = index.shape
+    return [kind.shape] if kind.is_contiguous and source.shape == tuple(shape) else None
+
+
+@_formula("native_layer_norm")
+def _layer_norm(kind: TensorType, size: Shape, weight: Any, bias: Any, _: float) -> Any:
+    shapes = {kind.shape[-len(size) :], *(each.shape for each in (weight, bias) if each)}
+    statistic = (*kind.shape[: -len(size)], *[1] * len(size))
+    is_usual = shapes == {size} and kind.dtype.itemsize >= 4
+    return [kind.shape, statistic, statistic] if is_usual else None
+
+
+@_formula("zeros_like", "ones_like", "empty_like")
+def _like(kind: TensorType, dtype: Any, layout: Any, device: Any, pinned: Any, order: Any) -> Any:
+    is_alike = not (dtype or layout or device or pinned) and order in (None, torch.preserve_format)
+    return [kind.shape] if is_alike and kind == kind.packed() else None
 
 
 @_formula("nll_loss_forward")

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.autodiff.templates import template_for
 from lowtide.compiler.families.monomials import Monomials, NoFit
-from lowtide.compiler.families.numbers import Table
+from lowtide.compiler.families.numbers import Numbers, Table
 from lowtide.compiler.families.sample import Derivation, Sample, is_uniform
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Value, primitives, values_in
@@ -50,6 +50,8 @@ class Predictor:
             if len(set(column)) > 1 and column not in source:
                 raise NoFit("a scalar changes, and is none of the forward's")
             self._floats.append((source.get(column), float(column[0])))
+        sampled = ([row[number] for row in self.table.models] for number in self.table.varying)
+        self._to_type = [n for n, ops in zip(self.table.varying, sampled) if _needs_typing(ops)]
         self._derivations = self._worth_checking(samples[-1].derivations)
 
     def _worth_checking(
@@ -86,9 +88,9 @@ class Predictor:
             [fixed if at is None else floats[at] for at, fixed in self._floats],
         )
         recorded = set(forward.keys)
-        for op in map(ops.__getitem__, self.table.varying):
-            if op.operator not in (GIVEN, primitives.fused) and key_of(op) not in recorded:
-                _check_types(op)
+        for number in self._to_type:
+            if key_of(ops[number]) not in recorded:
+                _check_types(ops[number])
         for derivation, own in self._derivations:
             _check_derivation(derivation, [ops[number] for number in own])
         return ops, [pieces[sizes]._replace(origin=origin) for origin, sizes in self._origins]
@@ -136,9 +138,20 @@ def _attributes(op: Op) -> str:
     return repr([arg for arg in op.args.values() if type(arg) is not Value])
 
 
+def _needs_typing(ops: Sequence[Op]) -> bool:
+    """Whether to infer the types of an op, given as it was in each sample.
+
+    Generated code checks what each kernel returns, but not views. And a result whose sizes are all
+    among the op's own arguments can hardly be predicted wrongly.
+    """
+    if ops[0].operator in (GIVEN, primitives.fused) or ops[0].operator.view_of:
+        return bool(ops[0].operator.view_of)
+    sizes = zip(*([size for value in op.defined for size in value.type.shape] for op in ops))
+    known = {*zip(*(Numbers.of(op.replace(op.operator, op.args, ())).integers for op in ops))}
+    return any(len(set(column)) > 1 and column not in known for column in sizes)
+
+
 def _check_types(op: Op) -> None:
-    if is_uniform(op) and not op.operator.view_of:
-        return
     try:
         types = infer(op.operator, op.args, op.signature).types
     except Exception as error:

@@ -17,19 +17,22 @@ from lowtide.ir.requests import Deliver
 from lowtide.split.recipe import Piece, storage_bytes
 from lowtide.support.caching import HashedKey
 
-_MOVES = frozenset(
+_PASS_SIZES_ON = frozenset(
     operator(f"aten.{name}")
     for name in (
         *("view", "_unsafe_view", "t", "transpose.int", "permute", "unsqueeze", "expand"),
-        *("slice.Tensor", "alias", "detach", "clone", "_to_copy"),
+        *("slice.Tensor", "alias", "detach", "clone", "_to_copy", "sum", "sum.dim_IntList"),
+        *("index.Tensor", "index_add", "index_select", "gather", "embedding"),
+        *("native_layer_norm", "_softmax", "_log_softmax", "nll_loss_forward"),
     )
 )
 
 
 def is_uniform(op: Op) -> bool:
-    """Whether the op's types and derivative are the same products of sizes at every size."""
+    """Whether the op's derivative does no more with sizes than to copy or multiply them."""
     found = op.operator
-    return found.pointwise or found.work in (Work.MATMUL, Work.BLOCKED_MATMUL) or found in _MOVES
+    is_product = found.work in (Work.MATMUL, Work.BLOCKED_MATMUL)
+    return found.pointwise or is_product or found in _PASS_SIZES_ON
 
 
 class Derivation(NamedTuple):
