@@ -13,7 +13,14 @@ from tqdm import tqdm
 
 from conformance import FUSE, Verdict
 
-LEAST_EQUAL = {"operators": 0.97, "zoo": 1.0, "programs": 1.0, "budgets": 1.0, "pipelines": 0.9}
+LEAST_EQUAL = {
+    "operators": 0.97,
+    "axes": 0.97,
+    "zoo": 1.0,
+    "programs": 1.0,
+    "budgets": 1.0,
+    "pipelines": 0.9,
+}
 
 
 def run(suite: str, chosen: list[str], shard: tuple[int, int], is_verbose: bool) -> bool:
@@ -30,6 +37,10 @@ def run(suite: str, chosen: list[str], shard: tuple[int, int], is_verbose: bool)
     tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in shown)
     share = counts[Verdict.EQUAL] / max(counts.total() - counts[Verdict.SKIPPED], 1)
     print(f"{suite}: {tally} ({share:.1%} equal)", flush=True)
+    if hasattr(module, "summary") and len(names) == len(module.names()):
+        text, holds = module.summary()
+        print(f"{suite}: {text}", flush=True)
+        share *= holds
     return share >= LEAST_EQUAL[suite] and not counts[Verdict.FAILED] + counts[Verdict.WRONG]
 
 

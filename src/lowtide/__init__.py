@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from lowtide.ir import Program, Value
     from lowtide.marks import always_recompute, never_recompute
     from lowtide.passes import decompose, run_passes
+    from lowtide.split import declare_axes
     from lowtide.target import Hardware
 
 __version__ = "0.1.0"
@@ -53,6 +54,7 @@ __all__ = [
     "always_recompute",
     "capture",
     "compile",
+    "declare_axes",
     "decompose",
     "grad",
     "never_recompute",
@@ -72,6 +74,7 @@ _HOMES = {
     "always_recompute": "marks",
     "never_recompute": "marks",
     "compile": "api.drop_in",
+    "declare_axes": "split",
     "decompose": "passes",
     "grad": "autodiff",
     "parse": "api.programs",

@@ -106,6 +106,7 @@ ON_A_TAPE = [
     lambda m, a, b: a if m.batch.sum() > 0 else b.tanh(),
     lambda m, a, b: a * round(b.abs().max().item()),
     lambda m, a, b: a.tanh() if b.requires_grad else a.cos(),
+    lambda m, a, b: a.detach().requires_grad_() * b,
     within(torch.no_grad, lambda m, a, b: m.linear(a)),
     within(lowtide.always_recompute, lambda m, a, b: m.linear(a).tanh()),
     within(lambda: sdpa_kernel(SDPBackend.MATH), attention),
@@ -120,7 +121,6 @@ ON_NO_TAPE = [
     lambda m, a, b: a + torch.from_numpy(np.ones(WIDTH, "float32")),
     lambda m, a, b: a + torch.Tensor([1.0]),
     lambda m, a, b: (a + b).t_().t(),
-    lambda m, a, b: a.detach().requires_grad_() * b,
     *(reseeded, hooked),
 ]
 

@@ -1,118 +1,18 @@
 """Every declared axis of every operator, against the kernel on the whole."""
 
 import pytest
-import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
+import conformance.axes
 import lowtide
-from lowtide.ir import Program
-from lowtide.passes.bits import unpack_bits
-from lowtide.split import axes
+from conformance import Verdict
+from conformance.axis_samples import SAMPLES, operands
+from lowtide.ir import Program, operator
+from lowtide.split import analysis, axes
 from lowtide.split.analysis import Cut, op_cuts
 from lowtide.split.pieces import Copy, shares
 from lowtide.split.regions import Region
 from lowtide.split.tiles import Tiler
-
-aten = torch.ops.aten
-INDICES = torch.arange(24).view(6, 4) % 4
-
-
-def line(x):
-    return x[..., 0]
-
-
-def volume(x):
-    return x[..., None].repeat(1, 1, 1, 1, 4)
-
-
-def losses(x, y):
-    chances, classes = x.sigmoid(), (x[:, 0] > 0).long() - 100 * (x[:, 1] > 1)
-    classes = classes.clamp_min(-100).masked_fill(classes < 0, -100)
-    for reduction in ("none", "sum", "mean"):
-        for loss in (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy):
-            yield loss(chances, y.sigmoid(), reduction=reduction)
-        yield F.binary_cross_entropy_with_logits(x, chances, y[0], reduction=reduction)
-        yield F.nll_loss(x, classes, y[0, :, 0, 0], reduction=reduction)
-        yield F.nll_loss(x[..., 0, 0], classes[:, 0, 0], reduction=reduction)
-
-
-# Each takes two tensors of shape [6, 4, 6, 4]: with equal sizes, a wrong fact still has a shape.
-SAMPLES = [
-    lambda x, y: (x + y[0], x * y[:, :1], x.float(), x.clone(), x.detach(), aten.alias(x)),
-    lambda x, y: (x[:, :1].expand(2, 6, 4, 6, 4), torch.where(x > 0, x, y[0, 0])),
-    lambda x, y: [
-        f(x > 0, v) for f in (y.masked_fill, y.clone().masked_fill_) for v in (1, x.sum())
-    ],
-    lambda x, y: (x.clone().copy_(y[0]), x.clone().zero_(), aten.fill_.Scalar(x.clone(), 2)),
-    lambda x, y: (x.clone().fill_(y.sum()), torch.empty_like(x).zero_(), torch.zeros_like(x)),
-    lambda x, y: (torch.ones_like(x), torch.full_like(x, 2), torch.full((4, 6), 2.0)),
-    lambda x, y: (
-        torch.zeros(4, 6),
-        torch.ones(4, 6),
-        x.new_zeros(4),
-        x.new_ones(6),
-        x.new_full([4], 3),
-    ),
-    lambda x, y: (x[0, 0].t(), x.transpose(-1, 1), x.permute(2, 0, 3, 1)),
-    lambda x, y: (x.view(24, 24), x.view(2, 3, -1, 2), x.mT.reshape(-1), x[:, None].squeeze()),
-    lambda x, y: (x[:, :1].squeeze(1), x[:, :1].squeeze((1, 2))),
-    lambda x, y: (x[:, 1:], *x.split(2, 2), *x.split([1, 3], 1), *x.unsafe_split(2, -1)),
-    lambda x, y: (
-        torch.cat([x, y], 1),
-        torch.cat([x.new_empty(0), y], 2),
-        torch.stack([x, y], -1),
-        torch.stack([x, y], 1),
-        *x.unbind(2),
-    ),
-    lambda x, y: (x.cumsum(1), x.softmax(2), x.log_softmax(-1), aten._safe_softmax(x, 0), F.glu(x)),
-    lambda x, y: (
-        *x.topk(2),
-        *x.sort(1),
-        x[0, 0].gather(1, INDICES),
-        x[0, 0].gather(1, INDICES[:2]),
-    ),
-    lambda x, y: (x.flip(1, 2), x.roll(1, 2), x.roll(1), x.index_select(2, INDICES[0])),
-    lambda x, y: (F.pad(x, (1, 0, 0, 0, 0, 1)), x.tril(), x.triu(1)),
-    lambda x, y: (x.sum(), x.sum((0, 2)), x.mean(), x.mean(1, True), x.amax(2), x.amin((0, 1))),
-    lambda x, y: (*x.max(1), *x.min(2, True), x.argmax(1), x.argmin(), x.argmin(0), x.logsumexp(1)),
-    lambda x, y: (
-        (x > 0).any(1),
-        (x > 0).all(2),
-        x.var(1),
-        x.std(0),
-        *torch.var_mean(x, 2),
-        x.norm(dim=1),
-    ),
-    lambda x, y: (x[0, 0] @ y[0, 0].T, x[0] @ y[0].mT, F.linear(x[0, 0], y[0, 0], y[0, 0, :, 0])),
-    lambda x, y: (torch.baddbmm(y[0, :, :1, :1], x[0], y[0].mT), F.embedding(INDICES, x[0, 0])),
-    lambda x, y: (F.conv2d(x, y[:4, :, :3, :3], y[0, 0, 0]), F.group_norm(x, 2, y[0, 0, 0])),
-    lambda x, y: (F.layer_norm(x, [6, 4], y[0, 0]), F.batch_norm(x, y[0, 0, 0], y[0, 0, 1].exp())),
-    lambda x, y: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 2)),
-    lambda x, y: (F.adaptive_max_pool2d(x, 2), F.adaptive_avg_pool3d(volume(x), 2)),
-    lambda x, y: (F.max_pool3d(volume(x), 2), F.avg_pool3d(volume(x), 2)),
-    lambda x, y: [F.interpolate(x, None, 2, mode) for mode in ("nearest", "bilinear", "bicubic")],
-    lambda x, y: [F.interpolate(line(x), None, 2, mode) for mode in ("nearest", "linear")],
-    lambda x, y: [F.interpolate(volume(x), None, 2, mode) for mode in ("nearest", "trilinear")],
-    lambda x, y: [
-        F.pad(each, [1, 1] * (each.dim() - 2), mode)
-        for each in (line(x), x, volume(x))
-        for mode in ("reflect", "replicate")
-    ],
-    lambda x, y: (
-        F.scaled_dot_product_attention(x, y, y, is_causal=True),
-        F.scaled_dot_product_attention(
-            x, y[:, :2], y[:, :2], x[:, :1] @ y[:, :1].mT, enable_gqa=True
-        ),
-    ),
-    lambda x, y: list(losses(x, y)),
-    lambda x, y: [(z := x * y), z[:, 1:3].sigmoid_() * 2, z[2:].tanh_() * 2],
-    lambda x, y: [part.sigmoid_() * 2 for part in (x * y).unsafe_chunk(2, 1)],
-]
-
-
-def operands():
-    return [torch.randn(6, 4, 6, 4, dtype=torch.float64) for _ in range(2)]
 
 
 def cuts_of(shape):
@@ -129,6 +29,12 @@ def test_pieces_give_the_whole(index):
         values = [*op.operands, *op.defined]
         ways = {op_cuts(op, i, cut) for i, v in enumerate(values) for cut in cuts_of(v.type.shape)}
         for way in filter(None, ways) if "empty" not in op.operator.name else ():
+            if (
+                way.adds_to_first
+                and at
+                and "zeros" not in program.producers().get(op.operands[0], op).operator.name
+            ):
+                continue
             results = tuple(v for v, cut in zip(op.defined, way.results) if cut or way.reduction)
             region = Region(at, at, next(filter(None, way.operands + way.results)).units)
             region.add(op, way, at)
@@ -157,15 +63,14 @@ def joined_pieces(region, op):
     return tuple(tiler._joined(value, op) for value in op.defined), tiler._builder.ops
 
 
-def test_every_fact_has_a_sample():
-    sampled = {op.operator for each in SAMPLES for op in lowtide.capture(each, *operands()).ops}
-    unchecked = {each.name for each in {*axes._FACTS, *axes.RESHAPES} - sampled}
-    # These have tests of their own, or no kernel on the CPU.
-    assert unchecked == {
-        unpack_bits.name,
-        "lowtide.graft",
-        "aten._fused_rms_norm",
-        "aten.cudnn_batch_norm",
-        "aten.miopen_batch_norm",
-        *(f"aten._scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
-    }
+@pytest.mark.parametrize(
+    "name", ["fft.rfft2", "linalg.solve", "scatter_add", "cumprod", "diag_embed"]
+)
+def test_the_suite_checks_facts_against_kernels(name):
+    assert conformance.axes.check(name).verdict is Verdict.EQUAL
+
+
+def test_the_suite_finds_a_wrong_fact(monkeypatch):
+    monkeypatch.setitem(axes._FACTS, operator("aten.cumprod"), axes.elementwise)
+    monkeypatch.setattr(analysis, "_known", analysis.BoundedCache(64))
+    assert conformance.axes.check("cumprod").verdict is Verdict.WRONG

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.api.verification import Comparison, Verification
+from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
@@ -37,9 +38,10 @@ class TrainStep:
         optimizer: torch.optim.Optimizer | None,
         options: Options,
         apply: Callable[..., Any] = operator.call,
+        compiler: Compiler | None = None,
     ) -> None:
-        """`apply(model, *args, **kwargs)` calls the model. Trainer passes its own."""
-        self._compiler = options.compiler(model)
+        """`apply(model, *args, **kwargs)` calls the model. Trainer passes it, and a compiler."""
+        self._compiler = compiler or options.compiler(model)
         self.model, self._replicas, self._apply = model, Replicas(model), apply
         self._model = self._replicas.module
         if self._replicas and optimizer is not None:

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Hashable
 from functools import partial
 
-from torch import Tensor
-
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.backends import backend_for
@@ -22,7 +20,6 @@ from lowtide.compiler.reader import Reader
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.compiler.search import Context, Depth, Search
 from lowtide.compiler.spec import Fusion, StepSpec
-from lowtide.ir import Program
 from lowtide.planner import Schedule
 from lowtide.planner.schedule import allocation_trace, pareto
 from lowtide.record import record
@@ -30,6 +27,7 @@ from lowtide.record.failures import own_faults_named
 from lowtide.record.replay import Replays
 from lowtide.record.tape import Tapes
 from lowtide.split import WHOLE
+from lowtide.split.axes import declared
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
 from lowtide.support.progress import progress
@@ -53,6 +51,7 @@ class Compiler:
         find_nan: bool = False,
         costs: CostModel | None = None,
         depth: Depth | None = None,
+        is_for_reads: bool = False,
     ) -> None:
         self.budget = budget
         """The first step that is planned turns a share, or "auto", into bytes."""
@@ -60,26 +59,22 @@ class Compiler:
         self.fusing, self.find_nan = Fusing(fuse), find_nan
         self.record = Replays().recording if static else partial(record, tapes=Tapes())
         """Records a call of the model, with what help there is from earlier calls."""
-        self._reader = Reader()
-        self._steps: BoundedCache[Executable] = BoundedCache(16)
+        self._log = partial(_log.log, logging.DEBUG if is_for_reads else logging.INFO)
+        self._subject = "value read" if is_for_reads else "step"
+        self._steps: BoundedCache[Executable] = BoundedCache(256 if is_for_reads else 16)
         self._last: PlanInputs | None = None
-        measured = self.context.costs
-        self._families = Families(measured, find_nan) if isinstance(measured, Measured) else None
-
-    def read(
-        self, program: Program, held: int, spare: int | None
-    ) -> tuple[list[Tensor], int] | None:
-        """The outputs of a forward-only program, and its peak without libraries' bytes."""
-        library = self.context.costs.library_bytes(program.ops)
-        answer = self._reader.read(program, self.budget, held + library, spare)
-        return answer and (answer[0], answer[1] - library)
+        measured, families = self.context.costs, 32 if is_for_reads else 8
+        if not isinstance(measured, Measured):
+            measured, families = Measured(), 0
+        self._families = Families(measured, find_nan, families) if families else None
+        self.reader = Reader(partial(Compiler, exact=exact, costs=measured, is_for_reads=True))
 
     def step(self, spec: StepSpec, tensors: Tensors, held: int, recording_peak: int) -> Executable:
         """The executable for `spec`. Raises `BudgetError`."""
         shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             fusions = self.fusing.choices(shape, [spec.trace.outline])
-            settings = (kernel_settings(), *registered_rules.values())
+            settings = (kernel_settings(), *registered_rules.values(), *map(id, declared.values()))
             key = (shape, *flags, held, recording_peak, fusions[0], settings)
             if known := self._steps.get(key):
                 return known
@@ -95,11 +90,11 @@ class Compiler:
                     return self._steps.put(key, served)
             now = PlanInputs.of(spec, fusions[0].is_on, settings)
             if self._last:
-                _log.info("planning the step again, as %s", now.since(self._last))
+                self._log("planning the %s again, as %s", self._subject, now.since(self._last))
             self._last = now
             attempt = partial(self._compile, spec, tensors, limits, library, family)
             try:
-                with progress("planning a step"):
+                with progress(f"planning a {self._subject}"):
                     return self._steps.put(key, self.fusing.first_that_fits(fusions, attempt))
             except DoesNotFit as failure:
                 raise failure.error() from None
@@ -156,7 +151,7 @@ class Compiler:
         else:
             executable = lower(spec, fit, limits, self.find_nan)
         ops = len(fit.chosen[0].variant.storage.program.ops)
-        _log.info("planned a step of %d ops: %r", ops, executable.plan)
+        self._log("planned a %s of %d ops: %r", self._subject, ops, executable.plan)
         return executable
 
 

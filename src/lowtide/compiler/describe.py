@@ -13,10 +13,12 @@ from lowtide.ir import Origin
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
+from lowtide.split.blockers import Blocker
 from lowtide.split.recipe import Piece
 from lowtide.support.sizes import format_size
 
 MOST_ROWS = 6
+_MOST_BLOCKERS = 3
 
 
 class Rerun(NamedTuple):
@@ -53,6 +55,13 @@ def split(pieces: Sequence[Piece]) -> list[str]:
         for origin, count, units, _ in pieces
     ]
     return list(dict.fromkeys(rows))
+
+
+def blocking(blockers: Sequence[Blocker]) -> list[str]:
+    return [
+        f"{format_size(size)}: {name} at {_line(origin)} (in {_place(origin)}) {problem}. {remedy}"
+        for size, name, origin, problem, remedy in blockers[:_MOST_BLOCKERS]
+    ]
 
 
 def recomputed(storage: StorageGraph, graph: Graph, schedule: Schedule) -> list[Rerun]:

@@ -107,6 +107,7 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
             split=describe.split(variant.pieces),
             recomputed=describe.recomputed(variant.storage, graph, schedule),
             alive=describe.at_the_peak(variant.storage, graph, schedule, limits.held)[1],
+            blockers=decision.blockers,
             code=code,
             graph=graph,
             schedule=schedule,

@@ -38,6 +38,7 @@ class Details(NamedTuple):
     split: list[str]
     recomputed: list[Rerun]
     alive: list[Alive]
+    blockers: list[str]
     code: Code
     graph: Graph
     schedule: Schedule
@@ -94,9 +95,8 @@ class Plan:
             for module, ops, seconds in self._details.recomputed
         ]
         lines = [" ".join(row) for row in self._summary()]
-        return "\n".join(
-            [*lines, *listed("split", self._details.split), *listed("recomputed", reruns)]
-        )
+        lines += [*listed("split", self._details.split), *listed("recomputed", reruns)]
+        return "\n".join([*lines, *listed("in the way of splitting", self._details.blockers)])
 
     def _summary(self) -> list[tuple[str, str]]:
         budget = (
@@ -166,5 +166,6 @@ def describe_on(page: Page, plan: Plan) -> None:
             "Time against memory", charts.frontier(ours, unsplit, plan.seconds, plan.peak_bytes)
         )
     page.table("Split", (), [[row] for row in details.split])
+    page.table("In the way of splitting", (), [[row] for row in details.blockers])
     reruns = [(f"{1e3 * seconds:.1f} ms", ops, name) for name, ops, seconds in details.recomputed]
     page.table("Recomputed", ("Time", "Ops", "Module"), reruns[:_MOST_ROWS_ON_A_PAGE])

@@ -1,68 +1,88 @@
-"""Computes the values that a model's Python reads, within the budget."""
+"""Computes the values that a model's Python reads, within the budget.
+
+A read is a step without a backward. So it is split and recomputed as needed, and a family serves
+its other sizes.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
-from lowtide.backends.base import kernel_settings
 from lowtide.compiler.budget import Budget
-from lowtide.compiler.costs import Measured
-from lowtide.compiler.scheduler import Effort, Scheduler
+from lowtide.compiler.costs import Tensors
+from lowtide.compiler.executable import Executable
+from lowtide.compiler.spec import StepSpec
+from lowtide.errors import BudgetError
 from lowtide.ir import Program
-from lowtide.ir.placement import main_device
-from lowtide.lower import Code, Run, StorageGraph, generate
-from lowtide.passes import strip_marks
-from lowtide.planner import Graph, Schedule
+from lowtide.ir.placement import result_device
+from lowtide.lower import Run
+from lowtide.record import Trace
+from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
 
-_OPTIONAL_SHARE = 0.8
-"""What reads keep for later ones must leave room for what the recording has yet to allocate."""
+if TYPE_CHECKING:
+    from lowtide.compiler.compiler import Compiler
+
+_LOWEST, _AMPLE = Budget(), Budget(1 << 60)
+_NOT_WORTH_PLANNING = 512 << 10
 
 
 class Reader:
-    """Compiles and runs the part of a forward that a value read, such as `.item()`, needs."""
+    """Compiles reads, with one compiler for each budget."""
 
-    def __init__(self) -> None:
-        self._scheduler, self._costs = Scheduler(), Measured()
-        self._compiled: BoundedCache[tuple[Code, int]] = BoundedCache(64)
-        self._seen: BoundedCache[bool] = BoundedCache(64)
+    def __init__(self, new_compiler: Callable[[Budget], Compiler]) -> None:
+        self._new_compiler = new_compiler
+        self._compilers: BoundedCache[Compiler] = BoundedCache(4)
 
-    def read(
-        self, program: Program, budget: Budget, held: int, spare: int | None
-    ) -> tuple[list[Tensor], int] | None:
-        """The outputs of a forward-only program, and its peak; see `record.reads.Evaluator`.
+    def compile(self, spec: StepSpec, tensors: Tensors, budget: Budget, held: int) -> Executable:
+        compiler = self._compilers.get(budget)
+        compiler = compiler or self._compilers.put(budget, self._new_compiler(budget))
+        return compiler.step(spec, tensors, held, 0)
 
-        A program that cannot fit still runs, at its lowest peak. The step will then fail, but
-        it must be recorded to its end to tell which budget would work.
-        """
-        key = (program.key(), held, spare, budget, kernel_settings())
-        known = self._compiled.get(key) or self._compile(program, budget, held, spare)
-        if known is None:
-            return None
-        code, peak = self._compiled.put(key, known)
-        _, (outputs, _) = Run(code, [program.state[value] for value in program.inputs]).resume()
-        return [tensor.detach() for tensor in outputs], peak
 
-    def _compile(
-        self, program: Program, budget: Budget, held: int, spare: int | None
-    ) -> tuple[Code, int] | None:
-        quick = bool(self._seen.get(program.structure()))
-        self._seen.put(program.structure(), True)
-        storage = StorageGraph(strip_marks(program), main_device(program))
-        room = budget.limit(storage.device) - held
-        graph = self._costs.graph(storage, program.state, room, quick)
-        if spare is not None and Schedule.plain(graph).peak + spare > _OPTIONAL_SHARE * room:
-            return None
-        if (schedule := self._within(graph, room, quick)).peak > room:
-            more_room = max(room, self._costs.room_after_failure(storage.device))
-            graph = self._costs.graph(storage, program.state, more_room, quick)
-            schedule = self._within(graph, room, quick)
-        return generate(storage, graph, schedule.order), schedule.peak + held
+class Reading:
+    """The reads of one recording; see `record.reads.Evaluator`.
 
-    def _within(self, graph: Graph, room: float, quick: bool) -> Schedule:
-        """The fastest schedule that fits `room`; if none does, the one with the lowest peak."""
-        for effort in list(Effort) if quick else [Effort.PLAIN, Effort.SEARCHED]:
-            front = self._scheduler.frontier(graph, effort)
-            if fitting := [schedule for schedule in front if schedule.peak <= room]:
-                return fitting[-1]
-        return front[0]
+    Until a share has become bytes, reads take the lowest peak, as they do under "min". A read that
+    cannot fit still runs. The step will then fail, but it must be recorded to its end to tell which
+    budget would work.
+    """
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, self._budget = compiler, compiler.budget
+        self.peak = 0
+        """The highest so far, without libraries' bytes."""
+
+    def room(self, device: torch.device) -> int | None:
+        if self._budget.is_auto:
+            self._budget = Budget(int(self._budget.limit(device)))
+        return self._budget.bytes
+
+    def compile(
+        self, spec: StepSpec, tensors: Tensors, held: int, room: int | None = None
+    ) -> Executable:
+        """The code for a spec without a backward, within the budget or in so much `room`."""
+        outline = spec.trace.outline
+        room = room or self.room(result_device(v.type for op in outline.models for v in op.defined))
+        is_small = outline.total(storage_bytes) <= _NOT_WORTH_PLANNING
+        budget = Budget(room) if room else _AMPLE if is_small else _LOWEST
+        return self._compiler.reader.compile(spec, tensors, budget, held)
+
+    def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
+        spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
+        try:
+            executable = self.compile(spec, program.state, held + (spare or 0))
+        except BudgetError as error:
+            if spare is not None:
+                return None
+            executable = self.compile(spec, program.state, held, error.minimum_bytes)
+        run = Run(executable.code, [program.state[value] for value in program.inputs])
+        _, handed = run.resume()
+        run.close()
+        library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
+        self.peak = max(self.peak, executable.plan.peak_bytes - library - (spare or 0))
+        return [tensor.detach() for tensor in handed[: len(program.outputs)]]

@@ -52,6 +52,7 @@ class Decision(NamedTuple):
     activation_bytes: int
     plain_peak: int
     """With nothing split or recomputed."""
+    blockers: list[str]
 
 
 class Fit(NamedTuple, Generic[C]):
@@ -118,7 +119,8 @@ class Search(Generic[C]):
             [each.slowdown(strategy.split) for each, strategy in zip(self.variants, strategies)],
             [each.estimated(WHOLE) for each in self.variants],
             self._activation_bytes,
-            self.plain_peak(self._context.costs.known),
+            plain_peak := self.plain_peak(self._context.costs.known),
+            self._blockers(chosen) if self._ledger.peak(chosen) < plain_peak else [],
         )
         self._context.decisions.put(self._key, decision)
         return Fit(chosen, decision, decision.plain_peak)
@@ -242,7 +244,17 @@ class Search(Generic[C]):
         cause = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
         if peak == limits.recording_peak:
             cause = "That peak comes from computing a value that the model's Python reads."
+        if self._context.exact:
+            cause += "\nexact=True rules out splitting, which reaches lower peaks."
+        if blockers := self._blockers(lowest):
+            cause += "\nIn the way of splitting:\n" + "\n".join(f"  {row}" for row in blockers)
         return DoesNotFit(limits.budget.bytes, peak, cause)
+
+    def _blockers(self, chosen: Sequence[C]) -> list[str]:
+        if self._context.exact:
+            return []
+        found = [each for own in self.variants for each in own.blockers(self._ledger.peak(chosen))]
+        return describe.blocking(sorted(found, key=lambda each: -each.nbytes))
 
     def _forms(self, splits: Sequence[Sequence[Split]]) -> list[list[Variant]]:
         """For each spec, the variants with its splits, compact ones included."""

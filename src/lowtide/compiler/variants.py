@@ -19,6 +19,8 @@ from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.split import WHOLE, Split
+from lowtide.split.axes import declared
+from lowtide.split.blockers import Blocker, find_blockers
 from lowtide.split.recipe import batch_size, storage_bytes
 from lowtide.support import disk
 from lowtide.target import Target
@@ -36,6 +38,7 @@ _OPS_PER_FORWARD_OP = 3
 """The ops of a whole step for each op of its forward."""
 _MOST_SEARCHED_OPS = 30_000
 """A search ends once the splits that it tried have so many forward ops in all."""
+_SHARE_THAT_BLOCKS = 1 / 8
 _TRIES_A_SLICING = 2
 _FRONTIER_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 _NEAR_MISS = 1.05
@@ -183,7 +186,7 @@ class Variants:
 
     @cached_property
     def _identity(self) -> str:
-        return repr((self.spec.key, self._fusion, self._target, [*registered_rules]))
+        return repr((self.spec.key, self._fusion, self._target, [*registered_rules], declared))
 
     def _rank(self, room: float) -> list[Split]:
         costs = {WHOLE: self._cost(WHOLE, room)}
@@ -244,6 +247,10 @@ class Variants:
         if self._ops_left < math.inf:  # `ranked` may have used up all the tries.
             best = min([best, *self._outlooks], key=peak)
         return WHOLE if peak(WHOLE) - peak(best) < least_saving else best
+
+    def blockers(self, peak: int) -> list[Blocker]:
+        """The ops in the way of splitting that matter at this peak."""
+        return find_blockers(self._builder.forward, _SHARE_THAT_BLOCKS * peak, self.batch > 1)
 
     def spread(self) -> list[Split]:
         """Splits that between them suit all budgets."""

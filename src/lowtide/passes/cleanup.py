@@ -82,14 +82,19 @@ def simplify_arithmetic(program: Program) -> Program:
     return rewrite(program, simplify)
 
 
+def filled_with(op: Op) -> Any:
+    """The number that fills the op's result, or None if it is no such op."""
+    fill = _FILLS.get(op.operator)
+    return op.args[fill] if isinstance(fill, str) else fill
+
+
 def fold_constants(program: Program) -> Program:
     """Replace pointwise ops on constant-filled tensors by fills, which need not be kept."""
     fills: dict[Value, Any] = {}
 
     def fold(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator in _FILLS:
-            fill = _FILLS[op.operator]
-            fills[op.defined[0]] = op.args[fill] if isinstance(fill, str) else fill
+            fills[op.defined[0]] = filled_with(op)
             return None
         if not (op.operator.pointwise and op.operands and fills.keys() >= set(op.operands)):
             return None

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value
+from lowtide.ir.placement import result_device
 from lowtide.record.inputs import Inputs
 from lowtide.record.on_host import on_host
 from lowtide.record.origins import refusal
@@ -16,6 +19,8 @@ from lowtide.target import allocated
 
 _CHEAP_TO_REDO = 16
 """A read of at most this many ops caches nothing for later reads."""
+_SHARE_OF_THE_ROOM, _SHARE_OF_THE_WORK = 1 / 4, 1 / 32
+"""How much reads may keep: of the budget, or with none, of all the bytes that a read makes."""
 
 
 class Evaluator(Protocol):
@@ -26,6 +31,9 @@ class Evaluator(Protocol):
 
         If `spare` is given, return None unless that many bytes stay free. The caller can retry.
         """
+
+    def room(self, device: torch.device) -> int | None:
+        """The budget, or None if the peak is to be as low as it can."""
 
 
 class Reads:
@@ -64,7 +72,7 @@ class Reads:
         ops = self._cone(wanted, self._kept.keys())
         keep = self._worth_keeping(ops) if len(ops) > _CHEAP_TO_REDO else list(self._kept)
         new = [value for value in keep if value not in self._kept]
-        tensors = self._run(ops, wanted, new, spare)
+        tensors = self._run(self._cone([*wanted, *new], self._kept.keys()), wanted, new, spare)
         if tensors is None:
             keep = [value for value in keep if value in self._kept]
             tensors, new = self._run(ops, wanted, [], spare), []
@@ -113,11 +121,52 @@ class Reads:
         return [self._builder.ops[at] for at in sorted(positions)]
 
     def _worth_keeping(self, ops: list[Op]) -> list[Value]:
-        """The values that later reads may need. Caching them keeps reads linear in model depth."""
+        """The values that later reads may need. Caching them keeps reads linear in model depth.
+
+        Where some are too large, as logits are, the small ones that follow from them are computed
+        in the same pieces.
+        """
         at_hand = dict.fromkeys([*self._kept, *(value for op in ops for value in op.defined)])
         in_use = self._in_use()
         needed = {v for op in self._cone(in_use, at_hand) for v in op.data_operands}.union(in_use)
-        return [value for value in at_hand if value in needed]
+        wanted = [value for value in at_hand if value in needed]
+        made = [value.type for op in ops if not op.operator.view_of for value in op.defined]
+        room = self.evaluate.room(result_device(made))
+        most = (
+            _SHARE_OF_THE_ROOM * room if room else _SHARE_OF_THE_WORK * sum(t.nbytes for t in made)
+        )
+        if len(kept := self._smallest(wanted, most)) == len(wanted):
+            return kept
+        later = self._smallest(
+            [v for v in in_use if v in self._position and v not in at_hand], most
+        )
+        more = self._cone(later, at_hand)
+        known = {*at_hand, *self._inputs.sources, *(value for op in more for value in op.defined)}
+        is_ready = all(known.issuperset(op.data_operands) and not op.operator.effect for op in more)
+        return (
+            self._smallest([*wanted, *later], most)
+            if is_ready and len(more) <= 2 * len(ops)
+            else kept
+        )
+
+    def _smallest(self, values: Iterable[Value], most: float) -> list[Value]:
+        """Those of `values` with the smallest storages that take `most` bytes in all."""
+        roots = {value: self._root(value) for value in values}
+        own = sorted({*roots.values()} & self._position.keys(), key=self._bytes_and_place)
+        sums = accumulate(root.type.nbytes for root in own)
+        too_large = {root for root, total in zip(own, sums) if total > most}
+        return [value for value, root in roots.items() if root not in too_large]
+
+    def _bytes_and_place(self, value: Value) -> tuple[int, int]:
+        return value.type.nbytes, -self._position[value]
+
+    def _root(self, value: Value) -> Value:
+        while value in self._position:
+            op = self._builder.ops[self._position[value]]
+            if not op.operator.view_of:
+                break
+            value = op.args[op.operator.view_of]
+        return value
 
     def _run(
         self, ops: list[Op], wanted: Sequence[Value], extra: list[Value], spare: int

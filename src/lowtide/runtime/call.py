@@ -16,8 +16,9 @@ from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
+from lowtide.compiler.reader import Reading
 from lowtide.compiler.spec import StepSpec
-from lowtide.ir import Program, TensorType, Value, kernels
+from lowtide.ir import TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.record.failures import own_faults_named
@@ -52,18 +53,11 @@ class Call:
                 "Call the model itself there, or move the transform into its forward.",
             )
         self.compiler = compiler
-        self._read_peak = 0
-        self.trace, self.bindings = compiler.record(function, args, kwargs, self._evaluate, model)
+        self.reading = Reading(compiler)
+        self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)
         self.outputs = Outputs(self.trace.aliasing)
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings)
-
-    def _evaluate(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
-        answer = self.compiler.read(program, held, spare)
-        if answer is None:
-            return None
-        self._read_peak = max(self._read_peak, answer[1])
-        return answer[0]
 
     def spec(
         self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
@@ -137,7 +131,7 @@ class Call:
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
         )
-        return max(self._read_peak, self.trace.peak_bytes + 2 * trial)
+        return max(self.reading.peak, self.trace.peak_bytes + 2 * trial)
 
     def compile(self, spec: StepSpec) -> Executable:
         return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)

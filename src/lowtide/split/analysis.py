@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
-from lowtide.ir import Op, Value
+from lowtide.ir import Op, Operator, Value
 from lowtide.ir.operators import RNG
 from lowtide.split.axes import Labels, axes_of, is_reshape
 from lowtide.support.caching import BoundedCache
@@ -38,10 +38,13 @@ class OpCuts(NamedTuple):
     results: tuple[Cut | None, ...]
     reduction: int | None
     """How the pieces of an unsplit result combine: `SUM`, `MEAN`, or None if they cannot."""
+    adds_to_first: bool = False
+    """Whether each piece of that sum includes the first operand."""
 
 
 CutRule = Callable[[Op, int, Cut], OpCuts | None]
 """`op_cuts`, restricted to the ops that one kind of split may take."""
+_rules: dict[Operator, CutRule] = {}
 _known: BoundedCache[tuple[OpCuts | None]] = BoundedCache(8192)
 
 
@@ -56,7 +59,18 @@ def op_cuts(op: Op, position: int, cut: Cut, draws: bool = False) -> OpCuts | No
     return (_known.get(key) or _known.put(key, (_find(op, position, cut),)))[0]
 
 
+def by_cuts(target: Operator) -> Callable[[CutRule], CutRule]:
+    """Declare the cuts of an operator that labels cannot describe."""
+    return lambda rule: _rules.setdefault(target, rule)
+
+
+def forget_cuts() -> None:
+    _known.clear()
+
+
 def _find(op: Op, position: int, cut: Cut) -> OpCuts | None:
+    if rule := _rules.get(op.operator):
+        return rule(op, position, cut)
     shapes = [value.type.shape for value in (*op.operands, *op.defined)]
     if is_reshape(op):
         both = [_reshaped(cut, shapes[position], shape) for shape in shapes]
@@ -74,7 +88,9 @@ def _find(op: Op, position: int, cut: Cut) -> OpCuts | None:
     if label is None or not all(each.fits(shape) for each, shape in zip(cuts, shapes) if each):
         return None
     operands, results = tuple(cuts[: len(op.operands)]), tuple(cuts[len(op.operands) :])
-    return OpCuts(operands, results, None if any(results) else axes.reduction)
+    if any(results):
+        return OpCuts(operands, results, None)
+    return OpCuts(operands, results, axes.reduction, axes.adds_to_first)
 
 
 def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:
@@ -92,13 +108,19 @@ def cut_rule(
     uses: Counter[Value],
     admits: Callable[[Op, OpCuts], bool] = lambda op, cuts: True,
     draws: bool = False,
+    zeros: Collection[Value] = (),
 ) -> CutRule:
-    """A rule that splits an op if `admits` agrees and all its used results can be rejoined."""
+    """A rule that splits an op if `admits` agrees and all its used results can be rejoined.
+
+    `zeros` are the values that are known to hold nothing else.
+    """
 
     def rule(op: Op, position: int, cut: Cut) -> OpCuts | None:
         cuts = op_cuts(op, position, cut, draws)
         # A derivative that a user registered may couple what the kernel does not.
         if cuts is None or op.operator in registered_rules or not admits(op, cuts):
+            return None
+        if cuts.adds_to_first and op.operands[0] not in zeros:
             return None
         lost = (value for value, each in zip(op.defined, cuts.results) if not each)
         return cuts if cuts.reduction or not any(uses[value] for value in lost) else None

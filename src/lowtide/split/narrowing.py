@@ -7,10 +7,9 @@ from collections.abc import Collection, Sequence
 from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, Op, Program, Value, operator, primitives, values_in
-from lowtide.ir.operators import RNG
 from lowtide.split.analysis import Cut, Demands, OpCuts, cut_rule
-from lowtide.split.axes import axes_of, is_reshape
-from lowtide.split.pieces import piece_of, reshape, take
+from lowtide.split.gaps import close_gaps, define_as
+from lowtide.split.pieces import piece_of, take
 from lowtide.split.prepare import prepare
 
 _SELECT, _SLICE, _ALIAS = (operator(f"aten.{n}") for n in ("select.int", "slice.Tensor", "alias"))
@@ -38,7 +37,7 @@ def narrow(forward: Program, wrt: Collection[Value]) -> Program:
     )
     if saved <= _LEAST_GAIN * sum(seconds.values()):
         return forward
-    return program.with_ops(_Narrower(watched).run(program.ops, members)).pruned()
+    return close_gaps(program.with_ops(_narrowed(program.ops, members)).pruned(), watched)
 
 
 def _picked(op: Op) -> tuple[Cut, range] | None:
@@ -75,53 +74,21 @@ def _members(program: Program, watched: Collection[Value]) -> Members:
     return members
 
 
-class _Narrower:
-    """Rewrites the members to compute only the part that is read. Other values keep their types."""
-
-    def __init__(self, watched: Collection[Value]) -> None:
-        self._builder, self._watched = Builder(), watched
-        self._pieces: dict[Value, Value] = {}
-        self._gapless: dict[Value, Value] = {}
-        """For each view with gaps, the narrowed tensor that readers take instead where they can."""
-
-    def run(self, ops: Sequence[Op], members: Members) -> list[Op]:
-        builder = self._builder
-        for op in ops:
-            builder.follow(op)
-            if op in members:
-                cuts, units = members[op]
-                operands = [
-                    self._pieces.get(value) or take(builder, value, cut, units) if cut else value
-                    for value, cut in zip(op.operands, cuts.operands)
-                ]
-                results = piece_of(builder, op, cuts, len(units), operands)
-                self._pieces.update(zip(op.defined, results))
-            elif (picked := _picked(op)) and (piece := self._pieces.get(op.operands[0])):
-                is_select = op.operator is _SELECT
-                pick = (_SELECT, piece, picked[0].dim, 0) if is_select else (_ALIAS, piece)
-                self._define(op, [builder.call(*pick)])
-            elif any(value in self._gapless for value in op.operands) and _takes_any_strides(op):
-                self._define(op, self._without_gaps(op))
-            else:
-                builder.ops.append(op)
-        return builder.ops
-
-    def _without_gaps(self, op: Op) -> Sequence[Value]:
-        if is_reshape(op):
-            return [reshape(self._builder, self._gapless[op.operands[0]], op.defined[0].type.shape)]
-        return self._builder.append(op.operator, op.reading(self._gapless).args).defined
-
-    def _define(self, op: Op, results: Sequence[Value]) -> None:
-        for old, new in zip(op.defined, results):
-            new.stop_gradient = old.stop_gradient
-            same = self._builder.with_strides(new, old.type.strides)
-            self._builder.ops.append(op.replace(_ALIAS, {"self": same}, (old,)))
-            if not old.type.is_dense and old not in self._watched:
-                self._gapless[old] = new
-
-
-def _takes_any_strides(op: Op) -> bool:
-    if op.operator in registered_rules or any(value.type.overlaps for value in op.defined):
-        return False
-    is_aten = op.operator.name.startswith("aten.") and not (op.operator.writes or RNG in op.args)
-    return is_reshape(op) or (is_aten and axes_of(op) is not None)
+def _narrowed(ops: Sequence[Op], members: Members) -> list[Op]:
+    """`ops` with members that compute only the part that is read. Other values keep their types."""
+    builder, pieces = Builder(), dict[Value, Value]()
+    for op in ops:
+        builder.follow(op)
+        if op in members:
+            cuts, units = members[op]
+            operands = [
+                pieces.get(value) or take(builder, value, cut, units) if cut else value
+                for value, cut in zip(op.operands, cuts.operands)
+            ]
+            pieces.update(zip(op.defined, piece_of(builder, op, cuts, len(units), operands)))
+        elif (picked := _picked(op)) and (piece := pieces.get(op.operands[0])):
+            pick = (_SELECT, piece, picked[0].dim, 0) if op.operator is _SELECT else (_ALIAS, piece)
+            define_as(builder, op.defined[0], builder.call(*pick))
+        else:
+            builder.ops.append(op)
+    return builder.ops

@@ -6,11 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from lowtide.ir import Builder, Op, Operator, Value, loops, primitives
+from lowtide.ir import (
+    Builder,
+    Op,
+    Operator,
+    Program,
+    TensorType,
+    Value,
+    loops,
+    primitives,
+    substitute,
+)
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
 from lowtide.split.analysis import Cut, OpCuts
-from lowtide.split.axes import is_reshape
+from lowtide.split.axes import declared, is_reshape
+from lowtide.split.functions import backward_cuts
 
 
 def shares(units: int, pieces: int) -> list[int]:
@@ -33,19 +44,46 @@ def piece_of(
 
     args = {slot: map_values(operand, arg) for slot, arg in op.args.items()}
     first, cut = op.defined[0], cuts.results[0]
-    if cut and is_reshape(op):
+    if op.operator is primitives.custom:
+        body = _piece_of_backward(op, cuts, units, args["saved"])
+        results = builder.append(op.operator, {**args, "backward": body}).defined
+    elif cut and is_reshape(op):
         results = [reshape(builder, args[op.operator.slots[0]], cut.piece(first.type.shape, units))]
     else:
         if op.operator in (primitives.window, primitives.scatter):  # These address by strides.
             args["base"] = builder.with_strides(args["base"], op.args["base"].type.strides)
-        if cut and "size" in args:
+        is_ours = op.operator.name not in declared
+        if cut and is_ours and type(args.get("size")) is tuple:
             args["size"] = cut.piece(first.type.shape, units)
-        if cut and "N" in args:
+        if cut and is_ours and "N" in args:
             args["N"] = cut.piece(first.type.shape, units)[0]
         results = builder.append(op.operator, args).defined
     for old, new in zip(op.defined, results):
         new.stop_gradient = old.stop_gradient
     return results
+
+
+def _piece_of_backward(op: Op, cuts: OpCuts, units: int, saved: Sequence[Value]) -> Program:
+    """The backward of a `custom` op for one piece, given the pieces of what it has saved."""
+    body, builder, seed = op.args["backward"], Builder(), cuts.results[0]
+    found = seed and backward_cuts(body, seed)
+    assert found
+    new = {old: Value(piece.type) for old, piece in zip(body.inputs[1], saved)}
+    for tangent, cut in zip(body.inputs[0], cuts.results):
+        shape, kind = (
+            cut.piece(tangent.type.shape, units) if cut else tangent.type.shape,
+            tangent.type,
+        )
+        new[tangent] = Value(TensorType.contiguous(shape, kind.dtype, kind.device))
+    for inner in body.ops:
+        builder.follow(inner)
+        if inner in found.members:
+            operands = [new[value] for value in inner.operands]
+            results = piece_of(builder, inner, found.members[inner], units, operands)
+        else:
+            results = builder.append(inner.operator, inner.reading(new).args).defined
+        new.update(zip(inner.defined, results))
+    return Program(substitute(body.inputs, new), builder.ops, substitute(body.outputs, new))
 
 
 def take(builder: Builder, value: Value, cut: Cut, units: range | Value) -> Value:

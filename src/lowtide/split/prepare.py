@@ -9,13 +9,43 @@ import torch
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import MEAN, NO_REDUCTION, SUM
 from lowtide.passes.bits import packed
+from lowtide.passes.cleanup import filled_with
 from lowtide.passes.rewrite import keeping_stop, rewrite
+from lowtide.split.axes import axes_of
+from lowtide.split.gathers import gather_early
 
 _PICKED_LOSSES = {operator(f"aten.{name}_forward") for name in ("nll_loss", "nll_loss2d")}
+_MANY = 4
 
 
 def prepare(forward: Program) -> Program:
-    return rewrite(rewrite(forward, _sum_then_divide), _forget_shape_operands).pruned()
+    program = _add_into_zeros(gather_early(rewrite(forward, _sum_then_divide)))
+    return rewrite(program, _forget_shape_operands).pruned()
+
+
+def zeros_of(program: Program) -> set[Value]:
+    return {op.defined[0] for op in program.ops if filled_with(op) == 0}
+
+
+def _add_into_zeros(program: Program) -> Program:
+    """Turn a scatter of many terms into one onto zeros, and an addition: its pieces then add up."""
+    zeros = zeros_of(program)
+
+    def apart(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if not (op.operator.index_range and (found := axes_of(op)) and found.adds_to_first):
+            return None
+        total, is_sum = op.operands[0], {*found.operands[-1]} - {None, *found.results[0]}
+        if total in zeros or not is_sum or op.operands[-1].type.numel <= _MANY * total.type.numel:
+            return None
+        (terms,) = builder.append(
+            op.operator, {**op.args, "self": builder.full(total.type, 0)}
+        ).defined
+        result = builder.with_strides(
+            builder.call("aten.add.Tensor", total, terms), op.defined[0].type.strides
+        )
+        return [keeping_stop(builder, op.defined[0], result)]
+
+    return rewrite(program, apart)
 
 
 def is_mean_of_picked_losses(op: Op) -> bool:

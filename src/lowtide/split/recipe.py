@@ -13,8 +13,9 @@ from lowtide.ir import Op, Origin, Program, Value, operator, primitives, values_
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import NEVER_AGAIN, Scope
 from lowtide.split.analysis import Cut, OpCuts, cut_rule
+from lowtide.split.gaps import close_gaps
 from lowtide.split.pieces import Copy, even_pieces
-from lowtide.split.prepare import draw_masks_apart, prepare
+from lowtide.split.prepare import draw_masks_apart, prepare, zeros_of
 from lowtide.split.regions import Region, find_region, is_closed
 from lowtide.split.tiles import TRANSPOSES, Tiler
 
@@ -63,13 +64,22 @@ def split_forward(
         splitter.slice_batch(split.slices)
     if split.tile_bytes:
         splitter.tile(split.tile_bytes)
-    return splitter.program, splitter.pieces
+    return close_gaps(splitter.program, splitter.watched), splitter.pieces
 
 
 def batch_size(forward: Program) -> int:
     """The length of the axis along which the whole step can be sliced, or 1 if there is none."""
     region = _Splitter(prepare(draw_masks_apart(forward, 0)), ()).batch_region()
     return region.units if region else 1
+
+
+def widest_region(prepared: Program) -> Region | None:
+    """The region that comes closest to covering the step."""
+    return max(_Splitter(prepared, ()).wide_regions(), key=_covered, default=None)
+
+
+def _covered(region: Region) -> int:
+    return sum(map(storage_bytes, region.members))
 
 
 def storage_bytes(op: Op) -> int:
@@ -95,11 +105,12 @@ class _Splitter:
         self._uses = forward.use_counts()
         self._transposes: dict[Value, Op] = {}
         hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
-        self._watched = {*hooked, *wrt}
+        self.watched = {*hooked, *wrt}
         """Values whose gradient a hook or the caller needs whole."""
+        self._zeros = zeros_of(forward)
         self._note_transposes(self._ops)
         self._numbers, self._searched = itertools.count(1), 0
-        self._settled = {op for op in self._ops if not self._watched.isdisjoint(op.defined)}
+        self._settled = {op for op in self._ops if not self.watched.isdisjoint(op.defined)}
         """Ops that join no region."""
         self._settle_minor_ops()
 
@@ -107,7 +118,7 @@ class _Splitter:
         for op in ops:
             if op.operator in TRANSPOSES:
                 (result,) = op.defined
-                if not result.stop_gradient and result not in self._watched:
+                if not result.stop_gradient and result not in self.watched:
                     self._transposes[result] = op
 
     def _casts(self) -> dict[Value, Op]:
@@ -116,7 +127,7 @@ class _Splitter:
             result: op
             for op in self._ops
             if op.operator is operator("aten._to_copy") and op.operands[0] in self._inputs
-            if (result := op.defined[0]) not in self._watched
+            if (result := op.defined[0]) not in self.watched
             if result.differentiable == op.operands[0].differentiable
         }
 
@@ -136,7 +147,10 @@ class _Splitter:
                 self._settled.add(op)
 
     def _find(self, at: int, cut: Cut, admits: Callable[[Op, OpCuts], bool]) -> Region | None:
-        rule = cut_rule(self._uses, lambda op, cuts: op not in self._settled and admits(op, cuts))
+        def is_free(op: Op, cuts: OpCuts) -> bool:
+            return op not in self._settled and admits(op, cuts)
+
+        rule = cut_rule(self._uses, is_free, zeros=self._zeros)
         region = find_region(self._ops, self._inputs, self._uses, at, cut, rule)
         self._searched += region.searched if region else 1
         return region if region and is_closed(self._ops, region) else None
@@ -187,7 +201,11 @@ class _Splitter:
         )
 
     def batch_region(self) -> Region | None:
-        total = sum(storage_bytes(op) for op in self._ops if RNG not in op.args)
+        least = _LEAST_COVERAGE * sum(storage_bytes(op) for op in self._ops if RNG not in op.args)
+        return next((each for each in self.wide_regions() if _covered(each) >= least), None)
+
+    def wide_regions(self) -> Iterator[Region]:
+        """The regions that grow from the axes of the largest tensors."""
         sized = [(at, op) for at, op in enumerate(self._ops) if op.defined and op.operands]
         sized.sort(key=lambda pair: -pair[1].defined[0].type.nbytes)
         # Views of weights are large too, and lead nowhere.
@@ -196,10 +214,8 @@ class _Splitter:
             pair for pair in sized if storage_bytes(pair[1]) or pair[1].operands[0] in made
         )
         for at, cut in itertools.islice(seeds, _MOST_SEEDS):
-            region = self._find(at, cut, lambda op, cuts: True)
-            if region and sum(map(storage_bytes, region.members)) >= _LEAST_COVERAGE * total:
-                return region
-        return None
+            if region := self._find(at, cut, lambda op, cuts: True):
+                yield region
 
     def slice_batch(self, slices: int) -> None:
         if region := self.batch_region():

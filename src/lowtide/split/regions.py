@@ -35,12 +35,20 @@ class Region:
         return [value for value in self.cuts if uses[value] > inside[value]]
 
     def needed_whole(self, span: Sequence[Op], read_outside: Iterable[Value]) -> set[Value]:
-        """The results whose pieces must be joined. A view is rebuilt from its joined base."""
+        """The results whose pieces must be joined. A view is rebuilt from its joined base, unless
+        it is a small part of that."""
         needed = set(read_outside)
         for op in reversed(span):
             if op in self.members and op.operator.view_of and not needed.isdisjoint(op.defined):
-                needed.update(op.operands)
+                needed.update(() if is_small_part(op, needed) else op.operands)
         return needed
+
+
+def is_small_part(view: Op, needed: Collection[Value]) -> bool:
+    """Whether the `needed` results of a view have at most half of its operand's elements."""
+    kinds = [value.type for value in view.defined if value in needed]
+    is_plain = not any(kind.overlaps or kind.conj or kind.neg for kind in kinds)
+    return is_plain and 0 < 2 * sum(kind.numel for kind in kinds) <= view.operands[0].type.numel
 
 
 def find_region(

@@ -10,6 +10,7 @@ from lowtide.ir import Builder, Op, Value, loops, operator, primitives
 from lowtide.ir.facts import MEAN
 from lowtide.ir.program import Scope
 from lowtide.split.analysis import Cut, OpCuts
+from lowtide.split.gaps import define_as
 from lowtide.split.pieces import Copy, join, piece_of, split
 from lowtide.split.regions import Region
 
@@ -49,14 +50,18 @@ class Tiler:
                 self._copy(op, region.members[op], number, tag(op.scope, number))
 
         needed = region.needed_whole(span, read_outside)
+        whole = needed | {v for op in members for v in op.operands if v not in region.cuts}
         for op in members:
             builder.follow(op)
-            if op.operator.view_of and not needed.isdisjoint(op.defined):
+            if (
+                op.operator.view_of
+                and not needed.isdisjoint(op.defined)
+                and op.operands[0] in whole
+            ):
                 builder.ops.append(op)
                 continue
             for value in filter(needed.__contains__, op.defined):
-                whole = builder.with_strides(self._joined(value, op), value.type.strides)
-                builder.ops.append(op.replace(operator("aten.alias"), {"self": whole}, (value,)))
+                define_as(builder, value, self._joined(value, op))
         return builder.ops + afterwards
 
     def _copy(self, op: Op, cuts: OpCuts, number: int, scope: Scope) -> None:

@@ -31,7 +31,7 @@ from lowtide.split import WHOLE
 from lowtide.split.recipe import Piece
 
 _log = logging.getLogger("lowtide")
-_MOST_FAMILIES, _MOST_SAMPLES, _MOST_SOURCES = 8, 6, 4
+_MOST_SAMPLES, _MOST_SOURCES = 6, 4
 _WRITING_SECONDS_PER_NODE = 6e-5
 
 
@@ -170,8 +170,8 @@ def _first_that_fits(
 class Families:
     """The families of one compiler, from the one used last."""
 
-    def __init__(self, costs: Measured, find_nan: bool) -> None:
-        self._costs, self._find_nan = costs, find_nan
+    def __init__(self, costs: Measured, find_nan: bool, capacity: int) -> None:
+        self._costs, self._find_nan, self._capacity = costs, find_nan, capacity
         self._families: list[Family] = []
 
     def serve(
@@ -206,4 +206,4 @@ class Families:
 
     def _put_first(self, family: Family, replaced: Family | None) -> None:
         others = [each for each in self._families if each is not replaced]
-        self._families = [family, *others][:_MOST_FAMILIES]
+        self._families = [family, *others][: self._capacity]

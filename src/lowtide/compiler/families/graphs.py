@@ -50,7 +50,9 @@ class GraphResizer:
 
         def resident(op: Op) -> dict[Value, Tensor]:
             given = dict(zip(values_in(storage.program.inputs), inputs))
-            roots = (root for value in old[op].operands if (root := storage.roots[value]) in given)
+            roots = (
+                root for value in old[op].data_operands if (root := storage.roots[value]) in given
+            )
             same = {root: given[root] for root in roots if TensorType.of(given[root]) == root.type}
             found, pairs = (
                 storage.resident_operands(old[op], same),

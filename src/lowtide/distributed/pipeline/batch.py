@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.reader import Reading
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.distributed.pipeline.options import Pipeline
@@ -193,9 +194,8 @@ class Batch:
         known, program, _ = part.forward.terms
         state = dict(zip(program.inputs, part.bindings.inputs.values()))
         with _torch.plain_dispatch():
-            answer = self._model.compiler.read(replace(program, state=state), 0, None)
-            assert answer
-            return [*known, *map(float, answer[0])]
+            found = Reading(self._model.compiler)(replace(program, state=state), 0, None)
+            return [*known, *map(float, found or ())]
 
     def terms(self) -> list[weighting.Term]:
         """The terms of this replica's loss, by which the replicas are weighted."""

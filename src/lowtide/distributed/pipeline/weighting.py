@@ -86,7 +86,7 @@ def _following(program: Program, sources: Iterable[Value]) -> set[Value]:
 
 def _reduction(op: Op) -> int | None:
     axes = axes_of(op)
-    return axes.reduction if axes else None
+    return axes.reduction if axes and not axes.adds_to_first else None
 
 
 def _passes(op: Op, inner: Sequence[Value]) -> bool:

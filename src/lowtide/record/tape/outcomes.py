@@ -124,8 +124,9 @@ class Observation:
                 raise OffTape  # It may have asked for, or changed, something that no op shows.
             return None, ()
         name = self._func.__name__
-        if not self.ops and name.endswith("_") and not name.endswith("__"):
-            raise OffTape  # Such as `requires_grad_`.
+        is_flag = name == "requires_grad_" and type(self._operands[0]) is Placeholder
+        if not (self.ops or is_flag) and name.endswith("_") and not name.endswith("__"):
+            raise OffTape  # It has changed a tensor in a way that no op shows.
         kinds = tuple([self._member(each) for each in members])
         return None if isinstance(result, Tensor) else type(result), kinds
 

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from lowtide.api.forward import without_gradients
 from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
+from lowtide.hf.patching import gathering_at_once, replaced, without_checkpointing
+from lowtide.hf.trl import plain_output_layer
+from lowtide.record.process import is_recording
 from lowtide.runtime.loss import default_loss
 
-__all__ = ["Trainer"]
-
-_DEFAULTS: dict[str, Any] = {"memory": "auto", "fuse": "auto", "exact": False, "find_nan": False}
+OPTIONS: dict[str, Any] = {"memory": "auto", "fuse": "auto", "exact": False, "find_nan": False}
+_PASSES = ("compute_loss", "compute_ref_log_probs", "_get_per_token_logps_and_entropies")
+"""The methods of Trainer and of TRL's trainers that run a model, at times without gradients."""
 
 
 class Trainer(transformers.Trainer):
@@ -30,9 +34,13 @@ class Trainer(transformers.Trainer):
 
     lowtide_options: ClassVar[dict[str, Any]] = {}
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _keep_passes_within_the_budget(cls)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = _DEFAULTS | self.lowtide_options
-        options |= {name: kwargs.pop(name) for name in _DEFAULTS if name in kwargs}
+        options = OPTIONS | self.lowtide_options
+        options |= {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
         self._lowtide_options = Options(static=False, **options)
         bases = type(self).__mro__
         for base in bases[bases.index(Trainer) + 1 : bases.index(transformers.Trainer)]:
@@ -41,7 +49,8 @@ class Trainer(transformers.Trainer):
                     f"{base.__name__} overrides training_step, and so must come first: "
                     f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
                 )
-        self._lowtide_options.compiler(print)  # Rejects bad options before anything loads.
+        self._lowtide_compiler = self._lowtide_options.compiler(print)
+        self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
         super().__init__(*args, **kwargs)
         unsupported = {
@@ -64,7 +73,14 @@ class Trainer(transformers.Trainer):
     ) -> Tensor:
         step, scaler = self._lowtide_step, self.accelerator.scaler
         if step is None or step.model is not model:
-            step = TrainStep(model, default_loss, None, self._lowtide_options, self._loss_of)
+            step = TrainStep(
+                model,
+                default_loss,
+                None,
+                self._lowtide_options,
+                self._loss_of,
+                self._lowtide_compiler,
+            )
             self._lowtide_step = step
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
@@ -72,27 +88,57 @@ class Trainer(transformers.Trainer):
         step.loss_scale = 1 / self.accelerator.gradient_accumulation_steps
         if scaler is not None:
             step.loss_scale = scaler.scale(torch.tensor(step.loss_scale, device=self.args.device))
-        return step(self._prepare_inputs(inputs), num_items_in_batch)
+        inputs = self._prepare_inputs(inputs)
+        with (
+            without_checkpointing(model),
+            plain_output_layer(),
+            gathering_at_once(self.accelerator),
+        ):
+            return step(inputs, num_items_in_batch)
+
+    def prediction_step(  # type: ignore[override]
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        with replaced(self, "_lowtide_wants_outputs", not prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _loss_of(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
         """Run Trainer's own step up to its backward, so that its loss scaling still applies."""
         losses: list[Tensor] = []
         with (
-            _replaced(self.accelerator, "backward", lambda loss, **_: losses.append(loss)),
+            replaced(self.accelerator, "backward", lambda loss, **_: losses.append(loss)),
             # Already run, outside the recording, since an override may generate or mix samples.
-            _replaced(self, "_prepare_inputs", lambda prepared: prepared),
+            replaced(self, "_prepare_inputs", lambda prepared: prepared),
         ):
             super().training_step(model, inputs, num_items_in_batch)
         return losses.pop()
 
 
-@contextmanager
-def _replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    attributes = vars(owner)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = method
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
+def _keep_passes_within_the_budget(kind: type[Trainer]) -> None:
+    """Wrap the class's methods. Those of a trainer that is mixed in come before lowtide's own."""
+    for name in _PASSES:
+        if hasattr(kind, name):
+            setattr(kind, name, _planned(kind, name))
+
+
+def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
+    own = vars(kind).get(name)
+
+    @wraps(getattr(kind, name))
+    def method(self: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+        theirs = own.__get__(self) if own else getattr(super(kind, self), name)
+        if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or is_recording():
+            return theirs(*args, **kwargs)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            result = theirs(*args, **kwargs)
+            is_unwanted = kwargs.get("return_outputs") and not self._lowtide_wants_outputs
+            return (result[0], {}) if is_unwanted else result
+
+        with plain_output_layer(), gathering_at_once(self.accelerator):
+            return without_gradients(self._lowtide_compiler, forward, args, kwargs)
+
+    return method
+
+
+_keep_passes_within_the_budget(Trainer)

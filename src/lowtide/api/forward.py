@@ -1,0 +1,39 @@
+"""A pass without gradients, such as an evaluation, within the budget of a training step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from lowtide import _torch
+from lowtide.compiler.compiler import Compiler
+from lowtide.errors import BudgetError
+from lowtide.runtime.call import Call
+from lowtide.runtime.execution import Execution
+
+_log = logging.getLogger("lowtide")
+
+
+def without_gradients(
+    compiler: Compiler, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call `function` under `no_grad`. If its results cannot fit, warn, and take the least more."""
+    call = Call(compiler, function, function, args, kwargs)
+    try:
+        with _torch.plain_dispatch():
+            spec = replace(call.spec([], is_seeded=True), receivers=())
+            inputs, held = call.bindings.inputs, call.held(spec)
+            try:
+                executable = call.reading.compile(spec, inputs, held)
+            except BudgetError as error:
+                _log.warning("a pass without gradients goes over the budget: %s", error)
+                executable = call.reading.compile(spec, inputs, held, error.minimum_bytes)
+            with closing(Execution(executable, call.inputs(), ())) as execution:
+                call.publish(execution, attach=lambda bases: {})
+    except BaseException:
+        call.bindings.undo()
+        raise
+    return call.bindings.result

@@ -1,0 +1,60 @@
+"""Changes to a trainer and its model that last while a step is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide import _torch
+from lowtide.record.process import is_recording
+
+_GATHERS = ("gather", "gather_for_metrics", "reduce")
+
+
+@contextmanager
+def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    own = [vars(owner)[name]] if name in vars(owner) else []
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, *own) if own else delattr(owner, name)
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """lowtide plans its own recomputation, and a forward with the model's goes on no tape."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing") is True and "config" not in vars(module):
+                stack.enter_context(replaced(module, "gradient_checkpointing", False))
+        yield
+
+
+@contextmanager
+def gathering_at_once(accelerator: Any) -> Iterator[None]:
+    """Make Accelerate's collectives read their operands. They carry metrics, and no gradient."""
+    with ExitStack() as stack:
+        for name in _GATHERS if accelerator.num_processes > 1 else ():
+            stack.enter_context(replaced(accelerator, name, _at_once(getattr(accelerator, name))))
+        yield
+
+
+def _at_once(collective: Callable[..., Any]) -> Callable[..., Any]:
+    def described(tensor: Tensor) -> Callable[[], Tensor]:
+        numbers, shape, dtype, device = tensor.tolist(), tensor.shape, tensor.dtype, tensor.device
+        return lambda: torch.tensor(numbers, dtype=dtype, device=device).view(shape)
+
+    def call(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Tensor) or not is_recording():
+            return collective(tensor, *args, **kwargs)
+        operand = described(tensor)
+        with _torch.plain_dispatch(), torch.no_grad():
+            result = described(collective(operand(), *args, **kwargs))
+        return result()
+
+    return call
