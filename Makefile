@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance cubins packaging clean
+.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -42,6 +42,15 @@ gpu-check:
 
 conformance: $(READY)
 	$(BIN)/python -m conformance $(ARGS)
+
+# timm stays out of the others' way: beside PyTorch's CPU build, its torchvision fails to import.
+libraries: $(READY)
+	$(BIN)/pip install --quiet --constraint requirements-dev.lock trl==1.20.0 diffusers==0.43.0 datasets==5.2.0
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision timm==1.0.32 torchvision==0.28.0
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/libraries/test_trl.py
+	PYTHONPATH=.venv/vision $(BIN)/python -m conformance libraries
+	$(BIN)/python -m examples.diffusion
+	$(BIN)/python -m examples.sft
 
 cubins: $(READY)
 	$(BIN)/python -m conformance.cubins $(ARGS)

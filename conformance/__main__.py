@@ -20,6 +20,7 @@ LEAST_EQUAL = {
     "programs": 1.0,
     "budgets": 1.0,
     "pipelines": 0.9,
+    "libraries": 1.0,
 }
 
 
@@ -60,7 +61,7 @@ def main() -> int:
     if args.cuda:
         importlib.import_module("conformance.cuda")
     warnings.simplefilter("ignore")
-    suites = [args.suite] if args.suite else LEAST_EQUAL
+    suites = [args.suite] if args.suite else [name for name in LEAST_EQUAL if name != "libraries"]
     held = [run(suite, args.cases, args.shard, args.verbose) for suite in suites]
     return 0 if all(held) else 1
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import transformers as hf
 from torch.utils._pytree import tree_map_only
@@ -156,10 +158,10 @@ def batch_for(name: str) -> dict[str, object]:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), ARCHITECTURES[name][1]())
 
 
-def _train(name: str, make_step) -> list[object]:
-    step, seen = make_step(model := build(name)), []
+def _train(make_model, make_batch, make_step) -> list[object]:
+    step, seen = make_step(model := make_model()), []
     for _ in range(2):
-        loss = step(batch_for(name))
+        loss = step(make_batch())
         gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
         # Gradients are compared as shares of the largest, which may be far from 1.
         largest = max(g.abs().max() for g in gradients.values() if g is not None)
@@ -194,8 +196,14 @@ def _whole(model):
     return step
 
 
+def compare(make_model, make_batch) -> Outcome:
+    """Two steps through each entry point, against eager's. The output has a `loss`."""
+    train = partial(_train, make_model, make_batch)
+    expected = train(_by_backward)
+    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min", fuse=fuse())))
+    return worst([judge(partial(train, form), expected) for form in forms])
+
+
 def check(name: str) -> Outcome:
     hf.logging.set_verbosity_error()
-    expected = _train(name, _by_backward)
-    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min", fuse=fuse())))
-    return worst([judge(lambda form=form: _train(name, form), expected) for form in forms])
+    return compare(partial(build, name), partial(batch_for, name))

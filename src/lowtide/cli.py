@@ -13,8 +13,10 @@ from typing import NoReturn
 
 from lowtide import __version__
 from lowtide.errors import ArgumentError, BudgetError, LowtideError
+from lowtide.sizing import gpus
 from lowtide.support.sizes import format_size, parse_size
 
+_GPUS = ", ".join(gpu.name for gpu in gpus.GPUS)
 _MOST_BYTES = 64 << 20
 
 
@@ -77,10 +79,13 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         "function that returns a model and a dict of its arguments",
     )
     option("--memory", type=_size, help="memory per device, such as 24GiB (default: what is free)")
+    option("--gpu", type=_gpu, metavar="NAME", help=f"take memory and speeds from one of {_GPUS}")
     option("--batch", type=_count, metavar="N", help="batch size (default: one for each stage)")
     option("--length", type=_count, metavar="N", help="tokens (default: 1024), or an image's side")
     option("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the model's own")
     option("--lora", type=_count, metavar="RANK", help="train only adapters on all linear layers")
+    option("--base", choices=("4bit", "8bit"), help="with --lora: quantise the frozen layers")
+    option("--master-weights", action="store_true", help="keep float32 copies of half weights")
     option(
         "--optimizer",
         choices=("adamw", "adamw8bit", "momentum", "sgd"),
@@ -88,6 +93,7 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     option("--stages", type=_count, default=1, metavar="N", help="devices in a pipeline")
+    option("--longest", action="store_true", help="also find the longest sequence that fits")
     option("--json", action="store_true", help="print the figures as JSON")
     option("--html", type=_new_file, metavar="FILE", help="also write a page with plots")
     option("--trust-remote-code", action="store_true", help="run code that comes with the model")
@@ -100,6 +106,12 @@ def _size(text: str) -> int:
     if not size or (size < 1 << 16 and text.strip()[-1].isdigit()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GiB")
     return size
+
+
+def _gpu(text: str) -> gpus.Gpu:
+    if not (found := gpus.named(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {_GPUS}; give its --memory instead")
+    return found
 
 
 def _count(text: str) -> int:

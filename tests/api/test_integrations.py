@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import lowtide
 from conformance.ranks import on_ranks
 from examples import loops
+from lowtide.ir.metering import peak_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -202,3 +203,13 @@ def test_a_subclass_prepares_each_batch_once(tmp_path):
 
     expected = outcome(trainer(Shifting, tmp_path / "plain"))
     assert_close(outcome(trainer(Lean, tmp_path / "lean")), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_evaluation_keeps_the_budget_and_predictions_stay_whole(tmp_path, caplog):
+    plain = trainer(hf.Trainer, tmp_path)
+    lean = trainer(lowtide.hf.Trainer, tmp_path, memory="300KiB")  # The logits take 830 KiB.
+    assert_close(lean.evaluate()["eval_loss"], plain.evaluate()["eval_loss"], rtol=1e-5, atol=0)
+    assert peak_of(lean.evaluate, torch.device("cpu")) < 310 << 10 and not caplog.text
+    rows = plain.eval_dataset
+    assert_close(lean.predict(rows).predictions, plain.predict(rows).predictions)
+    assert "goes over the budget" in caplog.text

@@ -159,3 +159,37 @@ def test_help_needs_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "lowtide", "plan", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--stages" in done.stdout and "torch" not in done.stderr
+
+
+SMALL = ("--length", 32, "--json")
+
+
+def test_a_quantised_base_master_weights_and_a_gpu(plan, folder):
+    common = (folder, "--dtype", "bfloat16", "--gpu", "rtx 4090", *SMALL)
+    whole, four = (
+        plan(*common, *more)[1] for more in (["--master-weights"], ["--lora=2", "--base=4bit"])
+    )
+    layers = 2 * (4 * 64 * 64 + 3 * 64 * 256)
+    assert whole["optimizer_bytes"] == 12 * whole["parameters"]
+    adapters = 4 * four["trainable_parameters"]
+    assert four["weight_bytes"] == whole["weight_bytes"] + adapters - 2 * layers + layers * 9 // 16
+    assert (four["gpu"], four["device_bytes"]) == ("RTX-4090", 23 << 30) and four["step_seconds"]
+
+
+def test_the_longest_length_fits(plan, folder):
+    longest = plan(folder, "--memory", "8MiB", "--longest", *SMALL)[1]["longest_length"]
+    assert 32 < longest < CONFIG.max_position_embeddings
+    assert plan(folder, "--memory", "8MiB", "--length", longest)[0] == 0
+
+
+@pytest.mark.parametrize(("memory", "advice"), [("5MiB", "adamw8bit"), ("1.2MiB", "--lora 16")])
+def test_the_advice_fits(plan, folder, memory, advice):
+    status, said = plan(folder, "--memory", memory, *SMALL)
+    assert status == 1 and advice in said["advice"]
+    assert plan(folder, "--memory", memory, *SMALL, *said["advice"].split())[0] == 0
+
+
+@pytest.mark.parametrize(("option", "cause"), [("--gpu=Z1", "H100"), ("--base=4bit", "--lora")])
+def test_a_wrong_gpu_or_base_is_explained(plan, folder, option, cause):
+    status, said = plan(folder, option)
+    assert status == 2 and cause in said

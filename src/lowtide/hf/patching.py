@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowtide import _torch
 from lowtide.record.process import is_recording
@@ -30,7 +31,7 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
     """lowtide plans its own recomputation, and a forward with the model's goes on no tape."""
     with ExitStack() as stack:
         for module in model.modules():
-            if vars(module).get("gradient_checkpointing") is True and "config" not in vars(module):
+            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
                 stack.enter_context(replaced(module, "gradient_checkpointing", False))
         yield
 

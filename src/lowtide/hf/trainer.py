@@ -96,7 +96,7 @@ class Trainer(transformers.Trainer):
         ):
             return step(inputs, num_items_in_batch)
 
-    def prediction_step(  # type: ignore[override]
+    def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         with replaced(self, "_lowtide_wants_outputs", not prediction_loss_only):
@@ -127,7 +127,8 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
     @wraps(getattr(kind, name))
     def method(self: Trainer, /, *args: Any, **kwargs: Any) -> Any:
         theirs = own.__get__(self) if own else getattr(super(kind, self), name)
-        if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or is_recording():
+        is_tracked = torch.is_grad_enabled() and name != "compute_ref_log_probs"
+        if is_tracked or torch.is_inference_mode_enabled() or is_recording():
             return theirs(*args, **kwargs)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -135,7 +136,7 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
             is_unwanted = kwargs.get("return_outputs") and not self._lowtide_wants_outputs
             return (result[0], {}) if is_unwanted else result
 
-        with plain_output_layer(), gathering_at_once(self.accelerator):
+        with torch.no_grad(), plain_output_layer(), gathering_at_once(self.accelerator):
             return without_gradients(self._lowtide_compiler, forward, args, kwargs)
 
     return method

@@ -13,36 +13,51 @@ from lowtide.compiler import plan as single
 from lowtide.distributed.pipeline import plan as pipelined
 from lowtide.report.page import Page
 from lowtide.sizing import subjects
-from lowtide.sizing.forecast import Forecast, forecast
+from lowtide.sizing.advice import smallest_change
+from lowtide.sizing.forecast import Forecast, Setup, forecast, longest_length
 from lowtide.support.progress import progress
 from lowtide.support.sizes import format_size
 
 VERSION = 1
-_ESTIMATES = ("step_bytes", "plain_step_bytes", "slowdown", "largest_batch")
+_ESTIMATES = (
+    *("step_bytes", "plain_step_bytes", "slowdown", "largest_batch"),
+    *("step_seconds", "longest_length", "advice"),
+)
 _CAVEAT = (
     "Figures marked ~ are estimates from shapes and the CPU's choice of kernels. They leave out "
     "fusion, and the memory that a GPU's driver takes."
+)
+_CAVEAT_FOR_A_GPU = (
+    "Figures marked ~ are estimates from shapes and the GPU's data sheet. They leave out fusion."
 )
 
 
 def answer(args: argparse.Namespace) -> bool:
     """Run `lowtide plan` and print the forecast. Returns whether the model fits."""
-    accelerator = (
-        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    )
-    device_bytes = args.memory or backend_for(accelerator or torch.device("cpu")).free_bytes()
+
+    def load(batch: int | None = args.batch, **changes: Any) -> subjects.Subject:
+        options = {name: getattr(args, name) for name in ("length", "dtype", "lora", "base")}
+        subject = subjects.load(args.model, trusts=args.trust_remote_code, **options | changes)
+        return subject._replace(samples=batch or max(subject.samples, args.stages))
+
+    setup = Setup(args.optimizer, args.master_weights, _device_bytes(args), args.stages, args.gpu)
     with progress("planning"):
-        subject = subjects.load(
-            args.model, args.length, args.dtype, args.lora, args.trust_remote_code
-        )
-        subject = subject._replace(samples=args.batch or max(subject.samples, args.stages))
-        with subjects.failing_as(f"{args.model} cannot run on such a batch"):
-            result = forecast(subject, args.optimizer, device_bytes, args.stages)
+        subject = load()
+        with subjects.failing_as(f"{args.model} cannot run on such a batch"), setup.kernels():
+            longest = longest_length(subject, setup) if args.longest else None
+            result = forecast(subject, setup)
+            advice = None if result.plan else smallest_change(subject, setup, result, load, args)
     figures = _figures(args, subject, result)
+    figures.update(longest_length=longest, advice=advice)
+    caveat = _CAVEAT_FOR_A_GPU if args.gpu else _CAVEAT
     title, rows = f"{args.model} {'fits' if result.plan else 'does not fit'}", _rows(figures)
     if args.html:
         page = Page(title)
-        page.table("", (), [*rows, ("", f"{_CAVEAT} Compare the seconds only with each other.")])
+        page.table(
+            "",
+            (),
+            [*rows, ("", caveat + " Compare the seconds only with each other." * (not args.gpu))],
+        )
         if isinstance(result.plan, single.Plan):
             single.describe_on(page, result.plan)
         elif result.plan:
@@ -54,14 +69,23 @@ def answer(args: argparse.Namespace) -> bool:
         lists = [
             line for key in ("split", "recomputed") for line in single.listed(key, figures[key])
         ]
-        print(title, *(f"{name:17}{text}" for name, text in rows), *lists, _CAVEAT, sep="\n")
+        print(title, *(f"{name:17}{text}" for name, text in rows), *lists, caveat, sep="\n")
     return bool(result.plan)
+
+
+def _device_bytes(args: argparse.Namespace) -> int:
+    if args.memory or args.gpu:
+        return args.memory or args.gpu.usable_bytes
+    is_there = torch.accelerator.is_available()
+    accelerator = torch.accelerator.current_accelerator() if is_there else None
+    return backend_for(accelerator or torch.device("cpu")).free_bytes()
 
 
 def _figures(
     args: argparse.Namespace, subject: subjects.Subject, result: Forecast
 ) -> dict[str, Any]:
     plan, parameters = result.plan, list(subject.model.parameters())
+    floats = [each for each in parameters if each.is_floating_point()] or parameters
     split, recomputed, plain = list[str](), list[str](), None
     if isinstance(plan, single.Plan):
         split, plain = plan._details.split, plan.plain_peak_bytes
@@ -78,7 +102,10 @@ def _figures(
         "fits": plan is not None,
         "parameters": sum(p.numel() for p in parameters),
         "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
-        "dtype": str(max(parameters, key=torch.numel).dtype).removeprefix("torch."),
+        "dtype": str(max(floats, key=torch.numel).dtype).removeprefix("torch."),
+        "base": args.base,
+        "master_weights": args.master_weights,
+        "gpu": args.gpu and args.gpu.name,
         "optimizer": args.optimizer,
         "batch": subject.samples,
         "length": subject.length,
@@ -94,8 +121,9 @@ def _figures(
 def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
     sizes = {key: format_size(n) for key, n in figures.items() if "_bytes" in key and n is not None}
     counts = f"{figures['parameters']:,} parameters in {figures['dtype']}"
+    counts += f" on a base in {figures['base']}" * bool(figures["base"])
     if "step_bytes" not in sizes:
-        step = "no room is left; try --lora, a leaner --optimizer, or more --stages"
+        step = "no room is left" + "; try more --stages" * (not figures["advice"])
     elif not figures["fits"]:
         step = f"~{sizes['step_bytes']} at the least, gradients included"
     else:
@@ -107,17 +135,23 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         step = f"~{sizes['step_bytes']}, gradients included{plain}"
     largest, stages = figures["largest_batch"], figures["stages"]
     batch = largest and f"~{largest}" + " or more" * figures["larger_batches_untried"]
+    gpu = f" on {figures['gpu']}" * bool(figures["gpu"])
+    copies = ", with float32 master weights" * figures["master_weights"]
+    longest = figures["longest_length"]
     rows = [
         ("model", f"{counts}, {figures['trainable_parameters']:,} of them trained"),
         (
             "batch",
             f"{figures['batch']}" + f" of length {figures['length']}" * bool(figures["length"]),
         ),
-        ("device", sizes["device_bytes"] + f", the fullest of {stages}" * (stages > 1)),
+        ("device", sizes["device_bytes"] + gpu + f", the fullest of {stages}" * (stages > 1)),
         ("weights", sizes["weight_bytes"]),
-        ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}"),
+        ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}{copies}"),
         ("step", step),
         ("slowdown", figures["slowdown"] and f"~{figures['slowdown']:.2f} times"),
         ("largest batch", "any, in more micro-batches" if largest is None else batch),
+        ("time a step", figures["step_seconds"] and f"~{figures['step_seconds']:.3g} s"),
+        ("longest length", longest is not None and (f"~{longest}" if longest else "none")),
+        ("it fits with", figures["advice"]),
     ]
     return [(name, text) for name, text in rows if text]

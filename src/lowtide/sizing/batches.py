@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
-from lowtide.backends import backend_for
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.spec import UNFUSED, StepSpec
 from lowtide.compiler.variants import Variants
@@ -92,6 +91,14 @@ class BatchSearch:
         few = self._trial(whole + 1, sliced=True)
         return self._climb(few, largest, most, sliced=True) if few.peak <= self._room else whole
 
+    def fits(self, samples: int) -> bool:
+        ways = [True, False] if samples > 1 else [False]
+        return any(self._trial(samples, sliced).peak <= self._room for sliced in ways)
+
+    def longest(self, first: int, most: int, sliced: bool) -> int:
+        """`largest`, for a subject whose `batch` takes a length. It starts at `first`."""
+        return self._climb(self._empty, self._trial(first, sliced), most, sliced)
+
     def stops_at(self, samples: int) -> bool:
         """Whether a larger batch was left untried, though it may well fit."""
         most = self._most_samples()
@@ -123,7 +130,7 @@ class BatchSearch:
     def _trial(self, samples: int, sliced: bool) -> _Trial:
         if (samples, sliced) not in self._trials:
             with recorded(self._subject, samples, self._compiler) as (call, spec):
-                target = backend_for(main_device(spec.forward)).target()
+                target = self._compiler.context.costs.target(main_device(spec.forward))
                 variants, held = Variants(spec, target, UNFUSED), call.held(spec)
                 self._can_slice = self._can_slice or variants.batch > 1
                 peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held

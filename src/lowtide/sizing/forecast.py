@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from lowtide.api.simulation import simulate
 from lowtide.compiler.budget import Budget
@@ -18,21 +23,70 @@ from lowtide.compiler.search import Depth
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.state.weights import Weights
-from lowtide.errors import BudgetError
+from lowtide.errors import ArgumentError, BudgetError
 from lowtide.ir.types import CPU
 from lowtide.sizing.batches import BatchSearch, recorded
+from lowtide.sizing.gpus import Gpu
+from lowtide.sizing.quantized import stored_bytes
 from lowtide.sizing.subjects import Subject
 from lowtide.target import Hardware
 
 _STATE_BYTES = {
-    "adamw": lambda p: 2 * p.nbytes,
-    "adamw8bit": lambda p: 2 * p.numel(),
-    "momentum": lambda p: p.nbytes,
-    "sgd": lambda p: 0,
+    "adamw": lambda width: 2 * width,
+    "adamw8bit": lambda width: 2,
+    "momentum": lambda width: width,
+    "sgd": lambda width: 0,
 }
+"""For each element, given the bytes of the weight that the optimizer updates."""
+_LONGEST_TRIED = 1 << 20
 _PROBES = 3
 DEPTH = Depth((Effort.SEEDED, Effort.SEARCHED), most_ops=40_000)
 """A shallow search, with which a forecast for a large model takes about half a minute."""
+
+
+class Setup(NamedTuple):
+    """How and where a model is to be trained."""
+
+    optimizer: str
+    has_master_weights: bool
+    device_bytes: int
+    stages: int
+    gpu: Gpu | None
+
+    def state_bytes(self, model: nn.Module) -> int:
+        """The optimizer's state, and its float32 copies of half-precision weights."""
+
+        def each(width: int) -> int:
+            has_copy = self.has_master_weights and width < 4
+            return _STATE_BYTES[self.optimizer](4 if has_copy else width) + 4 * has_copy
+
+        return sum(p.numel() * each(p.itemsize) for p in model.parameters() if p.requires_grad)
+
+    def hardware(self, model: nn.Module) -> Hardware | None:
+        """The GPU's speeds in practice, which are about half of its data sheet's."""
+        if not self.gpu:
+            return None
+        weights = (p for p in model.parameters() if p.is_floating_point())
+        is_half = max(weights, key=torch.numel).itemsize < 4
+        teraflops = self.gpu.half_teraflops if is_half else self.gpu.single_teraflops
+        link = Hardware.usual(torch.device("cuda")).link_bandwidth
+        return Hardware(teraflops * 1e12 / 2, self.gpu.gigabytes_a_second * 1e9 / 2, link)
+
+    def compiler(self, model: nn.Module, room: int) -> Compiler:
+        return Compiler(Budget(room), costs=Estimated(self.hardware(model)), depth=DEPTH)
+
+    def kernels(self) -> AbstractContextManager[object]:
+        """A GPU's attention keeps no scores even with dropout. The CPU's does so only without."""
+        attention: Any = F.scaled_dot_product_attention
+
+        def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
+            return (
+                attention(*args[:4], 0.0, *args[5:], **kwargs)
+                if args[4:]
+                else attention(*args, **kwargs)
+            )
+
+        return patch.object(F, attention.__name__, without_dropout) if self.gpu else nullcontext()
 
 
 @dataclass
@@ -51,24 +105,51 @@ class Forecast:
     """None if more micro-batches take no more memory."""
     larger_batches_untried: bool = False
     """Whether the search for the largest batch ended at its own limit, and not the budget."""
+    step_seconds: float | None = None
+    """Known only for a GPU by name."""
 
 
-def forecast(subject: Subject, optimizer: str, device_bytes: int, stages: int) -> Forecast:
-    model = subject.model
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    state = sum(_STATE_BYTES[optimizer](p) for p in model.parameters() if p.requires_grad)
-    result = Forecast(device_bytes, -(-weights // stages), -(-state // stages))
-    room = device_bytes - result.weight_bytes - result.optimizer_bytes
+def forecast(subject: Subject, setup: Setup) -> Forecast:
+    model, stages = subject.model, setup.stages
+    weights, state = stored_bytes(model), setup.state_bytes(model)
+    result = Forecast(setup.device_bytes, -(-weights // stages), -(-state // stages))
+    room = setup.device_bytes - result.weight_bytes - result.optimizer_bytes
     if room > 0 and stages > 1:
-        _on_several(subject, result, stages)
+        _on_several(subject, setup, result)
     elif room > 0:
         Weights(model).leave_meta(CPU)
-        _on_one(subject, result, room)
+        _on_one(subject, setup, result, room)
     return result
 
 
-def _on_one(subject: Subject, result: Forecast, room: int) -> None:
-    compiler, is_split = Compiler(Budget(room), costs=Estimated(), depth=DEPTH), False
+def _search(subject: Subject, setup: Setup) -> BatchSearch | None:
+    """A search on one device, unless weights, state and gradients leave no room."""
+    model = subject.model
+    room = setup.device_bytes - stored_bytes(model) - setup.state_bytes(model)
+    gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    if gradients >= room:
+        return None
+    Weights(model).leave_meta(CPU)
+    return BatchSearch(subject, setup.compiler(model, room), room, gradients)
+
+
+def fits(subject: Subject, setup: Setup) -> bool:
+    """A quick answer for one device. If it is yes, `forecast` agrees."""
+    search = _search(subject, setup)
+    return search is not None and search.fits(subject.samples)
+
+
+def longest_length(subject: Subject, setup: Setup) -> int:
+    """The longest sequence found to fit at the subject's batch, or 0."""
+    if not (subject.tokens and subject.length and setup.stages == 1):
+        raise ArgumentError("--longest is for a Hugging Face language model on one device")
+    search = _search(subject._replace(batch=partial(subject.tokens, subject.samples)), setup)
+    most = subject.positions or _LONGEST_TRIED
+    return search.longest(min(subject.length, most), most, subject.samples > 1) if search else 0
+
+
+def _on_one(subject: Subject, setup: Setup, result: Forecast, room: int) -> None:
+    compiler, is_split = setup.compiler(subject.model, room), False
     with recorded(subject, subject.samples, compiler) as (call, spec):
         gradients = sum(receiver.value.type.nbytes for receiver in spec.receivers)
         if gradients >= room:
@@ -80,7 +161,7 @@ def _on_one(subject: Subject, result: Forecast, room: int) -> None:
             result.step_bytes = error.minimum_bytes
         else:
             details, result.step_bytes = plan._details, plan.peak_bytes
-            is_split = bool(details.split)
+            is_split, result.step_seconds = bool(details.split), setup.gpu and details.schedule.cost
             result.slowdown = (
                 details.schedule.cost / details.graph.cost.sum() * details.split_slowdown
             )
@@ -94,13 +175,13 @@ def _on_one(subject: Subject, result: Forecast, room: int) -> None:
     result.larger_batches_untried = bool(result.plan) and search.stops_at(largest)
 
 
-def _on_several(subject: Subject, result: Forecast, stages: int) -> None:
+def _on_several(subject: Subject, setup: Setup, result: Forecast) -> None:
     """Forecast a pipeline. Cuts balance time, so some ranks get more than their share of bytes."""
-    hardware, lasting = (
-        Hardware.usual(torch.device("cuda")),
-        result.weight_bytes + result.optimizer_bytes,
-    )
-    growth, pipeline = lasting / result.weight_bytes, Pipeline("1f1b", per_micro_batch=True)
+    model, stages = subject.model, setup.stages
+    hardware = setup.hardware(model) or Hardware.usual(torch.device("cuda"))
+    planned = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    stored, pipeline = stored_bytes(model) / planned, Pipeline("1f1b", per_micro_batch=True)
+    growth = stored + setup.state_bytes(model) / planned
     for _ in range(_PROBES):
         options: Any = {"ranks": stages, "hardware": hardware, "pipeline": pipeline}
         room = result.device_bytes - result.weight_bytes - result.optimizer_bytes
@@ -112,8 +193,9 @@ def _on_several(subject: Subject, result: Forecast, stages: int) -> None:
             result.step_bytes = error.minimum_bytes
             return
         fullest = max(plan.ranks, key=lambda rank: growth * rank.weight_bytes + rank.peak_bytes)
-        result.weight_bytes, result.step_bytes = fullest.weight_bytes, fullest.peak_bytes
-        result.optimizer_bytes = math.ceil((growth - 1) * fullest.weight_bytes)
+        result.weight_bytes = math.ceil(stored * fullest.weight_bytes)
+        result.step_bytes = fullest.peak_bytes
+        result.optimizer_bytes = math.ceil((growth - stored) * fullest.weight_bytes)
         if growth * fullest.weight_bytes + fullest.peak_bytes <= result.device_bytes:
             redone = sum(rank.recompute_share for rank in plan.ranks) / stages
             result.plan, result.slowdown = plan, 1 / (1 - plan.idle_share) / (1 - redone)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lowtide.errors import ArgumentError, LowtideError
 from lowtide.sizing import configs
+from lowtide.sizing.quantized import quantize
 
 _FUNCTION = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -31,11 +32,22 @@ class Subject(NamedTuple):
     """The arguments for so many samples."""
     samples: int = 1
     length: int | None = None
+    tokens: Callable[[int, int], dict[str, Any]] | None = None
+    """For a language model, the arguments for so many samples of such a length."""
+    positions: int = 0
+    """The longest length that the model is made for, if it says."""
 
 
 def load(
-    name: str, length: int | None, dtype: str | None, lora: int | None, trusts: bool
+    name: str,
+    length: int | None,
+    dtype: str | None,
+    lora: int | None,
+    base: str | None,
+    trusts: bool,
 ) -> Subject:
+    if base and not lora:
+        raise ArgumentError(f"a base in {base} cannot be trained itself; add --lora")
     kind = getattr(torch, dtype) if dtype else None
     match = None if Path(name).exists() else _FUNCTION.fullmatch(name)
     if match and length:
@@ -47,6 +59,8 @@ def load(
 
             config = peft.LoraConfig(r=lora, target_modules="all-linear")
             subject = subject._replace(model=peft.get_peft_model(subject.model, config))
+    if base:
+        quantize(subject.model, int(base.removesuffix("bit")))
     subject.model.train()
     return subject
 
@@ -126,10 +140,10 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
         raise ArgumentError(f"{name} has only {longest} positions, and --length is {length}")
     options = {} if task == "MaskedLM" else {"use_cache": False}
 
-    def tokens(count: int) -> dict[str, Any]:
+    def tokens(count: int, length: int = length) -> dict[str, Any]:
         return dict.fromkeys(("input_ids", "labels"), _blank((count, length), torch.long)) | options
 
-    return Subject(model, tokens, length=length)
+    return Subject(model, tokens, length=length, tokens=tokens, positions=longest)
 
 
 def _task(config: Any) -> str:

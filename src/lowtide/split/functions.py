@@ -25,7 +25,7 @@ class BackwardCuts(NamedTuple):
 def backward_cuts(body: Program, cut: Cut) -> BackwardCuts | None:
     """How `body` works in pieces if the gradient of the first result is so cut, or None."""
     tangents, saved = body.inputs
-    source = Op(GIVEN, {}, (tangents[0],))
+    body, source = body.pruned(), Op(GIVEN, {}, (tangents[0],))
     ops, uses = [source, *body.ops], body.use_counts()
     rule = cut_rule(uses, lambda op, cuts: cuts.reduction in (None, SUM))
 

@@ -65,7 +65,7 @@ def piece_of(
 
 def _piece_of_backward(op: Op, cuts: OpCuts, units: int, saved: Sequence[Value]) -> Program:
     """The backward of a `custom` op for one piece, given the pieces of what it has saved."""
-    body, builder, seed = op.args["backward"], Builder(), cuts.results[0]
+    body, builder, seed = op.args["backward"].pruned(), Builder(), cuts.results[0]
     found = seed and backward_cuts(body, seed)
     assert found
     new = {old: Value(piece.type) for old, piece in zip(body.inputs[1], saved)}
