@@ -34,7 +34,11 @@ def llama(folder, is_quantized=False):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     special = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     hf.set_seed(0)
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(len(WORDS), num_hidden_layers=1, **sizes, **special))
+    model = hf.LlamaForCausalLM(
+        hf.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes, **special)
+    )
+    if torch.distributed.is_initialized():  # Only the first rank would save it.
+        return model
     model.save_pretrained(folder)
     packing = {"quantization_config": hf.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
     return hf.AutoModelForCausalLM.from_pretrained(folder, **packing if is_quantized else {})
@@ -64,12 +68,10 @@ def trainer(home, name, folder, base="lora", budget=BUDGET, **options):
         model = peft.get_peft_model(
             model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
         )
-    args = getattr(trl, f"{name}Config")(
-        folder,
-        **{"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4},
-        **{"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"},
-        **{"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True} | options,
-    )
+    usual = {"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+    usual |= {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"}
+    usual |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
+    args = getattr(trl, f"{name}Config")(folder, **usual | options)
     return getattr(home, f"{name}Trainer")(
         model=model,
         args=args,
@@ -130,13 +132,12 @@ def test_evaluation_and_the_reference_pass_keep_the_budget(tmp_path):
         assert peak_of(run, torch.device("cpu")) <= BUDGET + (20 << 10)  # The loader makes a batch.
 
 
-def _on_two_ranks(folder):
-    folders = [f"{folder}/{os.environ['RANK']}{kind}" for kind in ("plain", "lean")]
+@on_ranks(2)
+def test_metrics_are_gathered_from_all_ranks(tmp_path):
+    rank = str(torch.distributed.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     expected, actual = (
-        outcome(trainer(*pair)) for pair in zip((trl, lowtide.hf), ["SFT"] * 2, folders)
+        outcome(trainer(home, "SFT", tmp_path / rank)) for home in (trl, lowtide.hf)
     )
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-
-
-def test_metrics_are_gathered_from_all_ranks(tmp_path):
-    on_ranks(2, _on_two_ranks, str(tmp_path))

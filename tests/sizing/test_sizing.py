@@ -182,7 +182,7 @@ def test_the_longest_length_fits(plan, folder):
     assert plan(folder, "--memory", "8MiB", "--length", longest)[0] == 0
 
 
-@pytest.mark.parametrize(("memory", "advice"), [("5MiB", "adamw8bit"), ("1.2MiB", "--lora 16")])
+@pytest.mark.parametrize(("memory", "advice"), [("5MiB", "adamw8bit"), ("1.9MiB", "--lora 16")])
 def test_the_advice_fits(plan, folder, memory, advice):
     status, said = plan(folder, "--memory", memory, *SMALL)
     assert status == 1 and advice in said["advice"]

@@ -165,6 +165,23 @@ def test_metrics_come_out_of_one_pass(monkeypatch):
     assert len(made) == 1
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_with_room_the_step_takes_the_products_that_a_read_has_computed(exact):
+    def checked(model, **options):
+        step = lowtide.train_step(lambda x: (loss := model(x)) * bool(loss < 1e9), **options)
+
+        def run(x):
+            loss = step(x)
+            assert "aten_addmm" not in step.plan.code and "aten_mm" in step.plan.code
+            return loss
+
+        return run
+
+    rows = iter([32, 32, 20, 24, 28] * 2)
+    options = {"memory": "1GiB", "exact": exact, "tolerance": 0 if exact else 1e-5, "steps": 5}
+    assert_like_eager(Sandwich, lambda: [features(next(rows))], [checked], **options)
+
+
 def test_a_bad_index_among_picked_rows_still_raises():
     rows = torch.tensor([[0, 1], [2, 32]])
     step = lowtide.train_step(Lines(lambda m, h, ids: energy(m.head(h)[rows[0], rows[1]])), "min")

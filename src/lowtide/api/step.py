@@ -60,7 +60,7 @@ class TrainStep:
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
-        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
         try:
             return self._compile(call, self._optimizer)[1].plan
         finally:
@@ -100,7 +100,7 @@ class TrainStep:
     def _run(
         self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
     ) -> Any:
-        call = Call(self._compiler, self._model, self._forward, args, kwargs)
+        call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
         execution = None
         try:
             with _torch.plain_dispatch():
@@ -108,7 +108,7 @@ class TrainStep:
                     spec, executable = self._compile(call, optimizer)
                     seed = self._seed(spec.targets[0])
                     totals: list[Any] = [call.tensors[i].grad for i in executable.added]
-                    inputs = [*call.inputs(), seed, *totals]
+                    inputs = [*call.inputs(), seed, *call.bindings.computed.values(), *totals]
                     execution = Execution(executable, inputs, call.callbacks)
                     with torch.no_grad(), _adding_into(totals):
                         call.publish(execution, attach=lambda bases: {})
@@ -151,7 +151,7 @@ class TrainStep:
     def _compile(
         self, call: Call, optimizer: InStepOptimizer | None
     ) -> tuple[StepSpec, Executable]:
-        spec = self._spec(call, optimizer)
+        spec = call.with_computed(self._spec(call, optimizer))
         executable = call.compile(spec)
         self.plan = executable.plan
         return spec, executable

@@ -111,6 +111,7 @@ class _Passes:
             *[self.split_forward] * is_split,
             *[self.channels_last] * is_fused,
             self.differentiate,
+            *[self.take_given] * bool(self._spec.given),
             cleanup.strip_marks,
             insert_copies,
             cleanup.eliminate_dead_code,
@@ -151,6 +152,12 @@ class _Passes:
         self.reached = [i for i, value in enumerate(wrt) if value in gradients]
         results = tuple(gradients[wrt[i]] for i in self.reached)
         return Program((*forward.inputs, *seeds), builder.ops, results)
+
+    def take_given(self, program: Program) -> Program:
+        """Read inputs in place of the given values, whose ops then serve no further purpose."""
+        inputs = {value: Value(value.type) for value in self._spec.given}
+        program = program.with_ops([op.reading(inputs) for op in program.ops], inputs)
+        return replace(program, inputs=(*program.inputs, *inputs.values()))
 
     def convolve_in_slabs(self, program: Program) -> Program:
         if limit := self._strategy.split.tile_bytes:

@@ -48,6 +48,8 @@ class StepSpec:
     receivers: tuple[Receiver, ...]
     final_bytes: int = field(default=0, kw_only=True)
     """What the host allocates once all gradients exist."""
+    given: tuple[Value, ...] = field(default=(), kw_only=True)
+    """Values of the forward that have been computed already. They are inputs after the seeds."""
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -62,7 +64,9 @@ class StepSpec:
         flags = tuple(
             (r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype, r.has_total) for r in self.receivers
         )
-        roles = self.trace.numbered((self.outputs, self.transient, self.targets, values))
+        roles = self.trace.numbered(
+            (self.outputs, self.transient, self.targets, values, self.given)
+        )
         return self.trace.wiring, roles, flags, self.is_seeded, self.final_bytes
 
     @cached_property

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value
+from lowtide.ir.operators import Work
 from lowtide.ir.placement import result_device
 from lowtide.record.inputs import Inputs
 from lowtide.record.on_host import on_host
@@ -21,6 +22,7 @@ _CHEAP_TO_REDO = 16
 """A read of at most this many ops caches nothing for later reads."""
 _SHARE_OF_THE_ROOM, _SHARE_OF_THE_WORK = 1 / 4, 1 / 32
 """How much reads may keep: of the budget, or with none, of all the bytes that a read makes."""
+_PRODUCTS = (Work.MATMUL, Work.BLOCKED_MATMUL, Work.CONVOLUTION)
 
 
 class Evaluator(Protocol):
@@ -39,7 +41,8 @@ class Evaluator(Protocol):
 class Reads:
     """Computes a value during recording, by running only the ops that it depends on.
 
-    The step runs those ops again later. Draws and writes still take effect once: both are values.
+    The step runs those ops again later, but for `products` that there is room to keep. Draws and
+    writes still take effect once: both are values.
     """
 
     def __init__(
@@ -135,6 +138,8 @@ class Reads:
         most = (
             _SHARE_OF_THE_ROOM * room if room else _SHARE_OF_THE_WORK * sum(t.nbytes for t in made)
         )
+        if room and sum(kind.nbytes for kind in made) + self._kept_bytes() <= most:
+            return [value for value in at_hand if value in needed or self._is_product(value)]
         if len(kept := self._smallest(wanted, most)) == len(wanted):
             return kept
         later = self._smallest(
@@ -148,6 +153,16 @@ class Reads:
             if is_ready and len(more) <= 2 * len(ops)
             else kept
         )
+
+    def _is_product(self, value: Value) -> bool:
+        """Whether `value` is a main result of a product, a convolution or attention."""
+        op = self._builder.ops[self._position[value]]
+        is_slow = op.operator.work in _PRODUCTS or "scaled_dot_product" in op.operator.name
+        return is_slow and value in op.defined[:2]
+
+    def products(self) -> dict[Value, Tensor]:
+        """What is kept that the step need not compute again."""
+        return {value: tensor for value, tensor in self._kept.items() if self._is_product(value)}
 
     def _smallest(self, values: Iterable[Value], most: float) -> list[Value]:
         """Those of `values` with the smallest storages that take `most` bytes in all."""

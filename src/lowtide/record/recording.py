@@ -126,7 +126,7 @@ def _run(
                 rewritten_values = [_final_value(recorder, holder) for _, holder in rewritten]
             generator_ends = recorder.draws.drawn()
             writes = recorder.inputs.write_backs()
-            ops = _with_backwards(recorder)
+            computed, ops = recorder.reads.products(), _with_backwards(recorder)
     finally:
         torch.clear_autocast_cache()
     _check_unseen_changes(interceptor)
@@ -162,6 +162,7 @@ def _run(
         callbacks=recorder.callbacks,
         modules=recorder.rollback.modules,
         undo=recorder.rollback.run,
+        computed=computed,
     )
     return Recording(trace, bindings)
 

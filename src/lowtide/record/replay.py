@@ -184,7 +184,13 @@ class _Replay:
         self._returned = [(index[id(x)], None) if id(x) in index else (None, x) for x in returned]
         self._trace = trace
         self._bindings = replace(
-            bindings, inputs={}, result=None, escaped=[], receivers={}, undo=lambda: None
+            bindings,
+            inputs={},
+            result=None,
+            escaped=[],
+            receivers={},
+            undo=lambda: None,
+            computed={},
         )
         self._surroundings = self._describe(self._tensors(leaves))
 

@@ -1,7 +1,7 @@
 """The result of recording: a reusable `Trace`, and the `Bindings` to one call's tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -92,6 +92,8 @@ class Bindings:
     modules: list[nn.Module]
     undo: Callable[[], None]
     """Puts the model and its arguments back as they were before the call."""
+    computed: dict[Value, Tensor] = field(default_factory=dict)
+    """Results that value reads have computed, and that the step may take as they are."""
 
 
 class Recording(NamedTuple):

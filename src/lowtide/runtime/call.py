@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,10 +30,13 @@ from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.outputs import Outputs
+from lowtide.split.recipe import storage_bytes
 from lowtide.target import allocated
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
 """A function that connects the outputs' base tensors to autograd's graph."""
+_AMPLE = 3
+"""A step fits with ease in so many times the bytes of all its activations and gradients."""
 
 
 class Call:
@@ -45,6 +49,7 @@ class Call:
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        takes_computed: bool = False,
     ) -> None:
         _warn_of_dispatch_mode()
         if transform := _torch.enclosing_transform():
@@ -55,6 +60,8 @@ class Call:
         self.compiler = compiler
         self.reading = Reading(compiler)
         self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)
+        if not takes_computed:
+            self.bindings.computed.clear()
         self.outputs = Outputs(self.trace.aliasing)
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings)
@@ -99,6 +106,21 @@ class Call:
             final_bytes=optimizer.final_workspace(is_prompt) if optimizer else 0,
         )
 
+    def with_computed(self, spec: StepSpec) -> StepSpec:
+        """`spec` given what reads have computed, if the step surely has room to hold that too."""
+        computed, device = (
+            self.bindings.computed,
+            result_device(v.type for v in self.bindings.inputs),
+        )
+        given = replace(spec, given=tuple(computed))
+        if computed and not self.compiler.find_nan and (room := self.reading.room(device)):
+            gradients = sum(value.type.nbytes for value in spec.wrt)
+            most = _AMPLE * (self.trace.outline.total(storage_bytes) + gradients)
+            if self.held(given) + most <= room:
+                return given
+        computed.clear()
+        return spec
+
     def value_of(self, placeholder: Tensor) -> Value:
         pairs = zip(self.bindings.escaped, self.trace.program.outputs)
         return next(value for tensor, value in pairs if tensor is placeholder)
@@ -115,7 +137,7 @@ class Call:
     def held(self, spec: StepSpec) -> int:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in spec.targets if target.type.numel == 1]
-        copies = [*self.trace.overwritten, *seeds]
+        copies = [*self.trace.overwritten, *seeds, *spec.given]
         device = result_device([value.type for value in self.bindings.inputs])
         fixed = NAN_CHECK_BYTES * self.compiler.find_nan
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)

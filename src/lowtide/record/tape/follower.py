@@ -274,6 +274,7 @@ class Follower:
             callbacks=[],
             modules=recorder.rollback.modules,
             undo=recorder.rollback.run,
+            computed=self._computed(trace),
         )
         return Recording(trace, bindings)
 
@@ -297,6 +298,14 @@ class Follower:
         written = frozenset(program.writes)
         trace = ResizedTrace(program, written, made, born, peak, reads, resizer=resizer)
         return tape.traces.put(key, (trace, {each: new(end) for each, end in tape.ends.items()}))
+
+    def _computed(self, trace: Trace) -> dict[Value, Tensor]:
+        """What reads have kept for the step, by the values of `trace`."""
+        if not (self._scratch and self._resizer):
+            return {}
+        old, products = self._resizer.originals, self._scratch.reads.products()
+        new = trace.resizer.value if isinstance(trace, ResizedTrace) else lambda value: value
+        return {new(old[value]): tensor for value, tensor in products.items() if value in old}
 
     def close(self) -> int:
         """Free what reads have kept. Returns the bytes of the constants made so far."""
