@@ -102,9 +102,8 @@ def labelled_and_read(self, h):
 @pytest.mark.parametrize("static", [False, True])
 def test_steps_run_under_a_profiler_that_records_shapes(static):
     check = partial(assert_like_eager, lambda: Sandwich(labelled_and_read), static=static)
-    check(memory="1GiB")  # Tracing a first step's imports, or a long search, takes a minute.
-    with torch.profiler.profile(record_shapes=True, with_stack=True) as profiler:
-        check(memory="1GiB")
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        check(memory="1GiB", steps=2)
         layers = mlp()
         whole, part = lowtide.compile(lambda x: ((h := layers(x)), h[1:]))(features())
     assert_close(part, whole[1:])

@@ -14,7 +14,7 @@ import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.programs import RandomModel
 from conformance.ranks import on_ranks
-from lowtide.compiler.reader import Reader
+from lowtide.compiler.reader import Reading
 from lowtide.ir import operator
 
 
@@ -174,9 +174,9 @@ def test_reads_are_linear_in_depth(monkeypatch):
     def ops_run(depth):
         sizes = []
         with monkeypatch.context() as patch:
-            read = Reader.read
+            read = Reading.__call__
             patch.setattr(
-                Reader, "read", lambda c, p, *a: sizes.append(len(p.ops)) or read(c, p, *a)
+                Reading, "__call__", lambda c, p, *a: sizes.append(len(p.ops)) or read(c, p, *a)
             )
             lowtide.train_step(Gated(depth)).prepare(features(8, 64))
         return sum(sizes)

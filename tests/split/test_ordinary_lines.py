@@ -69,7 +69,7 @@ class Scaled(torch.autograd.Function):
     def backward(ctx, gradient):
         x, weight = ctx.saved_tensors
         inner = 3 * gradient * (x @ weight.t()).cos()
-        inner = inner - inner.mean(0) if ctx.mixes == "rows" else inner
+        inner = inner - inner.mean((0, 1)) if ctx.mixes == "rows" else inner
         total = (x.flatten(0, -2).t() @ inner.flatten(0, -2)).t()
         changed = {"clipped": total.clamp(-1e-4, 1e-4), "decayed": total + 1e-3 * weight}
         return inner @ weight, changed.get(ctx.mixes, total / 2), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,7 +41,7 @@ class Code:
     ) -> None:
         self._source, self.backend = source, backend_for(device)
         self._places = [(op.operator.name, op.origin) if op else None for op in ops]
-        self._namespace = namespace
+        self._namespace = {"__builtins__": builtins, **namespace}
         self._bytecode = cache(partial(_bytecode, source))
         self.watched: Sequence[int] = ()
         """The steps of the schedule before which it looks at the resident memory."""
