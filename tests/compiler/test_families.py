@@ -166,3 +166,50 @@ def test_fused_kernels_take_dynamic_sizes(compiles, monkeypatch):
         lambda: Gated(WIDTH, 24), batch, [whole_step], steps=6, memory="1GiB", fuse=True
     )
     assert compiles() == 2 and counts[-4] < counts[-3] == len(built)
+
+
+def cast(function):
+    def apply(h, number):
+        with torch.autocast("cpu"):
+            return function(h.bfloat16(), number).float()
+
+    return apply
+
+
+DECIDED_FROM_A_NUMBER = {
+    "folded": (lambda h, n: h * (1 + (torch.full((len(h), 1), n) >= 10)), [3.0, 5.0, 7.0, 11.0]),
+    "clamped": (lambda h, n: h / torch.full((), n).clamp(max=40), [20, 30, 35, 100]),
+    "read": (lambda h, n: h if torch.full((), n) >= 10 else -h, [3.0, 5.0, 7.0, 11.0]),
+    "slope": (F.leaky_relu, [0.3, 0.1, 0.2, -0.1]),
+    "bounds": (cast(lambda h, n: F.hardtanh(4 * h, -n, n)), [2.0, 3.0, 4.0, 1.3]),
+}
+
+
+@pytest.mark.parametrize("name", DECIDED_FROM_A_NUMBER)
+def test_what_a_pass_decided_from_a_number_is_decided_again(name):
+    function, numbers = DECIDED_FROM_A_NUMBER[name]
+
+    def build():
+        return Sandwich(lambda m, h: m.last(function(h, m.number)), last=nn.Linear(WIDTH, WIDTH))
+
+    def before_step(model, step):
+        model.number = numbers[step]
+
+    assert_like_eager(build, forms=[whole_step], steps=4, before_step=before_step, memory="1GiB")
+
+
+def test_pooling_s_indices_get_a_wider_type_when_a_plane_outgrows_theirs():
+    class Pools(nn.ModuleList):
+        def forward(self, x):
+            for convolution in self:
+                x = F.max_pool2d(convolution(x), 3, 1, 1)
+            return energy(x)
+
+    sizes = iter([(61, 13), (53, 13), (47, 15), (19, 23)] * 2)
+
+    def batch():
+        samples, side = next(sizes)
+        return [torch.randn(samples, 8, side, side)]
+
+    build = lambda: Pools(nn.Conv2d(8, 8, 1) for _ in range(4))  # noqa: E731
+    assert_like_eager(build, batch, [whole_step], steps=4, exact=True)

@@ -260,3 +260,10 @@ def test_an_error_at_a_new_size_is_eager_s_and_the_tape_lives_on(dispatched):
     dispatched.clear()
     torch.testing.assert_close(step(x := features()), energy(model(x)))
     assert not dispatched
+
+
+def test_a_changed_argument_of_requires_grad_leaves_the_tape():
+    def flagged(flag):
+        return lambda m, a, b: a + m.batch.sin().requires_grad_(flag).requires_grad
+
+    assert_scripts_like_eager([[(flagged(flag), 1, 1)] for flag in (False, False, True)], [6])

@@ -9,7 +9,7 @@ from torch import nn
 import lowtide
 from lowtide.compiler.reader import Reading
 from lowtide.ir.metering import peak_of
-from lowtide.split import analysis, axes
+from lowtide.split import analysis, axes, narrow
 
 WORDS = 2048
 
@@ -236,3 +236,32 @@ def test_a_declaration_that_does_not_fit_the_tensors_is_named(declared):
     lowtide.declare_axes("lines.widen", "a b c", x="a b c")
     with pytest.raises(lowtide.ArgumentError, match="widen do not fit"):
         lowtide.train_step(Lines(by_own_op), "min")(*batch())
+
+
+def test_a_bad_index_in_a_row_that_is_not_picked_still_raises():
+    table, (ids,) = nn.Embedding(WORDS, WORDS), batch()
+    ids[0, 0] = WORDS
+    with pytest.raises(IndexError):
+        lowtide.train_step(lambda: energy(table(ids)[ids % 4 == 1]), "min")()
+
+
+class Penalized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + ctx.saved_tensors[0].sign()
+
+
+def test_a_function_s_unread_rows_keep_their_gradient():
+    model = Lines(lambda m, h, ids: energy(Penalized.apply(m.head(h))[:, 0]))
+    program = lowtide.capture(model, *batch())
+    wrt = [program.input("head.weight")]
+    ids = batch()
+    narrowed, whole = (
+        lowtide.run(lowtide.grad(p, wrt=wrt), *ids) for p in (narrow(program, wrt), program)
+    )
+    torch.testing.assert_close(narrowed, whole)

@@ -6,11 +6,9 @@ over that one op on placeholders.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,7 +26,9 @@ from lowtide.ir import (
     operator,
     values_in,
 )
-from lowtide.ir.operators import RNG
+from lowtide.ir.assumptions import Assumption, assume
+from lowtide.ir.operators import RNG, Work
+from lowtide.ir.outline import given, key_of, wiring
 from lowtide.ir.program import map_values
 from lowtide.record import Tracer
 from lowtide.record.placeholder import non_leaf
@@ -61,36 +61,50 @@ def register_rule(target: Any) -> Callable[[F], F]:
     return register
 
 
-class Instance(NamedTuple):
-    """One use of a template."""
+_PASS_SIZES_ON = frozenset(
+    operator(f"aten.{name}")
+    for name in (
+        *("view", "_unsafe_view", "t", "transpose.int", "permute", "unsqueeze", "expand"),
+        *("slice.Tensor", "alias", "detach", "clone", "_to_copy", "sum", "sum.dim_IntList"),
+        *("index.Tensor", "index_add", "index_select", "gather", "embedding"),
+        *("native_layer_norm", "_softmax", "_log_softmax", "nll_loss_forward"),
+    )
+)
 
-    op: Op
-    tangents: tuple[TensorType | None, ...]
-    wanted: tuple[GradDtype | None, ...]
-    template: Program
 
-
-_instances: ContextVar[list[Instance] | None] = ContextVar("instances", default=None)
-
-
-@contextmanager
-def noted_instances() -> Iterator[list[Instance]]:
-    """Collects the uses of templates meanwhile."""
-    token = _instances.set(noted := list[Instance]())
-    try:
-        yield noted
-    finally:
-        _instances.reset(token)
+def _is_uniform(op: Op) -> bool:
+    """Whether the op's derivative does no more with sizes than to copy or multiply them."""
+    found = op.operator
+    is_product = found.work in (Work.MATMUL, Work.BLOCKED_MATMUL)
+    is_known = found.pointwise or is_product or found in _PASS_SIZES_ON
+    return is_known and found not in registered_rules
 
 
 def instantiate(
     builder: Builder, op: Op, tangents: Sequence[Value | None], wanted: Wanted
 ) -> tuple[Value | None, ...]:
     types = tuple([tangent.type if tangent else None for tangent in tangents])
-    template = template_for(op, types, wanted)
-    if (noted := _instances.get()) is not None:
-        noted.append(Instance(op, types, tuple(wanted), template))
+    template, is_uniform = template_for(op, types, wanted), _is_uniform(op)
+    has_scalars = op.operator.pointwise and not {int, float}.isdisjoint(map(type, op.args.values()))
+    if has_scalars or not is_uniform:
+        ops = [op, *given(filter(None, types)), *template.ops]
+        assume(
+            Assumption(
+                _is_traced_alike, (template, (*map(bool, types),), (*wanted,)), ops, is_uniform
+            )
+        )
     return builder.inline(template, [*op.operands, *op.defined, *tangents])
+
+
+def _is_traced_alike(old: Program, given: Sequence[bool], wanted: Wanted, ops: list[Op]) -> bool:
+    """Whether the template for `ops[0]` and the tangents after it consists of the other ops."""
+    rest = iter(ops[1:])
+    tangents = [next(rest).defined[0].type if has_one else None for has_one in given]
+    try:
+        new = template_for(ops[0], tangents, wanted)
+    except CaptureError:
+        return False
+    return [*map(key_of, new.ops)] == [*map(key_of, rest)] and wiring(new) == wiring(old)
 
 
 def template_for(op: Op, tangents: Sequence[TensorType | None], wanted: Wanted) -> Program:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from lowtide import fuse, split
 from lowtide.autodiff import backpropagate
-from lowtide.autodiff.templates import Instance, noted_instances
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
 from lowtide.ir import Builder, Program, Value, primitives
+from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
 from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import StorageGraph
@@ -40,8 +40,7 @@ class Variant(NamedTuple):
     """The receivers that get a gradient."""
     added: list[int]
     """Those of them whose gradient the program adds into an input."""
-    instances: list[Instance]
-    """The uses of gradient rules that went into it."""
+    assumptions: list[Assumption]
 
 
 class StepBuilder:
@@ -50,6 +49,7 @@ class StepBuilder:
     def __init__(self, spec: StepSpec, target: Target, run: Runner = run_passes) -> None:
         self._spec, self._target, self._run = spec, target, run
         self._backend = backend_for(target.device)
+        self._of_narrowing: list[Assumption] = []
 
     @cached_property
     def forward(self) -> Program:
@@ -58,7 +58,8 @@ class StepBuilder:
 
     @cached_property
     def _narrowed(self) -> Program:
-        return self._run(self.forward, [self.narrow])
+        with noted_in(self._of_narrowing):
+            return self._run(self.forward, [self.narrow])
 
     def keep_what_is_used(self, forward: Program) -> Program:
         handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
@@ -73,7 +74,7 @@ class StepBuilder:
     def build(self, strategy: Strategy) -> Variant:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
         forward = self._narrowed if strategy.fusion.is_on else self.forward
-        with noted_instances() as instances:
+        with noted_in(assumptions := self._of_narrowing * strategy.fusion.is_on):
             program = self._run(forward, passes.all())
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
         storage = StorageGraph(program, self._target.device, passes.kept)
@@ -89,7 +90,7 @@ class StepBuilder:
             passes.can_compact,
             passes.reached,
             passes.added,
-            instances,
+            assumptions,
         )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value, kernels, operator, primitives
+from lowtide.ir.assumptions import decided
 from lowtide.ir.operators import RNG
 from lowtide.ir.program import map_values
 from lowtide.passes.rewrite import rewrite
@@ -90,30 +91,36 @@ def filled_with(op: Op) -> Any:
 
 def fold_constants(program: Program) -> Program:
     """Replace pointwise ops on constant-filled tensors by fills, which need not be kept."""
-    fills: dict[Value, Any] = {}
+    fills: dict[Value, Op] = {}
 
     def fold(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator in _FILLS:
-            fills[op.defined[0]] = filled_with(op)
+            fills[op.defined[0]] = op
             return None
         if not (op.operator.pointwise and op.operands and fills.keys() >= set(op.operands)):
             return None
         if RNG in op.args or len(op.defined) != 1 or not op.defined[0].type.is_contiguous:
             return None
-        (result,) = op.defined
-        if result.type != result.type.packed() or (fill := _evaluate(op, fills)) is None:
+        (result,), sources = op.defined, map(fills.__getitem__, op.operands)
+        if (
+            result.type != result.type.packed()
+            or (fill := decided(_evaluate, op, *sources)) is None
+        ):
             return None
         folded = builder.full(result.type, fill)
-        fills[folded] = fill
+        fills[folded] = builder.ops[-1]
         return [folded]
 
     return rewrite(program, fold)
 
 
-def _evaluate(op: Op, fills: dict[Value, Any]) -> Any:
+def _evaluate(op: Op, *fills: Op) -> Any:
+    """The number that fills the result of `op`, given the op that fills each operand."""
+    numbers = map(filled_with, fills)
+
     def element(value: Value) -> torch.Tensor:
         # Type promotion tells scalars from tensors, so the rank is kept.
-        return torch.full([1] * len(value.type.shape), fills[value], dtype=value.type.dtype)
+        return torch.full([1] * len(value.type.shape), next(numbers), dtype=value.type.dtype)
 
     with _torch.plain_dispatch():
         try:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from lowtide.ir import Builder, Op, Operator, Program, Value, defined_at, operator
+from lowtide.ir.assumptions import decided
 from lowtide.passes.bits import packed
 
 WORTHWHILE_BYTES = 32 << 10
@@ -80,7 +81,7 @@ def read_the_side_that_is_kept(program: Program, forward: Collection[Value]) -> 
         other, source = other_side.get((activation, read), (None, None))
         if other and source and readers[roots[read]] == 1 and readers[roots[other]]:
             args = {**op.args, "self": other}
-            return op.replace(op.operator, args) if agrees(op, source) else op
+            return op.replace(op.operator, args) if decided(agrees, op, source) else op
         return op
 
     position = defined_at(program.ops)
@@ -96,11 +97,14 @@ def _signs(builder: Builder, op: Op, value: Value) -> Restore:
     return lambda builder: typed_like(builder, unpack(builder), value)
 
 
-def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
+def _index_dtype(op: Op) -> torch.dtype:
     plane = math.prod(op.args["self"].type.shape[-3 if "3d" in op.operator.name else -2 :])
     fitting = (torch.uint8, torch.uint16, torch.int32, torch.int64)
-    dtype = next(each for each in fitting if plane - 1 <= torch.iinfo(each).max)
-    narrow = builder.call("aten._to_copy", indices, dtype=dtype)
+    return next(each for each in fitting if plane - 1 <= torch.iinfo(each).max)
+
+
+def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:
+    narrow = builder.call("aten._to_copy", indices, dtype=decided(_index_dtype, op))
     return lambda builder: typed_like(builder, narrow, indices)
 
 

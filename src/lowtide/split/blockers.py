@@ -50,9 +50,8 @@ def _of_slices(program: Program, least_bytes: float) -> Iterator[Blocker]:
         if op not in region.members and arriving and not _takes(op, *arriving[0]):
             why, remedy = _explained(op)
             problem = f"stops slices along an axis of {region.units}, as {why}"
-            yield Blocker(
-                op.operands[arriving[0][0]].type.nbytes, _name(op), op.origin, problem, remedy
-            )
+            size = max(value.type.nbytes for value in (*op.operands, *op.defined))
+            yield Blocker(size, _name(op), op.origin, problem, remedy)
             return
 
 

@@ -100,6 +100,8 @@ class _Picker:
         builder, shape = self._builder, op.defined[0].type.shape
         if len(op.defined) > 1 or not op.operands or op.operator.mark or RNG in op.args:
             return None
+        if op.operator.index_range or not op.operator.name.startswith("aten."):
+            return None  # A bad index must raise in any row, and any row may get a gradient.
         source = op.operands[0]
         if is_reshape(op):
             before = source.type.shape

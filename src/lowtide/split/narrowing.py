@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, Op, Program, Value, operator, primitives, values_in
+from lowtide.ir.assumptions import decided
 from lowtide.split.analysis import Cut, Demands, OpCuts, cut_rule
 from lowtide.split.gaps import close_gaps, define_as
 from lowtide.split.pieces import piece_of, take
@@ -57,10 +58,20 @@ def _picked(op: Op) -> tuple[Cut, range] | None:
     return (Cut(dim, 1, len(every)), read) if is_small else None
 
 
+def _bounds(op: Op) -> tuple[int, int] | None:
+    picked = _picked(op)
+    return picked and (picked[1].start, picked[1].stop)
+
+
 def _members(program: Program, watched: Collection[Value]) -> Members:
     """The ops whose readers all want the same part of their results."""
-    # Ops that check indices stay whole, so that a bad index in the unread part still raises.
-    rule = cut_rule(program.use_counts(), lambda op, cuts: not op.operator.index_range)
+
+    def may_skip_rows(op: Op, cuts: OpCuts) -> bool:
+        """A bad index must still raise, and a custom backward may give unread rows a gradient."""
+        is_aten = op.operator.name.startswith(("aten.", "lowtide."))
+        return is_aten and not op.operator.index_range and op.operator is not primitives.custom
+
+    rule = cut_rule(program.use_counts(), may_skip_rows)
     demands = Demands(rule, [*values_in(program.outputs), *program.writes.values(), *watched])
     members: Members = {}
     for op in reversed(program.ops):
@@ -87,6 +98,7 @@ def _narrowed(ops: Sequence[Op], members: Members) -> list[Op]:
             ]
             pieces.update(zip(op.defined, piece_of(builder, op, cuts, len(units), operands)))
         elif (picked := _picked(op)) and (piece := pieces.get(op.operands[0])):
+            decided(_bounds, op)
             pick = (_SELECT, piece, picked[0].dim, 0) if op.operator is _SELECT else (_ALIAS, piece)
             define_as(builder, op.defined[0], builder.call(*pick))
         else:

@@ -106,8 +106,6 @@ class Family:
                 raise NoFit("the step needs no split at this size")
         elif size > MOST_GROWTH * max(self._bytes):
             raise NoFit("the step has grown too much for its split")
-        if self._base.variant.strategy.compact and size > max(self._bytes):
-            raise NoFit("indices may outgrow their narrow type")
         return plain_peak
 
     def _schedule(self, graph: StepGraph, limits: Limits) -> Schedule:

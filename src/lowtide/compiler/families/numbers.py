@@ -23,7 +23,7 @@ class Numbers(NamedTuple):
     """An op as a skeleton, and the numbers that fill it."""
 
     skeleton: Any
-    """It keeps what passes and kernels branch on: axes, modes, signs, zeros and ones."""
+    """It keeps what most passes branch on: axes, modes, zeros, ones, integers' signs."""
     integers: list[int]
     floats: list[float]
 

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowtide.autodiff.templates import template_for
 from lowtide.compiler.families.monomials import Monomials, NoFit
 from lowtide.compiler.families.numbers import Numbers, Table
-from lowtide.compiler.families.sample import Derivation, Sample, is_uniform
-from lowtide.errors import CaptureError
-from lowtide.ir import Op, Value, primitives, values_in
+from lowtide.compiler.families.sample import Evidence, Sample
+from lowtide.ir import Op, Value, primitives
+from lowtide.ir.assumptions import Assumption
 from lowtide.ir.infer import infer
-from lowtide.ir.outline import GIVEN, Outline, key_of, wiring
+from lowtide.ir.outline import GIVEN, Outline, key_of
 from lowtide.ir.program import map_values
 from lowtide.split.pieces import even_pieces
 from lowtide.split.recipe import Piece
@@ -52,22 +51,20 @@ class Predictor:
             self._floats.append((source.get(column), float(column[0])))
         sampled = ([row[number] for row in self.table.models] for number in self.table.varying)
         self._to_type = [n for n, ops in zip(self.table.varying, sampled) if _needs_typing(ops)]
-        self._derivations = self._worth_checking(samples[-1].derivations)
+        self._assumptions = self._worth_checking(samples[-1].evidence)
 
-    def _worth_checking(
-        self, derivations: Sequence[Derivation]
-    ) -> list[tuple[Derivation, list[int]]]:
+    def _worth_checking(self, evidence: Sequence[Evidence]) -> list[tuple[Assumption, list[int]]]:
+        """The distinct assumptions whose ops vary, each with the classes of those."""
         classes, varying = self.table.classes.tolist(), set(self.table.varying)
-        distinct = {(*classes[d.first : d.end], d.instance.wanted): d for d in derivations}
+        found = ((each, classes[first:end]) for each, first, end in evidence)
+        distinct = {(each.holds, *each.arguments, *own): (each, own) for each, own in found}
 
-        def may_change(number: int) -> bool:
-            ops = [row[number] for row in self.table.models]
-            if is_uniform(ops[0]):
-                return len({_attributes(op) for op in ops}) > 1
-            return number in varying
+        def may_fail(assumption: Assumption, own: list[int]) -> bool:
+            if assumption.is_of_scalars:
+                return len({_attributes(row[own[0]]) for row in self.table.models}) > 1
+            return not varying.isdisjoint(own)
 
-        found = [(each, classes[each.first : each.end]) for each in distinct.values()]
-        return [(each, own) for each, own in found if may_change(own[0])]
+        return [pair for pair in distinct.values() if may_fail(*pair)]
 
     def at(self, forward: Outline) -> tuple[list[Op], list[Piece]]:
         """For this forward, an op of each of the table's classes, and the pieces of the split."""
@@ -91,8 +88,9 @@ class Predictor:
         for number in self._to_type:
             if key_of(ops[number]) not in recorded:
                 _check_types(ops[number])
-        for derivation, own in self._derivations:
-            _check_derivation(derivation, [ops[number] for number in own])
+        for (holds, arguments, *_), own in self._assumptions:
+            if not holds(*arguments, [ops[number] for number in own]):
+                raise NoFit(f"a pass would treat {ops[own[0]].operator.name} otherwise")
         return ops, [pieces[sizes]._replace(origin=origin) for origin, sizes in self._origins]
 
 
@@ -158,17 +156,3 @@ def _check_types(op: Op) -> None:
         raise NoFit(f"{op.operator.name} cannot be typed") from error
     if types != map_values(lambda value: value.type, op.results):
         raise NoFit(f"{op.operator.name} has other results")
-
-
-def _check_derivation(derivation: Derivation, ops: Sequence[Op]) -> None:
-    """Trace the rule again at the new size, as it may compute with sizes in any way."""
-    old, (op, *rest) = derivation.instance, ops
-    seeds = iter(rest)
-    tangents = [kind and values_in(next(seeds).results)[0].type for kind in old.tangents]
-    try:
-        template = template_for(op, tangents, old.wanted)
-    except CaptureError as error:
-        raise NoFit(str(error)) from error
-    is_same = [*map(key_of, template.ops)] == [*map(key_of, seeds)]
-    if not is_same or wiring(template) != wiring(old.template):
-        raise NoFit(f"the derivative of {op.operator.name} is another")

@@ -36,7 +36,9 @@ class Form(NamedTuple):
     members: tuple[int, ...]
     """For each member of the result: the position of an operand, or else what it is."""
     sources: tuple[Hashable, ...]
-    """Where the value of each fresh member comes from, and whether it requires a gradient."""
+    """Where the value of each fresh member comes from."""
+    requires_grad: tuple[bool, ...]
+    """For each tensor among the members."""
     draws: tuple[torch.Generator, ...]
     constants: int
     """How many inputs the call made from Python's data, or by computing them at once."""
@@ -98,7 +100,8 @@ class Observation:
             tuple([_wiring(op, places) for op in ops]),
             container,
             members,
-            tuple([(places.get(each.binding.value), each.requires_grad) for each in fresh]),
+            tuple([places.get(each.binding.value) for each in fresh]),
+            tuple([each.requires_grad for each in members_of(result) if isinstance(each, Tensor)]),
             draws,
             len(self.constants),
             reads,
