@@ -272,6 +272,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
 def generator_id(generator: Any) -> int:
     """A stable identity for a generator, which the dispatcher wraps in a fresh object each time."""
     return generator._cdata

@@ -78,7 +78,12 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         help="a name on the Hugging Face hub, a folder, a config.json, or module:function for a "
         "function that returns a model and a dict of its arguments",
     )
-    option("--memory", type=_size, help="memory per device, such as 24GiB (default: what is free)")
+    option(
+        "--memory",
+        "--device-memory",
+        type=_size,
+        help="memory per device, such as 24GiB (default: what is free)",
+    )
     option("--gpu", type=_gpu, metavar="NAME", help=f"take memory and speeds from one of {_GPUS}")
     option("--batch", type=_count, metavar="N", help="batch size (default: one for each stage)")
     option("--length", type=_count, metavar="N", help="tokens (default: 1024), or an image's side")

@@ -92,11 +92,14 @@ def test_an_override_of_training_step_sees_the_gradients(tmp_path):
             return loss
 
     class Lean(Halving, lowtide.hf.Trainer):
-        lowtide_options = {"memory": "1GiB"}  # noqa: RUF012
+        lowtide_options = {"memory": "1GiB", "device_memory": "2GiB"}  # noqa: RUF012
 
     subject = trainer(Lean, tmp_path)
     assert_close(outcome(subject), outcome(trainer(Halving, tmp_path)), rtol=1e-4, atol=1e-5)
     assert subject.plan.budget_bytes == 2**30
+    resident = subject.plan._device.resident
+    assert resident.weights >= sum(p.nbytes for p in subject.model.parameters())
+    assert resident.gradients and not resident.state + resident.future_state  # Plain SGD.
     with pytest.raises(lowtide.ArgumentError, match="Halving overrides training_step"):
         trainer(type("Wrong", (lowtide.hf.Trainer, Halving), {}), tmp_path)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.options import Options
+from lowtide.api.step import Path
+from lowtide.compiler.compiler import Compiler
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.memory import rank_memory
@@ -31,7 +32,6 @@ from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.jobs import UPDATE, Job
 from lowtide.schedules.simulation import JobTimes, Span
 
-Path = str | os.PathLike[str]
 _ADVICE = {
     "batch shapes": "Give all ranks of a pipeline the same batch.",
     "operations": "Their models, modes and Python random seeds must be the same.",
@@ -47,12 +47,12 @@ class PipelinedStep:
         self,
         model: Callable[..., Any],
         loss: Callable[[Any], Any],
-        optimizer: torch.optim.Optimizer | None,
-        options: Options,
+        optimizer: InStepOptimizer | None,
+        compiler: Compiler,
         pipeline: Pipeline,
     ) -> None:
-        self._model = Model.of(model, loss, options.compiler(model), pipeline)
-        self._optimizer = None if optimizer is None else InStepOptimizer(optimizer)
+        self._model = Model.of(model, loss, compiler, pipeline)
+        self._optimizer = optimizer
         self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
         pipeline.candidates(len(links.pipeline))
         memory = partial(rank_memory, links, self._model.weights, pipeline.device_bytes)
@@ -75,8 +75,9 @@ class PipelinedStep:
         batch, reports, executable = self._plan("step", args, kwargs)
         try:
             self._ownership.make_ready()
+            optimizer = self._optimizer if torch.is_grad_enabled() else None
             with _torch.plain_dispatch(), torch.no_grad():
-                self._run(batch, reports, executable)
+                self._run(batch, reports, executable, optimizer)
         except BaseException:
             batch.undo()
             raise
@@ -86,6 +87,15 @@ class PipelinedStep:
         """Run the forward alone, and return what a step would."""
         with torch.no_grad():
             return self(*args, **kwargs)
+
+    def accumulate(self) -> AbstractContextManager[None]:
+        """Calls in this block add to the gradients, and update nothing."""
+        return self._optimizer.paused() if self._optimizer else nullcontext()
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `max_grad_norm=`, the norm of all ranks' last gradients, before clipping."""
+        return self._optimizer.grad_norm if self._optimizer else None
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters on this rank. A tied weight is on each rank that reads it."""
@@ -97,7 +107,7 @@ class PipelinedStep:
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of all ranks' gradients together, which is returned."""
-        return self._ownership.clip(max_norm, float(norm_type))
+        return self._ownership.clip(self.parameters(), max_norm, float(norm_type))
 
     def state_dict(self) -> dict[str, Any]:
         """Gather the whole model's state on the first rank's CPU. Empty on the others."""
@@ -126,9 +136,9 @@ class PipelinedStep:
                 "the model is not cut yet: call step.prepare(...) with a batch first"
             )
         if not self._known_ownership:
-            self._known_ownership = Ownership(
-                self._model.weights, self._planner.layout, self._links
-            )
+            weights, layout = self._model.weights, self._planner.layout
+            holders = layout.holders(len(weights.names))
+            self._known_ownership = Ownership(weights, holders, layout.placement, self._links)
         return self._known_ownership
 
     def _plan(
@@ -144,6 +154,7 @@ class PipelinedStep:
             batches.append(batch := Batch(self._model, args, kwargs, links.grid))
             chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
             mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
+            mode += " that accumulate" if self._optimizer and self._optimizer.is_paused else ""
             return batch.describe() | {
                 "settings": f"{mode} of {len(self._model.weights.names)} parameters by {chosen}",
                 "seeds": [part.seeds for part in batch.parts],
@@ -162,7 +173,13 @@ class PipelinedStep:
         self.plan = executable.plan
         return batches[0], reports, executable
 
-    def _run(self, batch: Batch, reports: list[Any], executable: RankExecutable) -> None:
+    def _run(
+        self,
+        batch: Batch,
+        reports: list[Any],
+        executable: RankExecutable,
+        optimizer: InStepOptimizer | None,
+    ) -> None:
         links, ownership, start = self._links, self._ownership, time.perf_counter()
         firsts = reports[:: len(links.pipeline)]
         shares = weighting.shares(*([each[key] for each in firsts] for key in ("terms", "samples")))
@@ -185,6 +202,8 @@ class PipelinedStep:
                 losses = links.each("running its last jobs", lambda _: runtime.results.loss())
                 if executable.reached:
                     self._update(runtime, totals)
+                if optimizer and optimizer.waits:
+                    optimizer.finish(ownership.clip)
         except BaseException:
             totals.discard()
             raise
@@ -212,7 +231,7 @@ class PipelinedStep:
                 )
             for number in numbers:
                 totals.settle(number)
-                if self._optimizer:
+                if self._optimizer and not self._optimizer.waits:
                     self._optimizer.update([ownership.weights.tensors[number]])
             runtime.times.append((runtime.job, start, time.perf_counter()))
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,10 @@ from lowtide import _torch
 from lowtide.api.verification import Comparison, Verification
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
+from lowtide.distributed.state.weights import check_present
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 from lowtide.runtime import chain
@@ -26,6 +27,11 @@ from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.loss import checked, checked_scale, scalar_in
 from lowtide.runtime.optimizer import InStepOptimizer
+
+if TYPE_CHECKING:
+    from lowtide.distributed.state.whole import WholeState
+
+Path = str | os.PathLike[str]
 
 
 class TrainStep:
@@ -35,13 +41,12 @@ class TrainStep:
         self,
         model: Callable[..., Any],
         loss: Callable[[Any], Any],
-        optimizer: torch.optim.Optimizer | None,
-        options: Options,
+        optimizer: InStepOptimizer | None,
+        compiler: Compiler,
         apply: Callable[..., Any] = operator.call,
-        compiler: Compiler | None = None,
     ) -> None:
-        """`apply(model, *args, **kwargs)` calls the model. Trainer passes it, and a compiler."""
-        self._compiler = compiler or options.compiler(model)
+        """`apply(model, *args, **kwargs)` calls the model."""
+        self._compiler = compiler
         self.model, self._replicas, self._apply = model, Replicas(model), apply
         self._model = self._replicas.module
         if self._replicas and optimizer is not None:
@@ -49,8 +54,8 @@ class TrainStep:
                 "optimizer= cannot honour DistributedDataParallel, whose gradients are whole only "
                 "after the backward. Step the optimizer after the call instead."
             )
-        self._loss = loss
-        self._optimizer = None if optimizer is None else InStepOptimizer(optimizer)
+        self._loss, self._optimizer = loss, optimizer
+        self._called: Sequence[torch.nn.Module] = ()
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.tolerance: float | None = None
@@ -77,6 +82,49 @@ class TrainStep:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
         return self._run(*self._replicas.begin(args, kwargs), self._optimizer, self._replicas)
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Calls in this block add to the gradients. They update nothing, and DDP sends nothing."""
+        with (
+            self._optimizer.paused() if self._optimizer else nullcontext(),
+            self._replicas.no_sync(),
+        ):
+            yield
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `max_grad_norm=`, the norm of the gradients of the last update, before clipping."""
+        return self._optimizer.grad_norm if self._optimizer else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model's state on the CPU. Tensors that are there already are not copied."""
+        return self._state(None).state_dict()
+
+    def save(
+        self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+    ) -> None:
+        """Write a checkpoint into a folder. `extra` is any JSON value. DDP's ranks all call."""
+        self._state(optimizer).save(path, extra)
+
+    def load(
+        self,
+        path: Path,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        device: torch.device | str | None = None,
+    ) -> Any:
+        """Read safetensors or a checkpoint, and return the saved `extra`.
+
+        Tensors on the meta device move to `device`: by default that of the other weights, or else
+        the current accelerator if there is one.
+        """
+        return self._state(optimizer).load(path, device)
+
+    def _state(self, optimizer: torch.optim.Optimizer | None) -> WholeState:
+        from lowtide.distributed.state import whole  # Its checkpoints take a second to import.
+
+        return whole.WholeState(self._model, self._called, optimizer, self._replicas.ranks)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run one step here and one in eager, which takes eager's memory, and undo both.
@@ -105,6 +153,7 @@ class TrainStep:
         try:
             with _torch.plain_dispatch():
                 try:
+                    check_present(call.bindings.inputs.values())
                     spec, executable = self._compile(call, optimizer)
                     seed = self._seed(spec.targets[0])
                     totals: list[Any] = [call.tensors[i].grad for i in executable.added]
@@ -115,7 +164,9 @@ class TrainStep:
                 except BaseException:
                     call.bindings.undo()
                     raise
-                prompt = optimizer if optimizer and call.is_foreseen() else None
+                prompt = (
+                    optimizer if optimizer and not optimizer.waits and call.is_foreseen() else None
+                )
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, spec.receivers, executable.deliveries
@@ -153,7 +204,7 @@ class TrainStep:
     ) -> tuple[StepSpec, Executable]:
         spec = call.with_computed(self._spec(call, optimizer))
         executable = call.compile(spec)
-        self.plan = executable.plan
+        self.plan, self._called = executable.plan, call.bindings.modules
         return spec, executable
 
     def _seed(self, loss: Value) -> Tensor:

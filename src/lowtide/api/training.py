@@ -12,6 +12,8 @@ from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
+from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.runtime.residents import Residents
 
 if TYPE_CHECKING:
     from lowtide.api.pipelined_step import PipelinedStep
@@ -19,7 +21,10 @@ if TYPE_CHECKING:
 
 class _StepOptions(TypedDict, total=False):
     loss: Callable[[Any], Any] | None
+    device_memory: int | str | None
     optimizer: torch.optim.Optimizer | None
+    max_grad_norm: float | None
+    master_weights: bool
     fuse: bool | str
     exact: bool
     static: bool
@@ -47,7 +52,10 @@ def train_step(
     memory: int | str = "auto",
     *,
     loss: Callable[[Any], Any] | None = None,
+    device_memory: int | str | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    max_grad_norm: float | None = None,
+    master_weights: bool = False,
     pipeline: Pipeline | None = None,
     fuse: bool | str = "auto",
     exact: bool = False,
@@ -59,17 +67,35 @@ def train_step(
     `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
     output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
     model's Python does the same for arguments of the same shapes, so that it need not run again.
-    With an `optimizer`, each parameter is updated, and its gradient freed, within the step. With a
-    `pipeline`, the ranks share the model, and `memory` is for each. With `find_nan`, the first op
-    to give a NaN raises an error that names it.
+    `device_memory` bounds the step together with the weights, gradients and optimizer state.
+
+    With an `optimizer`, each parameter is updated, and its gradient freed, within the step.
+    `max_grad_norm` clips the gradients first, and `master_weights` updates half-precision weights
+    through float32 copies. With a `pipeline`, the ranks share the model, and `memory` is for each.
+    With `find_nan`, the first op to give a NaN raises an error that names it.
     """
-    options, loss = Options(memory, fuse, exact, static, find_nan), loss or default_loss
-    if not callable(loss):
+    compiler = Options(memory, fuse, exact, static, find_nan).compiler(model)
+    if not callable(loss := loss or default_loss):
         raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
+    if optimizer is None and (max_grad_norm is not None or master_weights):
+        name = "master_weights" if master_weights else "max_grad_norm"
+        raise ArgumentError(f"{name}= is part of the update, and so needs optimizer=")
+    inside = (
+        None if optimizer is None else InStepOptimizer(optimizer, max_grad_norm, master_weights)
+    )
     if pipeline is None:
-        return TrainStep(model, loss, optimizer, options)
+        if device_memory is not None:
+            residents = Residents(compiler, device_memory)
+            residents.add([getattr(model, "__self__", model)])
+            residents.use(optimizer, master_weights, max_grad_norm is not None)
+        return TrainStep(model, loss, inside, compiler)
+    if device_memory is not None:
+        raise ArgumentError(
+            "device_memory= does not bound a pipeline's ranks. Pass memory= for the step, and "
+            "Pipeline(device_memory=) to guide the cuts."
+        )
     if not isinstance(pipeline, Pipeline):
         raise ArgumentError(f"pipeline= must be a lowtide.Pipeline, not {type(pipeline).__name__}")
     from lowtide.api import pipelined_step  # Its checkpoints take a second to import.
 
-    return pipelined_step.PipelinedStep(model, loss, optimizer, options, pipeline)
+    return pipelined_step.PipelinedStep(model, loss, inside, compiler, pipeline)

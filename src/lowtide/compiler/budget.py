@@ -1,11 +1,11 @@
-"""What `memory=` can say, how it becomes bytes, and the error when a step exceeds them."""
+"""What a budget can say, how it becomes bytes, and the error when a step exceeds them."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -28,9 +28,11 @@ class Budget:
     bytes: int | None = None
     share: float | None = None
     is_auto: bool = False
+    cap: float = math.inf
+    """The most bytes that a budget without bytes may come to."""
 
     @staticmethod
-    def parse(memory: object) -> Budget:
+    def parse(memory: object, name: str = "memory") -> Budget:
         word = memory.strip().lower() if isinstance(memory, str) else None
         if word in ("min", "auto"):
             return Budget(is_auto=word == "auto")
@@ -43,34 +45,92 @@ class Budget:
             budget = Budget(int(float(memory)) if float(memory).is_integer() else None)
         amount = budget.bytes if budget.share is None else budget.share
         if amount is None:
-            raise ArgumentError(f"memory={memory!r} is not a valid budget. Use {_FORMS}.")
+            raise ArgumentError(f"{name}={memory!r} is not a valid budget. Use {_FORMS}.")
         if amount <= 0:
-            raise ArgumentError(f"memory={memory!r} is not a valid budget: it must be positive.")
+            raise ArgumentError(f"{name}={memory!r} is not a valid budget: it must be positive.")
         return budget
 
     @property
     def is_lowest(self) -> bool:
-        return self == Budget()
+        return self.bytes is None and not self.is_relative
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether it is a share or "auto", which a step must resolve."""
+        return self.share is not None or self.is_auto
+
+    @property
+    def most(self) -> float:
+        return self.bytes or self.cap
+
+    def within(self, cap: float) -> Budget:
+        cap = max(min(self.most, cap), 1)
+        return Budget(int(cap)) if self.bytes else replace(self, cap=cap)
 
     def limit(self, device: torch.device) -> float:
         """The bytes that may be used now, even before the budget is resolved."""
-        if self.bytes is not None:
-            return self.bytes
-        return _HEADROOM * backend_for(device).free_bytes() if self.is_auto else math.inf
+        if self.is_auto:
+            return min(_HEADROOM * backend_for(device).free_bytes(), self.cap)
+        return self.most
 
-    def resolved(
-        self, free: int, plain_peak: int, trainable_bytes: int, library_bytes: int
-    ) -> Budget:
+    def resolved(self, free: int, plain_peak: int, state_bytes: int, library_bytes: int) -> Budget:
         """The budget in bytes that a first step turns this one into.
 
-        `library_bytes` are part of the peak, and have been taken from what is `free` already.
+        The optimizer is yet to allocate `state_bytes`. `library_bytes` are part of the peak, and
+        have been taken from what is `free` already.
         """
         if self.share is not None:
             return Budget(math.ceil(self.share * (plain_peak - library_bytes)) + library_bytes)
         if self.is_auto:
-            room = int(_HEADROOM * free) - OPTIMIZER_COPIES * trainable_bytes
-            return Budget(max(room, 1) + library_bytes)
+            return Budget(max(int(_HEADROOM * free) - state_bytes, 1) + library_bytes)
         return self
+
+
+class Resident(NamedTuple):
+    """The bytes that training holds on the device beside what a step allocates."""
+
+    weights: int = 0
+    gradients: int = 0
+    state: int = 0
+    inputs: int = 0
+    """The batch, and whatever else the step reads that no module lists."""
+    future_state: int = 0
+    """The state that the optimizer makes in its first update."""
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def beside(self, step_bytes: int) -> str:
+        parts = {
+            "weights and buffers": self.weights,
+            "earlier gradients": self.gradients,
+            "optimizer state": self.state + self.future_state,
+            "inputs": self.inputs,
+            "the step": step_bytes,
+        }
+        return ", ".join(f"{what} {format_size(size)}" for what, size in parts.items() if size)
+
+
+class DeviceBudget(NamedTuple):
+    """What `device_memory=` said, and what is resident at the call in hand."""
+
+    budget: Budget = Budget()
+    resident: Resident | None = None
+
+    @property
+    def cap(self) -> float:
+        """What is left for the step."""
+        return self.budget.most - (self.resident.total if self.resident else 0)
+
+    def resolved(self, free: int, plain_peak: int, library_bytes: int) -> DeviceBudget:
+        if self.resident is None or not self.budget.is_relative:
+            return self
+        present = self.resident.total - self.resident.future_state
+        budget = self.budget.resolved(
+            free, self.resident.total + plain_peak, -present, library_bytes
+        )
+        return self._replace(budget=budget)
 
 
 class Limits(NamedTuple):
@@ -95,7 +155,7 @@ class Limits(NamedTuple):
         return max(programs + self.held, self.recording_peak)
 
     def allow(self, programs: int) -> bool:
-        return self.budget.bytes is None or self.peak(programs) <= self.budget.bytes
+        return self.peak(programs) <= self.budget.most
 
 
 @dataclass
@@ -105,8 +165,18 @@ class DoesNotFit(Exception):
     budget_bytes: int
     peak_bytes: int
     cause: str
+    device: DeviceBudget | None = None
+    """Set if it was the budget for the whole device that left too little."""
 
     def error(self, where: str = "") -> BudgetError:
+        if self.device and (resident := self.device.resident):
+            least = resident.total + self.peak_bytes
+            return BudgetError(
+                f"training does not fit in {format_size(int(self.device.budget.most))}. The lowest "
+                f"peak found is {format_size(least)}, so device_memory={least} works: "
+                f"{resident.beside(self.peak_bytes)}.\n{self.cause}",
+                least,
+            )
         return BudgetError(
             f"the step does not fit in {format_size(self.budget_bytes)}{where}. The lowest peak "
             f"found is {format_size(self.peak_bytes)}, so memory={self.peak_bytes} works.\n"

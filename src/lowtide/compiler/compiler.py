@@ -1,14 +1,24 @@
 """The compiler's entry: from a spec to an executable, through the caches."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
+
+from torch import Tensor, nn
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.backends import backend_for
 from lowtide.backends.base import kernel_settings
-from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DoesNotFit, Limits
+from lowtide.compiler.budget import (
+    OPTIMIZER_COPIES,
+    Budget,
+    DeviceBudget,
+    DoesNotFit,
+    Limits,
+    Resident,
+)
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.executable import Executable, lower, recording_seconds
@@ -55,6 +65,11 @@ class Compiler:
     ) -> None:
         self.budget = budget
         """The first step that is planned turns a share, or "auto", into bytes."""
+        self.device = DeviceBudget()
+        self.count_resident: Callable[[Iterable[Tensor], Iterable[nn.Module]], Resident] | None = (
+            None
+        )
+        """Under `device_memory=`: what is resident, given a call's inputs and modules."""
         self.context = Context(costs or Measured(), exact, depth or Depth())
         self.fusing, self.find_nan = Fusing(fuse), find_nan
         self.record = Replays().recording if static else partial(record, tapes=Tapes())
@@ -75,19 +90,20 @@ class Compiler:
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             fusions = self.fusing.choices(shape, [spec.trace.outline])
             settings = (kernel_settings(), *registered_rules.values(), *map(id, declared.values()))
-            key = (shape, *flags, held, recording_peak, fusions[0], settings)
+            resident = self.device.resident and self.device.resident.total
+            key = (shape, *flags, held, recording_peak, resident, fusions[0], settings)
             if known := self._steps.get(key):
                 return known
             library = self.context.costs.library_bytes(
                 spec.trace.outline.models, not spec.is_seeded
             )
-            limits = Limits(self.budget, held + library, recording_peak + library)
+            limits = self._limits(held + library, recording_peak + library)
             family, inputs = (spec.family_key, settings), [*tensors.values()]
             for fusion in self.fusing.at_hand(fusions):
                 if self._families and (
                     served := self._families.serve((family, fusion), spec, inputs, limits)
                 ):
-                    return self._steps.put(key, served)
+                    return self._keep(key, served)
             now = PlanInputs.of(spec, fusions[0].is_on, settings)
             if self._last:
                 self._log("planning the %s again, as %s", self._subject, now.since(self._last))
@@ -95,7 +111,7 @@ class Compiler:
             attempt = partial(self._compile, spec, tensors, limits, library, family)
             try:
                 with progress(f"planning a {self._subject}"):
-                    return self._steps.put(key, self.fusing.first_that_fits(fusions, attempt))
+                    return self._keep(key, self.fusing.first_that_fits(fusions, attempt))
             except DoesNotFit as failure:
                 raise failure.error() from None
 
@@ -104,14 +120,13 @@ class Compiler:
     ) -> list[Point]:
         """Peak against time over all budgets. It resolves no budget and caches no step."""
         library = self.context.costs.library_bytes(spec.forward.ops)
-        limits = Limits(self.budget, held + library, recording_peak + library)
+        limits = self._limits(held + library, recording_peak + library)
 
         def schedules(fusion: Fusion) -> list[Schedule]:
             search = Search([spec], SingleRun(), fusion, tensors, self.context)
-            price, (variants,) = (
-                search.price(_resolved(search, limits, library)[0]),
-                search.variants,
-            )
+            budget, device, _ = self._resolved(search, limits, library)
+            price = search.price(limits._replace(budget=budget.within(device.cap)))
+            (variants,) = search.variants
             splits = [WHOLE] if self.context.exact else variants.spread()
             graphs = (price(form.storage) for split in splits for form in variants.forms(split))
             return pareto(each for graph in graphs for each in searched_frontier(graph))
@@ -125,6 +140,30 @@ class Compiler:
         times = {limits.peak(each.peak): each.cost for each in front}
         return [Point(peak, cost + recording_seconds(spec)) for peak, cost in times.items()]
 
+    def _limits(self, held: int, recording_peak: int) -> Limits:
+        return Limits(self.budget.within(self.device.cap), held, recording_peak)
+
+    def _keep(self, key: Hashable, executable: Executable) -> Executable:
+        if self.device.resident:
+            executable = replace(executable, plan=replace(executable.plan, _device=self.device))
+        return self._steps.put(key, executable)
+
+    def _resolved(
+        self, search: Search[Candidate], limits: Limits, library: int
+    ) -> tuple[Budget, DeviceBudget, int]:
+        """Both budgets with a share or "auto" in bytes, and what the allocator can reserve."""
+        if not (self.budget.is_relative or self.device.budget.is_relative):
+            return self.budget, self.device, 0
+        plain_peak = limits.peak(search.plain_peak(search.price(limits)))
+        trainable = sum(value.type.nbytes for value in search.variants[0].spec.wrt)
+        resident, free = self.device.resident, backend_for(search.device).free_bytes()
+        state = resident.future_state if resident else OPTIMIZER_COPIES * trainable
+        return (
+            self.budget.resolved(free, plain_peak, state, library),
+            self.device.resolved(free, plain_peak, library),
+            free - state - limits.held + library,
+        )
+
     def _compile(
         self,
         spec: StepSpec,
@@ -135,15 +174,20 @@ class Compiler:
         fusion: Fusion,
     ) -> Executable:
         search = Search([spec], SingleRun(), fusion, tensors, self.context)
-        limits, reservable = _resolved(search, limits, library)
-        fit = search.fit(limits)
+        budget, device, reservable = self._resolved(search, limits, library)
+        limits = limits._replace(budget=budget.within(device.cap))
+        try:
+            fit = search.fit(limits)
+        except DoesNotFit as failure:
+            failure.device = device if device.cap < budget.most else None
+            raise
         for _ in range(_MOST_TIGHTENINGS if self.budget.is_auto else 0):
             if _leaves_room_for_gaps(fit.chosen[0], reservable):
                 break
             room = int(_TIGHTENING * fit.chosen[0].schedule.peak)
-            limits = limits._replace(budget=Budget(limits.held + room))
+            limits = limits._replace(budget=(budget := Budget(limits.held + room)))
             fit = search.fit_afresh(limits)
-        self.budget = limits.budget
+        self.budget, self.device = budget, device
         if self._families:
             orders = self.context.scheduler.remembered(fit.chosen[0].graph)
             executable = self._families.lower((family, fusion), spec, fit, orders, limits)
@@ -153,18 +197,6 @@ class Compiler:
         ops = len(fit.chosen[0].variant.storage.program.ops)
         self._log("planned a %s of %d ops: %r", self._subject, ops, executable.plan)
         return executable
-
-
-def _resolved(search: Search[Candidate], limits: Limits, library: int) -> tuple[Limits, int]:
-    """The limits with a share or "auto" in bytes, and what the allocator can reserve."""
-    if limits.budget.bytes is not None or limits.budget.is_lowest:
-        return limits, 0
-    plain_peak = limits.peak(search.plain_peak(search.price(limits)))
-    trainable = sum(value.type.nbytes for value in search.variants[0].spec.wrt)
-    free = backend_for(search.device).free_bytes()
-    budget = limits.budget.resolved(free, plain_peak, trainable, library)
-    reservable = free - OPTIMIZER_COPIES * trainable - limits.held + library
-    return limits._replace(budget=budget), reservable
 
 
 def _leaves_room_for_gaps(chosen: Candidate, reservable: int) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowtide.compiler.budget import DeviceBudget
 from lowtide.compiler.describe import MOST_ROWS, Alive, Rerun, shortened
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.lower import Code
@@ -62,6 +63,13 @@ class Plan:
     """The peak with nothing recomputed or split. An estimate, if this plan splits."""
     recompute_seconds: float
     _describe: Callable[[], Details]
+    _device: DeviceBudget | None = None
+
+    @property
+    def device_peak_bytes(self) -> int | None:
+        """Under `device_memory=`, the most that training holds on the device, with this step."""
+        resident = self._device and self._device.resident
+        return resident.total + self.peak_bytes if resident else None
 
     @cached_property
     def _details(self) -> Details:
@@ -99,25 +107,28 @@ class Plan:
         return "\n".join([*lines, *listed("in the way of splitting", self._details.blockers)])
 
     def _summary(self) -> list[tuple[str, str]]:
-        budget = (
-            f" of {format_size(self.budget_bytes)}" if self.budget_bytes else ", the lowest found"
-        )
         peak, plain = format_size(self.peak_bytes), format_size(self.plain_peak_bytes)
         time = f"{self.seconds:.3g} s"
         if self._details.recomputed:
             gap = (self.recompute_seconds - self.least_recompute_seconds) / self.seconds
             share = self.recompute_seconds / self.seconds
             time += f", {share:.1%} of it recomputing; within {gap:.1%} of the best schedule"
-        return [
-            ("peak", f"{peak}{budget} ({plain} if nothing is split or recomputed)"),
-            ("time", time),
-        ]
+        budget = _of(self.budget_bytes)
+        rows = [("peak", f"{peak}{budget} ({plain} if nothing is split or recomputed)")]
+        if self._device and (resident := self._device.resident):
+            whole = format_size(resident.total + self.peak_bytes) + _of(self._device.budget.bytes)
+            rows.append(("device", f"{whole}: {resident.beside(self.peak_bytes)}"))
+        return [*rows, ("time", time)]
 
     def _page(self) -> Page:
         page = Page("lowtide plan")
         page.table("", (), self._summary())
         describe_on(page, self)
         return page
+
+
+def _of(budget_bytes: int | None) -> str:
+    return f" of {format_size(budget_bytes)}" if budget_bytes else ", the lowest found"
 
 
 def listed(title: str, rows: Sequence[str]) -> list[str]:

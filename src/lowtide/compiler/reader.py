@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _LOWEST, _AMPLE = Budget(), Budget(1 << 60)
 _NOT_WORTH_PLANNING = 512 << 10
+_ROOM_BITS = 6
+"""What `device_memory=` leaves changes with the batch. Rounded, it needs few compilers."""
 
 
 class Reader:
@@ -47,9 +49,9 @@ class Reader:
 class Reading:
     """The reads of one recording; see `record.reads.Evaluator`.
 
-    Until a share has become bytes, reads take the lowest peak, as they do under "min". A read that
-    cannot fit still runs. The step will then fail, but it must be recorded to its end to tell which
-    budget would work.
+    Until a share has become bytes, or what is resident is known, reads take the lowest peak, as
+    they do under "min". A read that cannot fit still runs. The step will then fail, but it must be
+    recorded to its end to tell which budget would work.
     """
 
     def __init__(self, compiler: Compiler) -> None:
@@ -60,7 +62,14 @@ class Reading:
     def room(self, device: torch.device) -> int | None:
         if self._budget.is_auto:
             self._budget = Budget(int(self._budget.limit(device)))
-        return self._budget.bytes
+        whole = self._compiler.device
+        if not (self._budget.bytes and self._compiler.count_resident):
+            return self._budget.bytes
+        if not (whole.resident and whole.budget.bytes):
+            return None
+        cap = max(int(whole.cap), 1)
+        low_bits = max(cap.bit_length() - _ROOM_BITS, 0)
+        return min(self._budget.bytes, cap >> low_bits << low_bits)
 
     def compile(
         self, spec: StepSpec, tensors: Tensors, held: int, room: int | None = None

@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Generic, NamedTuple
 
 from lowtide.compiler import describe
-from lowtide.compiler.budget import DoesNotFit, Limits
+from lowtide.compiler.budget import Budget, DoesNotFit, Limits
 from lowtide.compiler.build import Variant
 from lowtide.compiler.costs import CostModel, Tensors
 from lowtide.compiler.ledger import C, Ledger
@@ -109,6 +109,8 @@ class Search(Generic[C]):
         price = self.price(limits)
         if limits.room is None:
             chosen = self._lowest(price)
+            if not limits.allow(self._ledger.peak(chosen)):  # A slower step may be lower still.
+                return self.fit_afresh(limits._replace(budget=Budget(int(limits.budget.cap))))
         else:
             chosen = self._first_that_fits(self._attempts(limits.room), price, limits.room)
         if not limits.allow(self._ledger.peak(chosen)):

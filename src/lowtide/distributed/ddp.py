@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,6 +25,13 @@ class Replicas:
 
     def __bool__(self) -> bool:
         return self._wrapper is not None
+
+    @property
+    def ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self._wrapper.process_group) if self._wrapper else [0]
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self._wrapper.no_sync() if self._wrapper else nullcontext()
 
     def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         return _torch.ddp_begin(self._wrapper, args, kwargs) if self._wrapper else (args, kwargs)

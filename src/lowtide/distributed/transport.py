@@ -65,8 +65,9 @@ class Links:
     """One rank's connections to the others. Ranks are numbered as in the default process group."""
 
     def __init__(self, grid: list[list[int]], seconds: float) -> None:
-        self.grid, self.rank = grid, dist.get_rank()
-        self.everyone = [rank for ranks in grid for rank in ranks]
+        """A grid of one rank needs no process group."""
+        self.grid, self.everyone = grid, [rank for ranks in grid for rank in ranks]
+        self.rank = dist.get_rank() if self.everyone[1:] else self.everyone[0]
         self.replica = next(i for i, ranks in enumerate(grid) if self.rank in ranks)
         self.pipeline = grid[self.replica]
         self.position = self.pipeline.index(self.rank)
@@ -86,7 +87,8 @@ class Links:
             raise
         answers = self._gather(answer, doing)
         if failure and all(each == answer for each in answers):
-            failure.add_note(f"Raised on every rank while {doing}.")
+            if len(answers) > 1:
+                failure.add_note(f"Raised on every rank while {doing}.")
             raise failure
         for rank, each in zip(self.everyone, answers):
             if "error" in each:

@@ -19,14 +19,22 @@ from lowtide.hf.patching import gathering_at_once, replaced, without_checkpointi
 from lowtide.hf.trl import plain_output_layer
 from lowtide.record.process import is_recording
 from lowtide.runtime.loss import default_loss
+from lowtide.runtime.residents import Residents
 
-OPTIONS: dict[str, Any] = {"memory": "auto", "fuse": "auto", "exact": False, "find_nan": False}
+OPTIONS: dict[str, Any] = {
+    "memory": "auto",
+    "device_memory": None,
+    "fuse": "auto",
+    "exact": False,
+    "find_nan": False,
+}
 _PASSES = ("compute_loss", "compute_ref_log_probs", "_get_per_token_logps_and_entropies")
 """The methods of Trainer and of TRL's trainers that run a model, at times without gradients."""
 
 
 class Trainer(transformers.Trainer):
-    """A `transformers.Trainer` that also takes `memory`, `fuse`, `exact` and `find_nan`.
+    """A `transformers.Trainer` that also takes these options of `train_step`: `memory`,
+    `device_memory`, `fuse`, `exact` and `find_nan`.
 
     A class that overrides `training_step` must come before this one among the bases. If it does
     not pass these arguments on, set `lowtide_options` instead.
@@ -41,7 +49,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = OPTIONS | self.lowtide_options
         options |= {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
-        self._lowtide_options = Options(static=False, **options)
+        device_memory = options.pop("device_memory")
         bases = type(self).__mro__
         for base in bases[bases.index(Trainer) + 1 : bases.index(transformers.Trainer)]:
             if "training_step" in vars(base):  # It would find no gradients after its backward.
@@ -49,7 +57,10 @@ class Trainer(transformers.Trainer):
                     f"{base.__name__} overrides training_step, and so must come first: "
                     f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
                 )
-        self._lowtide_compiler = self._lowtide_options.compiler(print)
+        self._lowtide_compiler = compiler = Options(static=False, **options).compiler(print)
+        self._lowtide_residents = (
+            None if device_memory is None else Residents(compiler, device_memory)
+        )
         self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
         super().__init__(*args, **kwargs)
@@ -73,15 +84,13 @@ class Trainer(transformers.Trainer):
     ) -> Tensor:
         step, scaler = self._lowtide_step, self.accelerator.scaler
         if step is None or step.model is not model:
-            step = TrainStep(
-                model,
-                default_loss,
-                None,
-                self._lowtide_options,
-                self._loss_of,
-                self._lowtide_compiler,
-            )
+            step = TrainStep(model, default_loss, None, self._lowtide_compiler, self._loss_of)
             self._lowtide_step = step
+        if residents := self._lowtide_residents:
+            residents.add([model, getattr(self, "ref_model", None)])
+            residents.use(
+                getattr(self.optimizer, "optimizer", self.optimizer)
+            )  # Accelerate wraps it.
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
             to_training()  # A schedule-free optimizer changes the weights here.

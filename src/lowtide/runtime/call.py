@@ -59,7 +59,13 @@ class Call:
             )
         self.compiler = compiler
         self.reading = Reading(compiler)
+        weights = _count_before(compiler, (args, kwargs))
         self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)
+        if count := compiler.count_resident:
+            now = count(self.bindings.inputs.values(), self.bindings.modules)
+            # A tensor that the forward replaces in a module lives until the step ends.
+            now = now._replace(weights=max(now.weights, weights))
+            compiler.device = compiler.device._replace(resident=now)
         if not takes_computed:
             self.bindings.computed.clear()
         self.outputs = Outputs(self.trace.aliasing)
@@ -72,7 +78,7 @@ class Call:
         """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`."""
         sharing: dict[int, list[Value]] = defaultdict(list)
         is_foreseen = is_seeded and self.is_foreseen()
-        is_prompt = optimizer is not None and is_foreseen
+        is_prompt = optimizer is not None and is_foreseen and not optimizer.waits
         has_totals = is_foreseen and any(tensor.grad is not None for tensor in self.tensors)
         for value, tensor in self.bindings.inputs.items() if is_prompt or has_totals else ():
             sharing[_torch.storage_id(tensor)].append(value)
@@ -207,6 +213,17 @@ class Call:
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
         return tensors[len(bindings.escaped) :]
+
+
+def _count_before(compiler: Compiler, arguments: Any) -> int:
+    """Estimate what is resident, for reads, which come first. Returns the weights' bytes."""
+    count, last = compiler.count_resident, compiler.device.resident
+    if not (count and last):
+        return 0
+    now = count(filter(torch.is_tensor, _torch.tree_flatten(arguments)[0]), ())
+    now = now._replace(inputs=now.inputs + last.inputs)  # Not all inputs are arguments.
+    compiler.device = compiler.device._replace(resident=now)
+    return now.weights
 
 
 def _grad_dtype(tensor: Tensor) -> GradDtype | None:

@@ -197,3 +197,22 @@ def test_updates_go_in_parts_that_are_worth_a_launch(monkeypatch):
     monkeypatch.setattr(optimizer, "step", lambda update=optimizer.step: calls.append(update()))
     assert device_peaks(lambda: step(features(4, 2048).cuda()))[0] <= step.plan.peak_bytes + MIB
     assert len(calls) == 1
+
+
+def test_device_memory_bounds_weights_state_and_update():
+    plans = []
+
+    def train(device_memory):
+        model, x = mlp(2, 128).to("cuda", torch.bfloat16), features(512, 128)
+        options = {"max_grad_norm": 1.0, "master_weights": True, "fuse": False}
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = lowtide.train_step(
+            model, loss=energy, device_memory=device_memory, optimizer=optimizer, **options
+        )
+        for _ in range(2):
+            step(x.to("cuda", torch.bfloat16))
+        plans.append(step.plan)
+
+    train("min")  # It also makes cuBLAS take its workspace.
+    budget = plans[0].device_peak_bytes
+    assert device_peaks(lambda: train(budget))[0] <= plans[1].device_peak_bytes <= budget

@@ -111,7 +111,10 @@ class Family:
     def _schedule(self, graph: StepGraph, limits: Limits) -> Schedule:
         """The fastest order with code that fits, unless writing code for a faster one has paid."""
         if limits.room is None:
-            return Schedule.of(graph, self._base.schedule.order)
+            lowest = Schedule.of(graph, self._base.schedule.order)
+            if not limits.allow(lowest.peak):
+                raise NoFit("the lowest known order does not fit the device")
+            return lowest
         written = [order for order, _ in self._sources.values()]
         written.sort(key=lambda order: graph.cost[order].sum())
         best = _first_that_fits(graph, written, limits)

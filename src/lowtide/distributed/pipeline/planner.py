@@ -14,7 +14,7 @@ import torch
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.backends.base import kernel_settings
-from lowtide.compiler.budget import Budget, DoesNotFit, Limits
+from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DoesNotFit, Limits
 from lowtide.compiler.search import Search
 from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.distributed.pipeline.batch import Batch, Model
@@ -186,7 +186,8 @@ class Planner:
                 return Budget(plain_peak)  # The share is of a training step's peak.
             free, capacity = memory[position]
             free = min(free, capacity - share.weight_bytes)
-            return compiler.budget.resolved(free, plain_peak, share.trainable_bytes, library)
+            state = OPTIMIZER_COPIES * share.trainable_bytes
+            return compiler.budget.resolved(free, plain_peak, state, library)
 
         def attempt(position: int, fusion: Fusion) -> dict[str, Any]:
             share, search = prepare(position, fusion)

@@ -44,7 +44,11 @@ class Share:
             rank,
             gradients=sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in trained),
             results=result_bytes(bodies) + self._programs.total() // len(bodies) * rows,
-            update=max((optimizer.workspace(t) or 0 for t in trained if optimizer), default=0),
+            update=max(
+                [optimizer.clipping_bytes(), *(optimizer.workspace(t) or 0 for t in trained)]
+            )
+            if optimizer
+            else 0,
         )
 
     def report(self, chosen: Sequence[StageCandidate], limits: Limits) -> dict[str, Any]:

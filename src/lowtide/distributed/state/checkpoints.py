@@ -27,6 +27,7 @@ from lowtide.distributed.state.weights import Absent, become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
+from lowtide.runtime import masters
 from lowtide.support.progress import progress
 
 VERSION = 1
@@ -226,14 +227,21 @@ class _Source:
             return part["plain"] | tensors
 
         whole = optimizer.state_dict()
-        whole["state"] = {}
+        whole["state"], unrounded = {}, {}
+        optimizer.state.clear()  # Or the device would hold two states.
         for group, packed in zip(optimizer.param_groups, whole["param_groups"]):
             for parameter, key in zip(group["params"], packed["params"]):
                 if entry := saved.get(held.get(id(parameter))):
-                    whole["state"] |= {key: state} if (state := items(entry["state"])) else {}
+                    state = items(entry["state"])
+                    if masters.is_in(state):  # `load_state_dict` casts to the parameter's dtype.
+                        wide = [k for k, t in state.items() if torch.is_tensor(t) and k != "step"]
+                        unrounded[parameter] = {k: state.pop(k).to(parameter.device) for k in wide}
+                    whole["state"] |= {key: state} if state else {}
                     for option, item in items(entry["options"]).items():
                         packed[option] = tuple(item) if type(group.get(option)) is tuple else item
         optimizer.load_state_dict(whole)
+        for parameter, state in unrounded.items():
+            optimizer.state[parameter].update(state)
 
 
 def _within(prefix: str, name: str) -> str:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.distributed.pipeline.layout import Layout
-from lowtide.distributed.state.weights import Absent, Weights
+from lowtide.distributed.state.weights import Weights, check_present
 from lowtide.distributed.transport import Links
-from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 
 
 class Ownership:
     """The stages (`holders`) and ranks (`sharers`) of each weight. The first rank's copy leads."""
 
-    def __init__(self, weights: Weights, layout: Layout, links: Links) -> None:
-        self.weights, self.links, self.placement = weights, links, layout.placement
-        self.holders = layout.holders(len(weights.names))
+    def __init__(
+        self,
+        weights: Weights,
+        holders: Sequence[Sequence[int]],
+        placement: Sequence[int],
+        links: Links,
+        copies_agree: bool = False,
+    ) -> None:
+        self.weights, self.holders, self.placement, self.links = weights, holders, placement, links
+        self._copies_agree = copies_agree
         positions = [sorted({self.placement[s] for s in stages}) for stages in self.holders]
         self.sharers = [[ranks[i] for ranks in links.grid for i in own] for own in positions]
         self.held = [number for number, ranks in enumerate(self.sharers) if links.rank in ranks]
@@ -34,14 +40,9 @@ class Ownership:
         weights, links = self.weights, self.links
         own = {weights.names[n]: weights.tensors[n] for n in self.held} | weights.buffers()
 
-        def check(position: int) -> None:
-            if any(type(tensor) is Absent for tensor in own.values()):
-                raise ArgumentError(
-                    "the model was built on the meta device and has no weights yet: call "
-                    "step.load(path) after step.prepare"
-                )
-
-        links.each("looking for its weights", check)
+        links.each("looking for its weights", lambda _: check_present(own.values()))
+        if self._copies_agree:
+            return
         with links.running(lambda: "copying shared weights"), _torch.plain_dispatch():
             for number in self.held:
                 links.spread([weights.tensors[number]], self.sharers[number], "to copy a weight")
@@ -52,11 +53,15 @@ class Ownership:
             links.spread(buffers, links.everyone, "to copy the buffers")
         self._is_ready = True
 
-    def clip(self, max_norm: float, norm_type: float) -> Tensor:
-        tensors = self.weights.tensors
+    def clip(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the gradients of every rank's `parameters` by the norm of them all."""
+        chosen, tensors = set(map(id, parameters)), self.weights.tensors
+        led, held = (
+            [tensors[n] for n in own if id(tensors[n]) in chosen] for own in (self.led, self.held)
+        )
 
         def own_norm(position: int) -> float | None:
-            gradients = [g for number in self.led if (g := tensors[number].grad) is not None]
+            gradients = [tensor.grad for tensor in led if tensor.grad is not None]
             norms = [torch.linalg.vector_norm(each, norm_type).double().cpu() for each in gradients]
             return float(torch.linalg.vector_norm(torch.stack(norms), norm_type)) if norms else None
 
@@ -66,7 +71,7 @@ class Ownership:
         total = torch.linalg.vector_norm(
             torch.tensor(norms or [0.0], dtype=torch.float64), norm_type
         )
-        torch.nn.utils.clip_grads_with_norm_([tensors[n] for n in self.held], max_norm, total)
+        torch.nn.utils.clip_grads_with_norm_(held, max_norm, total)
         return total.float()
 
     def gather(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -41,6 +41,15 @@ class Absent(Tensor):
 def _absent(kind: TensorType) -> Absent:
     options = {"strides": kind.strides, "dtype": kind.dtype, "device": kind.device}
     return _torch.make_wrapper(Absent, kind.shape, **options)
+
+
+def check_present(tensors: Collection[Tensor]) -> None:
+    """Refuse to train on tensors without data. A dry run, with all of them on meta, may go on."""
+    if any(type(t) is Absent for t in tensors) or len({t.is_meta for t in tensors}) > 1:
+        raise ArgumentError(
+            "the model was built on the meta device and has no weights yet: call "
+            "step.load(path), which in a pipeline comes after step.prepare"
+        )
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -84,22 +93,26 @@ class Weights:
     def learn(self, bindings: Bindings) -> None:
         """Number the parameters of the modules that were called, and all else that is trained."""
         if not self.is_final:
-            inner = {id(module) for root in self.roots.values() for module in root.modules()}
-            for module in bindings.modules:
-                if id(module) not in inner:
-                    name = type(module).__name__
-                    taken = f"{name}." in self.roots
-                    self.roots[f"{name}{len(self.roots) if taken else ''}."] = module
-                    inner.update(map(id, module.modules()))
-            for prefix, root in self.roots.items():
-                self._add((prefix + name, tensor) for name, tensor in root.named_parameters())
-            self._add((f"tensor{len(self.names)}", t) for t in bindings.receivers.values())
+            self.include(bindings.modules, bindings.receivers.values())
         for tensor in bindings.receivers.values():
             if id(tensor) not in self.numbers:
                 raise ArgumentError(
                     f"a tensor of type {TensorType.of(tensor)} needs a gradient, but was unknown "
                     "when the pipeline was cut. Create a new step for the changed model."
                 )
+
+    def include(self, modules: Iterable[nn.Module], others: Iterable[Tensor]) -> None:
+        """Number the parameters of the model and of these modules, and then the other tensors."""
+        inner = {id(module) for root in self.roots.values() for module in root.modules()}
+        for module in modules:
+            if id(module) not in inner:
+                name = type(module).__name__
+                taken = f"{name}." in self.roots
+                self.roots[f"{name}{len(self.roots) if taken else ''}."] = module
+                inner.update(map(id, module.modules()))
+        for prefix, root in self.roots.items():
+            self._add((prefix + name, tensor) for name, tensor in root.named_parameters())
+        self._add((f"tensor{len(self.names)}", tensor) for tensor in others)
 
     def _add(self, named: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in named:

@@ -1,0 +1,62 @@
+"""The state of a model that each rank holds whole: in one process, or under DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lowtide.distributed.state import checkpoints
+from lowtide.distributed.state.ownership import Ownership
+from lowtide.distributed.state.weights import Weights
+from lowtide.distributed.transport import Links
+from lowtide.errors import ArgumentError
+from lowtide.ir.placement import result_device
+
+_WAIT_SECONDS = 1800
+
+
+class WholeState:
+    """Saves and loads as a pipeline of one stage would, so that each opens the other's files."""
+
+    def __init__(
+        self,
+        model: object,
+        called: Sequence[nn.Module],
+        optimizer: Optimizer | None,
+        ranks: Sequence[int],
+    ) -> None:
+        """A model that is a function is known only by the modules that it `called`."""
+        self._weights, self._optimizer = Weights(model), optimizer
+        trained = [p for g in optimizer.param_groups for p in g["params"]] if optimizer else []
+        self._weights.include(() if self._weights.roots else called, trained)
+        if not self._weights.roots:
+            raise ArgumentError(
+                "the model is a function, and no module that it calls is known yet: call "
+                "step.prepare(...) with a batch first"
+            )
+        links = Links([[rank] for rank in ranks], _WAIT_SECONDS)
+        holders = [[0]] * len(self._weights.names)
+        self._ownership = Ownership(self._weights, holders, [0], links, copies_agree=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        entries = self._weights.entries()
+        tensors = {id(each): each for each in entries.values() if isinstance(each, Tensor)}
+        on_host = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+        return {name: on_host.get(id(each), each) for name, each in entries.items()}
+
+    def save(self, path: Any, extra: Any) -> None:
+        if any(tensor.is_meta for tensor in self._weights.tensors):
+            raise ArgumentError("the model is on the meta device, and has no weights to save")
+        checkpoints.save(self._ownership, path, self._optimizer, extra)
+
+    def load(self, path: Any, device: torch.device | str | None) -> Any:
+        real = [tensor for tensor in self._weights.tensors if not tensor.is_meta]
+        if device is None:
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            device = result_device(real) if real else accelerator or "cpu"
+        self._weights.leave_meta(torch.empty(0, device=device).device)  # With its index.
+        return checkpoints.load(self._ownership, path, self._optimizer)

@@ -1,0 +1,68 @@
+"""Float32 master copies of half-precision weights, kept in the optimizer's state.
+
+An update that is small beside its weight is lost when it is rounded to bf16. A master adds it up.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.target import piece_bytes
+
+KEY, DTYPE = "master_weight", torch.float32
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def is_due(parameter: Tensor, state: Mapping[str, Any], is_asked_for: bool) -> bool:
+    """Whether `parameter` is updated through a master. State that has one works no other way."""
+    return parameter.dtype in _HALVES and (is_asked_for or KEY in state)
+
+
+def is_in(state: Mapping[str, Any]) -> bool:
+    return KEY in state and state[KEY].dtype == DTYPE
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in a master's precision and layout. Fused updates need the layouts to agree."""
+    if tensor.is_sparse:
+        return tensor.to(DTYPE)
+    return tensor.detach().to(DTYPE, memory_format=torch.contiguous_format).contiguous()
+
+
+@contextmanager
+def standing_in(parameter: Tensor, states: MutableMapping[Tensor, Any]) -> Iterator[Tensor]:
+    """Lend the parameter's state to its master, and round the updated master back into it."""
+    state, weight = states[parameter], parameter.detach()
+    if is_in(state):
+        _follow(state[KEY], weight)
+    else:
+        if KEY in state:
+            warnings.warn(
+                "optimizer.load_state_dict has rounded the master weights and their state to half "
+                "precision. step.save and step.load keep them whole.",
+                stacklevel=2,
+            )
+        state[KEY] = weight
+        state |= {k: widened(t) for k, t in state.items() if getattr(t, "dtype", None) in _HALVES}
+    master = state.pop(KEY)
+    states[master] = state
+    try:
+        yield master
+        weight.copy_(master)
+    finally:
+        master.grad = None
+        states[parameter] = states.pop(master) | {KEY: master}
+
+
+def _follow(master: Tensor, weight: Tensor) -> None:
+    """Take over the elements of `weight` that something else has written since the last update."""
+    master, weight = torch.atleast_1d(master, weight)
+    rows = max(piece_bytes(master.device) * len(master) // max(master.nbytes, 1), 1)
+    for ours, theirs in zip(master.split(rows), weight.split(rows)):
+        torch.where(ours.to(theirs.dtype) == theirs, ours, theirs, out=ours)
