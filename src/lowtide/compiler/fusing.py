@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from lowtide.compiler.budget import DoesNotFit
@@ -66,19 +67,21 @@ class Fusing:
 
     def first_that_fits(self, fusions: list[Fusion], plan: Callable[[Fusion], T]) -> T:
         """The first plan that fits. If none does, raises the failure with the lowest peak."""
+        # Only copies are kept. A raised error in this frame would be a reference cycle through its
+        # traceback, and keep a read's tensors alive, outside the budget, until the next collection.
         errors = []
         fusions = [UNFUSED] if Fusing._has_failed and self.mode is not True else fusions
         for fusion in fusions:
             try:
                 return plan(fusion)
             except DoesNotFit as error:
-                errors.append(error)
+                errors.append(replace(error))
             except CompilerFailure as failure:
                 if self.mode is True:
                     raise
                 Fusing._has_failed = True
                 _log.warning("lowtide %s. Steps run unfused, which is slower.", failure)
-        raise min(errors, key=lambda error: error.peak_bytes)
+        raise replace(min(errors, key=lambda error: error.peak_bytes))
 
 
 def _seconds(op: Op) -> float:
