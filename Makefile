@@ -3,13 +3,16 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance libraries cubins packaging clean
+.PHONY: test test-slow demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
 
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)

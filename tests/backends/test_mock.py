@@ -16,7 +16,7 @@ TRITON = "tests/backends/cuda/test_cuda_triton.py"
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 
 
-@pytest.mark.parametrize("with_triton", [False, True])
+@pytest.mark.parametrize("with_triton", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_on_the_mock(with_triton):
     chosen = [TRITON] if with_triton else ["tests/backends/cuda", "--ignore", TRITON]
     run = subprocess.run(

@@ -146,6 +146,7 @@ def test_a_size_that_does_not_fit_is_refused():
         step(features(50_000))
 
 
+@pytest.mark.slow
 def test_fused_kernels_take_dynamic_sizes(compiles, monkeypatch):
     built, load = [], lowtide._torch.load_inductor_source
     monkeypatch.setattr(

@@ -19,7 +19,7 @@ def chain(x):
     return x.sum()
 
 
-@pytest.mark.parametrize("model", [diamonds, chain])
+@pytest.mark.parametrize("model", [diamonds, pytest.param(chain, marks=pytest.mark.slow)])
 def test_every_stage(model):
     x = torch.rand(256, dtype=torch.float64, requires_grad=True)
     expected = torch.autograd.grad(model(x), x)

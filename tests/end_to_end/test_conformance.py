@@ -9,10 +9,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLE = [
     *((operators, name) for name in operators.names()[1::32] if "sparse" not in name),
     *((operators, f"nn.functional.{name}") for name in ("rrelu", "ctc_loss", "batch_norm")),
-    *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet", "wav2vec2")),
+    *((zoo, name) for name in ("gpt2", "mixtral", "bert", "t5", "resnet")),
+    pytest.param(zoo, "wav2vec2", marks=pytest.mark.slow),
     (pipelines, "swin"),
-    *((programs, name) for name in programs.names()[:2]),
-    (budgets, "unet-exact"),
+    (programs, "0"),
+    *(pytest.param(programs, name, marks=pytest.mark.slow) for name in ("1", "55")),
+    pytest.param(budgets, "unet-exact", marks=pytest.mark.slow),
 ]
 
 

@@ -136,6 +136,7 @@ def test_without_a_compiler_auto_says_so_once(monkeypatch, caplog):
         lowtide.train_step(Sandwich(), fuse=True, exact=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_pipeline_s_stages_are_fused():
     model, reference, batch = Language(1), Language(1), tokens(4, 8)

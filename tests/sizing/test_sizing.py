@@ -82,6 +82,7 @@ def test_the_largest_batch_of_a_function_s_model_fits_and_is_not_far_off(plan):
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "vocab_size": 256}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "options", "least"),
     [
@@ -176,6 +177,7 @@ def test_a_quantised_base_master_weights_and_a_gpu(plan, folder):
     assert (four["gpu"], four["device_bytes"]) == ("RTX-4090", 23 << 30) and four["step_seconds"]
 
 
+@pytest.mark.slow
 def test_the_longest_length_fits(plan, folder):
     longest = plan(folder, "--memory", "8MiB", "--longest", *SMALL)[1]["longest_length"]
     assert 32 < longest < CONFIG.max_position_embeddings
