@@ -11,7 +11,7 @@ WITHOUT_TORCH = ["errors", "support", "planner", "schedules", "report"]
 ORDER = [
     *WITHOUT_TORCH,
     *("_torch", "marks", "target", "ir", "record", "autodiff", "passes", "cost", "split", "fuse"),
-    *("backends", "lower", "compiler", "runtime", "distributed", "api", "sizing"),
+    *("backends", "offload", "lower", "compiler", "runtime", "distributed", "api", "sizing"),
     *("driver", "hf", "cli", "__main__", "__init__"),
 ]
 MAY_ASK_FOR_THE_DEVICE = {
@@ -22,6 +22,8 @@ MAY_ASK_FOR_THE_DEVICE = {
     "ir/placement.py": "the host against an accelerator: scalars, streams and generators",
     "ir/shortcuts.py": "typing by running a kernel on the host",
     "ir/types.py": "the text of a type leaves out the CPU",
+    "offload/disk.py": "the disk reaches the CPU's tensors directly, and others through a buffer",
+    "offload/options.py": "the size of that buffer",
     "record/draws.py": "the layout of each kind of generator's state",
     "record/on_host.py": "reads that need not wait for an accelerator",
     "record/seen.py": "copies to the host for Python to read",

@@ -15,6 +15,7 @@ from lowtide.errors import (
     IRError,
     KernelError,
     LowtideError,
+    OffloadError,
     PipelineError,
     VerificationError,
 )
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from lowtide.distributed.pipeline.plan import PipelinePlan
     from lowtide.ir import Program, Value
     from lowtide.marks import always_recompute, never_recompute
+    from lowtide.offload import Offload
     from lowtide.passes import decompose, run_passes
     from lowtide.split import declare_axes
     from lowtide.target import Hardware
@@ -44,6 +46,8 @@ __all__ = [
     "IRError",
     "KernelError",
     "LowtideError",
+    "Offload",
+    "OffloadError",
     "Pipeline",
     "PipelineError",
     "PipelinePlan",
@@ -67,6 +71,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Offload": "offload",
     "Plan": "compiler.plan",
     "Program": "ir",
     "Value": "ir",

@@ -204,10 +204,13 @@ def in_place_of_mode(mode: Any) -> Iterator[None]:
         _push_mode(outer)
 
 
+def overrides_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def has_own_dispatch(kind: type[Tensor]) -> bool:
     """Whether a tensor subclass has its own `__torch_dispatch__` that a recording must follow."""
-    is_plain = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    return not (is_plain or getattr(kind, "records_as_plain", False))
+    return overrides_dispatch(kind) and not getattr(kind, "records_as_plain", False)
 
 
 # Tensors

@@ -23,6 +23,10 @@ class KernelError(LowtideError, RuntimeError):
     """A kernel failed while a compiled step ran. The kernel's own error is the cause."""
 
 
+class OffloadError(LowtideError, RuntimeError):
+    """The disk or the host's memory failed to take a tensor, or to give it back."""
+
+
 class PipelineError(LowtideError, RuntimeError):
     """A pipeline's schedule is invalid, or a rank failed, is gone or disagrees with the others."""
 

@@ -6,12 +6,14 @@ import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from mmap import PAGESIZE
 from typing import NamedTuple
 
 import torch
 
 from lowtide import _torch
 from lowtide.errors import ArgumentError
+from lowtide.planner.transfers import Route
 from lowtide.schedules import Link
 
 _MIB = 1 << 20
@@ -31,6 +33,14 @@ class Target:
     """The fewest bytes that are worth saving: the allocator reserves no less at a time."""
     identity: tuple[object, ...] = ()
     """The versions, chips and settings that a kernel's code and cost depend on."""
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        """The usual speeds to each kind of memory that is slower than the device's."""
+        if self.device.type == "cpu":
+            return {"disk": Route("disk", 2e-4, 5e-10, toll=1e-10, padding=2 * PAGESIZE)}
+        host = Route("host", 2e-5, 5e-11, padding=PAGESIZE)
+        return {"host": host, "disk": Route("disk", 2e-4, 5e-10, padding=PAGESIZE)}
 
 
 class Rates(NamedTuple):

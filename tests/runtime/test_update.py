@@ -68,8 +68,7 @@ def half_model():
     "make", [optim.AdamW, partial(optim.AdamW, fused=True), optim.NAdam, optim.Adafactor]
 )
 def test_master_weights_are_those_of_an_optimizer_on_float32_copies(monkeypatch, make):
-    for module in (in_step, masters):
-        monkeypatch.setattr(module, "piece_bytes", lambda device: 400)
+    monkeypatch.setattr(in_step, "piece_bytes", lambda device: 400)
     model, reference = half_model(), half_model()
     copies = [p.detach().float().contiguous() for p in reference.parameters()]
     ours, theirs = make(model.parameters(), lr=1e-4), make(copies, lr=1e-4)

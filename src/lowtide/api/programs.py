@@ -139,7 +139,7 @@ def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
     with _torch.plain_dispatch():
         tensors = [_placed(sources[value], value) for value in values_in(program.inputs)]
         _, (outputs, writes) = Run(
-            generate(storage, graph, Schedule.plain(graph).order), tensors
+            generate(storage, graph, Schedule.plain(graph)), tensors
         ).resume()
         # Copied before the write-backs, so that no result shares memory with an input.
         shared = {_torch.storage_id(tensor) for tensor in tensors}

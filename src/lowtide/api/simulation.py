@@ -13,9 +13,9 @@ from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.planner import Planner
-from lowtide.distributed.state.weights import become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
+from lowtide.offload.stored import become
 from lowtide.runtime.loss import default_loss
 from lowtide.target import Hardware
 

@@ -19,14 +19,17 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
-from lowtide.distributed.state.weights import check_present
-from lowtide.errors import ArgumentError
+from lowtide.errors import ArgumentError, OffloadError
 from lowtide.ir import Value
+from lowtide.offload import store_of
+from lowtide.offload.absent import check_present
 from lowtide.runtime import chain
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.loss import checked, checked_scale, scalar_in
 from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.runtime.placement import Placement
+from lowtide.runtime.sending import Sender
 
 if TYPE_CHECKING:
     from lowtide.distributed.state.whole import WholeState
@@ -55,6 +58,9 @@ class TrainStep:
                 "after the backward. Step the optimizer after the call instead."
             )
         self._loss, self._optimizer = loss, optimizer
+        self._placement = compiler.residents if isinstance(compiler.residents, Placement) else None
+        if self._placement and self._replicas:
+            self._placement.keeps_trained = True
         self._called: Sequence[torch.nn.Module] = ()
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
@@ -105,6 +111,7 @@ class TrainStep:
         self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
     ) -> None:
         """Write a checkpoint into a folder. `extra` is any JSON value. DDP's ranks all call."""
+        self._check_is_whole()
         self._state(optimizer).save(path, extra)
 
     def load(
@@ -119,7 +126,18 @@ class TrainStep:
         Tensors on the meta device move to `device`: by default that of the other weights, or else
         the current accelerator if there is one.
         """
-        return self._state(optimizer).load(path, device)
+        extra = self._state(optimizer).load(path, device, self._placement)
+        if self._optimizer:
+            self._optimizer.is_torn = False
+            self._optimizer.forget_meta_state()
+        return extra
+
+    def _check_is_whole(self) -> None:
+        if self._optimizer and self._optimizer.is_torn:
+            raise OffloadError(
+                "an earlier update failed halfway, and left offloaded weights in between. Go back "
+                "to a checkpoint with step.load(path, optimizer)."
+            )
 
     def _state(self, optimizer: torch.optim.Optimizer | None) -> WholeState:
         from lowtide.distributed.state import whole  # Its checkpoints take a second to import.
@@ -148,6 +166,7 @@ class TrainStep:
     def _run(
         self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
     ) -> Any:
+        self._check_is_whole()
         call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
         execution = None
         try:
@@ -158,15 +177,15 @@ class TrainStep:
                     seed = self._seed(spec.targets[0])
                     totals: list[Any] = [call.tensors[i].grad for i in executable.added]
                     inputs = [*call.inputs(), seed, *call.bindings.computed.values(), *totals]
-                    execution = Execution(executable, inputs, call.callbacks)
+                    stores = self._placement.stores if self._placement else ()
+                    sender = Sender(call.tensors, _fresh_norms(call, optimizer))
+                    execution = Execution(executable, inputs, call.callbacks, stores, sender)
                     with torch.no_grad(), _adding_into(totals):
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
                     call.bindings.undo()
                     raise
-                prompt = (
-                    optimizer if optimizer and not optimizer.waits and call.is_foreseen() else None
-                )
+                prompt = optimizer if call.is_prompt(optimizer) else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 (end,) = chain.attach(
                     backward, [seed], call.tensors, spec.receivers, executable.deliveries
@@ -178,6 +197,7 @@ class TrainStep:
                     if optimizer:
                         optimizer.finish()
                 except BaseException:
+                    execution.close()  # Gradients may still be on their way out.
                     if optimizer:
                         optimizer.discard()
                     raise
@@ -197,13 +217,18 @@ class TrainStep:
     def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
         if optimizer:
             optimizer.refresh()
-        return call.spec([call.value_of(scalar_in(call.bindings.result))], True, optimizer)
+            if self._placement:
+                optimizer.part_bytes = self._placement.part_bytes()
+        loss = call.value_of(scalar_in(call.bindings.result))
+        return call.spec([loss], True, optimizer, can_send=not self._replicas)
 
     def _compile(
         self, call: Call, optimizer: InStepOptimizer | None
     ) -> tuple[StepSpec, Executable]:
-        spec = call.with_computed(self._spec(call, optimizer))
-        executable = call.compile(spec)
+        if self._placement:
+            spec, executable = self._placement.fit(call, partial(self._spec, call, optimizer))
+        else:
+            executable = call.compile(spec := call.with_computed(self._spec(call, optimizer)))
         self.plan, self._called = executable.plan, call.bindings.modules
         return spec, executable
 
@@ -213,6 +238,14 @@ class TrainStep:
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
         )
+
+
+def _fresh_norms(call: Call, optimizer: InStepOptimizer | None) -> dict[int, Tensor] | None:
+    """Where to note the norms of gradients as they leave, if nothing will add to those later."""
+    if not (optimizer and optimizer.may_clip):
+        return None
+    optimizer.norms = {}
+    return optimizer.norms if not optimizer.is_paused and call.is_foreseen() else None
 
 
 @contextmanager
@@ -243,6 +276,7 @@ class _SeededBackward:
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         if self._optimizer:  # Autograd has put the last gradients into `.grad` by now.
-            self._optimizer.update(self._tensors[i] for i in self._delivered)
+            delivered = (self._tensors[i] for i in self._delivered)
+            self._optimizer.update(each for each in delivered if not store_of(each))
         self._delivered = receivers
         return self._execution.gradients(receivers, finish)

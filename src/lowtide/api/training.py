@@ -11,9 +11,10 @@ from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
+from lowtide.offload import Offload
 from lowtide.runtime.loss import default_loss
 from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.runtime.residents import Residents
+from lowtide.runtime.placement import residents_for
 
 if TYPE_CHECKING:
     from lowtide.api.pipelined_step import PipelinedStep
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class _StepOptions(TypedDict, total=False):
     loss: Callable[[Any], Any] | None
     device_memory: int | str | None
+    offload: Offload | None
     optimizer: torch.optim.Optimizer | None
     max_grad_norm: float | None
     master_weights: bool
@@ -53,6 +55,7 @@ def train_step(
     *,
     loss: Callable[[Any], Any] | None = None,
     device_memory: int | str | None = None,
+    offload: Offload | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     max_grad_norm: float | None = None,
     master_weights: bool = False,
@@ -67,7 +70,8 @@ def train_step(
     `loss` maps the model's output to a scalar, or to `(scalar, anything)`. By default it is the
     output itself if that is a scalar, else its `loss` entry. `static=True` promises that the
     model's Python does the same for arguments of the same shapes, so that it need not run again.
-    `device_memory` bounds the step together with the weights, gradients and optimizer state.
+    `device_memory` bounds the step together with the weights, gradients and optimizer state, and
+    `offload` says where those and activations may live instead.
 
     With an `optimizer`, each parameter is updated, and its gradient freed, within the step.
     `max_grad_norm` clips the gradients first, and `master_weights` updates half-precision weights
@@ -84,11 +88,14 @@ def train_step(
         None if optimizer is None else InStepOptimizer(optimizer, max_grad_norm, master_weights)
     )
     if pipeline is None:
-        if device_memory is not None:
-            residents = Residents(compiler, device_memory)
+        if inside:
+            inside.is_exact = exact
+        if residents := residents_for(compiler, device_memory, offload):
             residents.add([getattr(model, "__self__", model)])
             residents.use(optimizer, master_weights, max_grad_norm is not None)
         return TrainStep(model, loss, inside, compiler)
+    if offload is not None:
+        raise ArgumentError("offload= does not work with pipeline=. Use one of them.")
     if device_memory is not None:
         raise ArgumentError(
             "device_memory= does not bound a pipeline's ranks. Pass memory= for the step, and "

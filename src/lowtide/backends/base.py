@@ -73,6 +73,10 @@ class Backend(ABC):
         """Whether a step's allocations fit `capacity` bytes, fragmentation included."""
         return True
 
+    def pin(self, address: int, nbytes: int) -> Callable[[], object]:
+        """Let the device copy to and from this host memory by itself. Returns how to undo that."""
+        return lambda: None
+
     def out_of_memory_advice(self) -> str:
         return ""
 

@@ -101,13 +101,14 @@ class Resident(NamedTuple):
     def total(self) -> int:
         return sum(self)
 
-    def beside(self, step_bytes: int) -> str:
+    def beside(self, step_bytes: int, moving_bytes: int = 0) -> str:
         parts = {
             "weights and buffers": self.weights,
-            "earlier gradients": self.gradients,
+            "earlier gradients" if step_bytes else "gradients": self.gradients,
             "optimizer state": self.state + self.future_state,
             "inputs": self.inputs,
-            "the step": step_bytes,
+            "buffers for transfers": moving_bytes,
+            "the step": step_bytes - moving_bytes,
         }
         return ", ".join(f"{what} {format_size(size)}" for what, size in parts.items() if size)
 
@@ -117,6 +118,8 @@ class DeviceBudget(NamedTuple):
 
     budget: Budget = Budget()
     resident: Resident | None = None
+    away: tuple[tuple[str, Resident], ...] = ()
+    """What lives in each kind of slower memory."""
 
     @property
     def cap(self) -> float:

@@ -77,7 +77,9 @@ class StepBuilder:
         with noted_in(assumptions := self._of_narrowing * strategy.fusion.is_on):
             program = self._run(forward, passes.all())
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
-        storage = StorageGraph(program, self._target.device, passes.kept)
+        storage = StorageGraph(
+            program, self._target.device, passes.kept, spec.offloading(passes.totals)
+        )
         storage.stale_after = {
             op: spec.receivers[op.request.receiver].stepped
             for op in storage.nodes
@@ -104,6 +106,7 @@ class _Passes:
         self.reached: list[int] = []
         self.added: list[int] = []
         self.kept: list[Value] = []
+        self.totals: dict[int, Value] = {}
         self.can_compact = False
 
     def all(self) -> list[Pass]:
@@ -192,7 +195,8 @@ class _Passes:
 
     def hand_over(self, program: Program) -> Program:
         delivered = sorted({*self.reached} - {*self.added})
-        program, self.kept = self._spec.hand_over(program, delivered)
+        program, self.kept, self.totals = self._spec.hand_over(program, delivered)
+        self.added += self.totals
         return program
 
 

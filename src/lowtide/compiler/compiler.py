@@ -1,11 +1,10 @@
 """The compiler's entry: from a spec to an executable, through the caches."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-
-from torch import Tensor, nn
+from typing import Any
 
 from lowtide import _torch
 from lowtide.autodiff.templates import registered_rules
@@ -17,7 +16,6 @@ from lowtide.compiler.budget import (
     DeviceBudget,
     DoesNotFit,
     Limits,
-    Resident,
 )
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.costs import CostModel, Measured, Tensors
@@ -29,8 +27,11 @@ from lowtide.compiler.plan import Point
 from lowtide.compiler.reader import Reader
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.compiler.search import Context, Depth, Search
-from lowtide.compiler.spec import Fusion, StepSpec
+from lowtide.compiler.spec import UNFUSED, Fusion, StepSpec
+from lowtide.compiler.variants import Variants
+from lowtide.ir.placement import main_device
 from lowtide.planner import Schedule
+from lowtide.planner.routing import fastest_within
 from lowtide.planner.schedule import allocation_trace, pareto
 from lowtide.record import record
 from lowtide.record.failures import own_faults_named
@@ -66,10 +67,8 @@ class Compiler:
         self.budget = budget
         """The first step that is planned turns a share, or "auto", into bytes."""
         self.device = DeviceBudget()
-        self.count_resident: Callable[[Iterable[Tensor], Iterable[nn.Module]], Resident] | None = (
-            None
-        )
-        """Under `device_memory=`: what is resident, given a call's inputs and modules."""
+        self.residents: Any = None
+        """Under `device_memory=`, the `runtime.residents.Residents` that keep `device` current."""
         self.context = Context(costs or Measured(), exact, depth or Depth())
         self.fusing, self.find_nan = Fusing(fuse), find_nan
         self.record = Replays().recording if static else partial(record, tapes=Tapes())
@@ -129,7 +128,11 @@ class Compiler:
             (variants,) = search.variants
             splits = [WHOLE] if self.context.exact else variants.spread()
             graphs = (price(form.storage) for split in splits for form in variants.forms(split))
-            return pareto(each for graph in graphs for each in searched_frontier(graph))
+            return pareto(
+                fastest_within(graph, [each], each.peak)
+                for graph in graphs
+                for each in searched_frontier(graph)
+            )
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
             fusing = Fusing(self.fusing.mode)  # This is no step, and must not count as one.
@@ -139,6 +142,13 @@ class Compiler:
         # Of the schedules that the recording's peak hides, the last is the fastest.
         times = {limits.peak(each.peak): each.cost for each in front}
         return [Point(peak, cost + recording_seconds(spec)) for peak, cost in times.items()]
+
+    def plain_peak(self, spec: StepSpec) -> int:
+        """An estimate of the programs' peak with nothing split or recomputed."""
+        target = self.context.costs.target(main_device(spec.forward))
+        with _torch.plain_dispatch(), collection_paused(), own_faults_named():
+            whole = Variants(spec, target, UNFUSED).get(WHOLE)
+            return Schedule.plain(self.context.costs.known(whole.storage)).peak
 
     def _limits(self, held: int, recording_peak: int) -> Limits:
         return Limits(self.budget.within(self.device.cap), held, recording_peak)
@@ -201,6 +211,8 @@ class Compiler:
 
 def _leaves_room_for_gaps(chosen: Candidate, reservable: int) -> bool:
     """Whether the plan fits the device in reserved bytes too, which include fragmentation."""
+    if chosen.schedule.transfers:  # These fill any room, so that a lower budget would not help.
+        return True
     trace = partial(allocation_trace, chosen.graph, chosen.schedule.order)
     backend = backend_for(chosen.variant.storage.device)
     return chosen.schedule.peak <= reservable / 4 or backend.can_serve(trace, reservable)

@@ -13,12 +13,19 @@ from lowtide.ir import Origin
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
+from lowtide.planner.transfers import Boundaries, Kind, size_of
 from lowtide.split.blockers import Blocker
 from lowtide.split.recipe import Piece
 from lowtide.support.sizes import format_size
 
 MOST_ROWS = 6
+TRANSFER_BUFFERS = "buffers for transfers"
 _MOST_BLOCKERS = 3
+_MOVES = {
+    Kind.LOAD: "of weights and earlier gradients from",
+    Kind.SEND: "of gradients to",
+    Kind.SPILL: "of activations to and from",
+}
 
 
 class Rerun(NamedTuple):
@@ -74,13 +81,33 @@ def recomputed(storage: StorageGraph, graph: Graph, schedule: Schedule) -> list[
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
+def transfers(graph: Graph, schedule: Schedule) -> list[str]:
+    if not schedule.transfers:
+        return []
+    rounds, sizes = Boundaries(graph, schedule.order).rounds, Counter[tuple[Kind, str]]()
+    for each in schedule.transfers:
+        sizes[each.kind, each.route.name] += size_of(graph, each) * int(rounds[each.start])
+    return [
+        f"{format_size(size)} {words} the {place}"
+        for kind, words in _MOVES.items()
+        for (own, place), size in sizes.items()
+        if own is kind
+    ]
+
+
 def at_the_peak(
     storage: StorageGraph, graph: StepGraph, schedule: Schedule, held: int
 ) -> tuple[str, list[Alive]]:
     """What runs there, and what is alive, from the largest."""
     life = Timeline(graph, schedule.order)
-    step = int(np.argmax(life.memory))
+    step = int(np.argmax(memory := schedule.memory(graph)))
     node, alive = schedule.order[step], life.alive_at(step)
+    spills = {each.slot: each for each in schedule.transfers if each.kind is Kind.SPILL}
+    reloads = (each for each in schedule.transfers if each.kind is Kind.RELOAD)
+    away = [each.item for each in reloads if spills[each.slot].start <= step < each.end]
+    alive = alive[~np.isin(alive, away)]
+    workspace = graph.workspace[node] - (graph.traffic.used_bytes()[node] if graph.traffic else 0)
+    moving = memory[step] - graph.size[alive].sum() - workspace if schedule.transfers else 0
     sizes, counts = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
     for buffer in alive[~graph.kept[alive]].tolist():
         if value := graph.buffers[buffer]:
@@ -101,7 +128,8 @@ def at_the_peak(
         Alive(
             int(graph.size[alive[graph.kept[alive]]].sum()), "new gradients and returned tensors"
         ),
-        Alive(int(graph.workspace[node]), "the running kernel's workspace"),
+        Alive(int(workspace), "the running kernel's workspace"),
+        Alive(max(int(moving), 0), TRANSFER_BUFFERS),
         Alive(held, "constants, generator states and copies of tensors that the model changes"),
     ]
     running = storage.nodes[node]

@@ -51,13 +51,13 @@ class Source(NamedTuple):
         spec: StepSpec, chosen: Candidate, limits: Limits, find_nan: bool, parameters: Parameters
     ) -> "Source":
         storage, order = chosen.variant.storage, chosen.schedule.order
-        # Fresh pages take time, which a fused step is not asked to spend.
+        # Fresh pages take time, which a fused step is asked to spend only if it offloads.
         is_fused = chosen.variant.strategy.fusion.is_on
-        returns_pages = backend_for(storage.device).keeps_freed_pages and not is_fused
+        is_asked = not is_fused or bool(chosen.schedule.transfers)
+        returns_pages = backend_for(storage.device).keeps_freed_pages and is_asked
         resident = limits.budget.bytes or limits.peak(chosen.schedule.peak)
-        code = generate(
-            storage, chosen.graph, order, find_nan, resident if returns_pages else None, parameters
-        )
+        most = resident if returns_pages else None
+        code = generate(storage, chosen.graph, chosen.schedule, find_nan, most, parameters)
 
         ops = [storage.nodes[node] for node in order.tolist()]
         requests = [op.request for op in ops]
@@ -67,7 +67,7 @@ class Source(NamedTuple):
         handed = ops[published].args["operands"][: len(spec.outputs)]
         return Source(
             code,
-            (*(request.receiver for request in requests if isinstance(request, Deliver)), *added),
+            (*(request.receiver for request in requests if type(request) is Deliver), *added),
             added,
             frozenset(i for i, value in enumerate(inputs) if value in late),
             frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
@@ -78,7 +78,7 @@ class Source(NamedTuple):
     ) -> Executable:
         """The step at the size of `fit`, where the code's parameters have these values."""
         (chosen,) = fit.chosen
-        code = bound(self.code, values, chosen.graph, chosen.schedule.order)
+        code = bound(self.code, values, chosen.graph, chosen.schedule)
         return Executable(code, _plan(spec, fit, limits, code), *self[1:])
 
 
@@ -100,6 +100,7 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
     decision, peak = fit.decision, limits.peak(schedule.peak)
     is_split, plain_cost = variant.strategy.split != WHOLE, float(graph.cost.sum())
     is_plain = len(schedule.order) == len(graph)
+    computing = float(graph.cost[schedule.order].sum()) if schedule.transfers else schedule.cost
     plain_peak = fit.plain_peak if is_split else Schedule.plain(graph).peak
 
     def details() -> Details:
@@ -107,6 +108,7 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
             split=describe.split(variant.pieces),
             recomputed=describe.recomputed(variant.storage, graph, schedule),
             alive=describe.at_the_peak(variant.storage, graph, schedule, limits.held)[1],
+            transfers=describe.transfers(graph, schedule),
             blockers=decision.blockers,
             code=code,
             graph=graph,
@@ -121,6 +123,6 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
         seconds=schedule.cost + recording_seconds(spec),
         budget_bytes=limits.budget.bytes,
         plain_peak_bytes=max(plain_peak + limits.held, peak),
-        recompute_seconds=0.0 if is_plain else schedule.cost - plain_cost,
+        recompute_seconds=0.0 if is_plain else computing - plain_cost,
         _describe=details,
     )

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
-from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish
+from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Send
+from lowtide.planner.transfers import Route
 from lowtide.target import allocated
+
+_NORM_BYTES = 16 << 10
+"""The workspace for the norm of a gradient, which is taken before that leaves the device."""
 
 
 class Receiver(NamedTuple):
@@ -27,6 +31,10 @@ class Receiver(NamedTuple):
     """The gradient's dtype, if it is not the tensor's own."""
     has_total: bool = False
     """Whether the program may add into the existing `.grad` itself."""
+    route: Route | None = None
+    """Where a dense gradient goes, if the tensor is not on the device."""
+    total_route: Route | None = None
+    """Where the existing `.grad` is, if such a gradient is to be added to it."""
 
 
 def publication(program: Program) -> int:
@@ -35,12 +43,19 @@ def publication(program: Program) -> int:
 
 
 def with_handovers(
-    program: Program, forward: Program, receivers: Sequence[tuple[int, Receiver]], final_bytes: int
+    program: Program,
+    forward: Program,
+    receivers: Sequence[tuple[int, Receiver]],
+    totals: Mapping[int, Value],
+    final_bytes: int,
 ) -> tuple[Program, list[Value]]:
-    """`program` with its outputs delivered instead, and the values that the host keeps."""
+    """`program` with its outputs delivered instead, and the values that the host keeps.
+
+    `totals` are the inputs that gradients which leave the device are added to, by receiver.
+    """
     program, outputs = _with_distinct_outputs(program, forward)
     receipts = program.outputs[len(receivers) :]
-    program, gradients = _with_deliveries(program, receivers)
+    program, gradients = _with_deliveries(program, receivers, totals)
     builder, kept = Builder(program.ops), [*outputs, *gradients, *receipts]
     if final_bytes:
         builder.call(primitives.host, Finish(final_bytes), kept, ())
@@ -63,7 +78,7 @@ def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program,
 
 
 def _with_deliveries(
-    program: Program, receivers: Sequence[tuple[int, Receiver]]
+    program: Program, receivers: Sequence[tuple[int, Receiver]], totals: Mapping[int, Value]
 ) -> tuple[Program, list[Value]]:
     """Hand over each of the program's outputs as soon as it exists."""
     roots, published = program.storage_roots(), publication(program)
@@ -89,14 +104,19 @@ def _with_deliveries(
         builder.follow(op)
         for index, receiver, gradient in due.get(at, ()):
             kind, is_sparse = receiver.value.type, gradient.type.is_sparse
-            if (receiver.keeps or receiver.has_hooks or receiver.stepped) and not is_sparse:
+            is_taken = receiver.keeps or receiver.has_hooks or receiver.stepped or receiver.route
+            if is_taken and not is_sparse:
                 # It becomes `.grad` without a copy only if it is laid out like its parameter.
                 strides = (kind if kind.is_dense else kind.packed()).strides
                 if is_spare(gradient):
                     gradient = builder.with_strides(gradient, strides)
                 else:
                     gradient = builder.call(primitives.restride, gradient, strides)
-            if receiver.keeps:
+            if receiver.route and not is_sparse:
+                operands = (gradient, totals[index]) if index in totals else (gradient,)
+                builder.call(primitives.host, Send(index, _NORM_BYTES), operands, ())
+                continue
+            if receiver.keeps or receiver.route:
                 kept.append(gradient)
             size = allocated(gradient.type.nbytes, gradient.type.device)
             copies = HOOK_COPIES * size * (receiver.has_hooks or is_sparse)

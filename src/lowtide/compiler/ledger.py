@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Generic, TypeVar
 
 from lowtide.compiler import describe
 from lowtide.compiler.build import Variant
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
+from lowtide.planner.routing import fastest_within
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +65,11 @@ class SingleRun(Ledger[Candidate]):
         return chosen[0].schedule.peak
 
     def choose(self, offers: Sequence[Sequence[Candidate]], room: float) -> list[Candidate]:
-        return [min(offers[0], key=lambda c: (max(c.schedule.peak, room), c.schedule.cost))]
+        best = []
+        for graph, own in groupby(offers[0], lambda each: each.graph):
+            schedules = [(last := each).schedule for each in own]
+            best.append(replace(last, schedule=fastest_within(graph, schedules, room)))
+        return [min(best, key=lambda c: (max(c.schedule.peak, room), c.schedule.cost))]
 
     def at_the_peak(
         self, chosen: Sequence[Candidate], held: int

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.compiler.budget import DeviceBudget
-from lowtide.compiler.describe import MOST_ROWS, Alive, Rerun, shortened
+from lowtide.compiler.describe import MOST_ROWS, TRANSFER_BUFFERS, Alive, Rerun, shortened
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.lower import Code
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.bound import least_extra_cost
-from lowtide.planner.schedule import Timeline, pareto
+from lowtide.planner.schedule import pareto
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.report.page import Page
 from lowtide.support.progress import progress
@@ -39,6 +39,7 @@ class Details(NamedTuple):
     split: list[str]
     recomputed: list[Rerun]
     alive: list[Alive]
+    transfers: list[str]
     blockers: list[str]
     code: Code
     graph: Graph
@@ -104,20 +105,26 @@ class Plan:
         ]
         lines = [" ".join(row) for row in self._summary()]
         lines += [*listed("split", self._details.split), *listed("recomputed", reruns)]
+        lines += listed("moved in each step", self._details.transfers)
         return "\n".join([*lines, *listed("in the way of splitting", self._details.blockers)])
 
     def _summary(self) -> list[tuple[str, str]]:
         peak, plain = format_size(self.peak_bytes), format_size(self.plain_peak_bytes)
         time = f"{self.seconds:.3g} s"
-        if self._details.recomputed:
+        details, share = self._details, self.recompute_seconds / self.seconds
+        if details.transfers:
+            waiting = details.schedule.cost - details.graph.cost[details.schedule.order].sum()
+            time += f", {share:.1%} of it recomputing and {waiting / self.seconds:.1%} on transfers"
+        elif details.recomputed:
             gap = (self.recompute_seconds - self.least_recompute_seconds) / self.seconds
-            share = self.recompute_seconds / self.seconds
             time += f", {share:.1%} of it recomputing; within {gap:.1%} of the best schedule"
         budget = _of(self.budget_bytes)
         rows = [("peak", f"{peak}{budget} ({plain} if nothing is split or recomputed)")]
         if self._device and (resident := self._device.resident):
             whole = format_size(resident.total + self.peak_bytes) + _of(self._device.budget.bytes)
-            rows.append(("device", f"{whole}: {resident.beside(self.peak_bytes)}"))
+            moving = sum(row.nbytes for row in details.alive if row.what == TRANSFER_BUFFERS)
+            rows.append(("device", f"{whole}: {resident.beside(self.peak_bytes, moving)}"))
+            rows += [(place, away.beside(0)) for place, away in self._device.away]
         return [*rows, ("time", time)]
 
     def _page(self) -> Page:
@@ -151,9 +158,10 @@ def describe_on(page: Page, plan: Plan) -> None:
     time_scale = float(graph.cost.sum()) / details.split_slowdown / plain.cost
     size_scale = (plan.plain_peak_bytes - held) / max(plain.peak, 1) if details.unsplit else 1
 
-    def over_time(graph: Graph, order: np.ndarray, time: float, size: float) -> charts.Curve:
+    def over_time(graph: Graph, schedule: Schedule, time: float, size: float) -> charts.Curve:
+        order = schedule.order
         firsts = np.arange(0, len(order), -(-len(order) // _MOST_POINTS))
-        highest = np.maximum.reduceat(Timeline(graph, order).memory, firsts)
+        highest = np.maximum.reduceat(schedule.memory(graph), firsts)
         return (time * graph.cost[order].cumsum()[firsts]).tolist(), (
             held + size * highest
         ).tolist()
@@ -164,8 +172,8 @@ def describe_on(page: Page, plan: Plan) -> None:
 
     with progress("drawing the plan"):
         curves = (
-            over_time(graph, schedule.order, 1, 1),
-            over_time(whole, plain.order, time_scale, size_scale),
+            over_time(graph, schedule, 1, 1),
+            over_time(whole, plain, time_scale, size_scale),
         )
         page.chart("Memory over time", charts.memory_over_time(*curves, plan.budget_bytes))
         show_alive(page, "Alive at the peak", details.alive)
@@ -177,6 +185,7 @@ def describe_on(page: Page, plan: Plan) -> None:
             "Time against memory", charts.frontier(ours, unsplit, plan.seconds, plan.peak_bytes)
         )
     page.table("Split", (), [[row] for row in details.split])
+    page.table("Moved in each step", (), [[row] for row in details.transfers])
     page.table("In the way of splitting", (), [[row] for row in details.blockers])
     reruns = [(f"{1e3 * seconds:.1f} ms", ops, name) for name, ops, seconds in details.recomputed]
     page.table("Recomputed", ("Time", "Ops", "Module"), reruns[:_MOST_ROWS_ON_A_PAGE])

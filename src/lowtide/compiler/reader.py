@@ -7,6 +7,8 @@ its other sizes.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.costs import Tensors
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.spec import StepSpec
+from lowtide.compiler.spec import StepSpec, routes_of
 from lowtide.errors import BudgetError
 from lowtide.ir import Program
 from lowtide.ir.placement import result_device
@@ -63,7 +65,7 @@ class Reading:
         if self._budget.is_auto:
             self._budget = Budget(int(self._budget.limit(device)))
         whole = self._compiler.device
-        if not (self._budget.bytes and self._compiler.count_resident):
+        if not (self._budget.bytes and self._compiler.residents):
             return self._budget.bytes
         if not (whole.resident and whole.budget.bytes):
             return None
@@ -83,15 +85,15 @@ class Reading:
 
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
+        spec = replace(spec, away=routes_of(program.state))
         try:
             executable = self.compile(spec, program.state, held + (spare or 0))
         except BudgetError as error:
             if spare is not None:
                 return None
             executable = self.compile(spec, program.state, held, error.minimum_bytes)
-        run = Run(executable.code, [program.state[value] for value in program.inputs])
-        _, handed = run.resume()
-        run.close()
+        with closing(Run(executable.code, [program.state[v] for v in program.inputs])) as run:
+            _, handed = run.resume()
         library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
         self.peak = max(self.peak, executable.plan.peak_bytes - library - (spare or 0))
         return [tensor.detach() for tensor in handed[: len(program.outputs)]]

@@ -228,7 +228,9 @@ class Search(Generic[C]):
         """If no attempt fits, the last one's lowest peak."""
         for forms, effort in attempts:
             chosen = self._ledger.choose(self._offers(forms, effort, price), room)
-            if self._ledger.peak(chosen) <= room:
+            # Spills may fit the plain order where recomputing, which comes next, is faster.
+            is_rash = effort is Effort.PLAIN and any(each.schedule.transfers for each in chosen)
+            if self._ledger.peak(chosen) <= room and not is_rash:
                 break
         return chosen
 

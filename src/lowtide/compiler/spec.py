@@ -1,12 +1,17 @@
 """What a step must do, and the choices that the compiler has in doing it."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import Tensor
+
 from lowtide.compiler.handover import Receiver, with_handovers
 from lowtide.ir import Program, Value
+from lowtide.lower.traffic import Offloading
+from lowtide.offload import store_of
+from lowtide.planner.transfers import Route
 from lowtide.record import Trace
 from lowtide.split import WHOLE, Split
 from lowtide.split.sums import into_totals
@@ -50,6 +55,10 @@ class StepSpec:
     """What the host allocates once all gradients exist."""
     given: tuple[Value, ...] = field(default=(), kw_only=True)
     """Values of the forward that have been computed already. They are inputs after the seeds."""
+    away: tuple[tuple[Value, Route], ...] = field(default=(), kw_only=True)
+    """The inputs that are not on the device."""
+    spills: tuple[Route, ...] = field(default=(), kw_only=True)
+    """Where activations may wait."""
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -61,13 +70,20 @@ class StepSpec:
     def family_key(self) -> tuple[Hashable, ...]:
         """Equal for specs that differ only in the sizes and attributes of their ops."""
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
-        flags = tuple(
-            (r.keeps, r.has_hooks, r.step_bytes, r.grad_dtype, r.has_total) for r in self.receivers
-        )
+        flags = tuple((r.keeps, r.has_hooks, *r[4:]) for r in self.receivers)
+        away = [(self.trace.number(v), v.type.nbytes, route) for v, route in self.away]
         roles = self.trace.numbered(
             (self.outputs, self.transient, self.targets, values, self.given)
         )
-        return self.trace.wiring, roles, flags, self.is_seeded, self.final_bytes
+        return (
+            self.trace.wiring,
+            roles,
+            flags,
+            self.is_seeded,
+            self.final_bytes,
+            *away,
+            *self.spills,
+        )
 
     @cached_property
     def forward(self) -> Program:
@@ -102,7 +118,31 @@ class StepSpec:
             program = into_totals(program, totals)
         return program, [reached[at] for at in totals]
 
-    def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
-        """`program` with requests in place of outputs, and the values that outlive it."""
+    def hand_over(
+        self, program: Program, reached: list[int]
+    ) -> tuple[Program, list[Value], dict[int, Value]]:
+        """`program` with requests in place of outputs, and the values that outlive it.
+
+        It takes as its last inputs the totals of gradients that it sends. They are returned too.
+        """
         receivers = [(i, self.receivers[i]) for i in reached]
-        return with_handovers(program, self.forward, receivers, self.final_bytes)
+        totals = {
+            index: Value(receiver.value.type, stop_gradient=True)
+            for (index, receiver), gradient in zip(receivers, program.outputs)
+            if receiver.total_route and not gradient.type.is_sparse
+        }
+        program = replace(program, inputs=(*program.inputs, *totals.values()))
+        return *with_handovers(program, self.forward, receivers, totals, self.final_bytes), totals
+
+    def offloading(self, totals: Mapping[int, Value]) -> Offloading:
+        earlier = {v: route for i, v in totals.items() if (route := self.receivers[i].total_route)}
+        gradients = {i: each.route for i, each in enumerate(self.receivers) if each.route}
+        return Offloading(dict(self.away) | earlier, gradients, self.spills)
+
+
+def routes_of(
+    inputs: Mapping[Value, Tensor], copied: Collection[Value] = ()
+) -> tuple[tuple[Value, Route], ...]:
+    """The inputs that are not on the device, but for those that the host has `copied` there."""
+    stores = ((v, store_of(t)) for v, t in inputs.items() if v not in copied and v.type.numel)
+    return tuple((value, store.route) for value, store in stores if store)

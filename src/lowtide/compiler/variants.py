@@ -17,6 +17,7 @@ from lowtide.compiler.spec import Fusion, StepSpec, Strategy
 from lowtide.cost.estimate import overhead
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
+from lowtide.planner.routing import fastest_within
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.split import WHOLE, Split
 from lowtide.split.axes import declared
@@ -91,7 +92,8 @@ class Variants:
         return self._outlooks[split]
 
     def _cost(self, split: Split, room: float) -> float:
-        return min((s.cost for s in self.outlook(split) if s.peak <= room), default=math.inf)
+        best = fastest_within(self.estimated(split), self.outlook(split), room)
+        return best.cost if best.peak <= room else math.inf
 
     def _slicings(self, factor: int) -> Iterator[int]:
         """Rising numbers of slices, as even as they can be."""
@@ -173,7 +175,7 @@ class Variants:
 
     def least_peak(self, split: Split) -> int:
         """An estimate of the smallest room that this split fits, at any cost in time."""
-        return self.outlook(split)[0].peak
+        return fastest_within(self.estimated(split), self.outlook(split), 0).peak
 
     def ranked(self, room: float) -> list[Split]:
         """The splits that seem to fit, from the fastest. `WHOLE` is among them in any case."""
@@ -220,7 +222,8 @@ class Variants:
 
     def lowest_peak(self, split: Split) -> float:
         allowed = LOWEST_SLOWDOWN * self.plain.cost
-        return min((s.peak for s in self.outlook(split) if s.cost <= allowed), default=math.inf)
+        bearable = [each for each in self.outlook(split) if each.cost <= allowed]
+        return fastest_within(self.estimated(split), bearable, 0).peak if bearable else math.inf
 
     @cached_property
     def lowest(self) -> Split:

@@ -19,11 +19,13 @@ from lowtide.hf.patching import gathering_at_once, replaced, without_checkpointi
 from lowtide.hf.trl import plain_output_layer
 from lowtide.record.process import is_recording
 from lowtide.runtime.loss import default_loss
-from lowtide.runtime.residents import Residents
+from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.runtime.placement import Placement, residents_for
 
 OPTIONS: dict[str, Any] = {
     "memory": "auto",
     "device_memory": None,
+    "offload": None,
     "fuse": "auto",
     "exact": False,
     "find_nan": False,
@@ -34,7 +36,7 @@ _PASSES = ("compute_loss", "compute_ref_log_probs", "_get_per_token_logps_and_en
 
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` that also takes these options of `train_step`: `memory`,
-    `device_memory`, `fuse`, `exact` and `find_nan`.
+    `device_memory`, `offload`, `fuse`, `exact` and `find_nan`.
 
     A class that overrides `training_step` must come before this one among the bases. If it does
     not pass these arguments on, set `lowtide_options` instead.
@@ -49,7 +51,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = OPTIONS | self.lowtide_options
         options |= {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
-        device_memory = options.pop("device_memory")
+        device_memory, offload = options.pop("device_memory"), options.pop("offload")
         bases = type(self).__mro__
         for base in bases[bases.index(Trainer) + 1 : bases.index(transformers.Trainer)]:
             if "training_step" in vars(base):  # It would find no gradients after its backward.
@@ -58,11 +60,10 @@ class Trainer(transformers.Trainer):
                     f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
                 )
         self._lowtide_compiler = compiler = Options(static=False, **options).compiler(print)
-        self._lowtide_residents = (
-            None if device_memory is None else Residents(compiler, device_memory)
-        )
+        self._lowtide_residents = residents_for(compiler, device_memory, offload)
         self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
+        self._lowtide_optimizer: object = None
         super().__init__(*args, **kwargs)
         unsupported = {
             "DeepSpeed": self.is_deepspeed_enabled,
@@ -83,14 +84,14 @@ class Trainer(transformers.Trainer):
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
         step, scaler = self._lowtide_step, self.accelerator.scaler
-        if step is None or step.model is not model:
-            step = TrainStep(model, default_loss, None, self._lowtide_compiler, self._loss_of)
-            self._lowtide_step = step
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate wraps it.
         if residents := self._lowtide_residents:
             residents.add([model, getattr(self, "ref_model", None)])
-            residents.use(
-                getattr(self.optimizer, "optimizer", self.optimizer)
-            )  # Accelerate wraps it.
+            residents.use(optimizer)
+        if step is None or step.model is not model or optimizer is not self._lowtide_optimizer:
+            updates, self._lowtide_optimizer = self._streamed_updates(model, optimizer), optimizer
+            step = TrainStep(model, default_loss, updates, self._lowtide_compiler, self._loss_of)
+            self._lowtide_step = step
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
             to_training()  # A schedule-free optimizer changes the weights here.
@@ -104,6 +105,30 @@ class Trainer(transformers.Trainer):
             gathering_at_once(self.accelerator),
         ):
             return step(inputs, num_items_in_batch)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """With `offload`, only what fits goes to the device."""
+        placement = self._lowtide_residents
+        if not isinstance(placement, Placement):
+            super()._move_model_to_device(model, device)
+            return
+        placement.keeps_trained = self.args.world_size > 1 or self.args.fp16
+        placement.add([model])
+        placement.settle(torch.empty(0, device=device).device)
+
+    def _streamed_updates(self, model: nn.Module, optimizer: Any) -> InStepOptimizer | None:
+        """With `offload`, have Trainer's own clipping and update bring in a part at a time."""
+        placement = self._lowtide_residents
+        if not isinstance(placement, Placement) or optimizer in (None, self.optimizer):
+            return None
+        if placement.keeps_trained or self.accelerator.scaler or self.args.world_size > 1:
+            placement.keeps_trained = True
+            return None
+        updates = InStepOptimizer(optimizer)
+        updates.is_called_for, updates.is_exact = True, self._lowtide_compiler.context.exact
+        self.accelerator.clip_grad_norm_ = updates.clip
+        self.optimizer.step = lambda: updates.update(updates.parameters())  # type: ignore[method-assign, union-attr]
+        return updates
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any

@@ -62,6 +62,11 @@ class Deliver(Request):
 
 
 @dataclass(frozen=True)
+class Send(Deliver):
+    """Hands over a gradient that leaves the device, and the earlier one to add it to, if any."""
+
+
+@dataclass(frozen=True)
 class Import(Request):
     """Gets the activations that earlier stages of a pipeline have sent."""
 
@@ -76,4 +81,7 @@ class Pause(Request):
     """Ends a pipeline stage's forward or backward. After the forward, gets the gradients back."""
 
 
-REQUESTS = {k.__name__: k for k in (Publish, Callback, Finish, Deliver, Import, Export, Pause)}
+REQUESTS = {
+    kind.__name__: kind
+    for kind in (Publish, Callback, Finish, Deliver, Send, Import, Export, Pause)
+}

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.backends import backend_for
-from lowtide.errors import KernelError
+from lowtide.errors import KernelError, OffloadError
 from lowtide.ir import Op
 from lowtide.ir.program import NOWHERE
+from lowtide.offload import Mover, Store
 
 _ALSO_EAGERS: dict[type, type[KernelError]] = {
     cause: type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
@@ -45,6 +46,10 @@ class Code:
         self._bytecode = cache(partial(_bytecode, source))
         self.watched: Sequence[int] = ()
         """The steps of the schedule before which it looks at the resident memory."""
+        self.moves = False
+        """Whether it has transfers, and so takes a `Mover`."""
+        self.spills: Mapping[str, int] = {}
+        """The bytes that it spills along each route."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -88,9 +93,12 @@ def _bytecode(source: str) -> CodeType:
 class Run:
     """One execution of a `Code`, which pauses at each request to the host."""
 
-    def __init__(self, code: Code, inputs: Sequence[Tensor | None]) -> None:
-        self._code = code
-        self._steps = code.function(inputs)
+    def __init__(
+        self, code: Code, inputs: Sequence[Tensor | None], stores: Sequence[Store] = ()
+    ) -> None:
+        spills = {s: code.spills[s.route.name] for s in stores if s.route.name in code.spills}
+        self._code, self.mover = code, Mover(spills)
+        self._steps = code.function(inputs, self.mover) if code.moves else code.function(inputs)
 
     def resume(self, answer: Iterable[Tensor | None] | None = None) -> tuple[Any, Any]:
         """Run until the next request. Grad mode is on: some kernels check it to save state."""
@@ -102,8 +110,11 @@ class Run:
                 self._code.backend.kernel_context(),
             ):
                 return self._steps.send(answer)
+        except OffloadError:
+            raise
         except Exception as error:
             raise self._code.explain(error) from error
 
     def close(self) -> None:
+        self.mover.close()
         self._steps.close()

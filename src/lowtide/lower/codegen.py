@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -23,8 +23,10 @@ from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.parameters import FIXED, Parameters
 from lowtide.lower.storage import StepGraph, StorageGraph
-from lowtide.planner import Graph
+from lowtide.lower.transfers import TransferWriter
+from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
+from lowtide.planner.transfers import size_of, spilled_bytes
 
 NAN_CHECK_BYTES = 4 << 10
 
@@ -32,16 +34,16 @@ NAN_CHECK_BYTES = 4 << 10
 def generate(
     storage: StorageGraph,
     graph: StepGraph,
-    order: np.ndarray,
+    schedule: Schedule,
     find_nan: bool = False,
     resident: int | None = None,
     parameters: Parameters = FIXED,
 ) -> Code:
-    """Generate the code for `order`. `resident` roughly caps the growth of resident memory.
+    """Generate the code for `schedule`. `resident` roughly caps the growth of resident memory.
 
     Code that has `parameters` runs only once `bound` to their values.
     """
-    life = Timeline(graph, order)
+    order, life = schedule.order, Timeline(graph, schedule.order)
     dying: dict[int, list[Value]] = defaultdict(list)
     program = storage.program
     returned = {storage.roots[v] for v in (*values_in(program.outputs), *program.writes.values())}
@@ -49,32 +51,44 @@ def generate(
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
     writer, gaps, unwatched = _Writer(storage, find_nan, parameters), Gaps(resident or 0), 0
+    moves = TransferWriter(writer, storage, graph, schedule)
     if resident and graph.size.sum() > STRIDE:
         writer.call(gaps.begin)
-    watched, new = list[int](), _new_bytes(graph)[order].tolist()
+    watched, new = list[int](), _coming_bytes(graph, schedule).tolist()
     for step, (node, in_place) in enumerate(zip(order.tolist(), life.in_place.tolist())):
         op = storage.nodes[node]
-        if resident and not in_place and (unwatched := unwatched + new[step]) > STRIDE:
+        moves.outward(step)
+        if resident and (unwatched := unwatched + new[step]) > STRIDE:
             writer.call(gaps.watch, f"*live_and_coming[{len(watched)}]")
             watched.append(step)
             unwatched = 0
+        moves.inward(step)
         writer.run(op, graph.overwritten.get(op) if in_place else None, dying[step])
+    moves.outward(len(order))
     code = writer.finish()
-    code.watched = watched
-    return bound(code, {}, graph, order)
+    code.watched, code.moves = watched, bool(schedule.transfers)
+    return bound(code, {}, graph, schedule)
 
 
-def bound(code: Code, values: Mapping[str, Any], graph: Graph, order: np.ndarray) -> Code:
+def bound(code: Code, values: Mapping[str, Any], graph: Graph, schedule: Schedule) -> Code:
     """`code` with these values for its parameters, which give it this graph."""
-    if not code.watched:
-        return code.with_globals(values)
-    coming = _new_bytes(graph)[order[code.watched]]
-    live = np.maximum(Timeline(graph, order).memory[code.watched] - coming, 0)
-    return code.with_globals({**values, "live_and_coming": [*zip(live.tolist(), coming.tolist())]})
+    if code.watched:
+        coming = _coming_bytes(graph, schedule)[code.watched]
+        live = np.maximum(schedule.memory(graph)[code.watched] - coming, 0)
+        values = {**values, "live_and_coming": [*zip(live.tolist(), coming.tolist())]}
+    code = code.with_globals(values)
+    code.spills = {route.name: n for route, n in spilled_bytes(graph, schedule.transfers).items()}
+    return code
 
 
-def _new_bytes(graph: Graph) -> np.ndarray:
-    return graph.workspace + np.bincount(graph.producer, graph.size, len(graph)).astype(np.int64)
+def _coming_bytes(graph: Graph, schedule: Schedule) -> np.ndarray:
+    """What each step allocates, the loads that start just before it included."""
+    made = graph.workspace + np.bincount(graph.producer, graph.size, len(graph)).astype(np.int64)
+    made -= graph.traffic.used_bytes() if graph.traffic else 0
+    coming = made[schedule.order] * ~Timeline(graph, schedule.order).in_place
+    for each in schedule.transfers:
+        coming[min(each.start, len(coming) - 1)] += size_of(graph, each) * each.is_inward
+    return coming
 
 
 def _only_restrides(view: Op) -> bool:
@@ -99,12 +113,15 @@ class _Writer:
         self._before_loops: list[set[Value]] = []
         """For each loop that has begun and not ended, what was at hand when it began."""
 
+    def take_mover(self) -> None:
+        self._lines[0] = "def step(inputs, mover):"
+
     def finish(self) -> Code:
         program = self._storage.program
         results = (program.outputs, tuple(program.writes.values()))
         for value in (*values_in(program.outputs), *program.writes.values()):
             self._make_views(value)
-        self._line(f"yield None, {self._term(results)}", None)
+        self.line(f"yield None, {self._term(results)}", None)
         helpers = (
             kernels.copy_as,
             kernels.draw,
@@ -124,7 +141,7 @@ class _Writer:
             self._make_views(value)
         if op.request:
             request = f"yield {op.request!r}, {self._term(op.args['operands'])}"
-            self._line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
+            self.line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
         elif overwritten:
             self._kernel(overwriting(op, overwritten), op, op.args[overwritten])
         else:
@@ -132,13 +149,22 @@ class _Writer:
         if self._find_nan:
             self._look_for_nan(op)
         self._at_hand.update(op.defined)
-        freed = [value for root in dying for value in (root, *self._views.pop(root, ()))]
-        if freed:
-            self._at_hand.difference_update(freed)
-            self._line(f"del {self._list(freed)}", op)
+        self.free(dying, op)
         if op.operator is begin_loop:
-            self._line(f"for i{op.args['loop']} in range({self._argument(op, op, 'count')}):", op)
+            self.line(f"for i{op.args['loop']} in range({self._argument(op, op, 'count')}):", op)
             self._before_loops.append(set(self._at_hand))
+
+    def free(self, roots: Sequence[Value], op: Op | None = None) -> None:
+        if freed := [value for root in roots for value in (root, *self._views.pop(root, ()))]:
+            self._at_hand.difference_update(freed)
+            self.line(f"del {self._list(freed)}", op)
+
+    def assign(self, root: Value, expression: str) -> None:
+        self.line(f"{self._names[root]} = {expression}", None)
+        self._at_hand.add(root)
+
+    def name(self, value: Value) -> str:
+        return self._names[value]
 
     def _end_loop(self, op: Op) -> None:
         """Leave the loop, and drop the views made in it, which are of its last round."""
@@ -148,11 +174,11 @@ class _Writer:
         for root in {self._storage.roots[value] for value in stale}:
             self._views[root] = [view for view in self._views[root] if view not in stale]
         if stale:
-            self._line(f"del {', '.join(sorted(map(self._names.__getitem__, stale)))}", op)
+            self.line(f"del {', '.join(sorted(map(self._names.__getitem__, stale)))}", op)
 
     def call(self, function: Callable[..., None], arguments: str = "") -> None:
         name = function.__qualname__.replace(".", "_")
-        self._line(f"{self._constant(function, name)}({arguments})", None)
+        self.line(f"{self._constant(function, name)}({arguments})", None)
 
     def _look_for_nan(self, op: Op) -> None:
         written = values_in(op.args[slot] for slot in op.operator.written_slots(op.args))
@@ -161,7 +187,7 @@ class _Writer:
             self._unset.update(op.defined)
         for value in op.defined:
             if value.type.is_inexact and value in self._used and value not in self._unset:
-                self._line(f"refuse_nan({self._names[value]})", op)
+                self.line(f"refuse_nan({self._names[value]})", op)
 
     def _make_views(self, value: Value) -> None:
         """Emit the views behind `value`. A chain that keeps the offset becomes one `as_strided`."""
@@ -176,7 +202,7 @@ class _Writer:
             else:
                 calls = {view: self._call(view, view, {}) for view in views}
             for view, call in calls.items():
-                self._line(f"{self._target(view.results[0])} = {call}", view)
+                self.line(f"{self._target(view.results[0])} = {call}", view)
                 self._at_hand.update(view.defined)
                 self._views[self._storage.roots[value]] += view.defined
 
@@ -210,7 +236,7 @@ class _Writer:
                     source = self._names[old]
                 else:
                     source = f"copy_as({self._names[old]}, {type_of(old)})"
-                self._line(f"{self._names[value]} = {source}", op)
+                self.line(f"{self._names[value]} = {source}", op)
             spelled[slot] = self._term(result)
 
         call, unchecked = self._call(op, planned, spelled), values_in(new)
@@ -223,14 +249,14 @@ class _Writer:
             if unchecked and not gives_its_type(op):
                 call = f"laid_out({call}, {type_of(unchecked[0])})"
             unchecked = []
-        self._line(call if target == "_" else f"{target} = {call}", op)
+        self.line(call if target == "_" else f"{target} = {call}", op)
         if target != "_" and "_" in target:
-            self._line("del _", op)
+            self.line("del _", op)
         reserve = None if operator.reserve is None else op.results[operator.reserve]
         for value in (*unchecked, *resized):
             if value in self._used and value is not reserve:
                 name = self._names[value]
-                self._line(f"{name} = laid_out({name}, {type_of(value)})", op)
+                self.line(f"{name} = laid_out({name}, {type_of(value)})", op)
 
     def _call(self, op: Op, planned: Op, spelled: dict[str, str]) -> str:
         if op.operator is loops.part:
@@ -284,6 +310,6 @@ class _Writer:
             self._constants[key] = name or f"{stem}{len(self._constants)}"
         return self._constants[key]
 
-    def _line(self, text: str, op: Op | None) -> None:
+    def line(self, text: str, op: Op | None = None) -> None:
         self._lines.append("    " * (1 + len(self._before_loops)) + text)
         self._ops.append(op)

@@ -18,6 +18,7 @@ from lowtide.ir.placement import device_of
 from lowtide.ir.program import NEVER_AGAIN
 from lowtide.ir.requests import Request
 from lowtide.lower.loops import begin_loop, end_loop, laid_out
+from lowtide.lower.traffic import Offloading
 from lowtide.planner import Graph, Node
 from lowtide.target import Rates, allocated
 
@@ -39,10 +40,14 @@ class StorageGraph:
     """
 
     def __init__(
-        self, program: Program, device: torch.device, kept: Collection[Value] = ()
+        self,
+        program: Program,
+        device: torch.device,
+        kept: Collection[Value] = (),
+        offloading: Offloading | None = None,
     ) -> None:
         self.program = program = laid_out(program)
-        self.device = device
+        self.device, self.offloading = device, offloading or Offloading()
         self.roots = program.storage_roots()
         self.views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
         self._inputs = set(values_in(program.inputs))
@@ -56,7 +61,7 @@ class StorageGraph:
         """The floating-point operands of `op` that are inputs, or views of them."""
         found = {}
         for value in op.data_operands:
-            is_read = value not in op.totals
+            is_read = value not in op.totals and self.roots[value] not in self.offloading.inputs
             if is_read and value.type.is_inexact and tensors.get(self.roots[value]) is not None:
                 made = {self.roots[value]: tensors[self.roots[value]]}
                 for view in self.view_chain(value, made):
@@ -77,7 +82,7 @@ class StorageGraph:
 
     def estimated(self, rates: Rates) -> StepGraph:
         """The graph with `likely` costs: for comparing programs, never for a plan that runs."""
-        return self.graph([likely(op, rates) for op in self.nodes])
+        return self.graph([likely(op, rates) for op in self.nodes], is_estimate=True)
 
     @cached_property
     def _reads(self) -> tuple[list[list[Value]], list[int], list[int]]:
@@ -100,7 +105,7 @@ class StorageGraph:
                 counts.append(counts[-1] * op.args["count"])
         return reads, spans, rounds
 
-    def graph(self, costs: Sequence[Cost]) -> StepGraph:
+    def graph(self, costs: Sequence[Cost], is_estimate: bool = False) -> StepGraph:
         reads, spans, rounds = self._reads
         readers = defaultdict(list)
         for index, roots in enumerate(reads):
@@ -140,6 +145,9 @@ class StorageGraph:
             nodes.append(node)
         graph = StepGraph(nodes, [number[root] for root in self.kept])
         graph.buffers, graph.overwritten = contents, overwritten
+        if any(self.offloading):
+            moving = self.offloading.traffic(self.nodes, self.roots, contents, rounds, is_estimate)
+            graph.traffic, graph.workspace = moving, graph.workspace + moving.used_bytes()
         return graph
 
     def bytes_of(self, op: Op, cost: Cost) -> tuple[list[int], int]:

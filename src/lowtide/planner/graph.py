@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from lowtide.planner.transfers import Traffic
+
 Integers = NDArray[np.int64]
 
 
@@ -38,6 +40,8 @@ class Node(NamedTuple):
 
 class Graph:
     """A dataflow graph as arrays, its nodes in a valid order. `kept` buffers are never freed."""
+
+    traffic: Traffic | None = None
 
     def __init__(self, nodes: Sequence[Node], kept: Collection[int] = ()) -> None:
         reads = [list(dict.fromkeys(node.reads)) for node in nodes]

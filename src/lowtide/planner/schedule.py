@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.planner.graph import Graph, Integers
+from lowtide.planner.transfers import Transfer, added_bytes, simulated_seconds
 
 
 class Schedule(NamedTuple):
@@ -16,6 +17,8 @@ class Schedule(NamedTuple):
     order: np.ndarray
     peak: int
     cost: float
+    transfers: tuple[Transfer, ...] = ()
+    """If there are any, `peak` and `cost` take them into account."""
 
     @staticmethod
     def of(graph: Graph, order: Sequence[int] | np.ndarray) -> Schedule:
@@ -27,6 +30,15 @@ class Schedule(NamedTuple):
     @staticmethod
     def plain(graph: Graph) -> Schedule:
         return Schedule.of(graph, np.arange(len(graph)))
+
+    def on(self, graph: Graph) -> Schedule:
+        """This order with its transfers, on a graph of the same structure."""
+        seconds = simulated_seconds(graph, self.order, self.transfers)
+        return self._replace(peak=int(self.memory(graph).max()), cost=seconds)
+
+    def memory(self, graph: Graph) -> Integers:
+        """The bytes in use at each step."""
+        return Timeline(graph, self.order).memory + added_bytes(graph, self.order, self.transfers)
 
 
 class Timeline:
@@ -43,6 +55,7 @@ class Timeline:
         copy = np.searchsorted(keys, graph.read[edge] * steps + read_at) - 1
         if np.any(copy < 0) or np.any(self.buffer[copy] != graph.read[edge]):
             raise ValueError("the order reads a buffer before it is made")
+        self.read_copy, self.read_at = copy, read_at
         self.last_use = self.born.copy()
         np.maximum.at(self.last_use, copy, read_at)
         self.last_read = self.last_use.copy()

@@ -18,14 +18,15 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.reader import Reading
-from lowtide.compiler.spec import StepSpec
+from lowtide.compiler.spec import StepSpec, routes_of
 from lowtide.ir import TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
+from lowtide.offload import store_of
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import make_real
+from lowtide.record.placeholder import Placeholder, make_real
 from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
@@ -59,13 +60,11 @@ class Call:
             )
         self.compiler = compiler
         self.reading = Reading(compiler)
-        weights = _count_before(compiler, (args, kwargs))
+        if residents := compiler.residents:
+            residents.estimate((args, kwargs))
         self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)
-        if count := compiler.count_resident:
-            now = count(self.bindings.inputs.values(), self.bindings.modules)
-            # A tensor that the forward replaces in a module lives until the step ends.
-            now = now._replace(weights=max(now.weights, weights))
-            compiler.device = compiler.device._replace(resident=now)
+        if residents:
+            residents.count(self.bindings)
         if not takes_computed:
             self.bindings.computed.clear()
         self.outputs = Outputs(self.trace.aliasing)
@@ -73,12 +72,23 @@ class Call:
         self.callbacks = guarded_hooks(self.bindings)
 
     def spec(
-        self, targets: Sequence[Value], is_seeded: bool, optimizer: InStepOptimizer | None = None
+        self,
+        targets: Sequence[Value],
+        is_seeded: bool,
+        optimizer: InStepOptimizer | None = None,
+        can_send: bool = False,
     ) -> StepSpec:
-        """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`."""
+        """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`.
+
+        With `can_send`, gradients may follow their weights off the device, unseen by autograd.
+        """
+        away = routes_of(self.bindings.inputs, self.trace.overwritten)
+        can_send = (
+            can_send and bool(away) and not any(map(_torch.has_accumulation_hooks, self.tensors))
+        )
         sharing: dict[int, list[Value]] = defaultdict(list)
         is_foreseen = is_seeded and self.is_foreseen()
-        is_prompt = optimizer is not None and is_foreseen and not optimizer.waits
+        is_prompt = is_seeded and self.is_prompt(optimizer)
         has_totals = is_foreseen and any(tensor.grad is not None for tensor in self.tensors)
         for value, tensor in self.bindings.inputs.items() if is_prompt or has_totals else ():
             sharing[_torch.storage_id(tensor)].append(value)
@@ -89,11 +99,17 @@ class Call:
                 type(grad) is Tensor and not grad.requires_grad and not self.compiler.find_nan
             )
             is_alike = kind.dtype.itemsize >= 4 and kind.is_dense and TensorType.of(grad) == kind
-            return is_plain and is_alike and _torch.storage_id(grad) not in sharing
+            is_apart = is_plain and _torch.storage_id(grad) not in sharing
+            return is_apart and is_alike and not store_of(grad)
 
         def receiver(value: Value, tensor: Tensor) -> Receiver:
             has_hooks, dtype = bool(_torch.tensor_hooks(tensor)), _grad_dtype(tensor)
-            if optimizer and is_prompt and (workspace := optimizer.workspace(tensor)):
+            store = store_of(tensor) if type(tensor) is not Placeholder and tensor.is_leaf else None
+            if store and can_send and not (has_hooks or dtype) and _can_follow(tensor):
+                earlier = store_of(tensor.grad)
+                total_route = earlier.route if earlier else None
+                return Receiver(value, False, False, route=store.route, total_route=total_route)
+            if optimizer and is_prompt and not store and (workspace := optimizer.workspace(tensor)):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
                 return Receiver(value, False, False, stepped, workspace, dtype)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
@@ -110,6 +126,7 @@ class Call:
             is_seeded=is_seeded,
             receivers=tuple(receiver(*pair) for pair in self.bindings.receivers.items()),
             final_bytes=optimizer.final_workspace(is_prompt) if optimizer else 0,
+            away=away,
         )
 
     def with_computed(self, spec: StepSpec) -> StepSpec:
@@ -140,12 +157,19 @@ class Call:
             for tensor in self.tensors
         )
 
+    def is_prompt(self, optimizer: InStepOptimizer | None) -> bool:
+        """Whether weights on the device are updated as soon as their gradients exist."""
+        return optimizer is not None and not optimizer.waits and self.is_foreseen()
+
     def held(self, spec: StepSpec) -> int:
         """The bytes that the host allocates for the whole step."""
         seeds = [target for target in spec.targets if target.type.numel == 1]
         copies = [*self.trace.overwritten, *seeds, *spec.given]
         device = result_device([value.type for value in self.bindings.inputs])
         fixed = NAN_CHECK_BYTES * self.compiler.find_nan
+        fixed += allocated(8, device) * sum(
+            each.route is not None for each in spec.receivers
+        )  # Norms.
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
         if not spec.is_seeded:  # Taken after the forward, and again before the backward.
             watched = len(self.bindings.inputs) + len(spec.outputs)
@@ -215,15 +239,11 @@ class Call:
         return tensors[len(bindings.escaped) :]
 
 
-def _count_before(compiler: Compiler, arguments: Any) -> int:
-    """Estimate what is resident, for reads, which come first. Returns the weights' bytes."""
-    count, last = compiler.count_resident, compiler.device.resident
-    if not (count and last):
-        return 0
-    now = count(filter(torch.is_tensor, _torch.tree_flatten(arguments)[0]), ())
-    now = now._replace(inputs=now.inputs + last.inputs)  # Not all inputs are arguments.
-    compiler.device = compiler.device._replace(resident=now)
-    return now.weights
+def _can_follow(weight: Tensor) -> bool:
+    """Whether the gradient of a weight that is away can be laid out, and summed, there."""
+    kind, earlier = TensorType.of(weight), weight.grad
+    is_alike = earlier is None or (store_of(earlier) and TensorType.of(earlier) == kind)
+    return kind.is_dense and not (kind.conj or kind.neg) and bool(is_alike)
 
 
 def _grad_dtype(tensor: Tensor) -> GradDtype | None:

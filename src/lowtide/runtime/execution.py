@@ -12,8 +12,10 @@ from lowtide import _torch
 from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
-from lowtide.ir.requests import Callback, Deliver, Publish
+from lowtide.ir.requests import Callback, Deliver, Publish, Send
 from lowtide.lower import Run
+from lowtide.offload import Store
+from lowtide.runtime.sending import Sender
 from lowtide.support.caching import BoundedCache
 
 Hook = Callable[..., Sequence[Tensor | None]]
@@ -39,12 +41,17 @@ class Execution:
     """One run of a compiled step. It pauses after the forward and at each gradient."""
 
     def __init__(
-        self, executable: Executable, inputs: Sequence[Tensor], callbacks: Sequence[Hook]
+        self,
+        executable: Executable,
+        inputs: Sequence[Tensor],
+        callbacks: Sequence[Hook],
+        stores: Sequence[Store] = (),
+        sender: Sender | None = None,
     ) -> None:
-        self.executable = executable
+        self.executable, self._sender = executable, sender
         # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
         with _torch.no_torch_function():
-            self._run = Run(executable.code, [tensor.detach() for tensor in inputs])
+            self._run = Run(executable.code, [tensor.detach() for tensor in inputs], stores)
         self._callbacks = callbacks
         self._answer: Sequence[Tensor | None] | None = None
         self._gradients: dict[int, Tensor] = {}
@@ -76,6 +83,11 @@ class Execution:
         match request:
             case None:
                 self.close()
+                if self._sender:
+                    self._sender.finish()
+            case Send():
+                assert self._sender
+                self._sender.send(self._run.mover, request, *operands)
             case Deliver(receiver):
                 # Autograd copies a gradient unless nothing else refers to that tensor.
                 self._gradients[receiver] = operands[0].detach()

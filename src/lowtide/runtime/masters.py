@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.target import piece_bytes
-
 KEY, DTYPE = "master_weight", torch.float32
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -36,8 +34,14 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def standing_in(parameter: Tensor, states: MutableMapping[Tensor, Any]) -> Iterator[Tensor]:
-    """Lend the parameter's state to its master, and round the updated master back into it."""
+def standing_in(
+    parameter: Tensor, states: MutableMapping[Tensor, Any], is_asked_for: bool
+) -> Iterator[Tensor]:
+    """The tensor to update for `parameter`. A master gets its gradient and state, and is rounded
+    back into it."""
+    if parameter.grad is None or not is_due(parameter, states.get(parameter, {}), is_asked_for):
+        yield parameter
+        return
     state, weight = states[parameter], parameter.detach()
     if is_in(state):
         _follow(state[KEY], weight)
@@ -51,7 +55,7 @@ def standing_in(parameter: Tensor, states: MutableMapping[Tensor, Any]) -> Itera
         state[KEY] = weight
         state |= {k: widened(t) for k, t in state.items() if getattr(t, "dtype", None) in _HALVES}
     master = state.pop(KEY)
-    states[master] = state
+    states[master], master.grad = state, widened(parameter.grad)
     try:
         yield master
         weight.copy_(master)
@@ -62,7 +66,4 @@ def standing_in(parameter: Tensor, states: MutableMapping[Tensor, Any]) -> Itera
 
 def _follow(master: Tensor, weight: Tensor) -> None:
     """Take over the elements of `weight` that something else has written since the last update."""
-    master, weight = torch.atleast_1d(master, weight)
-    rows = max(piece_bytes(master.device) * len(master) // max(master.nbytes, 1), 1)
-    for ours, theirs in zip(master.split(rows), weight.split(rows)):
-        torch.where(ours.to(theirs.dtype) == theirs, ours, theirs, out=ours)
+    torch.where(master.to(weight.dtype) == weight, master, weight, out=master)

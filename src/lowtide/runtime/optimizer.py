@@ -13,8 +13,13 @@ from torch import Tensor, optim
 
 from lowtide import _torch
 from lowtide.errors import ArgumentError
-from lowtide.runtime import masters
+from lowtide.ir import TensorType
+from lowtide.offload import store_of
+from lowtide.offload.host import Host
+from lowtide.offload.policy import part_bytes
+from lowtide.runtime import masters, parts
 from lowtide.runtime.probe import is_per_parameter
+from lowtide.support.interrupts import interrupts_held
 from lowtide.target import allocated, piece_bytes
 
 _ELEMENTWISE = (
@@ -26,6 +31,10 @@ _TEMPORARIES = 6
 """The assumed maximum number of parameter-sized temporaries in one update."""
 _SCALAR_BYTES, _NORM_CHUNK = 64, 1 << 16
 """On a GPU, the norm of many tensors takes a partial sum for each chunk of so many elements."""
+_CLIPPING_EPSILON = 1e-6
+_LARGEST_AWAY_PIECES = 2
+_SECONDS_PER_BYTE_ON_A_THREAD, _PASSES_ON_HOST, _PASSES_INWARD = 2.5e-10, 7, 4
+"""Adam reads four tensors and writes three. On the link, the writes hide behind the reads."""
 _GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
 
 Clip = Callable[[list[Tensor], float], Tensor]
@@ -51,6 +60,15 @@ class InStepOptimizer:
         self._optimizer, self._max_grad_norm = optimizer, max_grad_norm
         self._has_masters, self._has_accumulated = master_weights, False
         self.is_paused = False
+        self.is_called_for = False
+        """Whether the caller runs `clip` and `update` itself, after the step."""
+        self.is_torn = False
+        """Whether a failed transfer has left an update half done."""
+        self.is_exact, self.part_bytes = False, part_bytes(0)
+        self.norms: dict[int, Tensor] = {}
+        """The norms of gradients that have left the device in this step, by their weights' ids."""
+        self._scale: Tensor | None = None
+        """What clipping has yet to multiply such gradients by."""
         self.grad_norm: Tensor | None = None
         self._groups: dict[int, dict[str, Any]] = {}
         self.refresh()
@@ -63,7 +81,11 @@ class InStepOptimizer:
     @property
     def waits(self) -> bool:
         """Whether updates wait for `finish`. After accumulating, sooner would lower no peak."""
-        return self._max_grad_norm is not None or self.is_paused or self._has_accumulated
+        return self.may_clip or self.is_paused or self._has_accumulated
+
+    @property
+    def may_clip(self) -> bool:
+        return self._max_grad_norm is not None or self.is_called_for
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -85,34 +107,42 @@ class InStepOptimizer:
             raise _refusal("a hook on the optimizer's step, as for global-norm clipping")
         self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
 
+    def forget_meta_state(self) -> None:
+        """Drop state that was made for weights on the meta device. An update makes it anew."""
+        for state in self._optimizer.state.values():
+            if any(isinstance(entry, Tensor) and entry.is_meta for entry in state.values()):
+                state.clear()
+
     def workspace(self, parameter: Tensor) -> int | None:
         """An update's temporary bytes, or None if the optimizer does not own `parameter`."""
         if id(parameter) not in self._groups:
             return None
-        rows, size = self._rows_per_part(parameter), self._updated_bytes(parameter)
-        size = size if rows is None else rows * size // len(parameter)
-        copies = _TEMPORARIES + self._has_master(parameter)
-        if self._is_fused(parameter):
-            copies = 0
-        device = parameter.device
-        return copies * allocated(size, device) + 4 * allocated(_SCALAR_BYTES, device)
+        elements, size = self._elements_per_part(parameter), self._updated_bytes(parameter)
+        size = size if elements is None else min(elements * size // parameter.numel(), size)
+        copies = 0 if self._is_fused(parameter) else _TEMPORARIES + self._has_master(parameter)
+        device, each = parameter.device, allocated(size, parameter.device)
+        if store := store_of(parameter):
+            copies += parts.MOST_IN_FLIGHT if elements else parts.MOST_TENSORS
+            each += store.route.padding
+        return copies * each + 4 * allocated(_SCALAR_BYTES, device)
 
     def final_workspace(self, is_prompt: bool) -> int:
-        """The workspace of `finish`. With `is_prompt`, it gets only gradients from earlier."""
+        """The workspace of `finish`. With `is_prompt`, it gets only what that leaves out."""
         if self.is_paused:
             return 0
-        left = [p for p in self._parameters() if not is_prompt or p.grad is not None]
-        return max([self.clipping_bytes(), *(self.workspace(each) or 0 for each in left)])
+        left = [p for p in self.parameters() if not is_prompt or p.grad is not None or store_of(p)]
+        sizes = (self.workspace(each) or 0 for each in left if each.requires_grad)
+        return max([self.clipping_bytes(), *sizes])
 
     def clipping_bytes(self) -> int:
-        if self._max_grad_norm is None or not (parameters := self._parameters()):
+        if not self.may_clip or not (parameters := self.parameters()):
             return 0
         largest = max(parameters, key=Tensor.numel)
         sums = 8 * len(parameters) * (math.ceil(largest.numel() / _NORM_CHUNK) + 1)
         scalars = (len(parameters) + 8) * allocated(_SCALAR_BYTES, largest.device)
         return allocated(sums, largest.device) + scalars
 
-    def _parameters(self) -> list[Tensor]:
+    def parameters(self) -> list[Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
     def _has_master(self, parameter: Tensor) -> bool:
@@ -128,96 +158,107 @@ class InStepOptimizer:
         is_asked_for = self._groups[id(parameter)].get("fused") and not self._has_master(parameter)
         return bool(is_asked_for) and type(self._optimizer) in _ELEMENTWISE
 
-    def _rows_per_part(self, parameter: Tensor) -> int | None:
+    def _elements_per_part(self, parameter: Tensor) -> int | None:
+        """None if the parameter is updated in one piece."""
         size, most = self._updated_bytes(parameter), piece_bytes(parameter.device)
-        if type(self._optimizer) not in _ELEMENTWISE or size <= most or self._is_fused(parameter):
+        if store_of(parameter):
+            most = min(self.part_bytes, _LARGEST_AWAY_PIECES * most)
+        elif size <= most or self._is_fused(parameter):
             return None
-        return max(most * len(parameter) // size, 1)
+        kind, state = TensorType.of(parameter), self._optimizer.state.get(parameter, {})
+        entries = filter(parts.is_elementwise, state.values())
+        is_flat = kind.is_dense and all(parts.has_layout(each, kind) for each in entries)
+        is_elementwise = is_flat and type(self._optimizer) in _ELEMENTWISE
+        return most * kind.numel // size if is_elementwise else None
 
-    def finish(self, clip: Clip = torch.nn.utils.clip_grad_norm_) -> None:
+    def _is_cheaper_on_host(self, parameter: Tensor) -> bool:
+        """Whether the host's threads pass over the state sooner than the link would bring it."""
+        store, group = store_of(parameter), self._groups[id(parameter)]
+        if self.is_exact or not isinstance(store, Host) or not self._is_fused(parameter):
+            return False
+        if group.get("capturable") or any(map(torch.is_tensor, group.values())):
+            return False
+        state = filter(parts.is_elementwise, self._optimizer.state.get(parameter, {}).values())
+        seconds = _PASSES_ON_HOST * _SECONDS_PER_BYTE_ON_A_THREAD / torch.get_num_threads()
+        is_there = all(store_of(each) is store for each in (parameter.grad, *state))
+        return is_there and seconds < _PASSES_INWARD * store.route.per_byte
+
+    def finish(self, clip: Clip | None = None) -> None:
         """End a step: clip and apply the remaining gradients, unless they are to accumulate."""
         self._has_accumulated = self.is_paused
-        if self.is_paused:
+        if self.is_paused or self.is_called_for:
             return
         if self._max_grad_norm is not None:
-            self.grad_norm = clip(self._parameters(), self._max_grad_norm)
-        self.update(self._parameters())
+            self.grad_norm = (clip or self.clip)(self.parameters(), self._max_grad_norm)
+        self.update(self.parameters())
+
+    def clip(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+        """`clip_grad_norm_`. Gradients that are not on the device are scaled in their update."""
+
+        def measured(parameter: Tensor, gradient: Tensor) -> Tensor:
+            if not store_of(gradient):
+                return gradient
+            if id(parameter) in self.norms:
+                return self.norms[id(parameter)]
+            return parts.norm_in_parts(gradient, self.part_bytes // gradient.itemsize)
+
+        pairs = [(p, p.grad) for p in parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm([measured(*pair) for pair in pairs])
+        torch.nn.utils.clip_grads_with_norm_(
+            [p for p, g in pairs if not store_of(g)], max_norm, norm
+        )
+        if any(store_of(gradient) for _, gradient in pairs):
+            self._scale = (max_norm / (norm + _CLIPPING_EPSILON)).clamp(max=1.0)
+        return norm
 
     def discard(self) -> None:
         """Drop the remaining gradients after a failure, so the next step does not add to them."""
-        self._has_accumulated = False
-        for parameter in self._parameters():
+        self._has_accumulated, self._scale = False, None
+        for parameter in self.parameters():
             parameter.grad = None
 
     def update(self, parameters: Iterable[Tensor]) -> None:
+        due = [p for p in parameters if id(p) in self._groups and p.grad is not None]
+        if not any(store_of(p) or store_of(p.grad) for p in due):
+            self._update(due)
+            return
+        with interrupts_held():
+            self.is_torn = True
+            self._update(due)
+            self.is_torn, self._scale, self.norms = False, None, {}
+
+    def _update(self, parameters: list[Tensor]) -> None:
+        states, streamed = self._optimizer.state, []
         for parameter in parameters:
-            group, gradient = self._groups.get(id(parameter)), parameter.grad
-            if group is None or gradient is None:
-                continue
-            rows = None if gradient.is_sparse else self._rows_per_part(parameter)
-            if self._has_master(parameter):
-                with masters.standing_in(parameter, self._optimizer.state) as master:
-                    if rows is None:
-                        master.grad = masters.widened(gradient)
-                        self._step(master, group)
-                    else:
-                        self._step_in_parts(master, group, gradient, rows, masters.widened)
-            elif rows is None:
-                self._step(parameter, group)
+            is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+            elements = None if is_sparse else self._elements_per_part(parameter)
+            if elements and store_of(parameter):
+                streamed.append((parameter, elements))
+            elif elements or store_of(parameter) or store_of(parameter.grad):
+                update = parts.Update(parameter, states, elements)
+                parts.run_updates([update], states, self._step_part, 0)
             else:
-                self._step_in_parts(parameter, group, gradient, rows, Tensor.detach)
-            parameter.grad = None
+                self._step(parameter, self._groups[id(parameter)])
+                parameter.grad = None
+        if streamed:
+            size = max(min(n, p.numel()) * self._updated_bytes(p) // p.numel() for p, n in streamed)
+            updates = (parts.Update(p, states, n, self._is_cheaper_on_host(p)) for p, n in streamed)
+            parts.run_updates(updates, states, self._step_part, size)
+
+    def _step_part(self, parameter: Tensor, part: Tensor) -> None:
+        if self._scale is not None and part.grad is not None and store_of(parameter.grad):
+            part.grad.mul_(self._scale.to(part.device))
+        self._step(part, self._groups[id(parameter)])
 
     def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
         optimizer = self._optimizer
-        groups, members = optimizer.param_groups, group["params"]
-        try:
-            optimizer.param_groups, group["params"] = [group], [parameter]
-            optimizer.step()
-        finally:
-            optimizer.param_groups, group["params"] = groups, members
-
-    def _step_in_parts(
-        self,
-        parameter: Tensor,
-        group: dict[str, Any],
-        gradient: Tensor,
-        rows: int,
-        convert: Callable[[Tensor], Tensor],
-    ) -> None:
-        states = self._optimizer.state
-        before = states.get(parameter, {})
-        after = dict(before)
-        for first in range(0, len(parameter), rows):
-            span = slice(first, first + rows)
-            part = parameter.detach()[span]
-            part.grad = convert(gradient[span])
-            # Step counters, unlike moments, must advance once for the whole parameter.
-            given = {key: _part_of(entry, span) for key, entry in before.items()}
-            states[part] = dict(given)
+        with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
+            groups, members = optimizer.param_groups, group["params"]
             try:
-                self._step(part, group)
+                optimizer.param_groups, group["params"] = [group], [updated]
+                optimizer.step()
             finally:
-                state = states.pop(part)
-            for key, entry in state.items():
-                if not _is_elementwise(entry):
-                    after[key] = entry
-                elif entry is not given.get(key):
-                    if not _is_elementwise(after.get(key)):
-                        after[key] = torch.empty_like(parameter, dtype=entry.dtype)
-                    after[key][span] = entry
-        if after:
-            states[parameter].update(after)
-
-
-def _is_elementwise(entry: Any) -> bool:
-    return isinstance(entry, Tensor) and entry.dim() > 0
-
-
-def _part_of(entry: Any, span: slice) -> Any:
-    if _is_elementwise(entry):
-        return entry[span]
-    return entry.clone() if isinstance(entry, Tensor) else entry
+                optimizer.param_groups, group["params"] = groups, members
 
 
 def _refusal(what: str) -> ArgumentError:

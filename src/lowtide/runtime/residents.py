@@ -14,6 +14,9 @@ from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DeviceBudget, Resi
 from lowtide.compiler.compiler import Compiler
 from lowtide.errors import ArgumentError
 from lowtide.ir.placement import result_device
+from lowtide.offload import store_of
+from lowtide.offload.policy import LEAST_BYTES
+from lowtide.record import Bindings
 from lowtide.record.placeholder import Placeholder
 from lowtide.runtime import masters
 from lowtide.runtime.probe import StateSizes
@@ -30,7 +33,8 @@ class Residents:
             if not (compiler.budget.is_auto or compiler.budget.is_lowest):
                 raise ArgumentError('device_memory="min" asks for the lowest peak: omit memory=')
             compiler.budget = budget
-        compiler.device, compiler.count_resident = DeviceBudget(budget), self._count
+        compiler.device, compiler.residents, self._compiler = DeviceBudget(budget), self, compiler
+        self._earlier_weights = 0
         self._modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._sizes, self._has_masters, self._clips = StateSizes(), False, False
         self._optimizer: optim.Optimizer | None = None
@@ -48,40 +52,71 @@ class Residents:
             self._optimizer, self._sizes = optimizer, StateSizes()
         self._has_masters, self._clips = has_masters, clips
 
-    def _count(self, inputs: Iterable[Tensor], modules: Iterable[nn.Module]) -> Resident:
-        self.add(modules)
-        optimizer, inputs = self._optimizer, list(inputs)
+    def estimate(self, arguments: object) -> None:
+        """Before a recording, tell the compiler about what is resident: reads come first."""
+        if last := self._compiler.device.resident:
+            now = self._count(filter(torch.is_tensor, _torch.tree_leaves(arguments)))
+            self._earlier_weights = now.weights
+            self._tell(now._replace(inputs=now.inputs + last.inputs))  # Some are no arguments.
+
+    def count(self, bindings: Bindings) -> None:
+        """After a recording, tell the compiler what is resident."""
+        self.add(bindings.modules)
+        now = self._count(bindings.inputs.values())
+        # A tensor that the forward replaces in a module lives until the step ends.
+        self._tell(now._replace(weights=max(now.weights, self._earlier_weights)))
+
+    def _tell(self, resident: Resident) -> None:
+        self._compiler.device = self._compiler.device._replace(resident=resident)
+
+    def _weights(self) -> list[Tensor]:
+        """The tensors of the modules and of the optimizer. A quantised one counts as its parts."""
+        groups = self._optimizer.param_groups if self._optimizer else []
         tables = (table for module in self._modules.values() for table in _torch.tables(module))
         members = [each for table in tables for each in table.values() if isinstance(each, Tensor)]
-        members += [p for g in optimizer.param_groups for p in g["params"]] if optimizer else []
-        weights = list({id(t): t for t in members if not isinstance(t, Placeholder)}.values())
+        members += [parameter for group in groups for parameter in group["params"]]
+        real = (t for each in members if not isinstance(each, Placeholder) for t in _parts(each))
+        return list({id(tensor): tensor for tensor in real}.values())
+
+    def _count(self, inputs: Iterable[Tensor]) -> Resident:
+        inputs, weights = list(inputs), self._weights()
         trained = [tensor for tensor in weights if tensor.requires_grad and tensor.is_leaf]
-        state = _torch.tree_flatten(list(optimizer.state.values()))[0] if optimizer else []
-        census = _Census(result_device([*inputs, *weights]))
+        state = _torch.tree_leaves(list(self._optimizer.state.values())) if self._optimizer else []
+        device = result_device([*inputs, *weights])
+        coming = self._future_state([p for p in trained if p.device == device])
+        sizes = [n for p, own in coming for n in own if n < LEAST_BYTES or not store_of(p)]
+        sizes += [torch.float64.itemsize] * self._clips  # The norm, which is kept.
+        census = _Census(device)
         return Resident(
             census.add(weights),
             census.add(tensor.grad for tensor in trained),
             census.add(state),
             census.add(inputs),
-            sum(allocated(n, census.device) for n in self._future_state(trained, census.device)),
+            sum(allocated(size, device) for size in sizes),
         )
 
-    def _future_state(self, trained: list[Tensor], device: torch.device) -> Iterator[int]:
-        """The size of each tensor of state that no update has made yet."""
+    def _future_state(self, trained: list[Tensor]) -> Iterator[tuple[Tensor, list[int]]]:
+        """For each parameter, the size of each tensor of state that no update has made yet."""
         if (optimizer := self._optimizer) is None:
-            yield from [p.nbytes for p in trained if p.device == device] * OPTIMIZER_COPIES
+            yield from ((p, [p.nbytes] * OPTIMIZER_COPIES) for p in trained)
             return
-        if self._clips:
-            yield torch.float64.itemsize  # The norm, which is kept.
-        for group in optimizer.param_groups:
-            for parameter in (p for p in group["params"] if p.requires_grad and p.device == device):
-                state = optimizer.state.get(parameter, {})
-                if masters.is_due(parameter, state, self._has_masters):
-                    if not masters.is_in(state):
-                        yield parameter.numel() * masters.DTYPE.itemsize
-                        yield from self._sizes.of(optimizer, group, parameter, masters.DTYPE)
-                elif not state:
-                    yield from self._sizes.of(optimizer, group, parameter, parameter.dtype)
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        for parameter in (p for p in trained if id(p) in groups):
+            group, state = groups[id(parameter)], optimizer.state.get(parameter, {})
+            if masters.is_due(parameter, state, self._has_masters):
+                if not masters.is_in(state):
+                    sizes = self._sizes.of(optimizer, group, parameter, masters.DTYPE)
+                    yield parameter, [parameter.numel() * masters.DTYPE.itemsize, *sizes]
+            elif not state:
+                yield parameter, [*self._sizes.of(optimizer, group, parameter, parameter.dtype)]
+
+
+def _parts(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.requires_grad or not hasattr(tensor, "__tensor_flatten__"):
+        yield tensor
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        yield from _parts(getattr(tensor, name))
 
 
 class _Census:
@@ -101,7 +136,7 @@ class _Census:
             if not isinstance(tensor, Tensor) or id(tensor) in self._seen:
                 continue
             self._seen[id(tensor)] = tensor
-            if tensor.device != self.device:
+            if tensor.device != self.device or store_of(tensor):
                 continue
             if tensor.is_sparse:
                 added += self.add(_torch.sparse_parts(tensor))

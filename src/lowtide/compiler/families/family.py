@@ -27,6 +27,7 @@ from lowtide.ir.outline import Outline, all_ops
 from lowtide.lower import StepGraph
 from lowtide.lower.parameters import Parameters
 from lowtide.planner import Schedule
+from lowtide.planner.transfers import spilled_bytes
 from lowtide.split import WHOLE
 from lowtide.split.recipe import Piece
 
@@ -102,7 +103,8 @@ class Family:
         size = activation_bytes(forward)
         plain_peak = self._fit.plain_peak * size // self._bytes[-1]
         if room is not None and plain_peak <= room:
-            if self.is_split or self._base.variant.strategy.compact:
+            spills = spilled_bytes(self._base.graph, self._base.schedule.transfers)
+            if self.is_split or self._base.variant.strategy.compact or spills:
                 raise NoFit("the step needs no split at this size")
         elif size > MOST_GROWTH * max(self._bytes):
             raise NoFit("the step has grown too much for its split")
@@ -110,6 +112,12 @@ class Family:
 
     def _schedule(self, graph: StepGraph, limits: Limits) -> Schedule:
         """The fastest order with code that fits, unless writing code for a faster one has paid."""
+        if self._base.schedule.transfers:
+            moved = self._base.schedule.on(graph)
+            spills = spilled_bytes(graph, moved.transfers).items()
+            if not limits.allow(moved.peak) or any(size > route.room for route, size in spills):
+                raise NoFit("the known transfers do not fit the budget")
+            return moved
         if limits.room is None:
             lowest = Schedule.of(graph, self._base.schedule.order)
             if not limits.allow(lowest.peak):

@@ -31,6 +31,7 @@ class GraphResizer:
         self._result = np.arange(len(graph.size)) - graph.first_write[graph.producer]
         """For each buffer, its position among its node's results."""
         self._width = int(self._result.max(initial=0)) + 1
+        self._loaded_bytes = graph.traffic.used_bytes() if graph.traffic else 0
         self._traits = [*map(_traits, self._models)]
         self._overwrites = {
             (self._kinds[graph.producer[buffer]], self._result[buffer], class_of[op], slot)
@@ -75,7 +76,8 @@ class GraphResizer:
         for first, number in self._loops:
             seconds[first + 1 : first + graph.span[first]] *= ops[number].args["count"]
         buffers = (self._kinds[graph.producer], self._result)
-        graph = graph.resized(seconds, np.array(workspaces, np.int64)[self._kinds], sizes[buffers])
+        workspace = np.array(workspaces, np.int64)[self._kinds] + self._loaded_bytes
+        graph = graph.resized(seconds, workspace, sizes[buffers])
         graph.buffers = values[buffers].tolist()
         return graph
 

@@ -17,10 +17,11 @@ from lowtide.compiler.reader import Reading
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.distributed.pipeline.options import Pipeline
-from lowtide.distributed.state.weights import Absent, Weights
+from lowtide.distributed.state.weights import Weights
 from lowtide.errors import CaptureError
 from lowtide.ir import Value, primitives, values_in
 from lowtide.ir.placement import result_device
+from lowtide.offload.absent import Absent
 from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
@@ -106,7 +107,7 @@ class Batch:
             value: tensor
             for body, part, *_ in self.micro_batches
             for value, tensor in zip(body.program.inputs, self.parts[part].bindings.inputs.values())
-            if type(tensor) is not Absent
+            if not isinstance(tensor, Absent)
         }
 
     def _divide(self, most: int) -> None:
@@ -211,7 +212,7 @@ class Batch:
                 states = {position for position, _ in part.forward.roots}
                 for position, tensor in enumerate(part.bindings.inputs.values()):
                     is_data = position not in states and id(tensor) not in resident
-                    if is_data and not (tensor.is_meta or type(tensor) is Absent):
+                    if is_data and not (tensor.is_meta or isinstance(tensor, Absent)):
                         contents = _checksum(tensor, contents)
         return {
             "batch shapes": ", ".join(str(list(tensor.shape)) for tensor in tensors),

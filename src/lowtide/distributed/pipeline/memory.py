@@ -5,8 +5,9 @@ import platform
 import torch
 
 from lowtide.backends import backend_for
-from lowtide.distributed.state.weights import Absent, Weights
+from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
+from lowtide.offload.absent import Absent
 
 RankMemory = list[tuple[int, int]]
 """For each position in the pipeline: the free bytes, and those with the model's counted as free."""
@@ -19,7 +20,7 @@ def rank_memory(
 
     def report(position: int) -> tuple[str, int, int]:
         backend = backend_for(device)
-        present = sum(t.nbytes for t in weights.tensors if type(t) is not Absent)
+        present = sum(t.nbytes for t in weights.tensors if not isinstance(t, Absent))
         return f"{platform.node()} {backend.serial()}", backend.free_bytes(), present
 
     reports = links.each("measuring free memory", report)

@@ -82,7 +82,7 @@ class Share:
         self, chosen: Sequence[StageCandidate], find_nan: bool
     ) -> dict[tuple[Body, int], Code]:
         return {
-            program: generate(each.variant.storage, each.graph, each.schedule.order, find_nan)
+            program: generate(each.variant.storage, each.graph, each.schedule, find_nan)
             for program, each in zip(self._programs, chosen)
         }
 

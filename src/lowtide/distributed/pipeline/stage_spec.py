@@ -69,7 +69,9 @@ class StageSpec(StepSpec):
         }
         return into_totals(program, into, publication(program)), [reached[at] for at in into]
 
-    def hand_over(self, program: Program, reached: list[int]) -> tuple[Program, list[Value]]:
+    def hand_over(
+        self, program: Program, reached: list[int]
+    ) -> tuple[Program, list[Value], dict[int, Value]]:
         at = publication(program)
         publish, builder = program.ops[at], Builder(program.ops[:at])
         builder.call(primitives.host, Export(), publish.args["operands"], ())
@@ -82,4 +84,4 @@ class StageSpec(StepSpec):
         ]
         builder.call(primitives.host, Export(), gradients, ())
         builder.call(primitives.host, Pause(), (), ())
-        return Program(program.inputs, builder.ops, ()), list(program.outputs[len(found) :])
+        return Program(program.inputs, builder.ops, ()), list(program.outputs[len(found) :]), {}

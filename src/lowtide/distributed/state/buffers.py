@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.distributed.state.weights import Absent, Weights, become
+from lowtide.distributed.state.weights import Weights
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
+from lowtide.offload.absent import Absent
+from lowtide.offload.stored import become
 
 
 def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
@@ -20,7 +22,7 @@ def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
     for prefix, root in weights.roots.items():
         for path, module in root.named_modules():
             own = dict(module.named_buffers(recurse=False))
-            lost = {k: t for k, t in own.items() if type(t) is Absent and id(t) not in stored}
+            lost = {k: t for k, t in own.items() if isinstance(t, Absent) and id(t) not in stored}
             if not lost:
                 continue
             parents = [

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,15 @@ from torch.optim import Optimizer
 from lowtide.distributed.state import stores
 from lowtide.distributed.state.buffers import rebuild_buffers
 from lowtide.distributed.state.ownership import Ownership
-from lowtide.distributed.state.weights import Absent, become
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
+from lowtide.offload import store_of
+from lowtide.offload.absent import Absent
+from lowtide.offload.policy import LEAST_BYTES
+from lowtide.offload.stored import become
 from lowtide.runtime import masters
+from lowtide.runtime.placement import Placement
 from lowtide.support.progress import progress
 
 VERSION = 1
@@ -129,7 +133,9 @@ def _optimizer_entries(
     return described
 
 
-def load(ownership: Ownership, path: Any, optimizer: Optimizer | None) -> Any:
+def load(
+    ownership: Ownership, path: Any, optimizer: Optimizer | None, placement: Placement | None = None
+) -> Any:
     """Load a checkpoint and return its `extra`. All ranks check names and shapes beforehand."""
     links, source = ownership.links, list[_Source]()
 
@@ -138,7 +144,7 @@ def load(ownership: Ownership, path: Any, optimizer: Optimizer | None) -> Any:
 
     links.each(f"opening {path}", check)
     with progress("loading"):
-        links.each(f"loading {path}", lambda position: source[0].load())
+        links.each(f"loading {path}", lambda position: source[0].load(placement))
     return source[0].manifest.get("extra")
 
 
@@ -187,11 +193,13 @@ class _Source:
             )
         return entry
 
-    def load(self) -> None:
+    def load(self, placement: Placement | None) -> None:
         rebuild_buffers(self._ownership.weights, self._stored)
         with torch.no_grad():
             for tensor, entry in self._wanted:
-                if type(tensor) is Absent:
+                if placement and placement.has_home(tensor):
+                    placement.fill(tensor, stores.read(entry))
+                elif isinstance(tensor, Absent):
                     become(tensor, TensorType.of(tensor).empty().copy_(stores.read(entry)))
                 else:
                     tensor.copy_(stores.read(entry))
@@ -220,28 +228,43 @@ class _Source:
         weights, saved = self._ownership.weights, self.manifest["optimizer"]
         held = {id(weights.tensors[n]): weights.names[n] for n in self._ownership.held}
 
-        def items(part: Mapping[str, Any]) -> dict[str, Any]:
-            tensors = {
-                key: stores.read(self._index[place]) for key, place in part["tensors"].items()
-            }
-            return part["plain"] | tensors
+        def items(part: Mapping[str, Any], left_out: Collection[str]) -> dict[str, Any]:
+            places = {key: place for key, place in part["tensors"].items() if key not in left_out}
+            return part["plain"] | {key: stores.read(self._index[p]) for key, p in places.items()}
 
         whole = optimizer.state_dict()
-        whole["state"], unrounded = {}, {}
+        whole["state"], placed = {}, {}
         optimizer.state.clear()  # Or the device would hold two states.
         for group, packed in zip(optimizer.param_groups, whole["param_groups"]):
             for parameter, key in zip(group["params"], packed["params"]):
                 if entry := saved.get(held.get(id(parameter))):
-                    state = items(entry["state"])
-                    if masters.is_in(state):  # `load_state_dict` casts to the parameter's dtype.
-                        wide = [k for k, t in state.items() if torch.is_tensor(t) and k != "step"]
-                        unrounded[parameter] = {k: state.pop(k).to(parameter.device) for k in wide}
+                    placed[parameter] = self._placed_state(parameter, entry["state"]["tensors"])
+                    state = items(entry["state"], placed[parameter])
                     whole["state"] |= {key: state} if state else {}
-                    for option, item in items(entry["options"]).items():
+                    for option, item in items(entry["options"], ()).items():
                         packed[option] = tuple(item) if type(group.get(option)) is tuple else item
         optimizer.load_state_dict(whole)
-        for parameter, state in unrounded.items():
-            optimizer.state[parameter].update(state)
+        for parameter, state in placed.items():
+            if state:
+                optimizer.state[parameter].update(state)
+
+    def _placed_state(self, parameter: Tensor, places: Mapping[str, str]) -> dict[str, Tensor]:
+        """The state that `load_state_dict` would round to half precision, or put on the device."""
+        entries = {key: self._index[place] for key, place in places.items() if key != "step"}
+        has_master = masters.KEY in entries and entries[masters.KEY].dtype == masters.DTYPE
+        store, state = store_of(parameter), {}
+        for key, entry in entries.items():
+            dtype = entry.dtype or parameter.dtype
+            kind = TensorType.contiguous(entry.shape, dtype, parameter.device)
+            if entry.shape == parameter.shape and TensorType.of(parameter).is_dense:
+                kind = kind._replace(strides=parameter.stride())
+            if store and kind.nbytes >= LEAST_BYTES:
+                is_cast = kind.dtype.is_floating_point and not has_master
+                kind = kind._replace(dtype=parameter.dtype) if is_cast else kind
+                state[key] = store.holding(stores.read(entry), kind)
+            elif has_master:
+                state[key] = kind.empty().copy_(stores.read(entry))
+        return state
 
 
 def _within(prefix: str, name: str) -> str:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.distributed.state.weights import Weights, check_present
+from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
 from lowtide.ir import TensorType
+from lowtide.offload.absent import check_present
 
 
 class Ownership:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from lowtide.errors import ArgumentError
+from lowtide.offload import Store, store_of
+from lowtide.offload.stored import home_of
 
 _METADATA = ".metadata"
 _PLAIN_GLOBALS = {
@@ -58,6 +60,19 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with open(Path(self.path) / _METADATA, "rb") as file:
             return _MetadataUnpickler(file).load()
+
+
+class _Releasing(dcp.DefaultSavePlanner):
+    """Keeps only one offloaded tensor at a time in the process's memory while they are written."""
+
+    def __init__(self, stores: Collection[Store]) -> None:
+        super().__init__()
+        self._stores = stores
+
+    def resolve_data(self, write_item: Any) -> Any:
+        for store in self._stores:
+            store.release()
+        return super().resolve_data(write_item)
 
 
 @contextmanager
@@ -121,6 +136,8 @@ def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save(dict(tensors), checkpoint_id=folder, no_dist=True)
+            homes = {name: home_of(tensor) for name, tensor in tensors.items()}
+            planner = _Releasing({store for each in tensors.values() if (store := store_of(each))})
+            dcp.save(homes, checkpoint_id=folder, planner=planner, no_dist=True)
     except dcp.CheckpointException as error:  # Not a subclass of `Exception`.
         raise next(iter(error.failures.values()))[0] from None

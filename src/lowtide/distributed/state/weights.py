@@ -2,71 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
+from lowtide.offload.absent import absent
+from lowtide.offload.stored import become
 from lowtide.record import Bindings
-
-
-class Absent(Tensor):
-    """A meta tensor's stand-in. It has no data, but reports a real device so it can be recorded."""
-
-    records_as_plain = True
-    __torch_function__ = _torch.disabled_torch_function
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        aten = torch.ops.aten
-        if func is aten.detach.default or (
-            func is aten.view.default and args[0].shape == (*args[1],)
-        ):
-            return _absent(TensorType.of(args[0]))
-        raise ArgumentError(
-            f"{func} reads a model tensor that has no data on this rank: it was built on the meta "
-            "device, and either step.load has not run yet or it belongs to another rank"
-        )
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Absent({TensorType.of(self)})"
-
-
-def _absent(kind: TensorType) -> Absent:
-    options = {"strides": kind.strides, "dtype": kind.dtype, "device": kind.device}
-    return _torch.make_wrapper(Absent, kind.shape, **options)
-
-
-def check_present(tensors: Collection[Tensor]) -> None:
-    """Refuse to train on tensors without data. A dry run, with all of them on meta, may go on."""
-    if any(type(t) is Absent for t in tensors) or len({t.is_meta for t in tensors}) > 1:
-        raise ArgumentError(
-            "the model was built on the meta device and has no weights yet: call "
-            "step.load(path), which in a pipeline comes after step.prepare"
-        )
-
-
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Give `tensor` the contents of `other` in place, so that tied weights stay tied."""
-    is_parameter = isinstance(tensor, nn.Parameter)
-    contents = other.detach().requires_grad_(tensor.requires_grad)
-    try:
-        _torch.swap_contents(tensor, contents)
-    except RuntimeError as error:
-        raise ArgumentError(
-            "cannot fill a tensor from the meta device while something holds a weak reference "
-            "to it, as a profiler with record_shapes does. Start profiling after step.load."
-        ) from error
-    vars(tensor).pop("_is_param", None)
-    tensor.__class__ = nn.Parameter if is_parameter and type(other) is Tensor else type(other)
-    if is_parameter and type(other) is Absent:
-        vars(tensor)["_is_param"] = True
 
 
 class Weights:
@@ -88,7 +34,7 @@ class Weights:
         members = (t for root in self.roots.values() for t in (*root.parameters(), *root.buffers()))
         for tensor in () if self.is_final else (t for t in members if t.is_meta):
             self.from_meta.append(tensor)
-            become(tensor, _absent(TensorType.of(tensor)._replace(device=device)))
+            become(tensor, absent(TensorType.of(tensor)._replace(device=device)))
 
     def learn(self, bindings: Bindings) -> None:
         """Number the parameters of the modules that were called, and all else that is trained."""

@@ -15,6 +15,8 @@ from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
 from lowtide.errors import ArgumentError
 from lowtide.ir.placement import result_device
+from lowtide.offload.stored import home_of
+from lowtide.runtime.placement import Placement
 
 _WAIT_SECONDS = 1800
 
@@ -45,7 +47,7 @@ class WholeState:
     def state_dict(self) -> dict[str, Any]:
         entries = self._weights.entries()
         tensors = {id(each): each for each in entries.values() if isinstance(each, Tensor)}
-        on_host = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+        on_host = {key: home_of(tensor).detach().cpu() for key, tensor in tensors.items()}
         return {name: on_host.get(id(each), each) for name, each in entries.items()}
 
     def save(self, path: Any, extra: Any) -> None:
@@ -53,10 +55,15 @@ class WholeState:
             raise ArgumentError("the model is on the meta device, and has no weights to save")
         checkpoints.save(self._ownership, path, self._optimizer, extra)
 
-    def load(self, path: Any, device: torch.device | str | None) -> Any:
+    def load(
+        self, path: Any, device: torch.device | str | None, placement: Placement | None
+    ) -> Any:
         real = [tensor for tensor in self._weights.tensors if not tensor.is_meta]
         if device is None:
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = result_device(real) if real else accelerator or "cpu"
-        self._weights.leave_meta(torch.empty(0, device=device).device)  # With its index.
-        return checkpoints.load(self._ownership, path, self._optimizer)
+        self._weights.leave_meta(device := torch.empty(0, device=device).device)  # With its index.
+        if placement:
+            placement.add(self._weights.roots.values())
+            placement.settle(device)
+        return checkpoints.load(self._ownership, path, self._optimizer, placement)

@@ -1,0 +1,59 @@
+"""Tells the planner what a program must move between the device and slower memory, and may."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lowtide.ir import Op, TensorType, Value
+from lowtide.ir.requests import Send
+from lowtide.lower.loops import begin_loop
+from lowtide.planner.transfers import Cargo, Route, Traffic
+from lowtide.target import allocated
+
+
+class Offloading(NamedTuple):
+    """The routes of what is not on the device."""
+
+    inputs: Mapping[Value, Route] = {}
+    gradients: Mapping[int, Route] = {}
+    """By the receiver of each `Send`."""
+    spills: Sequence[Route] = ()
+
+    def traffic(
+        self,
+        nodes: Sequence[Op],
+        roots: Mapping[Value, Value],
+        buffers: Sequence[Value | None],
+        rounds: Sequence[int],
+        is_estimate: bool,
+    ) -> Traffic:
+        def usual(route: Route) -> Route:
+            return route._replace(slowness=1) if is_estimate else route
+
+        def cargo(kind: TensorType, route: Route) -> Cargo:
+            taken = allocated(kind.nbytes, kind.device) + route.padding
+            return Cargo(taken, kind.nbytes, usual(route))
+
+        number = {value: at for at, value in enumerate(self.inputs)}
+        uses, sends = {}, {}
+        for at, op in enumerate(nodes):
+            if own := {number[roots[v]] for v in op.data_operands if roots[v] in number}:
+                uses[at] = sorted(own)
+            if isinstance(op.request, Send):
+                sends[at] = cargo(op.operands[0].type, self.gradients[op.request.receiver])
+        filling = {value for op in nodes if op.operator is begin_loop for value in op.defined}
+        return Traffic(
+            [cargo(value.type, route) for value, route in self.inputs.items()],
+            uses,
+            sends,
+            [*map(usual, self.spills)],
+            np.array([bool(v and v not in filling and _is_plain(v.type)) for v in buffers], bool),
+            rounds,
+        )
+
+
+def _is_plain(kind: TensorType) -> bool:
+    return kind.numel > 0 and not (kind.is_sparse or kind.conj or kind.neg)

@@ -1,0 +1,52 @@
+"""`Absent`, which stands for a weight that has no data yet, or none on this rank."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.errors import ArgumentError
+from lowtide.ir import TensorType
+
+
+class Absent(Tensor):
+    """A meta tensor's stand-in. It has no data, but reports a real device so it can be recorded."""
+
+    plain_class: type[Tensor] = Tensor
+    records_as_plain = True
+    __torch_function__ = _torch.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        aten = torch.ops.aten
+        if func is aten.detach.default or (
+            func is aten.view.default and args[0].shape == (*args[1],)
+        ):
+            return absent(TensorType.of(args[0]))
+        raise ArgumentError(
+            f"{func} reads a model tensor that has no data on this rank: it was built on the meta "
+            "device, and either step.load has not run yet or it belongs to another rank"
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Absent({TensorType.of(self)})"
+
+
+def absent(kind: TensorType) -> Absent:
+    options = {"strides": kind.strides, "dtype": kind.dtype, "device": kind.device}
+    return _torch.make_wrapper(Absent, kind.shape, **options)
+
+
+def check_present(tensors: Collection[Tensor]) -> None:
+    """Refuse to train on tensors without data. A dry run, with all of them on meta, may go on."""
+    if any(isinstance(t, Absent) for t in tensors) or len({t.is_meta for t in tensors}) > 1:
+        raise ArgumentError(
+            "the model was built on the meta device and has no weights yet: call "
+            "step.load(path), which in a pipeline comes after step.prepare"
+        )

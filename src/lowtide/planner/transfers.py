@@ -1,0 +1,197 @@
+"""Transfers: copies between the device and slower memory, which run beside a schedule's nodes.
+
+A transfer starts and ends at *boundaries*: boundary i lies just before step i of the order. The
+device's bytes stay booked until it has ended.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from lowtide.planner.graph import Graph, Integers
+
+
+class Route(NamedTuple):
+    """The way to one kind of slower memory. Each direction carries one transfer at a time."""
+
+    name: str
+    latency: float
+    per_byte: float
+    toll: float = 0.0
+    """The seconds of computing that each byte displaces."""
+    padding: int = 0
+    """The bytes that a copy takes beyond its contents, at either end."""
+    room: float = 0
+    """The bytes that spills may take there."""
+    slowness: int = 1
+    """How many times longer bytes were measured to take. Estimates leave it out."""
+
+    def seconds(self, nbytes: Any) -> Any:
+        return self.latency + nbytes * self.per_byte * self.slowness
+
+
+class Cargo(NamedTuple):
+    """Something that lives in slower memory."""
+
+    nbytes: int
+    """The most that a copy takes on the device."""
+    contents: int
+    route: Route
+
+
+class Traffic(NamedTuple):
+    """What must move for a graph to run, and what may. Nodes' workspaces include their `uses`."""
+
+    sources: Sequence[Cargo]
+    """The inputs that are not on the device."""
+    uses: Mapping[int, Sequence[int]]
+    """For a node, the sources that it reads."""
+    sends: Mapping[int, Cargo]
+    """For a node, what leaves the device once it has run. That may be in a source's copy."""
+    spill_routes: Sequence[Route]
+    """Where buffers may wait between two uses, from the best place."""
+    can_spill: NDArray[np.bool_]
+    rounds: Sequence[int]
+    """How often the loops around each node run it."""
+
+    def used_bytes(self) -> Integers:
+        used = np.zeros(len(self.rounds), np.int64)
+        for node, sources in self.uses.items():
+            used[node] = sum(self.sources[source].nbytes for source in sources)
+        return used
+
+
+class Kind(Enum):
+    """What a transfer moves. Its `item` is a source, a node, and for the last two a buffer."""
+
+    LOAD = auto()
+    SEND = auto()
+    SPILL = auto()
+    RELOAD = auto()
+
+
+class Transfer(NamedTuple):
+    """One copy, which starts at one boundary and is waited for at another."""
+
+    kind: Kind
+    item: int
+    route: Route
+    start: int
+    end: int
+    slot: int
+    """Shared by a spill and its reload, and by loads that take turns in the same memory."""
+    until: int = 0
+    """Where a load's copy is given up."""
+
+    @property
+    def is_inward(self) -> bool:
+        return self.kind in (Kind.LOAD, Kind.RELOAD)
+
+
+class Phase(IntEnum):
+    """What happens at a boundary, in order: memory is given up before more is taken."""
+
+    START_OUT = auto()
+    END_OUT = auto()
+    RELEASE = auto()
+    START_IN = auto()
+    END_IN = auto()
+
+
+def events(transfers: Sequence[Transfer]) -> list[tuple[int, Phase, Transfer]]:
+    """All that `transfers` do, with the boundaries, in order. What is due first starts first."""
+    found = []
+    for each in sorted(transfers, key=lambda each: each.end):
+        if each.is_inward:
+            found += [(each.start, Phase.START_IN, each), (each.end, Phase.END_IN, each)]
+        else:
+            found += [(each.start, Phase.START_OUT, each), (each.end, Phase.END_OUT, each)]
+        if each.kind is Kind.LOAD:
+            found.append((each.until, Phase.RELEASE, each))
+    return sorted(found, key=lambda event: event[:2])
+
+
+def size_of(graph: Graph, transfer: Transfer) -> int:
+    assert graph.traffic
+    if transfer.kind is Kind.LOAD:
+        return graph.traffic.sources[transfer.item].nbytes
+    if transfer.kind is Kind.SEND:
+        return graph.traffic.sends[transfer.item].nbytes
+    return int(graph.size[transfer.item])
+
+
+def slot_spans(transfers: Sequence[Transfer]) -> list[Transfer]:
+    """For each slot of loads, one load that lasts from the first start to the last release."""
+    spans: dict[int, Transfer] = {}
+    for each in sorted((t for t in transfers if t.kind is Kind.LOAD), key=lambda t: t.start):
+        spans[each.slot] = spans.get(each.slot, each)._replace(until=each.until)
+    return list(spans.values())
+
+
+def added_bytes(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) -> Integers:
+    """What `transfers` add to the bytes in use at each step. Spills make that negative."""
+    if not (transfers and graph.traffic):
+        return np.zeros(len(order), np.int64)
+    change = np.zeros(len(order) + 1, np.int64)
+    for each in (*slot_spans(transfers), *(t for t in transfers if t.kind is not Kind.LOAD)):
+        size = size_of(graph, each)
+        if each.kind is Kind.SPILL:
+            change[each.end] -= size
+        elif each.kind is Kind.RELOAD:  # Ops that work in place may hand the padding on.
+            change[each.start] += size + each.route.padding
+        else:
+            change[each.start] += size
+            change[max(each.end, each.until)] -= size
+    return np.cumsum(change[:-1]) - graph.traffic.used_bytes()[order]
+
+
+def spilled_bytes(graph: Graph, transfers: Sequence[Transfer]) -> dict[Route, int]:
+    """The room that the spills take at the end of each route."""
+    taken: dict[Route, int] = defaultdict(int)
+    for each in transfers:
+        if each.kind is Kind.SPILL:
+            taken[each.route] += size_of(graph, each) + each.route.padding
+    return dict(taken)
+
+
+class Boundaries:
+    """For each boundary of an order: the time, and the run of a loop that it lies in."""
+
+    def __init__(self, graph: Graph, order: np.ndarray) -> None:
+        assert graph.traffic
+        self.clock = np.concatenate([[0], np.cumsum(graph.cost[order])])
+        """The seconds of computing so far. A step in a loop counts with all its rounds."""
+        self.level = np.zeros(len(order) + 1, np.int64)
+        """The first boundary of the innermost loop around each, or zero."""
+        self.rounds = np.ones(len(order) + 1, np.int64)
+        self.loops: list[tuple[int, int]] = []
+        """The boundaries before and after each run of a loop."""
+        for begin in np.flatnonzero(graph.span[order]).tolist():
+            end = begin + int(np.argmax(order[begin:] == order[begin] + graph.span[order[begin]]))
+            self.level[begin + 1 : end + 1] = begin + 1
+            self.rounds[begin + 1 : end + 1] = graph.traffic.rounds[order[begin + 1]]
+            self.loops.append((begin, end + 1))
+
+
+def simulated_seconds(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) -> float:
+    """The time of `order`, with the waits for transfers that computing does not hide."""
+    boundaries, delay = Boundaries(graph, order), 0.0
+    clock, rounds = boundaries.clock.tolist(), boundaries.rounds.tolist()
+    idle_from: dict[tuple[str, bool], float] = defaultdict(float)
+    done: dict[int, float] = {}
+    for at, phase, each in events(transfers):
+        if phase in (Phase.START_IN, Phase.START_OUT):
+            size, lane = size_of(graph, each), (each.route.name, each.is_inward)
+            begun = max(clock[at] + delay, idle_from[lane])
+            done[each.slot] = idle_from[lane] = begun + rounds[at] * each.route.seconds(size)
+            delay += rounds[at] * size * each.route.toll
+        elif phase is not Phase.RELEASE:
+            delay = max(delay, done[each.slot] - clock[at])
+    return clock[-1] + delay
