@@ -15,6 +15,8 @@ from lowtide.ir.registry import writing_variant
 from lowtide.ir.types import TensorType
 from lowtide.target import piece_bytes
 
+_FILL_THEIR_OUT = ("aten.mm", "aten.addmm", "aten.bmm", "aten.cat")
+
 
 def rows_per_piece(matrix: Tensor | TensorType) -> int:
     row_bytes = max(matrix.shape[-1] * matrix.dtype.itemsize, 1)
@@ -63,6 +65,19 @@ def overwriting(op: Op, slot: str) -> Op:
     assert variant
     (written,) = variant.returned_slots
     return op.replace(variant, {**op.args, str(written): op.args[slot]})
+
+
+def into_given(op: Op) -> Op | None:
+    """The variant of `op` that fills its result's variable, if it does just what `op` does."""
+    operator = op.operator
+    is_safe = operator.single_pass or operator.rowwise or operator.name in _FILL_THEIR_OUT
+    if not (is_safe and operator.overload) or operator.writes or RNG in op.args:
+        return None
+    (result,), variant = op.defined, writing_variant(operator, "out")
+    is_plain = result.type.is_dense and not result.type.dtype.is_complex and not result.type.neg
+    if not (variant and is_plain) or operator.shape_slots(op.args):
+        return None
+    return op.replace(variant, {**op.args, str(variant.returned_slots[0]): result})
 
 
 @cache

@@ -14,7 +14,7 @@ import numpy as np
 
 from lowtide.backends.cpu.resident import STRIDE, Gaps
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, loops, values_in
-from lowtide.ir.in_place import overwriting
+from lowtide.ir.in_place import into_given, overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.requests import REQUESTS
@@ -24,6 +24,7 @@ from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.parameters import FIXED, Parameters
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.lower.transfers import TransferWriter
+from lowtide.offload.arena import LEAST_BYTES, arena
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
 from lowtide.planner.transfers import size_of, spilled_bytes
@@ -50,7 +51,9 @@ def generate(
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
-    writer, gaps, unwatched = _Writer(storage, find_nan, parameters), Gaps(resident or 0), 0
+    has_arena = bool(resident and schedule.transfers)
+    writer, unwatched = _Writer(storage, find_nan, parameters, has_arena), 0
+    gaps = Gaps(resident or 0, arena.trim if has_arena else None)
     moves = TransferWriter(writer, storage, graph, schedule)
     if resident and graph.size.sum() > STRIDE:
         writer.call(gaps.begin)
@@ -91,12 +94,19 @@ def _coming_bytes(graph: Graph, schedule: Schedule) -> np.ndarray:
     return coming
 
 
+def _is_large(op: Op) -> bool:
+    return sum(value.type.nbytes for value in op.defined) >= LEAST_BYTES
+
+
 def _only_restrides(view: Op) -> bool:
     return view.operator.restrides and not view.operands[0].type.is_sparse
 
 
 class _Writer:
-    def __init__(self, storage: StorageGraph, find_nan: bool, parameters: Parameters) -> None:
+    def __init__(
+        self, storage: StorageGraph, find_nan: bool, parameters: Parameters, has_arena: bool
+    ) -> None:
+        self._has_arena = has_arena
         self._storage, self._find_nan, self._parameters = storage, find_nan, parameters
         self._unset: set[Value] = set()
         """The storages that may be partly uninitialised, which the NaN check skips."""
@@ -144,6 +154,10 @@ class _Writer:
             self.line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
         elif overwritten:
             self._kernel(overwriting(op, overwritten), op, op.args[overwritten])
+        elif self._has_arena and _is_large(op) and (variant := into_given(op)):
+            new = self._constant(arena.empty, "in_arena")
+            self.line(f"{self.name(op.defined[0])} = {new}({self._type(op, op.defined[0])})", op)
+            self.line(self._call(variant, op, {}), op)
         else:
             self._kernel(op, op, None)
         if self._find_nan:

@@ -35,7 +35,7 @@ class Offloading(NamedTuple):
 
         def cargo(kind: TensorType, route: Route) -> Cargo:
             taken = allocated(kind.nbytes, kind.device) + route.padding
-            return Cargo(taken, kind.nbytes, usual(route))
+            return Cargo(taken, usual(route))
 
         number = {value: at for at, value in enumerate(self.inputs)}
         uses, sends = {}, {}

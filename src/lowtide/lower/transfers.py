@@ -10,7 +10,7 @@ from lowtide.ir.requests import Send
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner import Schedule
 from lowtide.planner.hazards import verify_transfers
-from lowtide.planner.transfers import Kind, Phase, Transfer, events, slot_spans
+from lowtide.planner.transfers import Kind, Phase, Transfer, events
 
 if TYPE_CHECKING:
     from lowtide.lower.codegen import _Writer
@@ -24,7 +24,6 @@ class TransferWriter:
     ) -> None:
         self._writer, self._storage, self._graph = writer, storage, graph
         self._sources = list(storage.offloading.inputs)
-        self._slot_ends = {each.slot: each.until for each in slot_spans(schedule.transfers)}
         self._due: dict[tuple[int, bool], list[tuple[Phase, Transfer]]] = defaultdict(list)
         for at, phase, transfer in events(schedule.transfers):
             self._due[at, phase >= Phase.START_IN].append((phase, transfer))
@@ -42,8 +41,6 @@ class TransferWriter:
         for phase, each in self._due.get((at, False), ()):
             if phase is Phase.RELEASE:
                 writer.free([self._value(each)])
-                if self._slot_ends[each.slot] == at:
-                    writer.line(f"mover.free({each.slot})")
             elif each.kind is Kind.SEND:  # The host has started it, in serving the request.
                 if phase is Phase.END_OUT:
                     request = self._storage.nodes[each.item].request

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lowtide.ir import TensorType
 from lowtide.ir.types import CPU
+from lowtide.offload.arena import arena
 from lowtide.offload.files import DirectFile, MappedFile, ScratchFile, has_own_pages, release_mapped
 from lowtide.offload.host import pinned
 from lowtide.offload.pages import address_of, new_pages
@@ -104,29 +105,23 @@ class Disk(Store):
             with suppress(OSError):
                 release_mapped(contents.data_ptr(), kinds[1].nbytes)
 
-    def new_buffer(self, nbytes: int) -> Tensor:
-        if self._is_direct:
-            return torch.frombuffer(new_pages(self.taken_by(nbytes)), dtype=torch.uint8)
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-
     def _place(self, tensor: Tensor) -> tuple[DirectFile, int]:
         extent = extent_of(tensor)
         assert extent
         position = extent.block.position + tensor.data_ptr() - extent.block.address
         return self._borrowed.get(tensor.untyped_storage(), self._file), position
 
-    def read(self, tensor: Tensor, buffer: Tensor) -> tuple[Tensor, Wait]:
+    def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
         (file, position), kind = self._place(tensor), TensorType.of(tensor)
-        skew = position % PAGESIZE if self._is_direct else 0
-        start = skew if skew % _ALIGNMENT == 0 else 0
-        storage = buffer.untyped_storage()
-        copy = typed(storage[start : start + kind.nbytes] if self._is_direct else storage, kind)
         if self.is_changed(tensor):
-            raw_bytes(copy).copy_(raw_bytes(home_of(tensor)))
+            raw_bytes(copy := kind.empty()).copy_(raw_bytes(home_of(tensor)))
             return copy, lambda: None
         if not self._is_direct:
+            copy = kind.empty()
             return copy, self._inward.read(file, position, raw_bytes(copy), tensor)
-        address = buffer.data_ptr()
+        buffer, skew = arena.pages(self.taken_by(kind.nbytes)), position % PAGESIZE
+        address, start = buffer.data_ptr(), skew if skew % _ALIGNMENT == 0 else 0
+        copy = typed(buffer.untyped_storage()[start : start + kind.nbytes], kind)
 
         def read() -> None:
             file.read(address, position - skew, skew + kind.nbytes)

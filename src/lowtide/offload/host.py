@@ -12,7 +12,7 @@ from lowtide.backends import backend_for
 from lowtide.errors import OffloadError
 from lowtide.ir import TensorType
 from lowtide.offload.pages import address_of, new_pages
-from lowtide.offload.store import Block, Store, Wait, raw_bytes, typed
+from lowtide.offload.store import Block, Store, Wait, raw_bytes
 from lowtide.offload.stored import home_of
 from lowtide.planner.transfers import Route
 from lowtide.support.sizes import format_size
@@ -52,13 +52,9 @@ class Host(Store):
     def _free_block(self, block: Block) -> None:
         self.used -= len(block.memory)
 
-    def new_buffer(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-
-    def read(self, tensor: Tensor, buffer: Tensor) -> tuple[Tensor, Wait]:
-        source = raw_bytes(home_of(tensor))
-        wait = self._copy(self._inward, buffer[: len(source)], source)
-        return typed(buffer.untyped_storage(), TensorType.of(tensor)), wait
+    def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
+        copy = TensorType.of(tensor).empty()
+        return copy, self._copy(self._inward, raw_bytes(copy), raw_bytes(home_of(tensor)))
 
     def write(self, tensor: Tensor, source: Tensor) -> Wait:
         return self._copy(self._outward, raw_bytes(home_of(tensor)), raw_bytes(source))

@@ -19,16 +19,12 @@ class Mover:
         self._stores: set[Store] = set(spills or ())
         self._areas = {store: store.take_area(size) for store, size in (spills or {}).items()}
         self._filled = dict.fromkeys(self._areas, 0)
-        self._buffers: dict[Hashable, Tensor] = {}
         self._open: dict[Hashable, tuple[Tensor, Wait]] = {}
         self._spilled: dict[Hashable, tuple[int, Tensor]] = {}
 
-    def load(self, slot: Hashable, tensor: Tensor, least_bytes: int = 0) -> None:
-        """Start to copy a tensor that is away into the slot's memory, which stays until `free`."""
-        store = self._store(tensor)
-        if slot not in self._buffers:
-            self._buffers[slot] = store.new_buffer(max(TensorType.of(tensor).nbytes, least_bytes))
-        self._open[slot] = store.read(tensor, self._buffers[slot])
+    def load(self, slot: Hashable, tensor: Tensor) -> None:
+        """Start to copy a tensor that is away to the device."""
+        self._open[slot] = self._store(tensor).read(tensor)
 
     def send(self, slot: Hashable, source: Tensor, tensor: Tensor) -> None:
         """Start to copy `source` into a tensor that is away."""
@@ -40,9 +36,6 @@ class Mover:
         wait()
         del self._open[slot]
         return tensor
-
-    def free(self, slot: Hashable) -> None:
-        del self._buffers[slot]
 
     def spill(self, slot: Hashable, source: Tensor, route: str) -> None:
         """Start to copy `source` to the run's own area. A loop's rounds share one place."""
@@ -58,7 +51,6 @@ class Mover:
 
     def reload(self, slot: Hashable) -> None:
         self.load(slot, self._spilled[slot][1])
-        self.free(slot)
 
     def close(self) -> None:
         """Block until all copies have ended, so that the host may read the homes."""
@@ -66,7 +58,7 @@ class Mover:
             store.drain()
         for store, area in self._areas.items():
             store.keep_area(area)
-        for table in (self._stores, self._areas, self._buffers, self._open, self._spilled):
+        for table in (self._stores, self._areas, self._open, self._spilled):
             table.clear()
 
     def _store(self, tensor: Tensor) -> Store:

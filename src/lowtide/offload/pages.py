@@ -7,7 +7,7 @@ import mmap
 from contextlib import suppress
 from typing import Any
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 def address_of(memory: Any) -> int:
@@ -19,13 +19,10 @@ def memory_at(address: int, nbytes: int) -> memoryview:
 
 
 def new_pages(nbytes: int) -> memoryview:
-    """Fresh memory outside the heap, in huge pages where it fills them.
-
-    A disk fills huge pages several times faster, and they leave no gap in the heap when freed.
-    """
-    whole = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    start = -address_of(whole) % _HUGE_PAGE
-    whole_pages = nbytes // _HUGE_PAGE * _HUGE_PAGE
+    """Fresh memory outside the heap, in huge pages where it fills them."""
+    whole = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -address_of(whole) % HUGE_PAGE
+    whole_pages = nbytes // HUGE_PAGE * HUGE_PAGE
     with suppress(OSError):  # The kernel may have none.
         whole.madvise(mmap.MADV_NOHUGEPAGE)
         whole.madvise(mmap.MADV_HUGEPAGE, start, whole_pages)
@@ -33,7 +30,7 @@ def new_pages(nbytes: int) -> memoryview:
 
 
 def drop_pages(address: int, nbytes: int) -> None:
-    """Take a range of a mapped file out of the process's resident memory."""
+    """Take a range of a mapping out of the process's resident memory."""
     start = address - address % mmap.PAGESIZE
     span = ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start)
     ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)

@@ -132,12 +132,8 @@ class Store(ABC):
         return
 
     @abstractmethod
-    def new_buffer(self, nbytes: int) -> Tensor:
-        """Memory on the device that `read` can copy so many bytes into."""
-
-    @abstractmethod
-    def read(self, tensor: Tensor, buffer: Tensor) -> tuple[Tensor, Wait]:
-        """Start to copy `tensor` into `buffer`. Returns the copy, to be used after the wait."""
+    def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
+        """Start to copy `tensor` to the device. Returns the copy, to be used after the wait."""
 
     @abstractmethod
     def write(self, tensor: Tensor, source: Tensor) -> Wait:

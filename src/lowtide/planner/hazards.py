@@ -41,7 +41,6 @@ class _Replay:
         self._spilled: dict[int, int] = {}
         """For a buffer that must not be touched, its slot."""
         self._first: dict[int, Transfer] = {}
-        self._sent_from: set[int] = set()
         self._unsent: int | None = None
 
     def do(self, at: int, phase: Phase, transfer: Transfer) -> None:
@@ -49,10 +48,10 @@ class _Replay:
         first = self._first.setdefault(slot, transfer)
         _require(self._level[at] == self._level[first.start], "a slot crosses a loop's border", at)
         if phase in (Phase.START_IN, Phase.START_OUT):
-            is_taken = slot in self._moving or slot in self._sent_from
-            _require(not is_taken and slot not in self._loaded.values(), "a slot is in use", at)
+            is_taken = slot in self._moving or slot in self._loaded.values()
+            _require(not is_taken, "a slot is reused before its transfer has ended", at)
             self._moving[slot] = transfer
-            self._start(at, transfer, first)
+            self._start(at, transfer)
         elif phase is Phase.RELEASE:
             _require(self._loaded.pop(item, None) == slot, "a copy is given up too soon", at)
         else:
@@ -62,18 +61,14 @@ class _Replay:
             elif kind is Kind.RELOAD:
                 del self._spilled[item]
 
-    def _start(self, at: int, transfer: Transfer, first: Transfer) -> None:
+    def _start(self, at: int, transfer: Transfer) -> None:
         kind, item, slot = transfer.kind, transfer.item, transfer.slot
-        if kind is Kind.LOAD:
-            sources = self._traffic.sources
-            is_alike = first.kind is kind and sources[first.item] == sources[item]
-            _require(is_alike, "a slot changes its size", at)
-        elif kind is Kind.SEND:
+        if kind is Kind.SEND:
             _require(self._unsent == item, "a send does not follow its node", at)
             self._unsent = None
         elif kind is Kind.SPILL:
             _require(self._spilled.setdefault(item, slot) == slot, "a buffer is spilled twice", at)
-        else:
+        elif kind is Kind.RELOAD:
             _require(self._spilled.get(item) == slot, "a reload has no spill", at)
 
     def run(self, at: int, node: int | None) -> None:
@@ -90,4 +85,3 @@ class _Replay:
         _require(self._spilled.keys().isdisjoint(touched), "a buffer is used while it is away", at)
         if node in self._traffic.sends:
             self._unsent = node
-            self._sent_from.update(self._loaded[source] for source in sources)

@@ -43,7 +43,6 @@ def routed(graph: Graph, order: np.ndarray, room: float) -> Schedule:
     router.spill()
     router.load()
     router.overlap()
-    router.share_slots()
     transfers = tuple(router.transfers)
     seconds = simulated_seconds(graph, order, transfers)
     return Schedule(order, int(router.memory.max()), seconds, transfers)
@@ -182,20 +181,3 @@ class _Router:
         end = int(own[np.searchsorted(own, each.end + full[0], "right") - 1]) if len(full) else last
         self.memory[each.end : end] += size
         return each._replace(end=end)
-
-    def share_slots(self) -> None:
-        """Let a load reuse the memory of an earlier one, as fresh pages are slow to fill."""
-        traffic, transfers = self._traffic, self.transfers
-        sent = {source for node in traffic.sends for source in traffic.uses.get(node, ())}
-        loads = [at for at, t in enumerate(transfers) if t.kind is Kind.LOAD and t.item not in sent]
-        latest: dict[object, list[Transfer]] = defaultdict(list)
-        for at in sorted(loads, key=lambda at: transfers[at].start):
-            each = transfers[at]
-            alike = latest[cargo := traffic.sources[each.item], self._level[each.start]]
-            if free := [other for other in alike if other.until <= each.start]:
-                alike.remove(last := max(free, key=lambda other: other.until))
-                between = self.memory[last.until : each.start]
-                if between.max(initial=0) + cargo.nbytes <= self._room:
-                    between += cargo.nbytes
-                    transfers[at] = each._replace(slot=last.slot)
-            alike.append(transfers[at])

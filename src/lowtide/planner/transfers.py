@@ -42,7 +42,6 @@ class Cargo(NamedTuple):
 
     nbytes: int
     """The most that a copy takes on the device."""
-    contents: int
     route: Route
 
 
@@ -86,7 +85,7 @@ class Transfer(NamedTuple):
     start: int
     end: int
     slot: int
-    """Shared by a spill and its reload, and by loads that take turns in the same memory."""
+    """Its name at run time. A reload has that of its spill."""
     until: int = 0
     """Where a load's copy is given up."""
 
@@ -127,20 +126,12 @@ def size_of(graph: Graph, transfer: Transfer) -> int:
     return int(graph.size[transfer.item])
 
 
-def slot_spans(transfers: Sequence[Transfer]) -> list[Transfer]:
-    """For each slot of loads, one load that lasts from the first start to the last release."""
-    spans: dict[int, Transfer] = {}
-    for each in sorted((t for t in transfers if t.kind is Kind.LOAD), key=lambda t: t.start):
-        spans[each.slot] = spans.get(each.slot, each)._replace(until=each.until)
-    return list(spans.values())
-
-
 def added_bytes(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) -> Integers:
     """What `transfers` add to the bytes in use at each step. Spills make that negative."""
     if not (transfers and graph.traffic):
         return np.zeros(len(order), np.int64)
     change = np.zeros(len(order) + 1, np.int64)
-    for each in (*slot_spans(transfers), *(t for t in transfers if t.kind is not Kind.LOAD)):
+    for each in transfers:
         size = size_of(graph, each)
         if each.kind is Kind.SPILL:
             change[each.end] -= size

@@ -1,7 +1,7 @@
 """Updates parameters a part at a time: those that are large, and those that are not on the device.
 
 Each part stands in for its parameter in the optimizer's state. While one is updated, the next are
-on their way to the device and the last on their way back, all in buffers that are reused.
+on their way to the device and the last on their way back.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import Tensor
 from lowtide.backends.cpu.resident import Gaps
 from lowtide.ir import TensorType, kernels
 from lowtide.offload import Mover, store_of
+from lowtide.offload.arena import arena
 from lowtide.offload.policy import LEAST_BYTES
 from lowtide.offload.stored import home_of
 
@@ -107,7 +108,7 @@ class _Ring:
         self, mover: Mover, states: States, step: Callable[[Tensor, Tensor], None], size: int
     ) -> None:
         self._mover, self._states, self._step, self._size = mover, states, step, size
-        self._gaps = Gaps(size)
+        self._gaps = Gaps(MOST_IN_FLIGHT * size, arena.trim)
         self._writes: list[list[Hashable]] = [[] for _ in range(_RING)]
 
     def wait_for_writes(self, turn: int) -> None:
@@ -116,12 +117,12 @@ class _Ring:
 
     def fetch(self, update: Update, start: int, turn: int) -> _Part:
         self.wait_for_writes(turn)
-        if self._size:  # Its buffers lie outside the heap, where the step has left free pages.
+        if self._size:  # The step has left free pages, and state that is new leaves gaps.
             self._gaps.watch(0, 0)
         views = {key: update.part(whole, start) for key, whole in update.tensors.items()}
         for at, view in enumerate(views.values()):
             if store_of(view):
-                self._mover.load((turn, at), view, self._size)
+                self._mover.load((turn, at), view)
         return _Part(update, start, turn, views)
 
     def run(self, fetched: _Part) -> None:

@@ -10,6 +10,7 @@ import ctypes
 import math
 import mmap
 import sys
+from collections.abc import Callable
 
 STRIDE = 8 << 20
 """A step checks its resident memory each time it has allocated this many bytes."""
@@ -21,8 +22,9 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 class Gaps:
     """Trims the heap when one compiled step would add more than `room` bytes to the process."""
 
-    def __init__(self, room: int) -> None:
-        self._room = room + _SLACK
+    def __init__(self, room: int, trim_more: Callable[[], None] | None = None) -> None:
+        """`trim_more` frees the idle pages of an arena, which leaves the heap little to waste."""
+        self._room, self._trim_more = room + (0 if trim_more else _SLACK), trim_more
         self._rest = self._most_rest = self._foreseen = -math.inf
 
     def begin(self) -> None:
@@ -35,6 +37,8 @@ class Gaps:
             return
         if (resident := _resident()) + coming > max(self._rest, self._most_rest) + self._room:
             _trim(0)
+            if self._trim_more:
+                self._trim_more()
             resident = _resident()
             self._rest = resident - live
         self._foreseen = resident + coming + STRIDE
