@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test test-slow demo demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident gpu-check conformance libraries cubins packaging clean
+.PHONY: test test-slow demo demo-offload demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -16,6 +16,9 @@ test-slow: $(READY)
 
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)
+
+demo-offload: $(READY)
+	$(BIN)/python -m examples.offload $(ARGS)
 
 demo-pipeline: $(READY)
 	$(TWO_RANKS) -m examples.pipeline $(ARGS)
@@ -37,6 +40,9 @@ bench-shapes: $(READY)
 
 bench-resident: $(READY)
 	$(BIN)/python -m benchmarks.resident $(ARGS)
+
+bench-offload: $(READY)
+	for part in disk large device; do $(BIN)/python -m benchmarks.offload $$part $(ARGS) || exit; done
 
 # Installs nothing, so that it runs on a GPU machine's own Python with no network.
 gpu-check: export PYTHONPATH := src:$(PYTHONPATH)

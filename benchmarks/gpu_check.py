@@ -47,7 +47,7 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
     runners = ("eager", "lowtide:0.5", "lowtide:0.2", "checkpoint", "compile")
     return {
         "results": [
-            *map(_tests, ("results", "memory", "triton", "ranks")),
+            *map(_tests, ("results", "memory", "offload", "triton", "ranks")),
             *_suite("zoo", shards=4),
         ],
         "conformance": [
@@ -60,6 +60,7 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
             Case(f"benchmark-{runner}", ["-m", "benchmarks.gpu", runner, *sizes], fuses=True)
             for runner in runners
         ],
+        "offload": [Case("benchmark-offload", ["-m", "benchmarks.offload", "device"])],
     }
 
 

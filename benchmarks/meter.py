@@ -55,6 +55,11 @@ def resident_growth(run: Callable[[], object]) -> int:
     return _status("VmHWM") - before
 
 
+def resident_peak() -> int:
+    """The whole process's most resident memory since `resident_growth` last began."""
+    return _status("VmHWM")
+
+
 def _status(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0])
 

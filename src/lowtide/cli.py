@@ -97,6 +97,8 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         default="adamw",
         help="default: %(default)s",
     )
+    option("--offload-host", type=_size, metavar="SIZE", help="offload to so much host memory")
+    option("--offload-disk", action="store_true", help="offload to a disk")
     option("--stages", type=_count, default=1, metavar="N", help="devices in a pipeline")
     option("--longest", action="store_true", help="also find the longest sequence that fits")
     option("--json", action="store_true", help="print the figures as JSON")

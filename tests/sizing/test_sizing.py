@@ -195,3 +195,12 @@ def test_the_advice_fits(plan, folder, memory, advice):
 def test_a_wrong_gpu_or_base_is_explained(plan, folder, option, cause):
     status, said = plan(folder, option)
     assert status == 2 and cause in said
+
+
+def test_offloading_fits_what_does_not_fit_otherwise(plan, folder):
+    options = (folder, "--length", 32, "--memory", "3MiB")
+    status, said = plan(*options, "--offload-host", "2MiB", "--offload-disk", "--json")
+    away, on_device = said["offloaded_bytes"], said["weight_bytes"] + said["optimizer_bytes"]
+    assert status == 0 and on_device + said["step_bytes"] <= 3 * MIB and said["moved"]
+    assert 0 < away["host"] <= 2 * MIB < away["disk"] < 16 * said["parameters"]
+    assert plan(*options, "--offload-disk", "--stages", 2)[0] == 2

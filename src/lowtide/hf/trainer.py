@@ -64,6 +64,7 @@ class Trainer(transformers.Trainer):
         self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
         self._lowtide_optimizer: object = None
+        self._lowtide_updates: InStepOptimizer | None = None
         super().__init__(*args, **kwargs)
         unsupported = {
             "DeepSpeed": self.is_deepspeed_enabled,
@@ -88,9 +89,12 @@ class Trainer(transformers.Trainer):
         if residents := self._lowtide_residents:
             residents.add([model, getattr(self, "ref_model", None)])
             residents.use(optimizer)
-        if step is None or step.model is not model or optimizer is not self._lowtide_optimizer:
-            updates, self._lowtide_optimizer = self._streamed_updates(model, optimizer), optimizer
-            step = TrainStep(model, default_loss, updates, self._lowtide_compiler, self._loss_of)
+        if optimizer is not self._lowtide_optimizer:
+            step, self._lowtide_optimizer = None, optimizer
+            self._lowtide_updates = self._streamed_updates(optimizer)
+        if step is None or step.model is not model:
+            updates, compiler = self._lowtide_updates, self._lowtide_compiler
+            step = TrainStep(model, default_loss, updates, compiler, self._loss_of)
             self._lowtide_step = step
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
@@ -116,18 +120,24 @@ class Trainer(transformers.Trainer):
         placement.add([model])
         placement.settle(torch.empty(0, device=device).device)
 
-    def _streamed_updates(self, model: nn.Module, optimizer: Any) -> InStepOptimizer | None:
+    def _streamed_updates(self, optimizer: Any) -> InStepOptimizer | None:
         """With `offload`, have Trainer's own clipping and update bring in a part at a time."""
         placement = self._lowtide_residents
-        if not isinstance(placement, Placement) or optimizer in (None, self.optimizer):
+        if not isinstance(placement, Placement) or optimizer is None:
             return None
         if placement.keeps_trained or self.accelerator.scaler or self.args.world_size > 1:
             placement.keeps_trained = True
             return None
         updates = InStepOptimizer(optimizer)
         updates.is_called_for, updates.is_exact = True, self._lowtide_compiler.context.exact
-        self.accelerator.clip_grad_norm_ = updates.clip
-        self.optimizer.step = lambda: updates.update(updates.parameters())  # type: ignore[method-assign, union-attr]
+        own_step = optimizer.step
+
+        @wraps(own_step)  # A scheduler looks for its own marks there.
+        def step(closure: None = None) -> None:
+            with replaced(optimizer, "step", own_step):
+                updates.update(updates.parameters())
+
+        self.accelerator.clip_grad_norm_, optimizer.step = updates.clip, step
         return updates
 
     def prediction_step(

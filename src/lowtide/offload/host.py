@@ -37,7 +37,6 @@ class Host(Store):
 
     def _new_block(self, size: int) -> Block:
         if self.used + size > self.capacity:
-            self._area = None
             self._drop_spare(list(self._spare))
         if self.used + size > self.capacity:
             raise OffloadError(

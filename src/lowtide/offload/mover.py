@@ -17,7 +17,7 @@ class Mover:
     def __init__(self, spills: Mapping[Store, int] | None = None) -> None:
         """`spills` has the bytes that the run will spill to each store."""
         self._stores: set[Store] = set(spills or ())
-        self._areas = {store: store.take_area(size) for store, size in (spills or {}).items()}
+        self._areas = {store: store.area(size) for store, size in (spills or {}).items()}
         self._filled = dict.fromkeys(self._areas, 0)
         self._open: dict[Hashable, tuple[Tensor, Wait]] = {}
         self._spilled: dict[Hashable, tuple[int, Tensor]] = {}
@@ -56,8 +56,6 @@ class Mover:
         """Block until all copies have ended, so that the host may read the homes."""
         for store in self._stores:
             store.drain()
-        for store, area in self._areas.items():
-            store.keep_area(area)
         for table in (self._stores, self._areas, self._open, self._spilled):
             table.clear()
 

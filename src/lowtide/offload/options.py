@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -50,7 +51,8 @@ class Offload:
             ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             return int(_AUTO_SHARE * backend_for(CPU).free_bytes() / ranks)
         size = parse_size(self.host) if isinstance(self.host, str) else self.host
-        return int(size) if isinstance(size, int | float) and not isinstance(size, bool) else 0
+        is_number = isinstance(size, int | float) and not isinstance(size, bool)
+        return int(size) if size and is_number and math.isfinite(size) else 0
 
     def scratch_file(self) -> ScratchFile | None:
         return None if self.disk is None else ScratchFile(Path(self.disk).expanduser().resolve())

@@ -74,7 +74,7 @@ class Store(ABC):
     def __init__(self, device: torch.device, route: Route) -> None:
         self.device, self.route = device, route
         self._spare: dict[int, list[Block]] = defaultdict(list)
-        self._area: Tensor | None = None
+        self.area_bytes = 0
 
     def taken_by(self, nbytes: int) -> int:
         """The size of the block for a tensor of `nbytes`."""
@@ -101,17 +101,12 @@ class Store(ABC):
         """Have blocks ready for tensors of these sizes, so that no update fails for want of one."""
         _ = [self.empty(TensorType.contiguous([size], torch.uint8)) for size in sizes if size]
 
-    def take_area(self, nbytes: int) -> Tensor:
-        """Bytes for one run's spills. `keep_area` keeps them for the next."""
-        area, self._area = self._area, None
-        if area is None or len(area) < nbytes:
-            size, area = len(area) if area is not None else 0, None
-            self._drop_spare([self.taken_by(size)])
-            area = self.empty(TensorType.contiguous([nbytes], torch.uint8))
-        return area
-
-    def keep_area(self, area: Tensor) -> None:
-        self._area = area
+    def area(self, nbytes: int) -> Tensor:
+        """Bytes for one run's spills. It only grows, so that a run finds the last one's block."""
+        if nbytes > self.area_bytes:
+            self._drop_spare([self.taken_by(self.area_bytes)])
+            self.area_bytes = nbytes
+        return self.empty(TensorType.contiguous([self.area_bytes], torch.uint8))
 
     def _drop_spare(self, sizes: Iterable[int]) -> None:
         for size in sizes:

@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from mmap import PAGESIZE
 from typing import NamedTuple
 
 import torch
@@ -125,11 +126,8 @@ class Placement(Residents):
         self.count(call.bindings)
 
     def _with_spills(self, call: Call, spec: StepSpec) -> StepSpec:
-        rooms = (self._host_left if isinstance(s, Host) else math.inf for s in self.stores)
-        spills = tuple(
-            s.route._replace(room=room) for s, room in zip(self.stores, rooms) if room > 0
-        )
-        return call.with_computed(replace(spec, spills=spills))
+        routes = (store.route._replace(room=self._spill_room(store)) for store in self.stores)
+        return call.with_computed(replace(spec, spills=tuple(r for r in routes if r.room)))
 
     def _room_beside(self, call: Call, make_spec: Callable[[], StepSpec]) -> float:
         compiler, (units, claims) = self._compiler, self._claims()
@@ -180,7 +178,7 @@ class Placement(Residents):
             self._homes = {id(u.weight): stores.get(name or "") for u, name in zip(units, names)}
             self._homes |= {id(unit.weight): store_of(unit.weight) for unit in fixed}
             on_host = (c.on_host for c, name in zip(claims, names) if name == "host")
-            self._host_left = capacity - sum(on_host)
+            self._host_left = max(capacity - sum(on_host), 0) // PAGESIZE * PAGESIZE
             # What makes room goes first.
             turns = {"disk": 0, None: 1, "host": 2}
             for _, unit in sorted(zip(names, units), key=lambda pair: turns[pair[0]]):
@@ -189,7 +187,11 @@ class Placement(Residents):
                 self._move(tensor, self._homes.get(id(tensor)))
             self._reserve(units)
             for store in self.stores:
+                store.area_bytes = int(min(store.area_bytes, self._spill_room(store)))
                 store.release()
+
+    def _spill_room(self, store: Store) -> float:
+        return self._host_left if isinstance(store, Host) else math.inf
 
     def _open(self, device: torch.device) -> list[Tensor]:
         """Choose the device. Returns the weights of a model that is yet to move there."""

@@ -24,7 +24,7 @@ def smallest_change(
     """
     if result.largest_batch:
         return f"--batch {result.largest_batch}"
-    for changes in _changes(subject, asked) if setup.stages == 1 else ():
+    for changes in _changes(subject, asked) if setup.stages == 1 and not setup.routes() else ():
         own = {name: value for name, value in changes.items() if name != "optimizer"}
         try:
             changed = load(**own) if own else subject

@@ -11,6 +11,7 @@ import torch
 from lowtide.backends import backend_for
 from lowtide.compiler import plan as single
 from lowtide.distributed.pipeline import plan as pipelined
+from lowtide.errors import ArgumentError
 from lowtide.report.page import Page
 from lowtide.sizing import subjects
 from lowtide.sizing.advice import smallest_change
@@ -41,6 +42,9 @@ def answer(args: argparse.Namespace) -> bool:
         return subject._replace(samples=batch or max(subject.samples, args.stages))
 
     setup = Setup(args.optimizer, args.master_weights, _device_bytes(args), args.stages, args.gpu)
+    setup = setup._replace(host_bytes=args.offload_host or 0, has_disk=args.offload_disk)
+    if setup.routes() and (args.stages > 1 or args.longest):
+        raise ArgumentError("offloading does not go with --stages or --longest")
     with progress("planning"):
         subject = load()
         with subjects.failing_as(f"{args.model} cannot run on such a batch"), setup.kernels():
@@ -67,7 +71,9 @@ def answer(args: argparse.Namespace) -> bool:
         print(json.dumps(figures))
     else:
         lists = [
-            line for key in ("split", "recomputed") for line in single.listed(key, figures[key])
+            line
+            for key in ("split", "recomputed", "moved")
+            for line in single.listed(key, figures[key])
         ]
         print(title, *(f"{name:17}{text}" for name, text in rows), *lists, caveat, sep="\n")
     return bool(result.plan)
@@ -114,12 +120,16 @@ def _figures(
         "plain_step_bytes": plain,
         "split": split,
         "recomputed": recomputed,
+        "moved": plan._details.transfers if isinstance(plan, single.Plan) else [],
         "estimates": _ESTIMATES,
     }
 
 
 def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
-    sizes = {key: format_size(n) for key, n in figures.items() if "_bytes" in key and n is not None}
+    sizes = {
+        key: format_size(n) for key, n in figures.items() if "_bytes" in key and type(n) is int
+    }
+    away = figures["offloaded_bytes"] or {}
     counts = f"{figures['parameters']:,} parameters in {figures['dtype']}"
     counts += f" on a base in {figures['base']}" * bool(figures["base"])
     if "step_bytes" not in sizes:
@@ -148,6 +158,10 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         ("weights", sizes["weight_bytes"]),
         ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}{copies}"),
         ("step", step),
+        *(
+            (f"on the {k}", f"{format_size(n)} of weights, gradients and state")
+            for k, n in away.items()
+        ),
         ("slowdown", figures["slowdown"] and f"~{figures['slowdown']:.2f} times"),
         ("largest batch", "any, in more micro-batches" if largest is None else batch),
         ("time a step", figures["step_seconds"] and f"~{figures['step_seconds']:.3g} s"),

@@ -25,11 +25,13 @@ from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.state.weights import Weights
 from lowtide.errors import ArgumentError, BudgetError
 from lowtide.ir.types import CPU
+from lowtide.planner.transfers import Route
 from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.gpus import Gpu
+from lowtide.sizing.offloading import offloaded
 from lowtide.sizing.quantized import stored_bytes
 from lowtide.sizing.subjects import Subject
-from lowtide.target import Hardware
+from lowtide.target import Hardware, usual_routes
 
 _STATE_BYTES = {
     "adamw": lambda width: 2 * width,
@@ -52,15 +54,23 @@ class Setup(NamedTuple):
     device_bytes: int
     stages: int
     gpu: Gpu | None
+    host_bytes: int = 0
+    has_disk: bool = False
+
+    def state_of(self, weight: torch.Tensor) -> int:
+        """The optimizer's state, and its float32 copy of a half-precision weight."""
+        has_copy = self.has_master_weights and weight.itemsize < 4
+        each = _STATE_BYTES[self.optimizer](4 if has_copy else weight.itemsize) + 4 * has_copy
+        return weight.numel() * each
 
     def state_bytes(self, model: nn.Module) -> int:
-        """The optimizer's state, and its float32 copies of half-precision weights."""
+        return sum(self.state_of(p) for p in model.parameters() if p.requires_grad)
 
-        def each(width: int) -> int:
-            has_copy = self.has_master_weights and width < 4
-            return _STATE_BYTES[self.optimizer](4 if has_copy else width) + 4 * has_copy
-
-        return sum(p.numel() * each(p.itemsize) for p in model.parameters() if p.requires_grad)
+    def routes(self) -> dict[str, Route]:
+        """The ways to where offloading may put things. Only a GPU has a host beside it."""
+        device = torch.device("cuda") if self.gpu or self.host_bytes else CPU
+        is_given = {"host": self.host_bytes, "disk": self.has_disk}
+        return {name: route for name, route in usual_routes(device).items() if is_given[name]}
 
     def hardware(self, model: nn.Module) -> Hardware | None:
         """The GPU's speeds in practice, which are about half of its data sheet's."""
@@ -107,6 +117,8 @@ class Forecast:
     """Whether the search for the largest batch ended at its own limit, and not the budget."""
     step_seconds: float | None = None
     """Known only for a GPU by name."""
+    offloaded_bytes: dict[str, int] | None = None
+    """The weights, gradients and optimizer state on the "host" and on the "disk"."""
 
 
 def forecast(subject: Subject, setup: Setup) -> Forecast:
@@ -114,7 +126,9 @@ def forecast(subject: Subject, setup: Setup) -> Forecast:
     weights, state = stored_bytes(model), setup.state_bytes(model)
     result = Forecast(setup.device_bytes, -(-weights // stages), -(-state // stages))
     room = setup.device_bytes - result.weight_bytes - result.optimizer_bytes
-    if room > 0 and stages > 1:
+    if setup.routes():
+        _with_offload(subject, setup, result)
+    elif room > 0 and stages > 1:
         _on_several(subject, setup, result)
     elif room > 0:
         Weights(model).leave_meta(CPU)
@@ -173,6 +187,19 @@ def _on_one(subject: Subject, setup: Setup, result: Forecast, room: int) -> None
         largest = search.largest(subject.samples - 1)
     result.largest_batch = largest
     result.larger_batches_untried = bool(result.plan) and search.stops_at(largest)
+
+
+def _with_offload(subject: Subject, setup: Setup, result: Forecast) -> None:
+    Weights(subject.model).leave_meta(CPU)
+    found = offloaded(subject, setup)
+    result.weight_bytes, result.optimizer_bytes, result.step_bytes = found[:3]
+    result.plan, result.offloaded_bytes = found.plan, found.away_bytes
+    if found.plan:
+        details = found.plan._details
+        seconds = details.schedule.cost + found.update_seconds
+        result.slowdown = seconds / details.graph.cost.sum() * details.split_slowdown
+        result.step_seconds = setup.gpu and seconds
+        result.largest_batch, result.larger_batches_untried = subject.samples, True
 
 
 def _on_several(subject: Subject, setup: Setup, result: Forecast) -> None:
