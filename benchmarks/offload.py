@@ -186,7 +186,8 @@ def device(folder: Path) -> None:
             step = make(model)
             seen[name] = statistics.median(seconds(lambda: float(step(ids))) for _ in range(STEPS))
 
-        peak, _ = device_peaks(run)
+        with torch.cuda.stream(torch.cuda.Stream()):  # cuBLAS takes a workspace anew for it.
+            peak, _ = device_peaks(run)
         seen[name, "weights"] = torch.cat([p.detach().cpu().flatten() for p in model.parameters()])
         print(
             f"  {name:8} {peak / MIB:5.0f} MiB on the device; {seen[name]:.2f} s a step", flush=True

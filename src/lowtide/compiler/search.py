@@ -93,6 +93,9 @@ class Search(Generic[C]):
         self._activation_bytes = sum(each.activation_bytes for each in self.variants)
         kinds = ((spec.forward.structure(), bool(spec.receivers)) for spec in specs)
         self._key = (ledger.key, fusion, *kinds)
+        self._efforts = context.depth.efforts
+        if specs[0].away and specs[0].spills:  # Spills do better than what local search would add.
+            self._efforts = tuple(dict.fromkeys([Effort.SEEDED, *self._efforts]))
         self._is_shared = len(specs) > 1 or ledger.concurrency > 1
         """Whether several runs hold memory at once. On the last rank of 1F1B they do not."""
 
@@ -173,7 +176,7 @@ class Search(Generic[C]):
         for splits in self._splits(room):
             pairs = list(zip(self.variants, splits))
             yield [[each.get(split) for split in own] for each, own in pairs], Effort.PLAIN
-            yield from ((self._forms(splits), effort) for effort in self._context.depth.efforts)
+            yield from ((self._forms(splits), effort) for effort in self._efforts)
 
     def _splits(self, room: int) -> Iterator[Sequence[Sequence[Split]]]:
         if self._context.exact:

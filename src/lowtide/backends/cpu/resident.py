@@ -23,8 +23,8 @@ class Gaps:
     """Trims the heap when one compiled step would add more than `room` bytes to the process."""
 
     def __init__(self, room: int, trim_more: Callable[[], None] | None = None) -> None:
-        """`trim_more` frees the idle pages of an arena, which leaves the heap little to waste."""
-        self._room, self._trim_more = room + (0 if trim_more else _SLACK), trim_more
+        """`trim_more` frees the idle pages of an arena."""
+        self._room, self._trim_more = room + _SLACK, trim_more
         self._rest = self._most_rest = self._foreseen = -math.inf
 
     def begin(self) -> None:
