@@ -157,10 +157,26 @@ def disk(folder: Path) -> None:
         )
 
 
+class Widening(nn.Linear):
+    """Computes in float32. Without bf16 instructions, PyTorch's products are 100 times slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x.float(), self.weight.float())
+
+
+def large_llama() -> nn.Module:
+    model = llama({}, True, torch.bfloat16)
+    for name, module in model.named_modules():
+        if "lora_" in name:
+            module.float()
+        elif type(module) is nn.Linear:
+            module.__class__ = Widening
+    return model
+
+
 def large(folder: Path) -> None:
-    build = partial(llama, {}, True, torch.bfloat16)
     with torch.device("meta"):
-        blanks = build().state_dict()
+        blanks = large_llama().state_dict()
     noise = 0.02 * torch.randn(2 * max(map(Tensor.numel, blanks.values())), dtype=torch.bfloat16)
     files = {name: f"part-{at // 16}.safetensors" for at, name in enumerate(blanks)}
 
@@ -172,7 +188,7 @@ def large(folder: Path) -> None:
         save_file({k: weight(t) for k, t in blanks.items() if files[k] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     print(f"adapters on {sum(map(Tensor.numel, blanks.values())):,} parameters")
-    in_turn({"lowtide at 1 GiB": partial(from_disk, 1024)}, build, folder, (1, 128))
+    in_turn({"lowtide at 1 GiB": partial(from_disk, 1024)}, large_llama, folder, (1, 64))
 
 
 def device(folder: Path) -> None:

@@ -220,3 +220,10 @@ def test_trainer_clips_accumulates_and_evaluates(disk, tmp_path):
         outcomes.append((dict(model.state_dict()), norms, trainer.evaluate(rows)["eval_loss"]))
     assert all(store_of(trainer.optimizer.state[p]["exp_avg"]) for p in away(model)) and away(model)
     assert_close(*outcomes)
+
+
+def test_a_view_that_a_moved_weight_has_left_behind_is_refused(disk):
+    model, _, step = planned(disk, BUDGET, partial(stack, 3), loss=lambda y: energy(y @ views[0].T))
+    views = [model[2][1].weight.detach()]
+    with pytest.raises(lowtide.ArgumentError, match="Take the view in the forward"):
+        step(batch(0)), step(batch(0))

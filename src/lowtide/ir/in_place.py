@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lowtide.ir.operators import RNG, Operator
 from lowtide.ir.program import Op, Value
+from lowtide.ir.registry import operator as named
 from lowtide.ir.registry import writing_variant
 from lowtide.ir.types import TensorType
 from lowtide.target import piece_bytes
 
+_COPIES = ("aten._to_copy", "aten.clone", "lowtide.restride")
 _FILL_THEIR_OUT = ("aten.mm", "aten.addmm", "aten.bmm", "aten.cat")
 
 
@@ -70,6 +72,8 @@ def overwriting(op: Op, slot: str) -> Op:
 def into_given(op: Op) -> Op | None:
     """The variant of `op` that fills its result's variable, if it does just what `op` does."""
     operator = op.operator
+    if operator.name in _COPIES and op.defined[0].type.is_dense and op.operands[0].type.is_dense:
+        return op.replace(named("aten.copy_"), {"self": op.defined[0], "src": op.operands[0]})
     is_safe = operator.single_pass or operator.rowwise or operator.name in _FILL_THEIR_OUT
     if not (is_safe and operator.overload) or operator.writes or RNG in op.args:
         return None

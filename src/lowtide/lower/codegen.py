@@ -95,7 +95,7 @@ def _coming_bytes(graph: Graph, schedule: Schedule) -> np.ndarray:
 
 
 def _is_large(op: Op) -> bool:
-    return sum(value.type.nbytes for value in op.defined) >= LEAST_BYTES
+    return sum(v.type.nbytes for v in op.defined) >= LEAST_BYTES
 
 
 def _only_restrides(view: Op) -> bool:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lowtide.ir import Op, TensorType, Value
+from lowtide.ir.operators import Work
 from lowtide.ir.requests import Send
 from lowtide.lower.loops import begin_loop
 from lowtide.planner.transfers import Cargo, Route, Traffic
 from lowtide.target import allocated
+
+_MOST_PACKED = 8
+"""The most weights that a quantised element holds."""
 
 
 class Offloading(NamedTuple):
@@ -45,14 +49,29 @@ class Offloading(NamedTuple):
             if isinstance(op.request, Send):
                 sends[at] = cargo(op.operands[0].type, self.gradients[op.request.receiver])
         filling = {value for op in nodes if op.operator is begin_loop for value in op.defined}
+        staying = filling | _converted(nodes, roots, number.keys())
         return Traffic(
             [cargo(value.type, route) for value, route in self.inputs.items()],
             uses,
             sends,
             [*map(usual, self.spills)],
-            np.array([bool(v and v not in filling and _is_plain(v.type)) for v in buffers], bool),
+            np.array([bool(v and v not in staying and _is_plain(v.type)) for v in buffers], bool),
             rounds,
         )
+
+
+def _converted(
+    nodes: Sequence[Op], roots: Mapping[Value, Value], sources: Collection[Value]
+) -> set[Value]:
+    """The casts and dequantised forms of `sources`, which are better made again than spilled."""
+    found = set(sources)
+    for op in nodes:
+        if op.data_operands and op.operator.work in (Work.STREAM, Work.UNKNOWN):
+            largest = max(op.data_operands, key=lambda value: value.type.nbytes)
+            if roots[largest] in found:
+                size = largest.type.numel
+                found.update(v for v in op.defined if size <= v.type.numel <= _MOST_PACKED * size)
+    return found
 
 
 def _is_plain(kind: TensorType) -> bool:

@@ -43,9 +43,11 @@ def absent(kind: TensorType) -> Absent:
     return _torch.make_wrapper(Absent, kind.shape, **options)
 
 
-def check_present(tensors: Collection[Tensor]) -> None:
+def check_present(tensors: Collection[Tensor], allows_meta: bool = True) -> None:
     """Refuse to train on tensors without data. A dry run, with all of them on meta, may go on."""
-    if any(isinstance(t, Absent) for t in tensors) or len({t.is_meta for t in tensors}) > 1:
+    on_meta = sum(tensor.is_meta for tensor in tensors)
+    is_dry_run = allows_meta and on_meta == len(tensors)
+    if any(isinstance(t, Absent) for t in tensors) or (on_meta and not is_dry_run):
         raise ArgumentError(
             "the model was built on the meta device and has no weights yet: call "
             "step.load(path), which in a pipeline comes after step.prepare"

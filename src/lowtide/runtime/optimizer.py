@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
+from lowtide.offload.disk import Disk
 from lowtide.offload.host import Host
 from lowtide.offload.policy import part_bytes
 from lowtide.runtime import masters, parts
@@ -243,7 +244,9 @@ class InStepOptimizer:
         if streamed:
             size = max(min(n, p.numel()) * self._updated_bytes(p) // p.numel() for p, n in streamed)
             updates = (parts.Update(p, states, n, self._is_cheaper_on_host(p)) for p, n in streamed)
-            parts.run_updates(updates, states, self._step_part, size)
+            is_light = all(self._is_fused(p) and isinstance(store_of(p), Disk) for p, _ in streamed)
+            with _on_one_thread() if is_light else nullcontext():
+                parts.run_updates(updates, states, self._step_part, size)
 
     def _step_part(self, parameter: Tensor, part: Tensor) -> None:
         if self._scale is not None and part.grad is not None and store_of(parameter.grad):
@@ -259,6 +262,17 @@ class InStepOptimizer:
                 optimizer.step()
             finally:
                 optimizer.param_groups, group["params"] = groups, members
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """One keeps up with a disk. The others would spin between parts, and slow a virtual one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _refusal(what: str) -> ArgumentError:

@@ -19,19 +19,17 @@ from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.spec import StepSpec
 from lowtide.errors import ArgumentError, BudgetError
-from lowtide.ir import TensorType
 from lowtide.ir.placement import result_device
 from lowtide.offload import Offload, Store, policy, store_of
 from lowtide.offload.absent import Absent, check_present
-from lowtide.offload.disk import Disk
 from lowtide.offload.host import Host
 from lowtide.offload.options import open_stores
 from lowtide.offload.store import in_pages
-from lowtide.offload.stored import become, home_of
+from lowtide.runtime import relocation
 from lowtide.runtime.call import Call
+from lowtide.runtime.relocation import is_bulky, is_hooked, is_plain
 from lowtide.runtime.residents import Residents
 from lowtide.split.recipe import storage_bytes
-from lowtide.support.interrupts import interrupts_held
 from lowtide.support.sizes import format_size
 from lowtide.target import allocated
 
@@ -75,9 +73,7 @@ class Placement(Residents):
 
     def estimate(self, arguments: object) -> None:
         weights = self._weights()
-        if any(tensor.is_meta for tensor in weights):
-            check_present([*weights, torch.empty(0)])
-        check_present(weights)
+        check_present([t for t in weights if isinstance(t, nn.Parameter)], allows_meta=False)
         self.settle(
             result_device([*weights, *filter(torch.is_tensor, _torch.tree_leaves(arguments))])
         )
@@ -85,8 +81,9 @@ class Placement(Residents):
 
     def fit(self, call: Call, make_spec: Callable[[], StepSpec]) -> tuple[StepSpec, Executable]:
         """Compile a recorded step, and move more weights away for as long as it does not fit."""
-        if not self._homes:  # The model is a function, whose modules have only now been seen.
-            self._room = self._device = None
+        relocation.check_none_is_left_behind(call.bindings.inputs.values())
+        if not (self._homes or self._largest_step):  # A function's modules are seen only now.
+            self._room = None
             self._resettle(call)
         if (size := int(call.trace.outline.total(storage_bytes))) > self._largest_step:
             room = self._room_beside(call, make_spec)
@@ -172,7 +169,7 @@ class Placement(Residents):
             if self._room is None:
                 self._room = self._first_room(units, claims)
             capacity = sum(store.capacity for store in self.stores if isinstance(store, Host))
-            fixed = [u for u in units if _is_hooked(u.weight) and store_of(u.weight)]
+            fixed = [u for u in units if is_hooked(u.weight) and store_of(u.weight)]
             names = policy.assign(claims, self._room, capacity, self._file is not None)
             stores = {store.route.name: store for store in self.stores}
             self._homes = {id(u.weight): stores.get(name or "") for u, name in zip(units, names)}
@@ -181,10 +178,15 @@ class Placement(Residents):
             self._host_left = max(capacity - sum(on_host), 0) // PAGESIZE * PAGESIZE
             # What makes room goes first.
             turns = {"disk": 0, None: 1, "host": 2}
-            for _, unit in sorted(zip(names, units), key=lambda pair: turns[pair[0]]):
-                self._move(unit.weight, self._homes[id(unit.weight)])
-            for tensor in (*arrivals, *(t for t in self._weights() if id(t) in self._sparse)):
-                self._move(tensor, self._homes.get(id(tensor)))
+            in_turn = sorted(zip(names, units), key=lambda pair: turns[pair[0]])
+            staying = (t for t in self._weights() if t.requires_grad and self._must_stay(t))
+            states = self._optimizer.state if self._optimizer else {}
+            for tensor in (
+                *(unit.weight for _, unit in in_turn),
+                *arrivals,
+                *filter(store_of, staying),
+            ):
+                relocation.move(tensor, states.get(tensor, {}), device, self._homes.get(id(tensor)))
             self._reserve(units)
             for store in self.stores:
                 store.area_bytes = int(min(store.area_bytes, self._spill_room(store)))
@@ -200,8 +202,7 @@ class Placement(Residents):
             self._device, self._room, self._largest_step = device, None, 0
             self.stores = open_stores(device, self._host_bytes, self._file)
         is_elsewhere = all(tensor.device != device for tensor in weights)
-        modules = list(self._modules.values()) if is_elsewhere else []
-        return [t for each in modules for t in (*each.parameters(False), *each.buffers(False))]
+        return self._weights(has_attributes=False) if is_elsewhere else []
 
     def _first_room(self, units: list[_Unit], claims: list[policy.Claim]) -> float:
         """The room until a step has been seen. All stay if they fit beside one more of them."""
@@ -231,72 +232,31 @@ class Placement(Residents):
     def _units(self) -> Iterator[_Unit]:
         everything = self._weights()
         is_elsewhere = all(tensor.device != self._device for tensor in everything)
-        plain = [t for t in everything if _is_plain(t)]
+        plain = [t for t in everything if is_plain(t)]
         sharers = Counter(_torch.storage_id(tensor) for tensor in plain)
+        registered = {
+            id(tensor) for tensor in self._weights(has_attributes=False) if tensor.is_leaf
+        }
         weights = [
             tensor
             for tensor in plain
             if (is_elsewhere or tensor.device == self._device)
             and sharers[_torch.storage_id(tensor)] == 1
-            and self._can_move(tensor)
+            and id(tensor) in registered
+            and is_bulky(tensor)
+            and not (tensor.requires_grad and self._must_stay(tensor))
         ]
         states = self._optimizer.state if self._optimizer else {}
         trained = [t for t in weights if t.requires_grad] if self._optimizer else []
         future = {id(p): sizes for p, sizes in self._future_state(trained)}
         for weight in weights:
-            state = [t.nbytes for t in states.get(weight, {}).values() if _is_bulky(t)]
+            state = [t.nbytes for t in states.get(weight, {}).values() if is_bulky(t)]
             coming = [size for size in future.get(id(weight), ()) if size >= policy.LEAST_BYTES]
             yield _Unit(weight, weight.nbytes * weight.requires_grad, state, coming)
 
-    def _can_move(self, weight: Tensor) -> bool:
-        must_stay = self.keeps_trained or id(weight) in self._sparse
-        must_stay = must_stay or (_is_hooked(weight) and not store_of(weight))
-        return weight.is_leaf and _is_bulky(weight) and not (weight.requires_grad and must_stay)
-
-    def _move(self, weight: Tensor, store: Store | None) -> None:
-        """Move a weight and all that belongs to it, unless it is there already."""
-        if isinstance(weight, Absent):
-            return
-        is_stale = isinstance(store, Disk) and store.is_borrowed(weight)
-        is_stale = is_stale and (weight.requires_grad or store.is_changed(weight))  # type: ignore[union-attr]
-        gradient, is_arriving = weight.grad, weight.device != self._device
-        if is_stale or is_arriving or store_of(weight) is not store:
-            contents = self._copy(weight.detach(), store, is_frozen=not weight.requires_grad)
-            with interrupts_held():
-                weight.grad = None
-                try:
-                    become(weight, contents)
-                finally:
-                    weight.grad = gradient if not is_arriving else None
-        if gradient is not None and (is_arriving or _is_misplaced(gradient, store)):
-            weight.grad = self._copy(gradient, store if _is_bulky(gradient) else None)
-        state = self._optimizer.state.get(weight, {}) if self._optimizer else {}
-        for key, entry in state.items():
-            if _is_misplaced(entry, store) or (
-                is_arriving and torch.is_tensor(entry) and entry.dim()
-            ):
-                state[key] = self._copy(entry, store if _is_bulky(entry) else None)
-
-    def _copy(
-        self,
-        contents: Tensor,
-        store: Store | None,
-        like: TensorType | None = None,
-        is_frozen: bool = False,
-    ) -> Tensor:
-        assert self._device
-        own = TensorType.of(contents)._replace(device=self._device)
-        kind = like or (own if own.is_dense else own.dense())
-        if store is None:
-            copy = kind.empty().copy_(home_of(contents))
-            if source := store_of(contents):
-                source.release()
-            return copy
-        if is_frozen and isinstance(store, Disk) and kind == own:
-            borrowed = store.borrow(home_of(contents))
-            if borrowed is not None:
-                return borrowed
-        return store.holding(contents, kind)
+    def _must_stay(self, trained: Tensor) -> bool:
+        is_unmoved = is_hooked(trained) and not store_of(trained)
+        return self.keeps_trained or id(trained) in self._sparse or is_unmoved
 
     def _reserve(self, units: list[_Unit]) -> None:
         """Take the room for gradients and state before they exist, and note what is where."""
@@ -319,12 +279,7 @@ class Placement(Residents):
         """Load `contents` into a weight that `has_home`."""
         store = self._homes[id(tensor)]
         assert store
-        is_frozen = not tensor.requires_grad
-        if store_of(tensor) is store and not (is_frozen and isinstance(store, Disk)):
-            store.fill(tensor, contents)
-            torch.autograd.graph.increment_version(tensor)
-        else:
-            become(tensor, self._copy(contents, store, TensorType.of(tensor), is_frozen))
+        relocation.fill(tensor, contents, store)
 
 
 def residents_for(
@@ -333,24 +288,3 @@ def residents_for(
     if offload is not None:
         return Placement(compiler, device_memory, offload)
     return None if device_memory is None else Residents(compiler, device_memory)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_lazy = nn.parameter.is_lazy(tensor)
-    return not (is_lazy or _torch.has_own_dispatch(type(tensor))) and tensor.layout is torch.strided
-
-
-def _is_bulky(entry: object) -> bool:
-    if not (isinstance(entry, Tensor) and _is_plain(entry) and entry.nbytes >= policy.LEAST_BYTES):
-        return False
-    kind = TensorType.of(entry)
-    return kind.is_dense and not (kind.conj or kind.neg or entry.is_quantized or entry.is_meta)
-
-
-def _is_hooked(weight: Tensor) -> bool:
-    """Autograd must see such a weight's gradient, and moving the weight would lose the hooks."""
-    return bool(_torch.tensor_hooks(weight)) or _torch.has_accumulation_hooks(weight)
-
-
-def _is_misplaced(entry: object, store: Store | None) -> bool:
-    return isinstance(entry, Tensor) and _is_bulky(entry) and store_of(entry) is not store

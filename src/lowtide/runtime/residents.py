@@ -69,10 +69,11 @@ class Residents:
     def _tell(self, resident: Resident) -> None:
         self._compiler.device = self._compiler.device._replace(resident=resident)
 
-    def _weights(self) -> list[Tensor]:
+    def _weights(self, has_attributes: bool = True) -> list[Tensor]:
         """The tensors of the modules and of the optimizer. A quantised one counts as its parts."""
         groups = self._optimizer.param_groups if self._optimizer else []
-        tables = (table for module in self._modules.values() for table in _torch.tables(module))
+        first = int(not has_attributes)
+        tables = (t for module in self._modules.values() for t in _torch.tables(module)[first:])
         members = [each for table in tables for each in table.values() if isinstance(each, Tensor)]
         members += [parameter for group in groups for parameter in group["params"]]
         real = (t for each in members if not isinstance(each, Placeholder) for t in _parts(each))
