@@ -148,9 +148,9 @@ def test_a_size_that_does_not_fit_is_refused():
 
 @pytest.mark.slow
 def test_fused_kernels_take_dynamic_sizes(compiles, monkeypatch):
-    built, load = [], lowtide._torch.load_inductor_source
+    built, load = [], lowtide.inductor.load_inductor_source
     monkeypatch.setattr(
-        lowtide._torch, "load_inductor_source", lambda s: built.append(s) or load(s)
+        lowtide.inductor, "load_inductor_source", lambda s: built.append(s) or load(s)
     )
     rows, counts = iter([40, 36, 33, 57, 21, 38] * 2), []
 

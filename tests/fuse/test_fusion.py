@@ -14,7 +14,7 @@ import lowtide
 from benchmarks.meter import peak_bytes
 from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
-from lowtide import _torch
+from lowtide._torch import inductor
 from lowtide.backends.cpu import curves, products, twister
 from lowtide.compiler import fusing
 from lowtide.cost.estimate import estimate
@@ -126,7 +126,7 @@ def test_auto_leaves_tiny_steps_and_one_off_shapes_alone(interpreted, monkeypatc
 def test_without_a_compiler_auto_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(fusing, "_LEAST_ACTIVATION_BYTES", 0)
     monkeypatch.setattr(fusing.Fusing, "_has_failed", False)
-    monkeypatch.setattr(_torch, "load_inductor_source", lambda _: open("no such compiler"))  # noqa: SIM115
+    monkeypatch.setattr(inductor, "load_inductor_source", lambda _: open("no such compiler"))  # noqa: SIM115
     with caplog.at_level(logging.WARNING, "lowtide"):
         assert_like_eager(Sandwich, lambda: [features(333)])
     assert caplog.text.count("Steps run unfused") == 1

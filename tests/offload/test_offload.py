@@ -24,8 +24,10 @@ from offloaded import (
 from oracle import energy
 from safetensors.torch import save_file
 from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
 
 import lowtide
+from conformance.ranks import run_ranks
 from lowtide.offload import store_of
 from lowtide.offload.files import DirectFile, ScratchFile
 
@@ -227,3 +229,18 @@ def test_a_view_that_a_moved_weight_has_left_behind_is_refused(disk):
     views = [model[2][1].weight.detach()]
     with pytest.raises(lowtide.ArgumentError, match="Take the view in the forward"):
         step(batch(0)), step(batch(0))
+
+
+def under_ddp(folder):
+    (model, _), (reference, _) = (built(partly_frozen, fused_adamw, "cpu") for _ in range(2))
+    options = {"offload": lowtide.Offload(disk=folder), "loss": energy, "exact": True}
+    step = lowtide.train_step(DistributedDataParallel(model), device_memory=2500 * KIB, **options)
+    step(batch(torch.distributed.get_rank()))
+    sum(energy(reference(batch(rank))) / 2 for rank in range(2)).backward()
+    assert_close(*([p.grad for p in each[0].parameters()] for each in (model, reference)))
+    return away(model) and not any(p.requires_grad for p in away(model))
+
+
+@pytest.mark.slow
+def test_under_ddp_only_frozen_weights_move(tmp_path):
+    assert run_ranks(2, under_ddp, str(tmp_path)) == [True] * 2

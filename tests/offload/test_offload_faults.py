@@ -3,7 +3,10 @@
 import errno
 import os
 import signal
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from offloaded import KIB, assert_close, batch, contents, planned, stack
@@ -99,3 +102,14 @@ def test_half_an_update_is_neither_trained_on_nor_saved(new, monkeypatch, tmp_pa
             action()
     step.load(tmp_path / "good", optimizer)
     assert step(batch(0)) == new()[2](batch(0))
+
+
+@pytest.mark.slow
+def test_a_killed_process_leaves_nothing_behind(tmp_path):
+    program = f"""if True:
+        import os, lowtide, offloaded
+        step = offloaded.planned(lowtide.Offload(disk={str(tmp_path)!r}), "1500KiB", exact=True)[2]
+        step(offloaded.batch(0))
+        os.kill(os.getpid(), 9)"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1])
+    assert ended.returncode == -signal.SIGKILL and not list(tmp_path.iterdir())

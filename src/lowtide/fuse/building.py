@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lowtide import _torch
+from lowtide._torch import inductor
 from lowtide.errors import LowtideError
 from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op
@@ -50,11 +51,11 @@ def _build(kernels: list[Kernel]) -> None:
         def load(kernel: Kernel, source: str) -> None:
             if kernel is not kernels[0]:
                 loadings[0].result()  # The first load sets Inductor up, which is not thread-safe.
-            kernel.holds_for = _torch.inductor_guard(source)
-            kernel.compiled = _torch.load_inductor_source(source)
+            kernel.holds_for = inductor.inductor_guard(source)
+            kernel.compiled = inductor.load_inductor_source(source)
             advance()
 
-        _torch.import_inductor()
+        inductor.import_inductor()
         for kernel in kernels:
             loadings.append(pool.submit(load, kernel, _source(kernel)))
         for loading in loadings:

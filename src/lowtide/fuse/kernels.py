@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowtide import _torch
+from lowtide._torch import inductor
 from lowtide.fuse import members
 from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, Program, TensorType, Value, primitives
@@ -116,7 +116,7 @@ class Kernel:
             blanks = [*map(_blank, [value.type for value in region.inputs], self.aligned)]
             return self._viewed(blanks), [region.outputs[0].type.strides] * (overwritten is None)
 
-        return _torch.inductor_source(function, examples, sizes)
+        return inductor.inductor_source(function, examples, sizes)
 
     def spelled(self, region: Program, viewed: Sequence[Tensor]) -> Tensor:
         given = [t.float() != 0 if to is torch.uint8 else t for t, to in zip(viewed, self._views)]

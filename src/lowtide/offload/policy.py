@@ -18,7 +18,7 @@ LEAST_BYTES = 512
 _SMALL_BYTES, _SHARE_FOR_THE_SMALL = 256 << 10, 1 / 8
 """Small weights take more time to move than their bytes say, and stay while they are few."""
 _OPS_AT_ONCE = 4
-_PARTS_IN_THE_ROOM, _LEAST_PART, _LARGEST_PART = 64, 16 << 10, 64 << 20
+_PARTS_IN_THE_ROOM, _LEAST_PART, _LARGEST_PART = 48, 16 << 10, 64 << 20
 
 
 class Claim(NamedTuple):
