@@ -128,7 +128,7 @@ class TrainStep:
         """
         extra = self._state(optimizer).load(path, device, self._placement)
         if self._optimizer:
-            self._optimizer.is_torn = False
+            self._optimizer.is_torn &= optimizer is None and self._optimizer.has_state
             self._optimizer.forget_meta_state()
         return extra
 
@@ -241,11 +241,12 @@ class TrainStep:
 
 
 def _fresh_norms(call: Call, optimizer: InStepOptimizer | None) -> dict[int, Tensor] | None:
-    """Where to note the norms of gradients as they leave, if nothing will add to those later."""
+    """Where to note the norms of gradients as they leave, if nothing will change those later."""
     if not (optimizer and optimizer.may_clip):
         return None
     optimizer.norms = {}
-    return optimizer.norms if not optimizer.is_paused and call.is_foreseen() else None
+    are_final = not (optimizer.is_paused or optimizer.is_called_for) and call.is_foreseen()
+    return optimizer.norms if are_final else None
 
 
 @contextmanager

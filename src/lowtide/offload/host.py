@@ -34,6 +34,8 @@ class Host(Store):
         super().__init__(device, route)
         self.capacity, self.used = capacity, 0
         self._inward, self._outward = torch.Stream(device), torch.Stream(device)
+        self._being_read: list[Tensor] = []
+        """Kept until `drain`: the host could otherwise reuse or unpin a block before its copy."""
 
     def _new_block(self, size: int) -> Block:
         if self.used + size > self.capacity:
@@ -52,6 +54,7 @@ class Host(Store):
         self.used -= len(block.memory)
 
     def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
+        self._being_read.append(tensor)
         copy = TensorType.of(tensor).empty()
         return copy, self._copy(self._inward, raw_bytes(copy), raw_bytes(home_of(tensor)))
 
@@ -69,3 +72,4 @@ class Host(Store):
     def drain(self) -> None:
         self._inward.synchronize()
         self._outward.synchronize()
+        self._being_read.clear()

@@ -88,6 +88,10 @@ class InStepOptimizer:
     def may_clip(self) -> bool:
         return self._max_grad_norm is not None or self.is_called_for
 
+    @property
+    def has_state(self) -> bool:
+        return any(self._optimizer.state.values())
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         was_paused, self.is_paused = self.is_paused, True
