@@ -4,16 +4,13 @@ import re
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
-from oracle import FORMS, Sandwich, assert_like_eager, energy, features, mlp, state_of
+from oracle import Sandwich, assert_like_eager, energy, features, mlp, state_of
 from torch import nn
 
 import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.programs import RandomModel
-from conformance.ranks import on_ranks
 from lowtide.compiler.reader import Reading
 from lowtide.ir import operator
 
@@ -212,36 +209,6 @@ def test_an_argument_changes_its_shape_in_place():
             return super().forward(x.mul_(2).t_().unsqueeze_(0)) + x.shape[0]
 
     assert_like_eager(Model, lambda: (features(16),))
-
-
-COLLECTIVES = {
-    "c10d.allreduce_": lambda h: dist.all_reduce(h.detach().clone()),
-    "c10d.allgather_": lambda h: dist.all_gather([torch.empty_like(h)], h.detach()),
-    "c10d.broadcast_": lambda h: dist.broadcast(h.detach(), 0),
-    "c10d.barrier": lambda h: dist.barrier(),
-    "_c10d_functional.all_reduce": lambda h: functional.all_reduce(h, "sum", dist.group.WORLD),
-}
-
-
-class Reduced(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        dist.all_reduce(gradient := gradient.clone())
-        return gradient
-
-
-@on_ranks(1)
-def test_collectives_are_refused_by_name_before_any_is_sent():
-    for name, call in [*COLLECTIVES.items(), ("c10d.allreduce_", Reduced.apply)]:
-        model = Sandwich(lambda m, h, call=call: call(h))
-        for form in FORMS:
-            with pytest.raises(lowtide.CaptureError, match=rf"collective {name}.*effects.py:\d+"):
-                form(model)(features())
-    assert dist.group.WORLD._get_sequence_number_for_group() == 0
 
 
 @pytest.mark.parametrize("static", [False, True])

@@ -401,15 +401,6 @@ def has_sharded_parameters(modules: Iterable[torch.nn.Module]) -> bool:
     return any(each.__name__ == "DTensor" for each in classes)
 
 
-def ddp_begin(wrapper: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    args, kwargs = wrapper._pre_forward(*args, **kwargs)
-    return args, kwargs
-
-
-def ddp_end(wrapper: Any, output: Tensor) -> Tensor:
-    return wrapper._post_forward(output)
-
-
 def global_module_hooks() -> list[Any]:
     tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
     return [hook for table in tables for hook in table.values()]

@@ -16,6 +16,7 @@ from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
 from lowtide.record.process import is_recording
+from lowtide.record.reads import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
 
@@ -87,7 +88,7 @@ class LeanFunction(Generic[P, R]):
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
         with torch.enable_grad():
-            call = self._record(self.__wrapped__, args, kwargs)
+            call = self._record(self.__wrapped__, args, kwargs, Sending.NONE)
         try:
             DeferredBackward(call, self._choices, self._report)
         finally:
@@ -98,7 +99,7 @@ class LeanFunction(Generic[P, R]):
     def apply(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_recording() or not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        call = self._record(function, args, kwargs)
+        call = self._record(function, args, kwargs, Sending.ALL)
         try:
             with _torch.plain_dispatch():
                 DeferredBackward(call, self._choices, self._report).run_forward(call)
@@ -107,12 +108,14 @@ class LeanFunction(Generic[P, R]):
             raise
         return call.bindings.result
 
-    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    def _record(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, sending: Sending
+    ) -> Call:
         def forward(*args: Any, **kwargs: Any) -> Any:
             output = function(*args, **kwargs)
             return _select(output, self._entries) if self._entries else output
 
-        return Call(self._compiler, self.__wrapped__, forward, args, kwargs)
+        return Call(self._compiler, self.__wrapped__, forward, args, kwargs, sending=sending)
 
     def _report(self, executable: Executable) -> None:
         self.plan = executable.plan

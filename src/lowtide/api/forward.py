@@ -11,6 +11,7 @@ from typing import Any
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
 from lowtide.errors import BudgetError
+from lowtide.record.reads import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 
@@ -21,7 +22,7 @@ def without_gradients(
     compiler: Compiler, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Call `function` under `no_grad`. If its results cannot fit, warn, and take the least more."""
-    call = Call(compiler, function, function, args, kwargs)
+    call = Call(compiler, function, function, args, kwargs, sending=Sending.AS_READ)
     try:
         with _torch.plain_dispatch():
             spec = replace(call.spec([], is_seeded=True), receivers=())

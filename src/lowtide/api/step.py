@@ -23,6 +23,7 @@ from lowtide.errors import ArgumentError, OffloadError
 from lowtide.ir import Value
 from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
+from lowtide.record.reads import Sending
 from lowtide.runtime import chain
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
@@ -167,7 +168,7 @@ class TrainStep:
         self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
     ) -> Any:
         self._check_is_whole()
-        call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
+        call = Call(self._compiler, self._model, self._forward, args, kwargs, True, Sending.AS_READ)
         execution = None
         try:
             with _torch.plain_dispatch():

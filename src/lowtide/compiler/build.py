@@ -16,6 +16,7 @@ from lowtide.ir.loops import everywhere
 from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import StorageGraph
 from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
+from lowtide.passes.collectives import order_collectives
 from lowtide.passes.indices import check_unread_indices
 from lowtide.passes.loops import close_loops
 from lowtide.passes.runner import Pass
@@ -130,6 +131,7 @@ class _Passes:
             self.recompute_marked,
             self.compact,
             *[self.order_pieces] * is_split,
+            order_collectives,
             self.add_into_totals,
             *[everywhere(sum_loops_in_place), everywhere(accumulate_in_place)] * is_split,
             *map(everywhere, [*self._backend.tuned_passes, self.fuse_regions] * is_fused),

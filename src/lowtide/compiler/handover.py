@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
+from lowtide.ir.collectives import is_collective
 from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Send
 from lowtide.planner.transfers import Route
 from lowtide.target import allocated
@@ -95,9 +96,12 @@ def _with_deliveries(
         is_all = root.type.nbytes == gradient.type.nbytes
         return is_ours and is_plain and is_all and readers[root] == 1
 
+    # A delivery may set off DDP's collectives, whose place among the step's own no plan may move.
+    quiet = max((at for at, op in enumerate(program.ops) if is_collective(op)), default=0)
     due: dict[int, list[tuple[int, Receiver, Value]]] = defaultdict(list)
     for (index, receiver), gradient in zip(receivers, program.outputs):
-        due[max(position.get(gradient, 0), published)].append((index, receiver, gradient))
+        earliest = published if receiver.stepped or receiver.route else max(published, quiet)
+        due[max(position.get(gradient, 0), earliest)].append((index, receiver, gradient))
     builder, kept = Builder(), []
     for at, op in enumerate(program.ops):
         builder.ops.append(op)

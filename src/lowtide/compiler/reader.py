@@ -23,6 +23,7 @@ from lowtide.ir import Program
 from lowtide.ir.placement import result_device
 from lowtide.lower import Run
 from lowtide.record import Trace
+from lowtide.record.reads import Sending
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
 
@@ -56,8 +57,8 @@ class Reading:
     recorded to its end to tell which budget would work.
     """
 
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self._budget = compiler, compiler.budget
+    def __init__(self, compiler: Compiler, sending: Sending = Sending.NONE) -> None:
+        self._compiler, self._budget, self.sending = compiler, compiler.budget, sending
         self.peak = 0
         """The highest so far, without libraries' bytes."""
 

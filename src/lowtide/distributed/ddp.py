@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lowtide import _torch
+from lowtide._torch import c10d
 
 
 class Replicas:
@@ -34,7 +34,7 @@ class Replicas:
         return self._wrapper.no_sync() if self._wrapper else nullcontext()
 
     def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        return _torch.ddp_begin(self._wrapper, args, kwargs) if self._wrapper else (args, kwargs)
+        return c10d.ddp_begin(self._wrapper, args, kwargs) if self._wrapper else (args, kwargs)
 
     def expect_backward(self, loss: Tensor) -> Tensor:
-        return _torch.ddp_end(self._wrapper, loss) if self._wrapper else loss
+        return c10d.ddp_end(self._wrapper, loss) if self._wrapper else loss

@@ -1,6 +1,6 @@
 """The intermediate representation (IR): typed SSA over ATen's operators, without control flow."""
 
-from lowtide.ir import loops, primitives
+from lowtide.ir import collectives, loops, primitives
 from lowtide.ir.builder import Builder
 from lowtide.ir.operators import Operator
 from lowtide.ir.parser import parse
@@ -16,6 +16,7 @@ __all__ = [
     "Program",
     "TensorType",
     "Value",
+    "collectives",
     "defined_at",
     "loops",
     "operator",

@@ -88,6 +88,11 @@ _declare("_thnn_fused_gru_cell.default", result_types=_gru_cell)
 _declare("_thnn_fused_gru_cell_backward.default", result_types=_gru_cell_backward)
 _declare("cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", reserve=3)
 _declare("_grouped_mm", result_types=_grouped_product)
+_declare(  # Those of `SyncBatchNorm` have no meta kernels.
+    "batch_norm_stats batch_norm_gather_stats_with_counts batch_norm_elemt "
+    "batch_norm_backward_reduce batch_norm_backward_elemt",
+    sized_by_kernel=lambda args: True,
+)
 _declare("mkldnn_rnn_layer mkldnn_rnn_layer_backward", sized_by_kernel=lambda args: True)
 _declare(
     "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward "

@@ -12,7 +12,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.cost import Cost
 from lowtide.cost.estimate import likely
-from lowtide.ir import Op, Program, Value, kernels, substitute, values_in
+from lowtide.ir import Op, Program, Value, collectives, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
 from lowtide.ir.program import NEVER_AGAIN
@@ -154,6 +154,8 @@ class StorageGraph:
         """What counts of each of the op's results, and its workspace."""
         is_here = [value.type.device == self.device for value in op.defined]
         sizes = [size * here for size, here in zip(cost.result_bytes, is_here)]
+        if collectives.is_collective(op):
+            return sizes, collectives.workspace(op) * any(is_here)
         if op.operator.effect:
             handed = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
             request = op.request or Request()

@@ -66,6 +66,7 @@ class AtOnce:
         if target.overload.namespace == "aten" and target.name != "aten._print":
             return self.run_for_its_results(target, given, args)
         recorder.side_effects.append(f"the model calls {target.name}, which has a side effect")
+        recorder.reads.send_all()  # The op may communicate too.
         operands = values_in(args.values())
         fetched = recorder.reads.fetch(operands, sum(value.type.nbytes for value in operands))
         with _torch.plain_dispatch():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope
 from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
 from lowtide.record.at_once import AtOnce
+from lowtide.record.collectives import record_collective
 from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
@@ -57,6 +59,8 @@ class Recorder(Tracer):
         self.reads = Reads(self.builder, self.inputs, evaluate, self.values_in_use, scratch)
         self.callbacks: list[Callable[..., Sequence[Tensor | None]]] = []
         """The Python functions that `Callback` requests call, by number."""
+        self.turns = itertools.count()
+        """Numbers the collectives."""
         self.gained_history: dict[int, Tensor] = {}
         """Real tensors without a gradient that were overwritten by something with one."""
         self.at_once = AtOnce(self, takes_fingerprints=for_replay)
@@ -112,7 +116,9 @@ class Recorder(Tracer):
         return Scope(number if mark.always else NEVER_AGAIN)
 
     def handler(self, func: Any) -> Handler:
-        if operator(func).effect is Effect.COLLECTIVE or func is aten.record_stream.default:
+        if operator(func).effect is Effect.COLLECTIVE:
+            return self._communicate
+        if func is aten.record_stream.default:
             return super().handler(func)
         if func is aten._fused_moving_avg_obs_fq_helper.default:
             return self._observe
@@ -128,12 +134,17 @@ class Recorder(Tracer):
             return self.at_once.without_tensor_result
         return super().handler(func)
 
+    def _communicate(self, target: Operator, given: dict[str, Any]) -> Any:
+        return record_collective(self, target, given)
+
     def missed_by_a_replay(self) -> list[str]:
         """Describe each effect of the forward that a replay would not repeat."""
         if not self._for_replay:
             return []
         seeding = [] if self.draws.can_be_replayed() else ["the model sets a generator's state"]
-        return [*self.side_effects, *filter(None, [self.rollback.carried_state()]), *seeding]
+        sending = ["a collective is sent while it is recorded"] if self.reads.sent else []
+        carried = filter(None, [self.rollback.carried_state()])
+        return [*self.side_effects, *carried, *seeding, *sending]
 
     def peak_bytes(self) -> int:
         """The recording's peak memory, excluding the programs that compute its reads."""

@@ -333,10 +333,7 @@ class Tracer(_torch.DispatchMode):
 
 
 def _refuse_collective(target: Operator, given: dict[str, Any]) -> NoReturn:
-    raise refusal(
-        f"the collective {target.name}",
-        "Each rank plans alone, and might repeat or drop it. Call it before or after the step.",
-    )
+    raise refusal(f"the collective {target.name} in a gradient rule", "Use an autograd.Function.")
 
 
 def _refuse_quantized(target: Operator, given: dict[str, Any]) -> NoReturn:

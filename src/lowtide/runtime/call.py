@@ -27,6 +27,7 @@ from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, make_real
+from lowtide.record.reads import Sending
 from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
@@ -51,6 +52,7 @@ class Call:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         takes_computed: bool = False,
+        sending: Sending = Sending.NONE,
     ) -> None:
         _warn_of_dispatch_mode()
         if transform := _torch.enclosing_transform():
@@ -59,7 +61,7 @@ class Call:
                 "Call the model itself there, or move the transform into its forward.",
             )
         self.compiler = compiler
-        self.reading = Reading(compiler)
+        self.reading = Reading(compiler, sending)
         if residents := compiler.residents:
             residents.estimate((args, kwargs))
         self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)

@@ -19,7 +19,8 @@ from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.state.weights import Weights
 from lowtide.errors import CaptureError
-from lowtide.ir import Value, primitives, values_in
+from lowtide.ir import Op, Program, Value, primitives, values_in
+from lowtide.ir.collectives import is_collective
 from lowtide.ir.placement import result_device
 from lowtide.offload.absent import Absent
 from lowtide.record import Bindings, Trace
@@ -245,11 +246,20 @@ def _draw_seeds(bindings: Bindings, forward: Forward) -> list[int]:
     return seeds
 
 
+def _communicates(op: Op) -> bool:
+    """Whether the op is a collective, or stands for a `Function` whose backward has one."""
+    bodies = [op.args.get("backward"), *(body for _, body in op.args.get("cases", ()))]
+    inner = (each for body in bodies if isinstance(body, Program) for each in body.ops)
+    return any(map(is_collective, (op, *inner)))
+
+
 def _refuse_unfit(trace: Trace, bindings: Bindings, leaves: Sequence[Any]) -> None:
     program, given = trace.program, set(map(id, leaves))
     effects = [op for op in program.ops if op.operator.effect]
     if any(op.operator is primitives.overwritten for op in effects):
         raise _refusal("a write through .data to a tensor that a backward reads", effects)
+    if sends := [op for op in program.ops if _communicates(op)]:
+        raise _refusal("a collective, since its ranks run different parts of the model", sends)
     if bindings.callbacks:
         raise _refusal("a gradient hook, which would see one micro-batch at a time", effects)
     for tensor in bindings.receivers.values():

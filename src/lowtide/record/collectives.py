@@ -1,0 +1,248 @@
+"""Records the ops behind `torch.distributed`, plain and functional, as the IR's collectives.
+
+Their derivatives need no rule here: PyTorch's are `Function`s that call further collectives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide._torch import c10d
+from lowtide.ir import Operator, collectives
+from lowtide.record.origins import refusal
+
+if TYPE_CHECKING:
+    from lowtide.record.recorder import Recorder
+
+Tensors = Sequence[Tensor]
+
+
+def record_collective(recorder: Recorder, target: Operator, given: dict[str, Any]) -> Any:
+    """Record one op, and return what its kernel would."""
+    namespace, name = target.name.split(".")[:2]
+    kind = _Plain if namespace == "c10d" else _Functional
+    is_known = namespace == "c10d" or namespace.startswith("_c10d_functional")
+    translate = vars(kind).get(name.lstrip("_")) if is_known else None
+    if translate is None:
+        raise refusal(
+            f"{target.name}, which is no collective that a step can wait for in its turn",
+            "Use all_to_all_single or another collective, or call it outside the step.",
+        )
+    with recorder, torch.no_grad():
+        return translate(kind(recorder, given), **given)
+
+
+class _Translation:
+    """The IR's collectives on placeholders, within the group that an op's arguments name."""
+
+    def __init__(self, recorder: Recorder, given: dict[str, Any]) -> None:
+        self._recorder, self._given = recorder, given
+        named = given.get("process_group", given.get("group_name"))
+        self._group: Any = None if named is None else c10d.process_group(named)
+
+    def _emit(self, target: Operator, tensor: Tensor, **args: Any) -> Tensor:
+        recorder = self._recorder
+        recorder.prepare_op()
+        is_forward = recorder.journal is None
+        turn = (collectives.FORWARD if is_forward else collectives.BACKWARD, next(recorder.turns))
+        if "reduction" in target.slots:
+            args["reduction"] = c10d.reduction_name(self._given["reduce_op"])
+            if args["reduction"] == "PREMUL_SUM":
+                raise refusal("the reduction PREMUL_SUM", "Multiply first, and then sum.")
+        if "ranks" in target.slots:
+            args["ranks"] = self._group.size()
+        args = {"tensor": tensor, **args, "group": self._group.group_name, "turn": turn}
+        with _torch.plain_dispatch():
+            result = recorder.emit(target, args)
+        if is_forward:
+            recorder.reads.unsent.append(recorder.builder.ops[-1])
+        return result
+
+    def _exchange(self, tensor: Tensor, received: Sequence[int], sent: Sequence[int]) -> Tensor:
+        even = [len(tensor) // self._group.size()] * self._group.size()
+        return self._emit(
+            collectives.all_to_all, tensor, received=(*(received or even),), sent=(*(sent or even),)
+        )
+
+
+class _Functional(_Translation):
+    """Each method is the op of its name. Results have arrived by the time that they are used."""
+
+    def all_reduce(self, input: Tensor, **_: Any) -> Tensor:
+        return self._emit(collectives.all_reduce, input)
+
+    def all_gather_into_tensor(self, input: Tensor, **_: Any) -> Tensor:
+        return self._emit(collectives.all_gather, input)
+
+    def reduce_scatter_tensor(self, input: Tensor, **_: Any) -> Tensor:
+        return self._emit(collectives.reduce_scatter, input)
+
+    def all_reduce_coalesced(self, inputs: Tensors, **_: Any) -> Tensors:
+        return [*map(self.all_reduce, inputs)]
+
+    def all_gather_into_tensor_coalesced(self, inputs: Tensors, **_: Any) -> Tensors:
+        return [*map(self.all_gather_into_tensor, inputs)]
+
+    def reduce_scatter_tensor_coalesced(self, inputs: Tensors, **_: Any) -> Tensors:
+        return [*map(self.reduce_scatter_tensor, inputs)]
+
+    def broadcast(self, input: Tensor, src: int, **_: Any) -> Tensor:
+        return self._emit(collectives.broadcast, input, root=src)
+
+    def all_to_all_single(
+        self, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, **_: Any
+    ) -> Tensor:
+        return self._exchange(input, output_split_sizes, input_split_sizes)
+
+    def wait_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def wrap_tensor_autograd(self, input: Tensor) -> Tensor:
+        return input.clone()
+
+
+def _in_place(returns: str | None = None) -> Callable[..., Callable[..., Any]]:
+    """Have a translation return finished work, after the argument that its op `returns`."""
+
+    def wrap(translate: Callable[..., None]) -> Callable[..., Any]:
+        def op(self: _Plain, **given: Any) -> Any:
+            translate(self, **given)
+            work = c10d.finished_work(given[returns] if returns else [])
+            return (given[returns], work) if returns else work
+
+        return op
+
+    return wrap
+
+
+class _Plain(_Translation):
+    """Each method is the op of its name. Like the kernels, it writes unseen by autograd."""
+
+    def _store(self, targets: Tensors, whole: Tensor) -> None:
+        """Fill `targets`, one after the other, with the elements of `whole`."""
+        recorder = self._recorder
+        for target, part in zip(targets, whole.view(-1).split(_sizes(targets))):
+            part = part.view(target.shape)
+            with _torch.plain_dispatch():
+                new = recorder.builder.with_strides(recorder.data(part), target.stride())
+                recorder.write_unseen(target, new)
+
+    def _trade(self, outputs: Tensors, inputs: Tensors, received: Any, sent: Any) -> None:
+        whole = _joined(inputs) if inputs else outputs[0].new_empty(0)
+        arrived = self._exchange(whole, received, sent)
+        if outputs:
+            self._store(outputs, arrived)
+
+    def _only_for(self, root: int, tensors: Tensors) -> list[int]:
+        return [sum(_sizes(tensors)) * (rank == root) for rank in range(self._group.size())]
+
+    def _gather_into(self, outputs: Tensors, tensor: Tensor) -> None:
+        if len(set(sizes := _sizes(outputs))) == 1:
+            self._store(outputs, self._emit(collectives.all_gather, tensor))
+        else:
+            self._trade(outputs, [tensor] * len(sizes), sizes, [tensor.numel()] * len(sizes))
+
+    def _scatter_into(self, output: Tensor, inputs: Tensors) -> None:
+        if len(set(sizes := _sizes(inputs))) == 1:
+            self._store([output], self._emit(collectives.reduce_scatter, _joined(inputs)))
+        else:
+            parts = self._emit(collectives.all_reduce, _joined(inputs)).split(sizes)
+            self._store([output], parts[self._group.rank()])
+
+    @_in_place("tensors")
+    def allreduce_(self, tensors: Tensors, **_: Any) -> None:
+        self._store(tensors, self._emit(collectives.all_reduce, _joined(tensors)))
+
+    @_in_place()
+    def allreduce_coalesced_(self, tensors: Tensors, **_: Any) -> None:
+        self._store(tensors, self._emit(collectives.all_reduce, _joined(tensors)))
+
+    @_in_place()
+    def reduce_(self, tensors: Tensors, root_rank: int, **_: Any) -> None:
+        total = self._emit(collectives.all_reduce, _joined(tensors))
+        if self._group.rank() == root_rank:
+            self._store(tensors, total)
+
+    @_in_place("tensors")
+    def broadcast_(self, tensors: Tensors, root_rank: int, **_: Any) -> None:
+        self._store(tensors, self._emit(collectives.broadcast, _joined(tensors), root=root_rank))
+
+    @_in_place("output_tensors")
+    def allgather_(self, output_tensors: Any, input_tensors: Tensors, **_: Any) -> None:
+        for outputs, tensor in zip(output_tensors, input_tensors):
+            self._gather_into(outputs, tensor)
+
+    @_in_place("output_tensor")
+    def allgather_base_(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._gather_into([output_tensor], input_tensor)
+
+    @_in_place()
+    def allgather_into_tensor_coalesced_(self, outputs: Tensors, inputs: Tensors, **_: Any) -> None:
+        for output, tensor in zip(outputs, inputs):
+            self._gather_into([output], tensor)
+
+    @_in_place("output_tensors")
+    def reduce_scatter_(self, output_tensors: Tensors, input_tensors: Any, **_: Any) -> None:
+        for output, inputs in zip(output_tensors, input_tensors):
+            self._scatter_into(output, inputs)
+
+    @_in_place("output_tensor")
+    def reduce_scatter_base_(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._scatter_into(output_tensor, [input_tensor])
+
+    @_in_place()
+    def reduce_scatter_tensor_coalesced_(self, outputs: Tensors, inputs: Tensors, **_: Any) -> None:
+        for output, tensor in zip(outputs, inputs):
+            self._scatter_into(output, [tensor])
+
+    @_in_place("output_tensors")
+    def alltoall_(self, output_tensors: Tensors, input_tensors: Tensors, **_: Any) -> None:
+        self._trade(output_tensors, input_tensors, _sizes(output_tensors), _sizes(input_tensors))
+
+    @_in_place()
+    def alltoall_base_(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Any,
+        input_split_sizes: Any,
+        **_: Any,
+    ) -> None:
+        ranks = self._group.size()
+        row = input.shape[1:].numel()
+        received = output_split_sizes or [output.numel() // (row or 1) // ranks] * ranks
+        self._store([output], self._exchange(input, received, input_split_sizes))
+
+    @_in_place()
+    def gather_(self, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
+        outputs = [each for group in output_tensors for each in group]
+        received = _sizes(outputs) or [0] * self._group.size()
+        self._trade(outputs, input_tensors, received, self._only_for(root_rank, input_tensors))
+
+    @_in_place("output_tensors")
+    def scatter_(self, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
+        inputs = [each for group in input_tensors for each in group]
+        sent = _sizes(inputs) or [0] * self._group.size()
+        self._trade(output_tensors, inputs, self._only_for(root_rank, output_tensors), sent)
+
+    @_in_place()
+    def barrier(self, tensor: Tensor, **_: Any) -> None:
+        """In the forward it runs at once, since it guards what Python does next."""
+        self._emit(collectives.barrier, tensor)
+        if self._recorder.journal is None:
+            with _torch.plain_dispatch():
+                self._recorder.reads.send_all()
+
+
+def _sizes(tensors: Tensors) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _joined(tensors: Tensors) -> Tensor:
+    flat = [tensor.reshape(-1) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
