@@ -12,17 +12,25 @@ from conformance import FUSE
 
 ROOT = Path(__file__).parents[2]
 TRITON = "tests/backends/cuda/test_cuda_triton.py"
+OTHERS = ["tests/backends/cuda", "--ignore", TRITON]
+LONG = "conformance_suites or gaps_between_blocks"
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 
 
-@pytest.mark.parametrize("with_triton", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_on_the_mock(with_triton):
-    chosen = [TRITON] if with_triton else ["tests/backends/cuda", "--ignore", TRITON]
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param([*OTHERS, "-k", f"not ({LONG})"], id="quick"),
+        pytest.param([*OTHERS, "-k", LONG], id="long", marks=pytest.mark.slow),
+        pytest.param([TRITON], id="triton", marks=pytest.mark.slow),
+    ],
+)
+def test_on_the_mock(chosen):
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "conformance.cuda", "-p", "no:xdist", *chosen],
         cwd=ROOT,
-        env=os.environ | ({FUSE: "1"} if with_triton else {}),
+        env=os.environ | ({FUSE: "1"} if chosen == [TRITON] else {}),
         capture_output=True,
         text=True,
     )

@@ -101,7 +101,13 @@ def read_by_one_rank(h):
     return first + third.mean() + (second.sum().item() if dist.get_rank() else second.sum())
 
 
+def differentiated_in_the_forward(h):
+    total = differentiable.all_reduce(h.sin()).square().sum()
+    return torch.autograd.grad(total, h, create_graph=True)[0]
+
+
 USES = [
+    differentiated_in_the_forward,
     *(reduced, reduced_through_a_view, reduced_unseen_by_autograd, reduced_to_one, broadcast),
     *(
         gathered,
@@ -151,7 +157,9 @@ def wide(width):
     return nn.Linear(width, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU()
 
 
-def ranks_that_plan_apart_agree():
+@pytest.mark.slow
+@on_ranks(2)
+def test_ranks_that_plan_apart_agree():
     rank = dist.get_rank()
     models = [(torch.manual_seed(0), Contrastive())[1] for _ in range(2)]
     ours, theirs = map(nn.parallel.DistributedDataParallel, models)
@@ -168,9 +176,8 @@ def ranks_that_plan_apart_agree():
 
 
 @on_ranks(2)
-def test_collectives_give_eagers_results():
-    each_is_like_eager([read_by_one_rank], [whole_step], memory="1GiB")
-    ranks_that_plan_apart_agree()
+def test_ranks_agree_whichever_of_them_reads_a_result():
+    each_is_like_eager([read_by_one_rank, differentiable.all_reduce], [whole_step], memory="1GiB")
 
 
 @pytest.mark.slow
@@ -233,6 +240,18 @@ def test_sync_batch_norm_on_kernels_written_for_the_cpu():
         assert_like_eager(build, lambda: (own_features(8 + dist.get_rank()),), memory=memory)
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_plan_has_room_for_the_copies_that_gloo_makes():
+    layer, x, group = nn.Linear(16, 1024), features(1024), dist.group.WORLD
+    for use in (
+        lambda h: functional.all_gather_tensor(h, 0, group),
+        lambda h: functional.reduce_scatter_tensor(h.t(), "sum", 0, group),
+    ):
+        step = lowtide.train_step(lambda x, use=use: use(layer(x)).sin().sum(), "min", fuse=False)
+        assert peak_bytes(lambda step=step: step(x)) <= step.plan.peak_bytes
+
+
 @on_ranks(1)
 def test_only_a_step_sends():
     model = Sandwich(lambda m, h: differentiable.all_reduce(h) + reduced(h))
@@ -288,7 +307,7 @@ def test_a_split_keeps_the_order_of_collectives():
 
     x, all_reduce = torch.randn(16, 32, 16), dist.ProcessGroup.allreduce
     step = lowtide.train_step(forward, memory="min", fuse=False)
-    assert "slices" in str(step.prepare(x))
+    assert (plan := step.prepare(x)).peak_bytes < 0.6 * plan.plain_peak_bytes
     dist.ProcessGroup.allreduce = lambda group, tensors, *rest: (
         sizes.append(tensors[0].numel()) if type(tensors[0]) is torch.Tensor else None,
         all_reduce(group, tensors, *rest),

@@ -51,6 +51,7 @@ def test_a_page_s_code_runs(name, tmp_path):
     assert run_ranks(ranks, run_page, name, str(tmp_path)) == ["ran"] * ranks
 
 
+@pytest.mark.slow
 def test_the_readme_s_example_prints_what_it_shows():
     (code, *_), (shown, *_) = blocks(ROOT / "README.md"), blocks(ROOT / "README.md", "text")
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)

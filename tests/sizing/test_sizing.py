@@ -52,6 +52,7 @@ def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
     assert said["step_bytes"] <= room and said["largest_batch"] > 4
 
 
+@pytest.mark.slow
 def test_text_a_page_lora_and_stages(plan, folder):
     options = ("--length", 32, "--memory", "4gb", "--html", folder / "plan.html")
     status, text = plan(folder / "config.json", "--lora", 4, "--dtype", "bfloat16", *options)
@@ -109,6 +110,7 @@ def test_the_largest_batch_and_smaller_ones_fit(
         assert ask(batch)["fits"], batch
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_told_one_that_does(plan, tmp_path):
     hf.LlamaConfig(num_hidden_layers=1, dtype="bfloat16", **WIDE).save_pretrained(tmp_path)
     options = (tmp_path, "--memory", "40MiB", "--length", 256, "--json", "--batch")
@@ -185,6 +187,7 @@ def test_the_longest_length_fits(plan, folder):
 
 
 @pytest.mark.parametrize(("memory", "advice"), [("5MiB", "adamw8bit"), ("1.9MiB", "--lora 16")])
+@pytest.mark.slow
 def test_the_advice_fits(plan, folder, memory, advice):
     status, said = plan(folder, "--memory", memory, *SMALL)
     assert status == 1 and advice in said["advice"]
