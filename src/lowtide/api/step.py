@@ -219,7 +219,7 @@ class TrainStep:
         if optimizer:
             optimizer.refresh()
             if self._placement:
-                optimizer.part_bytes = self._placement.part_bytes()
+                optimizer.part_bytes = self._placement.part_bytes(call)
         loss = call.value_of(scalar_in(call.bindings.result))
         return call.spec([loss], True, optimizer, can_send=not self._replicas)
 

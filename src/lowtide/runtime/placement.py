@@ -110,12 +110,17 @@ class Placement(Residents):
                 self._sparse |= sparse
             self._resettle(call)
 
-    def part_bytes(self) -> int:
+    def part_bytes(self, call: Call) -> int:
         device = self._compiler.device
         if device.budget.is_lowest:
             largest = max((unit.weight.nbytes for unit in self._units()), default=0)
             return policy.part_bytes(2 * largest)
-        return policy.part_bytes(min(device.cap, self._compiler.budget.most))
+        return policy.part_bytes(min(device.cap, self._compiler.budget.most) - self._held(call))
+
+    def _held(self, call: Call) -> int:
+        """The bytes that are taken throughout the step: libraries' workspaces, and constants."""
+        costs = self._compiler.context.costs
+        return costs.library_bytes(call.trace.outline.models) + call.trace.born_bytes
 
     def _resettle(self, call: Call) -> None:
         self.settle(result_device(call.bindings.inputs.values()))
@@ -139,7 +144,7 @@ class Placement(Residents):
             budget = Budget(math.ceil(budget.share * (resident.total + away + plain_peak())))
             compiler.device = compiler.device._replace(budget=budget)
         here = sum(u.lasting(self._device) for u in units if not store_of(u.weight))
-        free = (budget.bytes or 0) - resident.total + here
+        free = (budget.bytes or 0) - resident.total + here - self._held(call)
         for_the_step = min(policy.step_share(call.trace.outline), compiler.budget.most)
         room, whole = (
             policy.device_room(claims, free, for_the_step),

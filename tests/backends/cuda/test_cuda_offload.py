@@ -60,6 +60,16 @@ def test_training_is_eager_s_and_both_budgets_hold(tmp_path, host, disk, make):
         assert not mock.pinned
 
 
+def test_the_update_leaves_room_for_the_workspace_of_cublas():
+    x = batch(0, "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):  # Each stream gets a workspace.
+        workspace, _ = device_peaks(lambda: x @ x.T)
+    budget = workspace + 1500 * KIB
+    with torch.cuda.stream(torch.cuda.Stream()):
+        _, _, step = planned(lowtide.Offload("16MiB"), budget, max_grad_norm=0.1, exact=True)
+        assert workspace < device_peaks(lambda: step(x))[0] <= budget
+
+
 def test_the_mock_notices_a_missing_wait(mock, monkeypatch):
     _, _, step = planned(lowtide.Offload("16MiB"), 1500 * KIB, partial(stack, 3), device="cuda")
     start = Host._copy
