@@ -3,12 +3,17 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test test-slow demo demo-offload demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload gpu-check conformance libraries cubins packaging clean
+.PHONY: test lint pytest test-slow demo demo-offload demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
+	$(MAKE) --jobs 2 lint pytest
+
+lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+pytest: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 test-slow: $(READY)

@@ -65,6 +65,7 @@ def test_a_function_is_known_by_the_modules_that_it_called(tmp_path):
     assert_close(model.embed.weight, before)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ddp_accumulates_and_saves_what_a_pipeline_loads(tmp_path):
     torch.manual_seed(0)

@@ -104,6 +104,7 @@ def test_an_override_of_training_step_sees_the_gradients(tmp_path):
         trainer(type("Wrong", (lowtide.hf.Trainer, Halving), {}), tmp_path)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_trainer_on_two_ranks(tmp_path):
     rank = str(dist.get_rank())

@@ -55,6 +55,7 @@ def test_a_fused_step_prints_and_parses_back(name):
     assert str(lowtide.parse(text)) == text
 
 
+@pytest.mark.slow
 def test_a_step_s_text_parses_in_a_new_process():
     text = str(programs_by_pass(spec_of("gpt2"), EVERYTHING)["hand_over"])
     code = "import sys, lowtide; print(lowtide.parse(sys.stdin.read()), end='')"

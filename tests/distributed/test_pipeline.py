@@ -254,6 +254,7 @@ def test_a_real_step_has_a_trace(tmp_path):
     assert {(job["tid"], job["cat"]) for job in jobs} == {(r, k) for r in (0, 1) for k in "FBWO"}
 
 
+@pytest.mark.slow
 def test_a_model_without_weights_is_simulated_on_64_ranks(tmp_path):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(64)))

@@ -35,6 +35,7 @@ def test_a_killed_rank():
         pipelined(Language(), schedule="1f1b")(*tokens())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_stuck_rank():
     step = pipelined(Language(), schedule="1f1b", timeout=5)

@@ -71,6 +71,7 @@ def coupled():
     return model, {"x": features(64)}
 
 
+@pytest.mark.slow
 def test_the_largest_batch_of_a_function_s_model_fits_and_is_not_far_off(plan):
     status, said = plan("test_sizing:coupled", "--memory", "4MiB", "--json")
     model, room = coupled()[0], 4 * MIB - said["weight_bytes"] - said["optimizer_bytes"]
