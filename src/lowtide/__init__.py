@@ -17,6 +17,7 @@ from lowtide.errors import (
     LowtideError,
     OffloadError,
     PipelineError,
+    RankError,
     VerificationError,
 )
 
@@ -53,6 +54,7 @@ __all__ = [
     "PipelinePlan",
     "Plan",
     "Program",
+    "RankError",
     "Value",
     "VerificationError",
     "always_recompute",

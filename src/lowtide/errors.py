@@ -27,8 +27,12 @@ class OffloadError(LowtideError, RuntimeError):
     """The disk or the host's memory failed to take a tensor, or to give it back."""
 
 
-class PipelineError(LowtideError, RuntimeError):
-    """A pipeline's schedule is invalid, or a rank failed, is gone or disagrees with the others."""
+class RankError(LowtideError, RuntimeError):
+    """A rank failed, is gone or disagrees with the others."""
+
+
+class PipelineError(RankError):
+    """A pipeline's schedule is invalid, or one of its ranks failed, is gone or disagrees."""
 
 
 class VerificationError(LowtideError):

@@ -358,6 +358,10 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return {} if hooks is None else hooks
 
 
+def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
@@ -394,11 +398,6 @@ def tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
 
 def children(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return [each for module in modules for each in module._modules.values() if each is not None]
-
-
-def has_sharded_parameters(modules: Iterable[torch.nn.Module]) -> bool:
-    classes = {type(each) for module in modules for each in module._parameters.values()}
-    return any(each.__name__ == "DTensor" for each in classes)
 
 
 def global_module_hooks() -> list[Any]:

@@ -45,3 +45,19 @@ def all_gather_single(*args: Any) -> None:
 
 def reduce_scatter_single(*args: Any) -> None:
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args)
+
+
+def start_all_gather(backend: Any, result: Tensor, own: Tensor) -> Any:
+    return backend._allgather_base(result, own)
+
+
+def start_reduce_scatter(backend: Any, result: Tensor, terms: Tensor) -> Any:
+    return backend._reduce_scatter_base(result, terms)
+
+
+def timeout_seconds(group: Any, device: torch.device) -> float:
+    """The `timeout` that a process group was made with."""
+    try:
+        return group._get_backend(device).options._timeout.total_seconds()
+    except (AttributeError, RuntimeError):  # A backend written in Python has no options.
+        return dist.default_pg_timeout.total_seconds()

@@ -16,7 +16,7 @@ from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
 from lowtide.record.process import is_recording
-from lowtide.record.reads import Sending
+from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
+from lowtide.distributed.sharding.team import Team
 from lowtide.errors import BudgetError
-from lowtide.record.reads import Sending
+from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 
@@ -19,12 +20,18 @@ _log = logging.getLogger("lowtide")
 
 
 def without_gradients(
-    compiler: Compiler, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    compiler: Compiler,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    team: Team | None = None,
 ) -> Any:
     """Call `function` under `no_grad`. If its results cannot fit, warn, and take the least more."""
     call = Call(compiler, function, function, args, kwargs, sending=Sending.AS_READ)
     try:
         with _torch.plain_dispatch():
+            if team:
+                team.agree(call, None, has_backward=False)
             spec = replace(call.spec([], is_seeded=True), receivers=())
             inputs, held = call.bindings.inputs, call.held(spec)
             try:
@@ -32,8 +39,12 @@ def without_gradients(
             except BudgetError as error:
                 _log.warning("a pass without gradients goes over the budget: %s", error)
                 executable = call.reading.compile(spec, inputs, held, error.minimum_bytes)
-            with closing(Execution(executable, call.inputs(), ())) as execution:
+            with closing(Execution(executable, call.inputs(), (), peers=team)) as execution:
+                if team:
+                    team.depart(executable, call)
                 call.publish(execution, attach=lambda bases: {})
+                if team:
+                    team.arrive()
     except BaseException:
         call.bindings.undo()
         raise

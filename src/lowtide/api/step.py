@@ -19,11 +19,13 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
+from lowtide.distributed.sharding.takeover import Sharding
+from lowtide.distributed.sharding.team import Team
 from lowtide.errors import ArgumentError, OffloadError
 from lowtide.ir import Value
 from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
-from lowtide.record.reads import Sending
+from lowtide.record.sending import Sending
 from lowtide.runtime import chain
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
@@ -39,7 +41,7 @@ Path = str | os.PathLike[str]
 
 
 class TrainStep:
-    """A training step on one device. Each call records, compiles or looks up, and runs."""
+    """A training step that is no pipeline. Each call records, compiles or looks up, and runs."""
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class TrainStep:
         optimizer: InStepOptimizer | None,
         compiler: Compiler,
         apply: Callable[..., Any] = operator.call,
+        sharding: Sharding | None = None,
     ) -> None:
         """`apply(model, *args, **kwargs)` calls the model."""
         self._compiler = compiler
@@ -59,6 +62,8 @@ class TrainStep:
                 "after the backward. Step the optimizer after the call instead."
             )
         self._loss, self._optimizer = loss, optimizer
+        self._sharding = Sharding(compiler) if sharding is None else sharding
+        self._sharding.add([getattr(self._model, "__self__", self._model)])
         self._placement = compiler.residents if isinstance(compiler.residents, Placement) else None
         if self._placement and self._replicas:
             self._placement.keeps_trained = True
@@ -72,23 +77,35 @@ class TrainStep:
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
-        call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
-        try:
-            return self._compile(call, self._optimizer)[1].plan
-        finally:
-            call.bindings.undo()
+
+        def plan(team: Team | None) -> Plan:
+            call = Call(self._compiler, self._model, self._forward, args, kwargs, True)
+            try:
+                return self._compile(call, self._optimizer, team)[1].plan
+            finally:
+                call.bindings.undo()
+
+        return self._sharding.around(plan, self._optimizer)
 
     def frontier(self, /, *args: Any, **kwargs: Any) -> list[Point]:
         """Peak against time over all budgets, from the lowest peak up. Changes nothing."""
-        call = Call(self._compiler, self._model, self._forward, args, kwargs)
-        try:
-            return call.frontier(self._spec(call, self._optimizer))
-        finally:
-            call.bindings.undo()
+
+        def points(team: Team | None) -> list[Point]:
+            call = Call(self._compiler, self._model, self._forward, args, kwargs)
+            try:
+                if team:
+                    team.agree(call, self._optimizer)
+                return call.frontier(self._spec(call, self._optimizer, team))
+            finally:
+                call.bindings.undo()
+
+        return self._sharding.around(points, self._optimizer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
-        return self._run(*self._replicas.begin(args, kwargs), self._optimizer, self._replicas)
+        args, kwargs = self._replicas.begin(args, kwargs)
+        run = partial(self._run, args, kwargs, self._optimizer, self._replicas)
+        return self._sharding.around(run, self._optimizer)
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -157,15 +174,26 @@ class TrainStep:
                 (scalar_in(result) * self.loss_scale).backward()
             return result
 
-        call = Call(self._compiler, self._model, self._forward, args, kwargs)
-        call.bindings.undo()
-        ours = partial(self._run, args, kwargs, None, Replicas(None))
-        return Comparison(call.trace, call.bindings, (args, kwargs)).run(
-            eager, ours, self.tolerance
+        def recorded(team: Team | None) -> Call:
+            call = Call(self._compiler, self._model, self._forward, args, kwargs)
+            call.bindings.undo()
+            return call
+
+        call, run = (
+            self._sharding.around(recorded),
+            partial(self._run, args, kwargs, None, Replicas(None)),
         )
+        sharded = {id(each.stand_in): each.managed.parameter for each in self._sharding.weights}
+        comparison = Comparison(call.trace, call.bindings, (args, kwargs), sharded)
+        return comparison.run(eager, partial(self._sharding.around, run), self.tolerance)
 
     def _run(
-        self, args: Any, kwargs: Any, optimizer: InStepOptimizer | None, replicas: Replicas
+        self,
+        args: Any,
+        kwargs: Any,
+        optimizer: InStepOptimizer | None,
+        replicas: Replicas,
+        team: Team | None,
     ) -> Any:
         self._check_is_whole()
         call = Call(self._compiler, self._model, self._forward, args, kwargs, True, Sending.AS_READ)
@@ -174,13 +202,15 @@ class TrainStep:
             with _torch.plain_dispatch():
                 try:
                     check_present(call.bindings.inputs.values())
-                    spec, executable = self._compile(call, optimizer)
+                    spec, executable = self._compile(call, optimizer, team)
                     seed = self._seed(spec.targets[0])
                     totals: list[Any] = [call.tensors[i].grad for i in executable.added]
                     inputs = [*call.inputs(), seed, *call.bindings.computed.values(), *totals]
                     stores = self._placement.stores if self._placement else ()
                     sender = Sender(call.tensors, _fresh_norms(call, optimizer))
-                    execution = Execution(executable, inputs, call.callbacks, stores, sender)
+                    execution = Execution(executable, inputs, call.callbacks, stores, sender, team)
+                    if team:
+                        team.depart(executable, call)
                     with torch.no_grad(), _adding_into(totals):
                         call.publish(execution, attach=lambda bases: {})
                 except BaseException:
@@ -195,6 +225,9 @@ class TrainStep:
             with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
                 try:
                     replicas.expect_backward(end).backward(seed)
+                    if team:
+                        team.arrive()
+                        self._sharding.call_hooks(team.reached, optimizer)
                     if optimizer:
                         optimizer.finish()
                 except BaseException:
@@ -215,21 +248,25 @@ class TrainStep:
             )
         return checked(self._loss(self._apply(self._model, *args, **kwargs)))
 
-    def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
+    def _spec(self, call: Call, optimizer: InStepOptimizer | None, team: Team | None) -> StepSpec:
         if optimizer:
             optimizer.refresh()
             if self._placement:
                 optimizer.part_bytes = self._placement.part_bytes(call)
         loss = call.value_of(scalar_in(call.bindings.result))
-        return call.spec([loss], True, optimizer, can_send=not self._replicas)
+        spec = call.spec([loss], True, optimizer, can_send=not self._replicas)
+        return team.with_reductions(spec, call, optimizer) if team else spec
 
     def _compile(
-        self, call: Call, optimizer: InStepOptimizer | None
+        self, call: Call, optimizer: InStepOptimizer | None, team: Team | None
     ) -> tuple[StepSpec, Executable]:
+        if team:
+            team.agree(call, optimizer)
+        make_spec = partial(self._spec, call, optimizer, team)
         if self._placement:
-            spec, executable = self._placement.fit(call, partial(self._spec, call, optimizer))
+            spec, executable = self._placement.fit(call, make_spec)
         else:
-            executable = call.compile(spec := call.with_computed(self._spec(call, optimizer)))
+            executable = call.compile(spec := call.with_computed(make_spec()))
         self.plan, self._called = executable.plan, call.bindings.modules
         return spec, executable
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide._torch import fsdp
 from lowtide.errors import VerificationError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
@@ -44,7 +45,10 @@ class Verification(NamedTuple):
 class Comparison:
     """Runs a step in eager and in lowtide, and undoes both. A recording tells what to restore."""
 
-    def __init__(self, trace: Trace, bindings: Bindings, arguments: object) -> None:
+    def __init__(
+        self, trace: Trace, bindings: Bindings, arguments: object, sharded: Mapping[int, Tensor]
+    ) -> None:
+        """`sharded` has the DTensors, by the ids of what stood in for them in the recording."""
         self._trace, self._bindings, self._arguments = trace, bindings, arguments
         names: dict[int, str] = {}
         for module in bindings.modules:
@@ -54,7 +58,9 @@ class Comparison:
         def name(tensor: Tensor, number: int) -> str:
             return names.get(id(tensor)) or f"input {number} ({TensorType.of(tensor)})"
 
-        leaves = [t for t in bindings.receivers.values() if not isinstance(t, Placeholder)]
+        leaves = [tensor for tensor in sharded.values() if tensor.requires_grad]
+        others = (t for t in bindings.receivers.values() if id(t) not in sharded)
+        leaves += [tensor for tensor in others if not isinstance(tensor, Placeholder)]
         self._trained = {name(t, i): t for i, t in enumerate(leaves) if t.is_leaf}
         changed = [bindings.inputs[value] for value in trace.program.writes]
         self._changed = {name(tensor, i): tensor for i, tensor in enumerate(changed)}
@@ -109,7 +115,8 @@ def _set_gradients(tensors: Mapping[str, Tensor], gradients: Mapping[str, Any]) 
         tensor.grad = gradients.get(name)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _wide(tensor: Any) -> Tensor:
+    tensor = tensor.full_tensor() if fsdp.is_dtensor(tensor) else tensor
     return tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32))
 
 

@@ -13,7 +13,7 @@ from lowtide.compiler.spec import StepSpec, Strategy
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
-from lowtide.ir.requests import Deliver, Publish
+from lowtide.ir.requests import Publish
 from lowtide.lower import StorageGraph
 from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
 from lowtide.passes.collectives import order_collectives
@@ -82,9 +82,7 @@ class StepBuilder:
             program, self._target.device, passes.kept, spec.offloading(passes.totals)
         )
         storage.stale_after = {
-            op: spec.receivers[op.request.receiver].stepped
-            for op in storage.nodes
-            if isinstance(op.request, Deliver)
+            op: spec.stale_after(op.request) for op in storage.nodes if op.request
         }
         return Variant(
             strategy,

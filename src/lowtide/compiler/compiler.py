@@ -23,6 +23,7 @@ from lowtide.compiler.executable import Executable, lower, recording_seconds
 from lowtide.compiler.families import Families
 from lowtide.compiler.fusing import Fusing
 from lowtide.compiler.ledger import Candidate, SingleRun
+from lowtide.compiler.peers import Peers
 from lowtide.compiler.plan import Point
 from lowtide.compiler.reader import Reader
 from lowtide.compiler.scheduler import searched_frontier
@@ -69,6 +70,8 @@ class Compiler:
         self.device = DeviceBudget()
         self.residents: Any = None
         """Under `device_memory=`, the `runtime.residents.Residents` that keep `device` current."""
+        self.peers = Peers()
+        """Those of the call in hand."""
         self.context = Context(costs or Measured(), exact, depth or Depth())
         self.fusing, self.find_nan = Fusing(fuse), find_nan
         self.record = Replays().recording if static else partial(record, tapes=Tapes())
@@ -166,7 +169,8 @@ class Compiler:
             return self.budget, self.device, 0
         plain_peak = limits.peak(search.plain_peak(search.price(limits)))
         trainable = sum(value.type.nbytes for value in search.variants[0].spec.wrt)
-        resident, free = self.device.resident, backend_for(search.device).free_bytes()
+        resident = self.device.resident
+        free = int(min(backend_for(search.device).free_bytes(), self.peers.least_free))
         state = resident.future_state if resident else OPTIMIZER_COPIES * trainable
         return (
             self.budget.resolved(free, plain_peak, state, library),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowtide.backends import backend_for
 from lowtide.cost import Cost, known_costs, op_costs
+from lowtide.cost.estimate import likely
 from lowtide.fuse import build_kernels
 from lowtide.ir import Op, Value
 from lowtide.ir.placement import result_device
@@ -40,7 +41,10 @@ class CostModel(Protocol):
 
 
 class Measured:
-    """Costs from running each kernel on the real device."""
+    """Costs from running each kernel on the real device.
+
+    With sharded weights only bytes are measured, so that ranks with like batches plan alike.
+    """
 
     def __init__(self) -> None:
         self._library_bytes, self._libraries = 0, set[Hashable]()
@@ -51,7 +55,11 @@ class Measured:
     def graph(self, storage: StorageGraph, tensors: Tensors, room: float, quick: bool) -> StepGraph:
         build_kernels(storage.nodes)
         resident = partial(storage.resident_operands, tensors=tensors)
-        return storage.graph(self.of_ops(storage.nodes, storage.device, resident, room, quick))
+        costs = self.of_ops(storage.nodes, storage.device, resident, room, quick)
+        if storage.offloading.is_sharded:  # Ranks that recompute apart wait for each other.
+            rates = self.target(storage.device).rates
+            costs = [Cost(*likely(op, rates)[:2], *c[2:]) for op, c in zip(storage.nodes, costs)]
+        return storage.graph(costs)
 
     def of_ops(
         self,

@@ -13,7 +13,7 @@ from lowtide.ir import Origin
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
-from lowtide.planner.transfers import Boundaries, Kind, size_of
+from lowtide.planner.transfers import Boundaries, Kind, moved_bytes
 from lowtide.split.blockers import Blocker
 from lowtide.split.recipe import Piece
 from lowtide.support.sizes import format_size
@@ -86,7 +86,7 @@ def transfers(graph: Graph, schedule: Schedule) -> list[str]:
         return []
     rounds, sizes = Boundaries(graph, schedule.order).rounds, Counter[tuple[Kind, str]]()
     for each in schedule.transfers:
-        sizes[each.kind, each.route.name] += size_of(graph, each) * int(rounds[each.start])
+        sizes[each.kind, each.route.name] += moved_bytes(graph, each) * int(rounds[each.start])
     return [
         f"{format_size(size)} {words} the {place}"
         for kind, words in _MOVES.items()

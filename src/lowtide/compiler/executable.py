@@ -53,7 +53,7 @@ class Source(NamedTuple):
         storage, order = chosen.variant.storage, chosen.schedule.order
         # Fresh pages take time, which a fused step is asked to spend only if it offloads.
         is_fused = chosen.variant.strategy.fusion.is_on
-        is_asked = not is_fused or bool(chosen.schedule.transfers)
+        is_asked = not is_fused or chosen.schedule.offloads
         returns_pages = backend_for(storage.device).keeps_freed_pages and is_asked
         resident = limits.budget.bytes or limits.peak(chosen.schedule.peak)
         most = resident if returns_pages else None

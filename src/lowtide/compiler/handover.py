@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from lowtide.autodiff.templates import GradDtype
-from lowtide.ir import Builder, Op, Program, Value, defined_at, primitives, values_in
+from lowtide.ir import Builder, Op, Program, TensorType, Value, defined_at, primitives, values_in
 from lowtide.ir.collectives import is_collective
-from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Send
+from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Reduce, Send
 from lowtide.planner.transfers import Route
 from lowtide.target import allocated
 
@@ -38,6 +41,22 @@ class Receiver(NamedTuple):
     """Where the existing `.grad` is, if such a gradient is to be added to it."""
 
 
+class Reduction(NamedTuple):
+    """The sum over all ranks of one sharded weight's gradients."""
+
+    weight: int
+    """Its number, which is the same on all ranks."""
+    receiver: int | None
+    """None if only other ranks use the weight."""
+    whole: TensorType
+    route: Route
+    """Its padding is all that the host allocates meanwhile, an update's workspace included."""
+    kept_bytes: int
+    """The new shard of `.grad`, if that outlives the step."""
+    stepped: tuple[int, ...] = ()
+    """The positions of the inputs that an optimizer changes as soon as the sum is there."""
+
+
 def publication(program: Program) -> int:
     """The position of the `Publish` request, which ends the forward."""
     return next(at for at, op in enumerate(program.ops) if isinstance(op.request, Publish))
@@ -48,6 +67,7 @@ def with_handovers(
     forward: Program,
     receivers: Sequence[tuple[int, Receiver]],
     totals: Mapping[int, Value],
+    reductions: Sequence[Reduction],
     final_bytes: int,
 ) -> tuple[Program, list[Value]]:
     """`program` with its outputs delivered instead, and the values that the host keeps.
@@ -56,11 +76,11 @@ def with_handovers(
     """
     program, outputs = _with_distinct_outputs(program, forward)
     receipts = program.outputs[len(receivers) :]
-    program, gradients = _with_deliveries(program, receivers, totals)
-    builder, kept = Builder(program.ops), [*outputs, *gradients, *receipts]
+    (deliveries := _Deliveries(program, totals)).write(receivers, reductions)
+    builder, kept = Builder(deliveries.builder.ops), [*outputs, *deliveries.kept, *receipts]
     if final_bytes:
         builder.call(primitives.host, Finish(final_bytes), kept, ())
-    return program.with_ops(builder.ops), kept
+    return Program(program.inputs, builder.ops, ()), kept
 
 
 def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program, list[Value]]:
@@ -78,52 +98,76 @@ def _with_distinct_outputs(program: Program, forward: Program) -> tuple[Program,
     return program.with_ops(ops), handed[: len(forward.outputs)]
 
 
-def _with_deliveries(
-    program: Program, receivers: Sequence[tuple[int, Receiver]], totals: Mapping[int, Value]
-) -> tuple[Program, list[Value]]:
-    """Hand over each of the program's outputs as soon as it exists."""
-    roots, published = program.storage_roots(), publication(program)
-    position = defined_at(program.ops)
-    readers = Counter(roots[value] for value in program.outputs)
-    readers.update(
-        roots[v] for op in program.ops if not op.operator.view_of for v in op.data_operands
-    )
+class _Deliveries:
+    """Copies a program's ops, and hands over each of its outputs as soon as that may be."""
 
-    def is_spare(gradient: Value) -> bool:
-        root = roots[gradient]
-        is_ours = root in position and not program.ops[position[root]].operator.effect
+    def __init__(self, program: Program, totals: Mapping[int, Value]) -> None:
+        self._program, self._totals = program, totals
+        self._roots, self._position = program.storage_roots(), defined_at(program.ops)
+        read = (v for op in program.ops if not op.operator.view_of for v in op.data_operands)
+        self._readers = Counter(self._roots[value] for value in (*program.outputs, *read))
+        self.builder, self.kept = Builder(), list[Value]()
+
+    def write(
+        self, receivers: Sequence[tuple[int, Receiver]], reductions: Sequence[Reduction]
+    ) -> None:
+        ops, published = self._program.ops, publication(self._program)
+        gradients = {index: value for (index, _), value in zip(receivers, self._program.outputs)}
+        # A delivery may set off collectives, whose place among the step's own no plan may move.
+        quiet = max([published, *(at for at, op in enumerate(ops) if is_collective(op))])
+        due: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        turn = quiet
+        for reduction in reductions:
+            gradient = (
+                None if reduction.receiver is None else gradients.pop(reduction.receiver, None)
+            )
+            turn = max(self._position.get(gradient, 0), turn) if gradient else turn
+            due[turn].append(partial(self._reduce, reduction, gradient))
+        for index, receiver in receivers:
+            if gradient := gradients.get(index):
+                earliest = published if receiver.stepped or receiver.route else quiet
+                at = max(self._position.get(gradient, 0), earliest)
+                due[at].append(partial(self._deliver, index, receiver, gradient))
+        for at, op in enumerate(ops):
+            self.builder.ops.append(op)
+            self.builder.follow(op)
+            for hand_over in due.get(at, ()):
+                hand_over()
+
+    def _deliver(self, index: int, receiver: Receiver, gradient: Value) -> None:
+        builder, is_sparse = self.builder, gradient.type.is_sparse
+        is_taken = receiver.keeps or receiver.has_hooks or receiver.stepped or receiver.route
+        if is_taken and not is_sparse:
+            gradient = self._taken(gradient, receiver.value.type)
+        if receiver.route and not is_sparse:
+            operands = (gradient, self._totals[index]) if index in self._totals else (gradient,)
+            builder.call(primitives.host, Send(index, _NORM_BYTES), operands, ())
+            return
+        if receiver.keeps or receiver.route:
+            self.kept.append(gradient)
+        size = allocated(gradient.type.nbytes, gradient.type.device)
+        copies = HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
+        builder.call(primitives.host, Deliver(index, copies + receiver.step_bytes), (gradient,), ())
+
+    def _reduce(self, reduction: Reduction, gradient: Value | None) -> None:
+        builder, kind = self.builder, reduction.whole
+        if gradient is None:
+            whole = builder.full(kind, 0)
+        elif gradient.type.is_sparse:
+            whole = builder.call(primitives.add_sparse, builder.full(kind, 0), gradient)
+        else:
+            whole = self._taken(gradient, kind)
+        request = Reduce(reduction.weight, reduction.route.padding, gradient is None)
+        shard = TensorType.contiguous([reduction.kept_bytes], torch.uint8, kind.device)
+        self.kept += builder.call(primitives.host, request, (whole,), (shard,))
+
+    def _taken(self, gradient: Value, kind: TensorType) -> Value:
+        """The gradient in memory of its own, and laid out like its parameter, as `.grad` is."""
+        strides, root = (kind if kind.is_dense else kind.packed()).strides, self._roots[gradient]
+        at = self._position.get(root)
+        is_ours = at is not None and not self._program.ops[at].operator.effect
         is_plain = not (gradient.type.conj or gradient.type.neg)
         is_all = root.type.nbytes == gradient.type.nbytes
-        return is_ours and is_plain and is_all and readers[root] == 1
-
-    # A delivery may set off DDP's collectives, whose place among the step's own no plan may move.
-    quiet = max((at for at, op in enumerate(program.ops) if is_collective(op)), default=0)
-    due: dict[int, list[tuple[int, Receiver, Value]]] = defaultdict(list)
-    for (index, receiver), gradient in zip(receivers, program.outputs):
-        earliest = published if receiver.stepped or receiver.route else max(published, quiet)
-        due[max(position.get(gradient, 0), earliest)].append((index, receiver, gradient))
-    builder, kept = Builder(), []
-    for at, op in enumerate(program.ops):
-        builder.ops.append(op)
-        builder.follow(op)
-        for index, receiver, gradient in due.get(at, ()):
-            kind, is_sparse = receiver.value.type, gradient.type.is_sparse
-            is_taken = receiver.keeps or receiver.has_hooks or receiver.stepped or receiver.route
-            if is_taken and not is_sparse:
-                # It becomes `.grad` without a copy only if it is laid out like its parameter.
-                strides = (kind if kind.is_dense else kind.packed()).strides
-                if is_spare(gradient):
-                    gradient = builder.with_strides(gradient, strides)
-                else:
-                    gradient = builder.call(primitives.restride, gradient, strides)
-            if receiver.route and not is_sparse:
-                operands = (gradient, totals[index]) if index in totals else (gradient,)
-                builder.call(primitives.host, Send(index, _NORM_BYTES), operands, ())
-                continue
-            if receiver.keeps or receiver.route:
-                kept.append(gradient)
-            size = allocated(gradient.type.nbytes, gradient.type.device)
-            copies = HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
-            request = Deliver(index, copies + receiver.step_bytes)
-            builder.call(primitives.host, request, (gradient,), ())
-    return Program(program.inputs, builder.ops, ()), kept
+        if is_ours and is_plain and is_all and self._readers[root] == 1:
+            return self.builder.with_strides(gradient, strides)
+        return self.builder.call(primitives.restride, gradient, strides)

@@ -23,7 +23,7 @@ from lowtide.ir import Program
 from lowtide.ir.placement import result_device
 from lowtide.lower import Run
 from lowtide.record import Trace
-from lowtide.record.reads import Sending
+from lowtide.record.sending import Sending
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
 
@@ -57,8 +57,9 @@ class Reading:
     recorded to its end to tell which budget would work.
     """
 
-    def __init__(self, compiler: Compiler, sending: Sending = Sending.NONE) -> None:
+    def __init__(self, compiler: Compiler, sending: Sending) -> None:
         self._compiler, self._budget, self.sending = compiler, compiler.budget, sending
+        self.peers = compiler.peers
         self.peak = 0
         """The highest so far, without libraries' bytes."""
 
@@ -86,14 +87,15 @@ class Reading:
 
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
-        spec = replace(spec, away=routes_of(program.state))
+        spec, held = replace(spec, away=routes_of(program.state)), held + self.peers.held_bytes
         try:
             executable = self.compile(spec, program.state, held + (spare or 0))
         except BudgetError as error:
             if spare is not None:
                 return None
             executable = self.compile(spec, program.state, held, error.minimum_bytes)
-        with closing(Run(executable.code, [program.state[v] for v in program.inputs])) as run:
+        code, inputs = executable.code, [program.state[value] for value in program.inputs]
+        with self.peers.reading(code, inputs), closing(Run(code, inputs)) as run:
             _, handed = run.resume()
         library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
         self.peak = max(self.peak, executable.plan.peak_bytes - library - (spare or 0))

@@ -1,16 +1,17 @@
 """What a step must do, and the choices that the compiler has in doing it."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lowtide.compiler.handover import Receiver, with_handovers
-from lowtide.ir import Program, Value
+from lowtide.compiler.handover import Receiver, Reduction, with_handovers
+from lowtide.ir import Program, Value, values_in
+from lowtide.ir.requests import Deliver, Reduce, Request
 from lowtide.lower.traffic import Offloading
-from lowtide.offload import store_of
+from lowtide.offload.remote import source_of
 from lowtide.planner.transfers import Route
 from lowtide.record import Trace
 from lowtide.split import WHOLE, Split
@@ -59,6 +60,8 @@ class StepSpec:
     """The inputs that are not on the device."""
     spills: tuple[Route, ...] = field(default=(), kw_only=True)
     """Where activations may wait."""
+    reductions: tuple[Reduction, ...] = field(default=(), kw_only=True)
+    """The gradients of sharded weights, in the order in which all ranks sum them."""
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -83,6 +86,7 @@ class StepSpec:
             self.final_bytes,
             *away,
             *self.spills,
+            *self.reductions,
         )
 
     @cached_property
@@ -98,7 +102,8 @@ class StepSpec:
     def lasting_bytes(self) -> int:
         """About the bytes that outlive the step: its outputs, and new gradients."""
         kept = [receiver.value for receiver in self.receivers if receiver.keeps]
-        return sum(value.type.nbytes for value in (*self.outputs, *kept))
+        shards = sum(each.kept_bytes for each in self.reductions)
+        return shards + sum(value.type.nbytes for value in (*self.outputs, *kept))
 
     def with_totals(
         self, program: Program, reached: list[int], split: Split
@@ -132,17 +137,32 @@ class StepSpec:
             if receiver.total_route and not gradient.type.is_sparse
         }
         program = replace(program, inputs=(*program.inputs, *totals.values()))
-        return *with_handovers(program, self.forward, receivers, totals, self.final_bytes), totals
+        program, kept = with_handovers(
+            program, self.forward, receivers, totals, self.reductions, self.final_bytes
+        )
+        return program, kept, totals
+
+    def stale_after(self, request: Request | None) -> Sequence[Value]:
+        """The inputs that an optimizer changes once the host has this request."""
+        if isinstance(request, Reduce):
+            return self._stepped[request.weight]
+        return self.receivers[request.receiver].stepped if isinstance(request, Deliver) else ()
+
+    @cached_property
+    def _stepped(self) -> dict[int, list[Value]]:
+        inputs = values_in(self.trace.program.inputs)
+        return {each.weight: [inputs[at] for at in each.stepped] for each in self.reductions}
 
     def offloading(self, totals: Mapping[int, Value]) -> Offloading:
         earlier = {v: route for i, v in totals.items() if (route := self.receivers[i].total_route)}
         gradients = {i: each.route for i, each in enumerate(self.receivers) if each.route}
-        return Offloading(dict(self.away) | earlier, gradients, self.spills)
+        reductions = {each.weight: each.route for each in self.reductions}
+        return Offloading(dict(self.away) | earlier, gradients, self.spills, reductions)
 
 
 def routes_of(
     inputs: Mapping[Value, Tensor], copied: Collection[Value] = ()
 ) -> tuple[tuple[Value, Route], ...]:
     """The inputs that are not on the device, but for those that the host has `copied` there."""
-    stores = ((v, store_of(t)) for v, t in inputs.items() if v not in copied and v.type.numel)
-    return tuple((value, store.route) for value, store in stores if store)
+    sources = ((v, source_of(t)) for v, t in inputs.items() if v not in copied and v.type.numel)
+    return tuple((value, source.route) for value, source in sources if source)

@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowtide.errors import ArgumentError, PipelineError
+from lowtide.errors import ArgumentError, PipelineError, RankError
 from lowtide.record.placeholder import start_of
 
 _CONTROL, _DATA, _UNANSWERED = range(3)
@@ -31,6 +32,9 @@ _WATCHDOG_GRACE = timedelta(days=1)
 """Extra time for NCCL's watchdog, which counts from a transfer's posting and kills the process."""
 _SECONDS_BETWEEN_ASKING, _LONGEST_NAP = 0.1, 0.005
 _CPU = torch.device("cpu")
+
+Post = Callable[[Any], list[Any]]
+"""Starts work in a backend's group, and returns the handles."""
 
 
 def grid_of(group: Any) -> list[list[int]]:
@@ -61,11 +65,20 @@ def _raw(tensor: Tensor) -> Tensor:
     return blank.set_(tensor.untyped_storage(), start_of(tensor), [size], [1])
 
 
+def _end(waits: Sequence[Callable[[], None]], tensors: list[Tensor]) -> None:
+    for wait in waits:
+        wait()
+    tensors.clear()
+
+
 class Links:
     """One rank's connections to the others. Ranks are numbered as in the default process group."""
 
-    def __init__(self, grid: list[list[int]], seconds: float) -> None:
-        """A grid of one rank needs no process group."""
+    def __init__(
+        self, grid: list[list[int]], seconds: float, error: type[RankError] = PipelineError
+    ) -> None:
+        """A grid of one rank needs no process group. Faults are raised as `error`."""
+        self._error = error
         self.grid, self.everyone = grid, [rank for ranks in grid for rank in ranks]
         self.rank = dist.get_rank() if self.everyone[1:] else self.everyone[0]
         self.replica = next(i for i, ranks in enumerate(grid) if self.rank in ranks)
@@ -92,9 +105,7 @@ class Links:
             raise failure
         for rank, each in zip(self.everyone, answers):
             if "error" in each:
-                raise PipelineError(
-                    f"rank {rank} failed while {doing}: {each['error']}"
-                ) from failure
+                raise self._error(f"rank {rank} failed while {doing}: {each['error']}") from failure
         return [each["value"] for each in answers]
 
     def _gather(self, answer: Any, doing: str) -> list[Any]:
@@ -126,22 +137,52 @@ class Links:
             work = getattr(group, verb)([tensor], self.everyone.index(peer), _CONTROL)
             work.wait(self._timeout + grace)
 
+    def start(
+        self,
+        ranks: Sequence[int],
+        device: torch.device,
+        post: Post,
+        peers: Sequence[int],
+        what: str,
+    ) -> Callable[[], None]:
+        """Have `post` start work in the group of `ranks`. Returns a function that waits for it."""
+        with self._waiting(peers, what):
+            works = post(self._group(ranks, device))
+
+        def wait() -> None:
+            with self._waiting(peers, what):
+                for work in works:
+                    self._wait_for(work, device)
+            works.clear()  # They hold their tensors.
+
+        return wait
+
     def begin(
         self, verb: str, tensors: Sequence[Tensor], peer: int, what: str
     ) -> Callable[[], None]:
         """Start a "send" or "recv" of `tensors`. Returns a function that waits for it to end."""
-        with self._waiting([peer], what):
-            place, filled = self.everyone.index(peer), [_raw(t) for t in tensors if t.numel()]
-            groups = [self._group(self.everyone, tensor.device) for tensor in filled]
-            works = [getattr(g, verb)([tensor], place, _DATA) for g, tensor in zip(groups, filled)]
+        place, filled = self.everyone.index(peer), [_raw(t) for t in tensors if t.numel()]
 
-        def wait() -> None:
-            with self._waiting([peer], what):
-                for work, tensor in zip(works, filled):
-                    self._wait_for(work, tensor.device)
-            del works[:], filled[:]
+        def post(tensor: Tensor, group: Any) -> list[Any]:
+            return [getattr(group, verb)([tensor], place, _DATA)]
 
-        return wait
+        waits = [
+            self.start(self.everyone, t.device, partial(post, t), [peer], what) for t in filled
+        ]
+        return partial(_end, waits, filled)
+
+    def begin_sum(
+        self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str
+    ) -> Callable[[], None]:
+        """Start to all-reduce dense tensors in place, by their sum over `ranks`."""
+        flat = [_raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()]
+        peers = [rank for rank in ranks if rank != self.rank]
+
+        def post(tensor: Tensor, group: Any) -> list[Any]:
+            return [group.allreduce([tensor])]
+
+        waits = [self.start(ranks, t.device, partial(post, t), peers, what) for t in flat if peers]
+        return partial(_end, waits, flat)
 
     def spread(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
         """Broadcast `tensors` from the first of `ranks` to the others."""
@@ -152,14 +193,7 @@ class Links:
             self.begin("recv", tensors, ranks[0], what)()
 
     def add_up(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
-        """All-reduce dense tensors in place, by their sum over `ranks`."""
-        with self._waiting([rank for rank in ranks if rank != self.rank], what):
-            flat = [
-                _raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()
-            ]
-            works = [self._group(ranks, tensor.device).allreduce([tensor]) for tensor in flat]
-            for work, tensor in zip(works, flat):
-                self._wait_for(work, tensor.device)
+        self.begin_sum(tensors, ranks, what)()
 
     def _wait_for(self, work: Any, device: torch.device) -> None:
         """Wait for a transfer, polling the store for faults, since NCCL misses a peer's hang-up."""
@@ -186,7 +220,7 @@ class Links:
             cause = f"{type(error).__name__}: {error}"
             message = self._hang_up(f"rank {self.rank} failed in {describe()}: {cause}")
             if isinstance(error, Exception):
-                raise PipelineError(message) from error
+                raise self._error(message) from error
             raise
 
     def _group(self, ranks: Sequence[int], device: torch.device = _CPU) -> Any:
@@ -221,7 +255,7 @@ class Links:
             raise
 
     def _fail(self, message: str, cause: Exception | None = None) -> NoReturn:
-        raise PipelineError(self._hang_up(message)) from cause
+        raise self._error(self._hang_up(message)) from cause
 
     def _hang_up(self, message: str) -> str:
         """Close all connections until the next use. Returns the first failed rank's message."""

@@ -8,7 +8,7 @@ the step's order, whatever the passes do.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +23,13 @@ from lowtide.target import allocated
 Turn = tuple[int, int]
 """The pass that a collective belongs to, and its number."""
 FORWARD, BACKWARD = range(2)
+
+
+class Collective(NamedTuple):
+    """What ranks must agree on about one call: its operator's name, and its process group's."""
+
+    name: str
+    group: str
 
 
 def is_collective(op: Op) -> bool:

@@ -67,6 +67,34 @@ class Send(Deliver):
 
 
 @dataclass(frozen=True)
+class Reduce(Request):
+    """Hands over the whole gradient of the sharded weight with this number, for ranks to sum.
+
+    It blocks, since all ranks reduce in one order. Its result stands for a new shard of `.grad`.
+    """
+
+    weight: int
+    workspace: int
+    is_zero: bool = False
+    """Whether this rank has no gradient, and only takes part."""
+
+    def host_bytes(self, handed: int) -> int:
+        return self.workspace
+
+
+@dataclass(frozen=True)
+class Reduced(Request):
+    """Ends a `Reduce`. Like `Approach` it is no op: the schedule's transfers say where it comes."""
+
+    weight: int
+
+
+@dataclass(frozen=True)
+class Approach(Request):
+    """Comes before a model's own collective, where ranks also exchange sharded weights."""
+
+
+@dataclass(frozen=True)
 class Import(Request):
     """Gets the activations that earlier stages of a pipeline have sent."""
 
@@ -83,5 +111,9 @@ class Pause(Request):
 
 REQUESTS = {
     kind.__name__: kind
-    for kind in (Publish, Callback, Finish, Deliver, Send, Import, Export, Pause)
+    for kind in (
+        *(Publish, Callback, Finish, Deliver, Send),
+        *(Reduce, Reduced, Approach),
+        *(Import, Export, Pause),
+    )
 }

@@ -15,10 +15,15 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.backends import backend_for
-from lowtide.errors import KernelError, OffloadError
+from lowtide.errors import KernelError, OffloadError, RankError
 from lowtide.ir import Op
+from lowtide.ir.collectives import Collective
 from lowtide.ir.program import NOWHERE
+from lowtide.ir.requests import Reduce
 from lowtide.offload import Mover, Store
+
+Errand = int | Reduce | Collective
+"""Something that code does with other ranks. A number is the position of an input to gather."""
 
 _ALSO_EAGERS: dict[type, type[KernelError]] = {
     cause: type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})
@@ -50,6 +55,10 @@ class Code:
         """Whether it has transfers, and so takes a `Mover`."""
         self.spills: Mapping[str, int] = {}
         """The bytes that it spills along each route."""
+        self.placed_errands: Sequence[tuple[int, Errand]] = ()
+        """As they are written, each with its boundary in the schedule."""
+        self.errands: Sequence[Errand] = ()
+        """As they run. Empty unless weights are sharded."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -110,7 +119,7 @@ class Run:
                 self._code.backend.kernel_context(),
             ):
                 return self._steps.send(answer)
-        except OffloadError:
+        except (OffloadError, RankError):
             raise
         except Exception as error:
             raise self._code.explain(error) from error

@@ -23,7 +23,7 @@ from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.parameters import FIXED, Parameters
 from lowtide.lower.storage import StepGraph, StorageGraph
-from lowtide.lower.transfers import TransferWriter
+from lowtide.lower.transfers import TransferWriter, unrolled
 from lowtide.offload.arena import LEAST_BYTES, arena
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
@@ -51,7 +51,7 @@ def generate(
     for buffer, step in zip(life.buffer.tolist(), life.last_read.tolist()):
         if (value := graph.buffers[buffer]) and value not in returned:
             dying[step].append(value)
-    has_arena = bool(resident and schedule.transfers)
+    has_arena = bool(resident and schedule.offloads)
     writer, unwatched = _Writer(storage, find_nan, parameters, has_arena), 0
     gaps = Gaps(resident or 0, arena.trim if has_arena else None)
     moves = TransferWriter(writer, storage, graph, schedule)
@@ -66,10 +66,12 @@ def generate(
             watched.append(step)
             unwatched = 0
         moves.inward(step)
+        moves.before(step, op)
         writer.run(op, graph.overwritten.get(op) if in_place else None, dying[step])
     moves.outward(len(order))
     code = writer.finish()
     code.watched, code.moves = watched, bool(schedule.transfers)
+    code.placed_errands = moves.errands
     return bound(code, {}, graph, schedule)
 
 
@@ -81,6 +83,8 @@ def bound(code: Code, values: Mapping[str, Any], graph: Graph, schedule: Schedul
         values = {**values, "live_and_coming": [*zip(live.tolist(), coming.tolist())]}
     code = code.with_globals(values)
     code.spills = {route.name: n for route, n in spilled_bytes(graph, schedule.transfers).items()}
+    if code.placed_errands:
+        code.errands = unrolled(code.placed_errands, graph, schedule)
     return code
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.operators import Work
-from lowtide.ir.requests import Send
+from lowtide.ir.requests import Reduce, Send
 from lowtide.lower.loops import begin_loop
 from lowtide.planner.transfers import Cargo, Route, Traffic
 from lowtide.target import allocated
@@ -25,6 +25,12 @@ class Offloading(NamedTuple):
     gradients: Mapping[int, Route] = {}
     """By the receiver of each `Send`."""
     spills: Sequence[Route] = ()
+    reductions: Mapping[int, Route] = {}
+    """By the weight of each `Reduce`."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.reductions) or any(route.is_collective for route in self.inputs.values())
 
     def traffic(
         self,
@@ -48,6 +54,8 @@ class Offloading(NamedTuple):
                 uses[at] = sorted(own)
             if isinstance(op.request, Send):
                 sends[at] = cargo(op.operands[0].type, self.gradients[op.request.receiver])
+            elif isinstance(op.request, Reduce):
+                sends[at] = cargo(op.operands[0].type, self.reductions[op.request.weight])
         filling = {value for op in nodes if op.operator is begin_loop for value in op.defined}
         staying = filling | _converted(nodes, roots, number.keys())
         return Traffic(

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lowtide.ir import Value
-from lowtide.ir.requests import Send
+from lowtide.ir import Op, Value, values_in
+from lowtide.ir.collectives import Collective, is_collective
+from lowtide.ir.requests import Approach, Reduce, Reduced
+from lowtide.lower.code import Errand
 from lowtide.lower.storage import StepGraph, StorageGraph
-from lowtide.planner import Schedule
+from lowtide.planner import Graph, Schedule
 from lowtide.planner.hazards import verify_transfers
-from lowtide.planner.transfers import Kind, Phase, Transfer, events
+from lowtide.planner.transfers import Boundaries, Kind, Phase, Transfer, events
 
 if TYPE_CHECKING:
     from lowtide.lower.codegen import _Writer
@@ -24,6 +27,9 @@ class TransferWriter:
     ) -> None:
         self._writer, self._storage, self._graph = writer, storage, graph
         self._sources = list(storage.offloading.inputs)
+        self._positions = {v: at for at, v in enumerate(values_in(storage.program.inputs))}
+        self.errands: list[tuple[int, Errand]] = []
+        """What the code does with other ranks, in order, each with its boundary."""
         self._due: dict[tuple[int, bool], list[tuple[Phase, Transfer]]] = defaultdict(list)
         for at, phase, transfer in events(schedule.transfers):
             self._due[at, phase >= Phase.START_IN].append((phase, transfer))
@@ -42,9 +48,10 @@ class TransferWriter:
             if phase is Phase.RELEASE:
                 writer.free([self._value(each)])
             elif each.kind is Kind.SEND:  # The host has started it, in serving the request.
-                if phase is Phase.END_OUT:
-                    request = self._storage.nodes[each.item].request
-                    assert isinstance(request, Send)
+                request = self._storage.nodes[each.item].request
+                if phase is Phase.END_OUT and isinstance(request, Reduce):
+                    writer.line(f"yield {Reduced(request.weight)!r}, ()")
+                elif phase is Phase.END_OUT:
                     writer.line(f"mover.wait({request!r})")
             elif phase is Phase.START_OUT:
                 name = writer.name(value := self._value(each))
@@ -61,8 +68,18 @@ class TransferWriter:
                 writer.assign(self._value(each), f"mover.wait({each.slot})")
             elif each.kind is Kind.LOAD:
                 writer.line(f"mover.load({each.slot}, away_{writer.name(self._value(each))})")
+                if each.route.is_collective:
+                    self.errands.append((at, self._positions[self._value(each)]))
             else:
                 writer.line(f"mover.reload({each.slot})")
+
+    def before(self, at: int, op: Op) -> None:
+        """Note the op at a step of the schedule, if other ranks take part in it."""
+        if isinstance(op.request, Reduce):
+            self.errands.append((at, op.request))
+        elif is_collective(op) and self._storage.offloading.is_sharded:
+            self._writer.line(f"yield {Approach()!r}, ()")
+            self.errands.append((at, Collective(op.operator.name, op.args["group"])))
 
     def _value(self, transfer: Transfer) -> Value:
         value = (self._sources if transfer.kind is Kind.LOAD else self._graph.buffers)[
@@ -70,3 +87,15 @@ class TransferWriter:
         ]
         assert value
         return value
+
+
+def unrolled(
+    errands: Sequence[tuple[int, Errand]], graph: Graph, schedule: Schedule
+) -> list[Errand]:
+    """`errands` as they run: those in a loop once for each of its rounds."""
+    boundaries, placed = Boundaries(graph, schedule.order), list(errands)
+    for before, after in sorted(boundaries.loops, key=lambda loop: loop[1] - loop[0]):
+        if inside := [i for i, (at, _) in enumerate(placed) if before < at < after]:
+            count = boundaries.rounds[before + 1] // boundaries.rounds[before]
+            placed[inside[0] : inside[-1] + 1] *= int(count)
+    return [errand for _, errand in placed]

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Mapping
 from torch import Tensor
 
 from lowtide.ir import TensorType
-from lowtide.offload.store import Store, Wait, store_of
+from lowtide.offload.remote import source_of
+from lowtide.offload.store import Source, Store, Wait, store_of
 from lowtide.offload.stored import home_of, stored
 
 
@@ -16,7 +17,7 @@ class Mover:
 
     def __init__(self, spills: Mapping[Store, int] | None = None) -> None:
         """`spills` has the bytes that the run will spill to each store."""
-        self._stores: set[Store] = set(spills or ())
+        self._sources: set[Source] = set(spills or ())
         self._areas = {store: store.area(size) for store, size in (spills or {}).items()}
         self._filled = dict.fromkeys(self._areas, 0)
         self._open: dict[Hashable, tuple[Tensor, Wait]] = {}
@@ -24,11 +25,17 @@ class Mover:
 
     def load(self, slot: Hashable, tensor: Tensor) -> None:
         """Start to copy a tensor that is away to the device."""
-        self._open[slot] = self._store(tensor).read(tensor)
+        source = source_of(tensor)
+        assert source
+        self._sources.add(source)
+        self._open[slot] = source.read(tensor)
 
     def send(self, slot: Hashable, source: Tensor, tensor: Tensor) -> None:
         """Start to copy `source` into a tensor that is away."""
-        self._open[slot] = source, self._store(tensor).write(tensor, source)
+        store = store_of(tensor)
+        assert store
+        self._sources.add(store)
+        self._open[slot] = source, store.write(tensor, source)
 
     def wait(self, slot: Hashable) -> Tensor:
         """End the slot's copy. Returns its tensor on the device."""
@@ -54,13 +61,7 @@ class Mover:
 
     def close(self) -> None:
         """Block until all copies have ended, so that the host may read the homes."""
-        for store in self._stores:
-            store.drain()
-        for table in (self._stores, self._areas, self._open, self._spilled):
+        for source in self._sources:
+            source.drain()
+        for table in (self._sources, self._areas, self._open, self._spilled):
             table.clear()
-
-    def _store(self, tensor: Tensor) -> Store:
-        store = store_of(tensor)
-        assert store
-        self._stores.add(store)
-        return store

@@ -68,7 +68,21 @@ def in_pages(nbytes: int) -> int:
     return -(-nbytes // PAGESIZE) * PAGESIZE
 
 
-class Store(ABC):
+class Source(ABC):
+    """Where tensors that are not on the device come from."""
+
+    route: Route
+
+    @abstractmethod
+    def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
+        """Start to copy `tensor` to the device. Returns the copy, to be used after the wait."""
+
+    def drain(self) -> None:
+        """Block until no copy is under way. One that has not been waited for may be dropped."""
+        return
+
+
+class Store(Source):
     """Slower memory for one device. A tensor's block is free again when the tensor is gone."""
 
     def __init__(self, device: torch.device, route: Route) -> None:
@@ -127,16 +141,8 @@ class Store(ABC):
         return
 
     @abstractmethod
-    def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
-        """Start to copy `tensor` to the device. Returns the copy, to be used after the wait."""
-
-    @abstractmethod
     def write(self, tensor: Tensor, source: Tensor) -> Wait:
         """Start to copy `source` into `tensor`, which is laid out alike, and owns its pages."""
-
-    @abstractmethod
-    def drain(self) -> None:
-        """Block until no copy is under way. One that has not been waited for may be dropped."""
 
     @abstractmethod
     def _new_block(self, size: int) -> Block: ...

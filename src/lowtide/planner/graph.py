@@ -30,7 +30,7 @@ class Node(NamedTuple):
     slice: int = 0
     """The number of the slice of the batch that the node works on, if any."""
     after: Sequence[int] = ()
-    """Nodes whose every run must precede this node, which must make no buffer and run once."""
+    """Nodes whose every run must precede this node. It runs once, as do all that depend on it."""
     span: int = 0
     """If the node begins a loop, how many nodes after it belong to the loop, its end included.
 
@@ -96,6 +96,16 @@ class Graph:
         """For each node, whether it comes after the first node of a loop that it belongs to."""
         at = np.arange(len(self))
         return np.concatenate([[-1], np.maximum.accumulate(at + self.span)])[:-1] >= at
+
+    @cached_property
+    def followers(self) -> list[tuple[int, int]]:
+        """The edges from each node that waits, or that depends on one, in their readers' order."""
+        held_up, edges = set(self.waiter.tolist()), []
+        for source, reader in zip(self.producer[self.read].tolist(), self.reader.tolist()):
+            if source in held_up:
+                held_up.add(reader)
+                edges.append((source, reader))
+        return edges
 
     @cached_property
     def structure(self) -> bytes:

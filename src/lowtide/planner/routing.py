@@ -15,7 +15,15 @@ import numpy as np
 
 from lowtide.planner.graph import Graph, Integers
 from lowtide.planner.schedule import Schedule, Timeline
-from lowtide.planner.transfers import Boundaries, Kind, Route, Transfer, simulated_seconds, size_of
+from lowtide.planner.transfers import (
+    Boundaries,
+    Kind,
+    Route,
+    Transfer,
+    moved_bytes,
+    simulated_seconds,
+    size_of,
+)
 
 _FILLED = 7 / 8
 """The share of the room that is filled before transfers get the rest, to overlap in."""
@@ -150,7 +158,7 @@ class _Router:
         """Start loads earlier and wait for stores later, as far as spare bytes reach."""
         transfers = self.transfers
         sizes = [size_of(self._graph, each) for each in transfers]
-        seconds = [each.route.seconds(size) for each, size in zip(transfers, sizes)]
+        seconds = [each.route.seconds(moved_bytes(self._graph, each)) for each in transfers]
         usual = sum(seconds) / max(len(seconds), 1)  # A short one may queue behind others.
         in_turn = sorted(range(len(transfers)), key=lambda at: transfers[at].start)
         for horizon in _HORIZONS:

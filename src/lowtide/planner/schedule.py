@@ -31,6 +31,10 @@ class Schedule(NamedTuple):
     def plain(graph: Graph) -> Schedule:
         return Schedule.of(graph, np.arange(len(graph)))
 
+    @property
+    def offloads(self) -> bool:
+        return any(not each.route.is_collective for each in self.transfers)
+
     def on(self, graph: Graph) -> Schedule:
         """This order with its transfers, on a graph of the same structure."""
         seconds = simulated_seconds(graph, self.order, self.transfers)
@@ -99,6 +103,8 @@ def _with_waits(graph: Graph, order: np.ndarray) -> np.ndarray:
     last_run, places = np.zeros(len(graph), dtype=np.int64), np.arange(len(order), dtype=float)
     last_run[order] = np.arange(len(order))
     np.maximum.at(places, last_run[graph.waiter], last_run[graph.awaited] + 0.5)
+    for source, reader in graph.followers:
+        places[last_run[reader]] = max(places[last_run[reader]], places[last_run[source]])
     return order[np.argsort(places, kind="stable")]
 
 

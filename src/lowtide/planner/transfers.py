@@ -32,6 +32,8 @@ class Route(NamedTuple):
     """The bytes that spills may take there."""
     slowness: int = 1
     """How many times longer bytes were measured to take. Estimates leave it out."""
+    is_collective: bool = False
+    """Whether it leads to the other ranks' shards. Both directions then wait in one line."""
 
     def seconds(self, nbytes: Any) -> Any:
         return self.latency + nbytes * self.per_byte * self.slowness
@@ -126,6 +128,11 @@ def size_of(graph: Graph, transfer: Transfer) -> int:
     return int(graph.size[transfer.item])
 
 
+def moved_bytes(graph: Graph, transfer: Transfer) -> int:
+    is_padded = transfer.kind in (Kind.LOAD, Kind.SEND)
+    return size_of(graph, transfer) - is_padded * transfer.route.padding
+
+
 def added_bytes(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) -> Integers:
     """What `transfers` add to the bytes in use at each step. Spills make that negative."""
     if not (transfers and graph.traffic):
@@ -179,7 +186,8 @@ def simulated_seconds(graph: Graph, order: np.ndarray, transfers: Sequence[Trans
     done: dict[int, float] = {}
     for at, phase, each in events(transfers):
         if phase in (Phase.START_IN, Phase.START_OUT):
-            size, lane = size_of(graph, each), (each.route.name, each.is_inward)
+            size = moved_bytes(graph, each)
+            lane = (each.route.name, each.is_inward or each.route.is_collective)
             begun = max(clock[at] + delay, idle_from[lane])
             done[each.slot] = idle_from[lane] = begun + rounds[at] * each.route.seconds(size)
             delay += rounds[at] * size * each.route.toll

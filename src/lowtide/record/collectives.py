@@ -60,7 +60,7 @@ class _Translation:
         with _torch.plain_dispatch():
             result = recorder.emit(target, args)
         if is_forward:
-            recorder.reads.unsent.append(recorder.builder.ops[-1])
+            recorder.reads.outbox.unsent.append(recorder.builder.ops[-1])
         return result
 
     def _exchange(self, tensor: Tensor, received: Sequence[int], sent: Sequence[int]) -> Tensor:
@@ -154,13 +154,10 @@ class _Plain(_Translation):
             parts = self._emit(collectives.all_reduce, _joined(inputs)).split(sizes)
             self._store([output], parts[self._group.rank()])
 
-    @_in_place("tensors")
-    def allreduce_(self, tensors: Tensors, **_: Any) -> None:
+    def _sum(self, tensors: Tensors, **_: Any) -> None:
         self._store(tensors, self._emit(collectives.all_reduce, _joined(tensors)))
 
-    @_in_place()
-    def allreduce_coalesced_(self, tensors: Tensors, **_: Any) -> None:
-        self._store(tensors, self._emit(collectives.all_reduce, _joined(tensors)))
+    allreduce_, allreduce_coalesced_ = _in_place("tensors")(_sum), _in_place()(_sum)
 
     @_in_place()
     def reduce_(self, tensors: Tensors, root_rank: int, **_: Any) -> None:
@@ -179,12 +176,12 @@ class _Plain(_Translation):
 
     @_in_place("output_tensor")
     def allgather_base_(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self._gather_into([output_tensor], input_tensor)
+        self._store([output_tensor], self._emit(collectives.all_gather, input_tensor))
 
     @_in_place()
     def allgather_into_tensor_coalesced_(self, outputs: Tensors, inputs: Tensors, **_: Any) -> None:
         for output, tensor in zip(outputs, inputs):
-            self._gather_into([output], tensor)
+            self.allgather_base_(output_tensor=output, input_tensor=tensor)
 
     @_in_place("output_tensors")
     def reduce_scatter_(self, output_tensors: Tensors, input_tensors: Any, **_: Any) -> None:
@@ -193,12 +190,14 @@ class _Plain(_Translation):
 
     @_in_place("output_tensor")
     def reduce_scatter_base_(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self._scatter_into(output_tensor, [input_tensor])
+        self._store(
+            [output_tensor], self._emit(collectives.reduce_scatter, _joined([input_tensor]))
+        )
 
     @_in_place()
     def reduce_scatter_tensor_coalesced_(self, outputs: Tensors, inputs: Tensors, **_: Any) -> None:
         for output, tensor in zip(outputs, inputs):
-            self._scatter_into(output, [tensor])
+            self.reduce_scatter_base_(output_tensor=output, input_tensor=tensor)
 
     @_in_place("output_tensors")
     def alltoall_(self, output_tensors: Tensors, input_tensors: Tensors, **_: Any) -> None:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from torch import nn
 
 from lowtide import _torch
+from lowtide._torch import fsdp
 from lowtide.errors import CaptureError
+from lowtide.record.origins import refusal
 from lowtide.record.process import is_recording
 from lowtide.record.rollback import Rollback
 
@@ -53,12 +55,33 @@ class Modules:
             self._seen.update(new)
             found += new.values()
             level = _torch.children(new.values())
-        _refuse_wrappers(found)
+        _refuse_wrappers(root, found)
         self._unnamed.append((root, prefix))
         self._rollback.watch_modules(found)
 
 
-def _refuse_wrappers(modules: Sequence[nn.Module]) -> None:
+class ShardedModule(CaptureError):
+    """The forward has come upon a module under `fully_shard` that no step has taken over."""
+
+    def __init__(self, root: nn.Module | None = None) -> None:
+        super().__init__(
+            "lowtide.compile, capture and pipelines do not work with FSDP. Pass the sharded model "
+            "to lowtide.train_step, without pipeline=."
+        )
+        self.root = root
+
+
+def refuse_placements(items: object) -> None:
+    """Reject DTensors, whose ops communicate where no plan sees it."""
+    for tensor in filter(fsdp.is_dtensor, _torch.tree_leaves(items)):
+        raise refusal(
+            f"a DTensor with the placements {tensor.placements}, as in tensor or context "
+            "parallelism",
+            "Shard weights with fully_shard alone, and reach them through their modules.",
+        )
+
+
+def _refuse_wrappers(root: nn.Module, modules: Sequence[nn.Module]) -> None:
     """Reject DDP and FSDP, whose hooks communicate and swap weights where no recording sees."""
     classes = set(map(type, modules))
     if any(issubclass(each, nn.parallel.DistributedDataParallel) for each in classes):
@@ -66,12 +89,10 @@ def _refuse_wrappers(modules: Sequence[nn.Module]) -> None:
             "lowtide cannot capture DistributedDataParallel inside a model. Pass the wrapper "
             "itself to train_step, or wrap what lowtide.compile returns."
         )
-    sharding = sys.modules.get("torch.distributed.fsdp")
-    if sharding and (
-        any(issubclass(c, sharding.FSDPModule | sharding.FullyShardedDataParallel) for c in classes)
-        or _torch.has_sharded_parameters(modules)
-    ):
-        raise CaptureError(
-            "lowtide does not work with FSDP, or other sharded parameters. To spread a model's "
-            "weights over several devices, pass pipeline= to train_step."
-        )
+    if not (sharding := sys.modules.get("torch.distributed.fsdp")):
+        return
+    if any(issubclass(each, sharding.FullyShardedDataParallel) for each in classes):
+        raise CaptureError("lowtide does not work with the first FSDP. Use fully_shard instead.")
+    has_any = any(issubclass(each, sharding.FSDPModule) for each in classes)
+    if has_any and not all(unit.is_taken_over for unit in fsdp.units_among(modules)):
+        raise ShardedModule(root)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from enum import Enum, auto
 from itertools import accumulate
 from typing import Protocol
 
@@ -12,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Builder, Op, Program, Value, collectives, kernels
+from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.operators import Work
 from lowtide.ir.placement import result_device
 from lowtide.record.inputs import Inputs
 from lowtide.record.on_host import on_host
 from lowtide.record.origins import refusal
+from lowtide.record.sending import Listeners, Outbox, Sending
 from lowtide.target import allocated
 
 _CHEAP_TO_REDO = 16
@@ -27,20 +26,13 @@ _SHARE_OF_THE_ROOM, _SHARE_OF_THE_WORK = 1 / 4, 1 / 32
 _PRODUCTS = (Work.MATMUL, Work.BLOCKED_MATMUL, Work.CONVOLUTION)
 
 
-class Sending(Enum):
-    """Which of the forward's collectives a recording sends itself. The step sends the others."""
-
-    NONE = auto()
-    """For a recording that may never run, and that one rank may make alone."""
-    AS_READ = auto()
-    ALL = auto()
-    """For a program that may run twice."""
-
-
 class Evaluator(Protocol):
     """Compiles and runs a forward-only program within the budget."""
 
     sending: Sending
+
+    @property
+    def peers(self) -> Listeners: ...
 
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         """Run `program` on its `state` while `held` bytes of the budget are taken.
@@ -56,9 +48,7 @@ class Reads:
     """Computes a value during recording, by running only the ops that it depends on.
 
     The step runs those ops again later, but for `products` that there is room to keep. Draws and
-    writes still take effect once: both are values. A collective that a read needs is sent now,
-    after all earlier ones, and its result becomes an input. So ranks send the same sequence,
-    whichever of them read.
+    writes still take effect once: both are values. A collective that a read needs is sent now.
     """
 
     def __init__(
@@ -77,9 +67,7 @@ class Reads:
         self._position: dict[Value, int] = {}
         self._indexed = 0
         self._kept: dict[Value, Tensor] = {}
-        self.unsent: deque[Op] = deque()
-        """The forward's collectives that are left to the step."""
-        self.sent: set[Op] = set()
+        self.outbox = Outbox(evaluate.sending, evaluate.peers)
         self.peak_bytes = 0
         """The recording's peak memory, excluding the programs that it ran."""
 
@@ -88,7 +76,8 @@ class Reads:
         sources = self._inputs.sources
         self._send_for(wanted)
         self.note_work((), 0)
-        if all(value in sources for value in wanted) and not (self._kept and spare):
+        is_here = (v in sources and not hasattr(sources[v], "is_remote") for v in wanted)
+        if all(is_here) and not (self._kept and spare):
             with _torch.plain_dispatch():
                 return [sources[value].detach() for value in wanted]
         self._index()
@@ -116,36 +105,19 @@ class Reads:
         return self.fetch([wanted], spare)[0]
 
     def send_all(self) -> None:
-        """Send the collectives so far, unless this recording is to send none."""
-        while self.unsent and self.evaluate.sending is not Sending.NONE:
-            self._send_next()
+        self.outbox.send_all(self)
 
     def _send_for(self, wanted: Sequence[Value]) -> None:
-        if not self.unsent:
-            return
-        self._index()
-        needed = set(self._cone(wanted, self._kept.keys())).intersection(self.unsent)
-        if needed and self.evaluate.sending is Sending.NONE:
-            raise refusal(
-                "a read of a collective's result in prepare, frontier, verify or a pipeline",
-                "These record without sending. Call a train_step itself, on every rank.",
-            )
-        while not needed <= self.sent:
-            self._send_next()
+        if self.outbox.unsent:
+            self._index()
+            self.outbox.send_among(self._cone(wanted, self._kept.keys()), self)
 
-    def _send_next(self) -> None:
-        op = self.unsent.popleft()
-        (value,) = op.defined
-        working = collectives.workspace(op) + allocated(value.type.nbytes, value.type.device)
-        (operand,) = self.fetch(op.operands, working)
-        self.note_work([operand], working)
-        with _torch.plain_dispatch():
-            (result,) = kernels.apply(op.operator, {**op.args, "tensor": operand})
-            self._inputs.lend(value, result)
-            self._inputs.note_born(result)
+    def settle(self, value: Value, result: Tensor) -> None:
+        """Make an input of a value whose op must not run again."""
+        self._inputs.lend(value, result)
+        self._inputs.note_born(result)
         self._index()
         del self._position[value]
-        self.sent.add(op)
 
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
         """Update the peak for `nbytes` allocated while the `fetched` tensors were alive."""

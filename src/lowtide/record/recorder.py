@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
 from lowtide.record.gradients import Gradients
 from lowtide.record.inputs import Inputs
+from lowtide.record.modules import refuse_placements
 from lowtide.record.origins import PathOf, current_origin, refusal
 from lowtide.record.placeholder import Binding, Placeholder, Storage, start_of
 from lowtide.record.process import before_unseen
@@ -92,6 +93,7 @@ class Recorder(Tracer):
             self.prepare_op()
             for kind in types:
                 if not issubclass(kind, Placeholder) and _torch.has_own_dispatch(kind):
+                    refuse_placements((args, kwargs))
                     # Autograd differentiates the outer op, so its node will be an opaque one.
                     with self, torch.no_grad():
                         return kind.__torch_dispatch__(func, types, args, kwargs or {})
@@ -117,7 +119,7 @@ class Recorder(Tracer):
 
     def handler(self, func: Any) -> Handler:
         if operator(func).effect is Effect.COLLECTIVE:
-            return self._communicate
+            return partial(record_collective, self)
         if func is aten.record_stream.default:
             return super().handler(func)
         if func is aten._fused_moving_avg_obs_fq_helper.default:
@@ -134,15 +136,12 @@ class Recorder(Tracer):
             return self.at_once.without_tensor_result
         return super().handler(func)
 
-    def _communicate(self, target: Operator, given: dict[str, Any]) -> Any:
-        return record_collective(self, target, given)
-
     def missed_by_a_replay(self) -> list[str]:
         """Describe each effect of the forward that a replay would not repeat."""
         if not self._for_replay:
             return []
         seeding = [] if self.draws.can_be_replayed() else ["the model sets a generator's state"]
-        sending = ["a collective is sent while it is recorded"] if self.reads.sent else []
+        sending = ["a collective is sent while it is recorded"] if self.reads.outbox.sent else []
         carried = filter(None, [self.rollback.carried_state()])
         return [*self.side_effects, *carried, *seeding, *sending]
 
@@ -186,6 +185,7 @@ class Recorder(Tracer):
         if binding := self.inputs.known(tensor):
             return binding
         if _torch.has_own_dispatch(type(tensor)) and not tensor.is_nested:
+            refuse_placements(tensor)
             raise refusal(f"the gradient of a {type(tensor).__name__}", "Freeze that tensor.")
         binding = self.inputs.bind(tensor)
         if tensor.requires_grad:

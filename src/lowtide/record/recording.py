@@ -23,7 +23,7 @@ from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.process import is_recording, recording_settings, watched_by
-from lowtide.record.reads import Evaluator, Sending
+from lowtide.record.reads import Evaluator
 from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
 from lowtide.record.seen import check_unchanged
@@ -58,7 +58,7 @@ def record(
         ):
             rollback.watch([*args, *kwargs.values()])
             with closing(Recorder(evaluate, rollback, modules.path, for_replay)) as recorder:
-                sent = recorder.reads.sent
+                sent = recorder.reads.outbox.sent
                 return _record(function, args, kwargs, recorder, tapes)
     except Restart:
         assert tapes
@@ -130,9 +130,8 @@ def _run(
                     (t, t) for t in recorder.gained_history.values()
                 ]
                 rewritten_values = [_final_value(recorder, holder) for _, holder in rewritten]
-                if recorder.reads.evaluate.sending is Sending.ALL:
-                    with _torch.plain_dispatch():
-                        recorder.reads.send_all()
+                with _torch.plain_dispatch():
+                    recorder.reads.outbox.finish(recorder.reads)
             generator_ends = recorder.draws.drawn()
             writes = recorder.inputs.write_backs()
             computed, ops = recorder.reads.products(), _with_backwards(recorder)
@@ -231,11 +230,11 @@ def _with_backwards(recorder: Recorder) -> list[Op]:
     ops = recorder.builder.ops
     recorder.reads.forget(len(ops))
     opaque = recorder.gradients.opaque
-    if not (opaque or recorder.reads.sent):
+    if not (opaque or recorder.reads.outbox.sent):
         return ops
     as_in_eager = sorted(opaque, key=lambda pair: -_torch.sequence_number(pair[0]))
     finished = {op: finish(recorder, node, op) for node, op in as_in_eager}
-    finished |= {op: [] for op in recorder.reads.sent}
+    finished |= {op: [] for op in recorder.reads.outbox.sent}
     ops = [each for op in ops for each in finished.get(op, [op])]
     defined = set(recorder.inputs.sources)
     for op in ops:

@@ -27,7 +27,7 @@ from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, make_real
-from lowtide.record.reads import Sending
+from lowtide.record.sending import Sending
 from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
@@ -168,7 +168,7 @@ class Call:
         seeds = [target for target in spec.targets if target.type.numel == 1]
         copies = [*self.trace.overwritten, *seeds, *spec.given]
         device = result_device([value.type for value in self.bindings.inputs])
-        fixed = NAN_CHECK_BYTES * self.compiler.find_nan
+        fixed = NAN_CHECK_BYTES * self.compiler.find_nan + self.compiler.peers.held_bytes
         fixed += allocated(8, device) * sum(
             each.route is not None for each in spec.receivers
         )  # Norms.
@@ -185,7 +185,9 @@ class Call:
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
         )
-        return max(self.reading.peak, self.trace.peak_bytes + 2 * trial)
+        peers = self.compiler.peers
+        working = self.trace.peak_bytes + 2 * trial + peers.held_bytes
+        return max(self.reading.peak, working, peers.opening_bytes)
 
     def compile(self, spec: StepSpec) -> Executable:
         return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.executable import Executable
+from lowtide.compiler.peers import Peers
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
-from lowtide.ir.requests import Callback, Deliver, Publish, Send
+from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Send
 from lowtide.lower import Run
 from lowtide.offload import Store
 from lowtide.runtime.sending import Sender
@@ -47,8 +48,9 @@ class Execution:
         callbacks: Sequence[Hook],
         stores: Sequence[Store] = (),
         sender: Sender | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        self.executable, self._sender = executable, sender
+        self.executable, self._sender, self._peers = executable, sender, peers or Peers()
         # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
         with _torch.no_torch_function():
             self._run = Run(executable.code, [tensor.detach() for tensor in inputs], stores)
@@ -61,7 +63,8 @@ class Execution:
     def forward(self) -> tuple[Tensor, ...]:
         """Run the forward. Returns the outputs, the write-backs and the transient values."""
         request, handed = self._run.resume()
-        assert isinstance(request, Publish)
+        while not isinstance(request, Publish):
+            request, handed = self._run.resume(self._peers.serve(request, handed))
         return handed
 
     def start_backward(self, tangents: Sequence[Tensor]) -> None:
@@ -92,6 +95,8 @@ class Execution:
                 # Autograd copies a gradient unless nothing else refers to that tensor.
                 self._gradients[receiver] = operands[0].detach()
                 self._outstanding.discard(receiver)
+            case Reduce() | Reduced() | Approach():
+                self._answer = self._peers.serve(request, operands)
             case Callback(number):
                 self._answer = self._call(self._callbacks[number], operands)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from lowtide.offload.disk import Disk
 from lowtide.offload.host import Host
 from lowtide.offload.policy import part_bytes
 from lowtide.runtime import masters, parts
-from lowtide.runtime.probe import is_per_parameter
+from lowtide.runtime.probe import is_elementwise, is_per_parameter
 from lowtide.support.interrupts import interrupts_held
 from lowtide.target import allocated, piece_bytes
 
@@ -58,7 +59,7 @@ class InStepOptimizer:
             raise ArgumentError(f"max_grad_norm={max_grad_norm!r} must be a positive number")
         if not isinstance(master_weights, bool):
             raise ArgumentError(f"master_weights={master_weights!r} must be True or False")
-        self._optimizer, self._max_grad_norm = optimizer, max_grad_norm
+        self.wrapped, self._max_grad_norm = optimizer, max_grad_norm
         self._has_masters, self._has_accumulated = master_weights, False
         self.is_paused = False
         self.is_called_for = False
@@ -71,6 +72,8 @@ class InStepOptimizer:
         self._scale: Tensor | None = None
         """What clipping has yet to multiply such gradients by."""
         self.grad_norm: Tensor | None = None
+        self.whole_norm: Callable[[Tensor], Tensor] = lambda norm: norm
+        """The norm of all ranks' gradients, given that of this rank's."""
         self._groups: dict[int, dict[str, Any]] = {}
         self.refresh()
         if not is_per_parameter(optimizer):
@@ -90,7 +93,7 @@ class InStepOptimizer:
 
     @property
     def has_state(self) -> bool:
-        return any(self._optimizer.state.values())
+        return any(self.wrapped.state.values())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -102,7 +105,7 @@ class InStepOptimizer:
 
     def refresh(self) -> None:
         """Reread the parameter groups, and reject options that need all gradients at once."""
-        optimizer = self._optimizer
+        optimizer = self.wrapped
         options = [
             key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in optimizer.param_groups)
         ]
@@ -112,9 +115,29 @@ class InStepOptimizer:
             raise _refusal("a hook on the optimizer's step, as for global-norm clipping")
         self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
 
+    def check_for_shards(self, sharded: Collection[int]) -> None:
+        """Refuse what cannot be done on each rank's shards alone. `sharded` has their ids."""
+        if not self._is_elementwise:
+            raise ArgumentError(
+                f"optimizer= cannot honour {type(self.wrapped).__name__} on a sharded model: its "
+                "update of one element depends on others, which other ranks hold. Step the "
+                "optimizer after the call."
+            )
+        if self.may_clip and any(
+            p.requires_grad and id(p) not in sharded for p in self.parameters()
+        ):
+            raise ArgumentError(
+                "gradients cannot be clipped while some trained weights are outside fully_shard: "
+                "no rank averages those, so there is no one norm. Shard the root module too."
+            )
+
+    @cached_property
+    def _is_elementwise(self) -> bool:
+        return type(self.wrapped) in _ELEMENTWISE or is_elementwise(self.wrapped)
+
     def forget_meta_state(self) -> None:
         """Drop state that was made for weights on the meta device. An update makes it anew."""
-        for state in self._optimizer.state.values():
+        for state in self.wrapped.state.values():
             if any(isinstance(entry, Tensor) and entry.is_meta for entry in state.values()):
                 state.clear()
 
@@ -148,10 +171,10 @@ class InStepOptimizer:
         return allocated(sums, largest.device) + scalars
 
     def parameters(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        return [p for group in self.wrapped.param_groups for p in group["params"]]
 
     def _has_master(self, parameter: Tensor) -> bool:
-        state = self._optimizer.state.get(parameter, {})
+        state = self.wrapped.state.get(parameter, {})
         return masters.is_due(parameter, state, self._has_masters)
 
     def _updated_bytes(self, parameter: Tensor) -> int:
@@ -161,7 +184,7 @@ class InStepOptimizer:
     def _is_fused(self, parameter: Tensor) -> bool:
         """Whether the update is one kernel of PyTorch's that works in place."""
         is_asked_for = self._groups[id(parameter)].get("fused") and not self._has_master(parameter)
-        return bool(is_asked_for) and type(self._optimizer) in _ELEMENTWISE
+        return bool(is_asked_for) and type(self.wrapped) in _ELEMENTWISE
 
     def _elements_per_part(self, parameter: Tensor) -> int | None:
         """None if the parameter is updated in one piece."""
@@ -170,11 +193,11 @@ class InStepOptimizer:
             most = min(self.part_bytes, _LARGEST_AWAY_PIECES * most)
         elif size <= most or self._is_fused(parameter):
             return None
-        kind, state = TensorType.of(parameter), self._optimizer.state.get(parameter, {})
+        kind, state = TensorType.of(parameter), self.wrapped.state.get(parameter, {})
         entries = filter(parts.is_elementwise, state.values())
         is_flat = kind.is_dense and all(parts.has_layout(each, kind) for each in entries)
-        is_elementwise = is_flat and type(self._optimizer) in _ELEMENTWISE
-        return most * kind.numel // size if is_elementwise else None
+        can_be_cut = is_flat and type(self.wrapped) in _ELEMENTWISE
+        return most * kind.numel // size if can_be_cut else None
 
     def _is_cheaper_on_host(self, parameter: Tensor) -> bool:
         """Whether the host's threads pass over the state sooner than the link would bring it."""
@@ -183,7 +206,7 @@ class InStepOptimizer:
             return False
         if group.get("capturable") or any(map(torch.is_tensor, group.values())):
             return False
-        state = filter(parts.is_elementwise, self._optimizer.state.get(parameter, {}).values())
+        state = filter(parts.is_elementwise, self.wrapped.state.get(parameter, {}).values())
         seconds = _PASSES_ON_HOST * _SECONDS_PER_BYTE_ON_A_THREAD / torch.get_num_threads()
         is_there = all(store_of(each) is store for each in (parameter.grad, *state))
         return is_there and seconds < _PASSES_INWARD * store.route.per_byte
@@ -208,7 +231,7 @@ class InStepOptimizer:
             return parts.norm_in_parts(gradient, self.part_bytes // gradient.itemsize)
 
         pairs = [(p, p.grad) for p in parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm([measured(*pair) for pair in pairs])
+        norm = self.whole_norm(torch.nn.utils.get_total_norm([measured(*pair) for pair in pairs]))
         torch.nn.utils.clip_grads_with_norm_(
             [p for p, g in pairs if not store_of(g)], max_norm, norm
         )
@@ -233,7 +256,7 @@ class InStepOptimizer:
             self.is_torn, self._scale, self.norms = False, None, {}
 
     def _update(self, parameters: list[Tensor]) -> None:
-        states, streamed = self._optimizer.state, []
+        states, streamed = self.wrapped.state, []
         for parameter in parameters:
             is_sparse = parameter.grad is not None and parameter.grad.is_sparse
             elements = None if is_sparse else self._elements_per_part(parameter)
@@ -258,7 +281,7 @@ class InStepOptimizer:
         self._step(part, self._groups[id(parameter)])
 
     def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
-        optimizer = self._optimizer
+        optimizer = self.wrapped
         with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
             groups, members = optimizer.param_groups, group["params"]
             try:

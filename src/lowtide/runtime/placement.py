@@ -119,8 +119,8 @@ class Placement(Residents):
 
     def _held(self, call: Call) -> int:
         """The bytes that are taken throughout the step: libraries' workspaces, and constants."""
-        costs = self._compiler.context.costs
-        return costs.library_bytes(call.trace.outline.models) + call.trace.born_bytes
+        library = self._compiler.context.costs.library_bytes(call.trace.outline.models)
+        return library + call.trace.born_bytes + self._compiler.peers.held_bytes
 
     def _resettle(self, call: Call) -> None:
         self.settle(result_device(call.bindings.inputs.values()))
@@ -185,7 +185,7 @@ class Placement(Residents):
             turns = {"disk": 0, None: 1, "host": 2}
             in_turn = sorted(zip(names, units), key=lambda pair: turns[pair[0]])
             staying = (t for t in self._weights() if t.requires_grad and self._must_stay(t))
-            states = self._optimizer.state if self._optimizer else {}
+            states = self.optimizer.state if self.optimizer else {}
             for tensor in (
                 *(unit.weight for _, unit in in_turn),
                 *arrivals,
@@ -251,8 +251,8 @@ class Placement(Residents):
             and is_bulky(tensor)
             and not (tensor.requires_grad and self._must_stay(tensor))
         ]
-        states = self._optimizer.state if self._optimizer else {}
-        trained = [t for t in weights if t.requires_grad] if self._optimizer else []
+        states = self.optimizer.state if self.optimizer else {}
+        trained = [t for t in weights if t.requires_grad] if self.optimizer else []
         future = {id(p): sizes for p, sizes in self._future_state(trained)}
         for weight in weights:
             state = [t.nbytes for t in states.get(weight, {}).values() if is_bulky(t)]

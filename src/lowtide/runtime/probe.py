@@ -30,12 +30,27 @@ def is_per_parameter(optimizer: optim.Optimizer) -> bool:
         with _generator_kept():
             return all(
                 torch.allclose(
-                    _trained(optimizer, group, False), _trained(optimizer, group, True), 0, 1e-7
+                    _trained(optimizer, group), _trained(optimizer, group, True), 0, 1e-7
                 )
                 for group in optimizer.param_groups
                 if group["params"]
             )
     except Exception:  # The optimizer depends on its real parameters in some way.
+        return False
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether copies of `optimizer` agree when stepping tiny parameters whole and in halves."""
+    try:
+        with _generator_kept():
+            return all(
+                torch.allclose(
+                    _trained(optimizer, group), _trained(optimizer, group, parts=2), 0, 1e-6
+                )
+                for group in optimizer.param_groups
+                if group["params"]
+            )
+    except Exception:
         return False
 
 
@@ -99,8 +114,10 @@ def _twin(optimizer: optim.Optimizer, group: dict[str, Any]) -> optim.Optimizer:
     return twin
 
 
-def _trained(optimizer: optim.Optimizer, group: dict[str, Any], apart: bool) -> Tensor:
-    ramp = torch.arange(1.0, 49.0, device=group["params"][0].device).view(3, 4, 4)
+def _trained(
+    optimizer: optim.Optimizer, group: dict[str, Any], apart: bool = False, parts: int = 1
+) -> Tensor:
+    ramp = torch.arange(1.0, 49.0, device=group["params"][0].device).view(3 * parts, -1, 4)
     parameters: list[Tensor] = [torch.nn.Parameter(each.sin()) for each in ramp]
     twin = _twin(optimizer, group)
     for scale in (1e3, 1.0, 1e-2):  # Clipping shows only in gradients of differing norms.
@@ -109,4 +126,4 @@ def _trained(optimizer: optim.Optimizer, group: dict[str, Any], apart: bool) -> 
         for chosen in [[parameter] for parameter in parameters] if apart else [parameters]:
             twin.param_groups[0]["params"] = chosen
             twin.step()
-    return torch.stack(parameters).detach()
+    return torch.cat(parameters).detach()

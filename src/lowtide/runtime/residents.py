@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from weakref import WeakValueDictionary
 
 import torch
@@ -37,7 +37,9 @@ class Residents:
         self._earlier_weights = 0
         self._modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._sizes, self._has_masters, self._clips = StateSizes(), False, False
-        self._optimizer: optim.Optimizer | None = None
+        self.optimizer: optim.Optimizer | None = None
+        self.shards: Mapping[int, Tensor] = {}
+        """During a sharded step: what is resident of each weight, by the id of its stand-in."""
 
     def add(self, modules: Iterable[object]) -> None:
         for module in modules:
@@ -48,8 +50,8 @@ class Residents:
         self, optimizer: optim.Optimizer | None, has_masters: bool = False, clips: bool = False
     ) -> None:
         """Count this optimizer's state. Without one, room is left for Adam's."""
-        if optimizer is not self._optimizer:
-            self._optimizer, self._sizes = optimizer, StateSizes()
+        if optimizer is not self.optimizer:
+            self.optimizer, self._sizes = optimizer, StateSizes()
         self._has_masters, self._clips = has_masters, clips
 
     def estimate(self, arguments: object) -> None:
@@ -71,18 +73,19 @@ class Residents:
 
     def _weights(self, has_attributes: bool = True) -> list[Tensor]:
         """The tensors of the modules and of the optimizer. A quantised one counts as its parts."""
-        groups = self._optimizer.param_groups if self._optimizer else []
+        groups = self.optimizer.param_groups if self.optimizer else []
         first = int(not has_attributes)
         tables = (t for module in self._modules.values() for t in _torch.tables(module)[first:])
         members = [each for table in tables for each in table.values() if isinstance(each, Tensor)]
+        members = [self.shards.get(id(each), each) for each in members] if self.shards else members
         members += [parameter for group in groups for parameter in group["params"]]
         real = (t for each in members if not isinstance(each, Placeholder) for t in _parts(each))
         return list({id(tensor): tensor for tensor in real}.values())
 
     def _count(self, inputs: Iterable[Tensor]) -> Resident:
-        inputs, weights = list(inputs), self._weights()
+        inputs, weights = [t for t in inputs if id(t) not in self.shards], self._weights()
         trained = [tensor for tensor in weights if tensor.requires_grad and tensor.is_leaf]
-        state = _torch.tree_leaves(list(self._optimizer.state.values())) if self._optimizer else []
+        state = _torch.tree_leaves(list(self.optimizer.state.values())) if self.optimizer else []
         device = result_device([*inputs, *weights])
         coming = self._future_state([p for p in trained if p.device == device])
         sizes = [n for p, own in coming for n in own if n < LEAST_BYTES or not store_of(p)]
@@ -98,7 +101,7 @@ class Residents:
 
     def _future_state(self, trained: list[Tensor]) -> Iterator[tuple[Tensor, list[int]]]:
         """For each parameter, the size of each tensor of state that no update has made yet."""
-        if (optimizer := self._optimizer) is None:
+        if (optimizer := self.optimizer) is None:
             yield from ((p, [p.nbytes] * OPTIMIZER_COPIES) for p in trained)
             return
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}

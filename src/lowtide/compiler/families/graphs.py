@@ -73,11 +73,13 @@ class GraphResizer:
             sizes[at, : len(own)], values[at, : len(own)] = own, op.defined
             workspaces.append(workspace)
         seconds = np.array([cost[:2] for cost in found])[self._kinds, self._in_place]
+        rounds = np.ones(len(graph), np.int64)
         for first, number in self._loops:
-            seconds[first + 1 : first + graph.span[first]] *= ops[number].args["count"]
+            rounds[first + 1 : first + graph.span[first]] *= ops[number].args["count"]
         buffers = (self._kinds[graph.producer], self._result)
         workspace = np.array(workspaces, np.int64)[self._kinds] + self._loaded_bytes
-        graph = graph.resized(seconds, workspace, sizes[buffers])
+        graph = graph.resized(seconds * rounds, workspace, sizes[buffers])
+        graph.traffic = graph.traffic and graph.traffic._replace(rounds=rounds.tolist())
         graph.buffers = values[buffers].tolist()
         return graph
 

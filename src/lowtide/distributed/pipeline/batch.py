@@ -26,6 +26,7 @@ from lowtide.offload.absent import Absent
 from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.seen import digest
+from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked
 from lowtide.split.pieces import shares
@@ -196,7 +197,9 @@ class Batch:
         known, program, _ = part.forward.terms
         state = dict(zip(program.inputs, part.bindings.inputs.values()))
         with _torch.plain_dispatch():
-            found = Reading(self._model.compiler)(replace(program, state=state), 0, None)
+            found = Reading(self._model.compiler, Sending.NONE)(
+                replace(program, state=state), 0, None
+            )
             return [*known, *map(float, found or ())]
 
     def terms(self) -> list[weighting.Term]:

@@ -1,0 +1,83 @@
+"""Small weights, which are gathered together before a step and summed together after it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from lowtide.distributed.sharding.exchange import Exchange
+from lowtide.distributed.sharding.layout import Layout
+from lowtide.distributed.sharding.weights import ShardedWeight
+from lowtide.target import allocated
+
+
+def held_bytes(layouts: Iterable[Layout]) -> int:
+    return sum(allocated(each.whole.nbytes, each.whole.device) for each in layouts)
+
+
+def gathering_bytes(layouts: Sequence[Layout]) -> int:
+    """The most that `gather` allocates: the weights, all pieces, and a copy of one's."""
+    pieces = [each.nbytes(each.whole.dtype, each.ranks) for each in layouts]
+    return held_bytes(layouts) + sum(pieces) + max(pieces, default=0)
+
+
+def reducing_bytes(layouts: Sequence[Layout]) -> int:
+    """The most that `reduce` allocates: all terms, as many received, one's, and the shards."""
+    terms = [each.nbytes(each.reduced, each.ranks) for each in layouts]
+    shards = sum(each.nbytes(each.stored) for each in layouts)
+    return 2 * sum(terms) + max(terms, default=0) + shards
+
+
+def gather(weights: Iterable[ShardedWeight], exchange: Exchange) -> None:
+    """Give the stand-ins their contents."""
+    for dtype, alike in _grouped(weights, lambda layout: layout.whole.dtype):
+        pieces, parts = _packed(alike, dtype)
+        for weight, part in zip(alike, parts):
+            part[exchange.position] = weight.piece()
+        exchange.gather(pieces[exchange.position], pieces, exchange.ranks, "for small weights")()
+        for weight, part in zip(alike, parts):
+            weight.layout.unpack(part, whole := weight.layout.whole.empty())
+            weight.stand_in.data = whole
+
+
+def release(weights: Iterable[ShardedWeight]) -> None:
+    for weight in weights:
+        weight.stand_in.grad, weight.stand_in.data = None, weight.stand_in.new_empty(0)
+
+
+def reduce(weights: Iterable[ShardedWeight], exchange: Exchange) -> None:
+    """Add the mean of the stand-ins' gradients to the shards'. One that is missing is zero."""
+    for dtype, alike in _grouped(weights, lambda layout: layout.reduced):
+        terms, parts = _packed(alike, dtype)
+        for weight, part in zip(alike, parts):
+            gradient, weight.stand_in.grad = weight.stand_in.grad, None
+            part[:] = 0 if gradient is None else weight.layout.terms(gradient.to_dense())
+        total = exchange.reduce(terms, "for small gradients")()
+        for weight, own in zip(alike, total.split(_sizes(alike))):
+            weight.add_gradient(weight.layout.mean(own.view(weight.layout.shard_shape).clone()))
+
+
+def _grouped(
+    weights: Iterable[ShardedWeight], key: Callable[[Layout], torch.dtype]
+) -> Iterable[tuple[torch.dtype, list[ShardedWeight]]]:
+    groups: dict[torch.dtype, list[ShardedWeight]] = defaultdict(list)
+    for weight in weights:
+        groups[key(weight.layout)].append(weight)
+    return groups.items()
+
+
+def _sizes(weights: Sequence[ShardedWeight]) -> list[int]:
+    return [math.prod(weight.layout.shard_shape) for weight in weights]
+
+
+def _packed(
+    weights: Sequence[ShardedWeight], dtype: torch.dtype
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """A tensor with one row for each rank, and the views that are each weight's pieces."""
+    first, sizes = weights[0].layout, _sizes(weights)
+    rows = torch.empty(first.ranks, sum(sizes), dtype=dtype, device=first.whole.device)
+    parts = zip(weights, rows.split(sizes, 1))
+    return rows, [part.unflatten(1, weight.layout.shard_shape) for weight, part in parts]
