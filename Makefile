@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test lint pytest test-slow demo demo-offload demo-pipeline bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload gpu-check conformance libraries cubins packaging clean
+.PHONY: test lint pytest test-slow demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(MAKE) --jobs 2 lint pytest
@@ -28,11 +28,17 @@ demo-offload: $(READY)
 demo-pipeline: $(READY)
 	$(TWO_RANKS) -m examples.pipeline $(ARGS)
 
+demo-sharded: $(READY)
+	$(TWO_RANKS) -m examples.sharded $(ARGS)
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 bench-pipelines: $(READY)
 	$(TWO_RANKS) -m benchmarks.pipelines $(ARGS)
+
+bench-sharded: $(READY)
+	$(TWO_RANKS) -m benchmarks.sharded $(ARGS)
 
 bench-planning: $(READY)
 	$(BIN)/python -m benchmarks.planning

@@ -16,6 +16,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
     runners = ("eager", "lowtide:0.5", "lowtide:0.2", "checkpoint", "compile")
     return {
         "results": [
-            *map(_tests, ("results", "memory", "offload", "triton", "ranks")),
+            *map(_tests, ("results", "memory", "offload", "triton", "ranks", "sharding")),
             *_suite("zoo", shards=4),
         ],
         "conformance": [
@@ -61,7 +62,18 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
             for runner in runners
         ],
         "offload": [Case("benchmark-offload", ["-m", "benchmarks.offload", "device"])],
+        "sharding": _on_two_gpus() if _gpus() > 1 else [],
     }
+
+
+def _on_two_gpus() -> list[Case]:
+    """The example needs its model in the cache, or in the folder that `MODEL` names."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m"]
+    model = ["--model", os.environ["MODEL"]] if "MODEL" in os.environ else []
+    return [
+        Case("benchmark-sharded", [*launch, "benchmarks.sharded", "--budgets", "800", "1100"]),
+        Case("example-sharded", [*launch, "examples.sharded", "--device-memory", "2GiB", *model]),
+    ]
 
 
 def run_case(case: Case, folder: Path, deadline: float) -> bool:
@@ -98,9 +110,10 @@ def run_case(case: Case, folder: Path, deadline: float) -> bool:
     return outcome == "passed"
 
 
-def _has_gpu() -> bool:
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return not subprocess.call([sys.executable, "-c", probe])
+@cache
+def _gpus() -> int:
+    probe = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([sys.executable, "-c", probe]))
 
 
 def main() -> int:
@@ -113,7 +126,7 @@ def main() -> int:
     every = parts(args.rehearse)
     if unknown := set(args.parts) - every.keys():
         parser.error(f"there is no part {min(unknown)}")
-    if not (args.rehearse or _has_gpu()):
+    if not (args.rehearse or _gpus()):
         print("skipped: PyTorch sees no GPU; --rehearse runs on the mock")
         return 0
     needed = ("numba", "platformdirs", "psutil", "pytest", "scipy", "tqdm", "transformers")
@@ -124,7 +137,7 @@ def main() -> int:
     for part in args.parts or every:
         deadline = time.monotonic() + args.seconds
         # Timings need the device to themselves.
-        workers = 1 if part == "benchmark" else max((os.cpu_count() or 1) // 2, 1)
+        workers = 1 if part in ("benchmark", "sharding") else max((os.cpu_count() or 1) // 2, 1)
         with ThreadPoolExecutor(workers) as pool:
             runs = [pool.submit(run_case, case, args.out, deadline) for case in every[part]]
         held &= all(run.result() for run in runs)

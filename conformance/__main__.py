@@ -20,6 +20,7 @@ LEAST_EQUAL = {
     "programs": 1.0,
     "budgets": 1.0,
     "pipelines": 0.9,
+    "sharding": 0.93,
     "libraries": 1.0,
 }
 

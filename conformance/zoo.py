@@ -158,11 +158,18 @@ def batch_for(name: str) -> dict[str, object]:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), ARCHITECTURES[name][1]())
 
 
-def _train(make_model, make_batch, make_step) -> list[object]:
+def _gradient(parameter):
+    """A sharded weight that no rank uses may have none, or zeros."""
+    if not hasattr(parameter, "full_tensor"):
+        return parameter.grad
+    return (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).full_tensor()
+
+
+def train(make_model, make_batch, make_step) -> list[object]:
     step, seen = make_step(model := make_model()), []
     for _ in range(2):
         loss = step(make_batch())
-        gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
+        gradients = {key: _gradient(p) for key, p in model.named_parameters()}
         # Gradients are compared as shares of the largest, which may be far from 1.
         largest = max(g.abs().max() for g in gradients.values() if g is not None)
         shares = {key: None if g is None else g / largest for key, g in gradients.items()}
@@ -174,7 +181,7 @@ def _train(make_model, make_batch, make_step) -> list[object]:
     return seen
 
 
-def _by_backward(module):
+def by_backward(module):
     def step(batch):
         loss = module(**batch).loss
         loss.backward()
@@ -183,7 +190,7 @@ def _by_backward(module):
     return step
 
 
-def _whole(model):
+def whole(model):
     planned = lowtide.train_step(model, "min", fuse=fuse())
 
     def step(batch):
@@ -198,10 +205,10 @@ def _whole(model):
 
 def compare(make_model, make_batch) -> Outcome:
     """Two steps through each entry point, against eager's. The output has a `loss`."""
-    train = partial(_train, make_model, make_batch)
-    expected = train(_by_backward)
-    forms = (_whole, lambda model: _by_backward(lowtide.compile(model, "min", fuse=fuse())))
-    return worst([judge(partial(train, form), expected) for form in forms])
+    trained = partial(train, make_model, make_batch)
+    expected = trained(by_backward)
+    forms = (whole, lambda model: by_backward(lowtide.compile(model, "min", fuse=fuse())))
+    return worst([judge(partial(trained, form), expected) for form in forms])
 
 
 def check(name: str) -> Outcome:

@@ -34,7 +34,7 @@ class _Work:
 
 
 class ProcessGroupNCCL:
-    """The sends, receives and sums of a pipeline."""
+    """The sends, receives and sums of a pipeline, and the collectives of a sharded step."""
 
     def __init__(self, store, rank, size, timeout):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -54,11 +54,41 @@ class ProcessGroupNCCL:
     def allreduce(self, tensors):
         return self._start("allreduce", tensors)
 
+    def _allgather_base(self, output, own):
+        _check(output, own)
+        assert output.numel() == own.numel() * self._gloo.size()
+        copies = [torch.empty_like(own, device="cpu") for _ in range(self._gloo.size())]
+        work = self._gloo.allgather([copies], [own.cpu()])
+        return _Work(work, lambda: output.copy_(torch.stack(copies).view(output.shape)))
+
+    def _reduce_scatter_base(self, output, terms):
+        _check(output, terms)
+        work, size = self._gloo.allreduce([total := terms.cpu()]), self._gloo.size()
+        own = total.view(size, *output.shape)[self._gloo.rank()]
+        return _Work(work, lambda: output.copy_(own))
+
+    def alltoall(self, outputs, inputs):
+        _check(*outputs, *inputs)
+        received, sent = ([each.numel() for each in own] for own in (outputs, inputs))
+        whole = torch.empty(sum(received), dtype=inputs[0].dtype)
+        flat = torch.cat([each.cpu().flatten() for each in inputs])
+
+        def finish():
+            for output, part in zip(outputs, whole.split(received)):
+                output.copy_(part.view(output.shape))
+
+        return _Work(self._gloo.alltoall_base(whole, flat, received, sent), finish)
+
     def abort(self):
         _aborted.append(self._gloo)  # Closing its sockets would tell the peers.
 
 
 _aborted = []
+
+
+def _check(*tensors):
+    assert all(tensor.is_cuda and tensor.is_contiguous() for tensor in tensors)
+    assert len({tensor.dtype for tensor in tensors}) == 1
 
 
 class _Collectives(dist.ProcessGroup):

@@ -6,8 +6,9 @@ import argparse
 import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -85,7 +86,7 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
         help="memory per device, such as 24GiB (default: what is free)",
     )
     option("--gpu", type=_gpu, metavar="NAME", help=f"take memory and speeds from one of {_GPUS}")
-    option("--batch", type=_count, metavar="N", help="batch size (default: one for each stage)")
+    option("--batch", type=_count, metavar="N", help="batch size (default: one for each device)")
     option("--length", type=_count, metavar="N", help="tokens (default: 1024), or an image's side")
     option("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the model's own")
     option("--lora", type=_count, metavar="RANK", help="train only adapters on all linear layers")
@@ -100,6 +101,21 @@ def _describe_plan(plan: argparse.ArgumentParser) -> None:
     option("--offload-host", type=_size, metavar="SIZE", help="offload to so much host memory")
     option("--offload-disk", action="store_true", help="offload to a disk")
     option("--stages", type=_count, default=1, metavar="N", help="devices in a pipeline")
+    option("--ranks", type=_count, metavar="N", help="compare sharding and pipelines on N GPUs")
+    option("--node", type=_count, default=8, metavar="N", help="GPUs in a node (default: 8)")
+    option(
+        "--link",
+        type=partial(_one_of, gpus.LINKS),
+        metavar="NAME",
+        help=f"within a node: {', '.join(gpus.LINKS)} (default: the GPU's usual one)",
+    )
+    option(
+        "--network",
+        type=partial(_one_of, gpus.NETWORKS),
+        default="IB-200",
+        metavar="NAME",
+        help=f"between nodes, for each GPU: {', '.join(gpus.NETWORKS)} (default: %(default)s)",
+    )
     option("--longest", action="store_true", help="also find the longest sequence that fits")
     option("--json", action="store_true", help="print the figures as JSON")
     option("--html", type=_new_file, metavar="FILE", help="also write a page with plots")
@@ -121,6 +137,12 @@ def _gpu(text: str) -> gpus.Gpu:
     return found
 
 
+def _one_of(names: Collection[str], text: str) -> str:
+    for name in (name for name in names if gpus.plain(name) == gpus.plain(text)):
+        return name
+    raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(names)}")
+
+
 def _count(text: str) -> int:
     if not text.strip().isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -134,9 +156,9 @@ def _new_file(text: str) -> Path:
 
 
 def _plan(args: argparse.Namespace) -> int:
-    from lowtide.sizing.answer import answer
+    from lowtide.sizing import answer, ranks
 
-    return 0 if answer(args) else 1
+    return 0 if (ranks if args.ranks else answer).answer(args) else 1
 
 
 def _read(name: str) -> str:

@@ -70,18 +70,26 @@ class Hardware:
     link_bandwidth: float
     link_latency: float = 2e-5
     """Seconds."""
+    node_ranks: float = math.inf
+    """How many devices share that link. Others are reached over the network."""
+    network_bandwidth: float = math.inf
+    """Bytes a second for each device."""
+    has_collectives: bool = True
+    """Whether gathers and sums run beside the computing, as NCCL's do and gloo's do not."""
 
     def __post_init__(self) -> None:
         for name, speed in vars(self).items():
-            is_instant = (name, speed) == ("link_latency", 0)
+            is_instant = speed == 0 and name in ("link_latency", "has_collectives")
             if not isinstance(speed, int | float) or not (speed > 0 or is_instant):
                 raise ArgumentError(f"{name}={speed!r} must be a positive number")
 
     @staticmethod
     def usual(device: torch.device) -> Hardware:
         rates = Rates.usual(device)
-        link = (1e9, 2e-4) if device.type == "cpu" else (2e10, 2e-5)
-        return Hardware(2 / rates.per_multiplication, 1 / rates.per_byte, *link)
+        speeds = (2 / rates.per_multiplication, 1 / rates.per_byte)
+        if device.type == "cpu":
+            return Hardware(*speeds, 1e9, 2e-4, has_collectives=False)
+        return Hardware(*speeds, 2e10)
 
     @property
     def rates(self) -> Rates:
@@ -90,6 +98,16 @@ class Hardware:
     @property
     def link(self) -> Link:
         return Link(self.link_latency, 1 / self.link_bandwidth)
+
+    def ring(self, ranks: int, stride: int = 1) -> Link:
+        """The link of a collective among so many ranks, which lie `stride` apart.
+
+        Across nodes, it has the network connections of all its devices in one node.
+        """
+        bandwidth = self.link_bandwidth
+        if ranks * stride > self.node_ranks:
+            bandwidth = min(bandwidth, max(self.node_ranks // stride, 1) * self.network_bandwidth)
+        return Link(self.link_latency * math.log2(max(ranks, 2)), 1 / bandwidth)
 
 
 def piece_bytes(device: torch.device) -> int:

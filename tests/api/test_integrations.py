@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers as hf
 from accelerate.state import AcceleratorState
 from oracle import Sandwich, energy, features, mlp
+from sharded import sharded
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -33,7 +34,7 @@ def padded(rows):
     return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def trainer(kind, folder, bf16=False, **options):
+def trainer(kind, folder, bf16=False, wrap=lambda model: model, **options):
     hf.set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     base = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, vocab_size=2048, **sizes))
@@ -55,7 +56,7 @@ def trainer(kind, folder, bf16=False, **options):
         eval_steps=4,
         disable_tqdm=True,
     )
-    model = peft.get_peft_model(base, lora)
+    model = wrap(peft.get_peft_model(base, lora))
     return kind(model, args, padded, rows, rows[:4], **options)
 
 
@@ -114,6 +115,31 @@ def test_trainer_on_two_ranks(tmp_path):
     actual = outcome(subject)
     assert isinstance(subject.model_wrapped, DistributedDataParallel)
     assert_close(actual, outcome(trainer(hf.Trainer, tmp_path / "plain")), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("offloads", [False, pytest.param(True, marks=pytest.mark.slow)])
+@on_ranks(2)
+def test_trainer_trains_saves_and_resumes_a_sharded_model(tmp_path, offloads):
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    options = {"wrap": sharded, "memory": "2MiB"}
+    if offloads:
+        options |= {
+            "device_memory": "min",
+            "memory": "auto",
+            "offload": lowtide.Offload(disk=tmp_path),
+        }
+    history, weights = outcome(trainer(hf.Trainer, tmp_path / "plain"))
+    for earlier in (None, str(tmp_path / "lean/checkpoint-2")):
+        subject = trainer(lowtide.hf.Trainer, tmp_path / "lean", **options)
+        ours, trained = outcome(subject, resume_from_checkpoint=earlier)
+        assert_close(ours[:-1], history[:-1], rtol=1e-4, atol=1e-5)
+        assert_close(trained, weights, rtol=1e-4, atol=1e-5)
+    saved = [peft.load_peft_weights(str(tmp_path / f"{k}/checkpoint-4")) for k in ("plain", "lean")]
+    assert_close(*saved, rtol=1e-4, atol=1e-5)
+    with pytest.raises(lowtide.ArgumentError, match="trained but not sharded"):
+        trainer(lowtide.hf.Trainer, tmp_path, wrap=lambda model: sharded(model.lm_head) and model)
 
 
 def trained_in_eager(model, batches, accumulate=1, bf16=False):
@@ -187,7 +213,7 @@ def test_wrappers_that_cannot_work_are_refused_by_name():
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for step in (
-        lowtide.train_step(fully_shard(Sandwich(), mesh=mesh)),
+        lowtide.compile(fully_shard(Sandwich(), mesh=mesh)),
         fully_shard(lowtide.compile(Sandwich()), mesh=mesh),
     ):
         with pytest.raises(lowtide.CaptureError, match="FSDP"):

@@ -13,7 +13,10 @@ from conformance import FUSE
 ROOT = Path(__file__).parents[2]
 TRITON = "tests/backends/cuda/test_cuda_triton.py"
 OTHERS = ["tests/backends/cuda", "--ignore", TRITON]
-LONG = "conformance_suites or gaps_between_blocks or allocator_s_settings or attention_with_dropout"
+LONG = (
+    "conformance_suites or gaps_between_blocks or allocator_s_settings or attention_with_dropout "
+    "or test_cuda_sharding"
+)
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 

@@ -16,8 +16,8 @@ import lowtide
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.costs import Estimated
+from lowtide.compiler.search import SHALLOW
 from lowtide.sizing.batches import recorded
-from lowtide.sizing.forecast import DEPTH
 from lowtide.sizing.subjects import Subject
 
 FILE = Path(__file__).with_name("snapshots.json")
@@ -42,7 +42,7 @@ def pinned(request):
 
 def estimated_plan(name, memory, fuse=False):
     model, batch = SAMPLES[name]()
-    compiler = Compiler(Budget.parse(memory), fuse=fuse, costs=Estimated(), depth=DEPTH)
+    compiler = Compiler(Budget.parse(memory), fuse=fuse, costs=Estimated(), depth=SHALLOW)
     with recorded(Subject(model, lambda _: batch), 1, compiler) as (call, spec):
         plan = call.compile(spec).plan
     details = plan._details

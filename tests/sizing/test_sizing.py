@@ -39,7 +39,7 @@ def plan(capsys):
 
 def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
     monkeypatch.setattr(
-        forecasting, "DEPTH", forecasting.DEPTH._replace(most_ops=5000)
+        forecasting, "SHALLOW", forecasting.SHALLOW._replace(most_ops=5000)
     )  # For the largest batch.
     status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
     model = hf.LlamaForCausalLM(CONFIG)
@@ -64,6 +64,31 @@ def test_text_a_page_lora_and_stages(plan, folder):
     assert "Timeline" in (folder / "plan.html").read_text()
     status, text = plan(folder, "--memory", "2MiB")
     assert status == 1 and "does not fit" in text and "no room is left" in text
+
+
+@pytest.mark.slow
+def test_ranks_are_compared_on_named_gpus_and_links(plan, folder):
+    options = (folder, "--ranks", 4, "--node", 2, "--gpu", "L4", "--length", 64, "--batch", 16)
+    status, said = plan(*options, "--json")
+    by_name = {each["name"]: each for each in said["options"]}
+    assert status == 0 and [*by_name] == [
+        *("4 shards", "2 shards x 2 replicas", "2 stages x 2 replicas", "2 stages x 2 shards")
+    ]
+    assert (
+        by_name["4 shards"]["optimizer_bytes"] * 2
+        == by_name["2 shards x 2 replicas"]["optimizer_bytes"]
+    )
+    running = [each for each in said["options"] if each["runs"]]
+    assert (
+        len(running) == 3
+        and said["recommended"] == min(running, key=lambda e: e["seconds"])["name"]
+    )
+    slower = plan(*options, "--network", "ethernet 25", "--json")[1]["options"][0]
+    assert slower["seconds"] > by_name["4 shards"]["seconds"]
+    status, text = plan(*options, "--memory", "128KiB")
+    assert status == 1 and "simulated" in text and "recommended: none fits" in text
+    for wrong, cause in (("--batch=2", "at least 4"), ("--stages=2", "does not go with --stages")):
+        assert cause in plan(*options, wrong)[1]
 
 
 def coupled():
@@ -103,7 +128,7 @@ def test_the_largest_batch_and_smaller_ones_fit(
         return plan(tmp_path, *options.split(), "--length", 256, "--batch", batch, "--json")[1]
 
     # As for a large model, the tries run out.
-    monkeypatch.setattr(forecasting, "DEPTH", forecasting.DEPTH._replace(most_ops=500))
+    monkeypatch.setattr(forecasting, "SHALLOW", forecasting.SHALLOW._replace(most_ops=500))
     config.save_pretrained(tmp_path)
     largest = ask(1)["largest_batch"]
     assert largest >= least

@@ -400,6 +400,11 @@ def children(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return [each for module in modules for each in module._modules.values() if each is not None]
 
 
+def parameters_of_class(modules: Iterable[torch.nn.Module], name: str) -> list[Any]:
+    parameters = (each for module in modules for each in module._parameters.values())
+    return [each for each in parameters if type(each).__name__ == name]
+
+
 def global_module_hooks() -> list[Any]:
     tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
     return [hook for table in tables for hook in table.values()]

@@ -1,71 +1,99 @@
-"""Plans a pipeline for ranks and devices that are not here."""
+"""`simulate`: plans a step for ranks and devices that are not here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
+from torch import nn
 
+from lowtide.api.arrangements import Arrangements, Cluster, Job
+from lowtide.compiler.budget import Budget
 from lowtide.compiler.costs import Estimated
 from lowtide.compiler.options import Options
-from lowtide.distributed.pipeline.batch import Batch, Model
+from lowtide.distributed.pipeline.batch import Model
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
-from lowtide.distributed.pipeline.planner import Planner
+from lowtide.distributed.pipeline.simulation import UNBOUNDED, pipeline_plan
 from lowtide.errors import ArgumentError
-from lowtide.ir import TensorType
-from lowtide.offload.stored import become
 from lowtide.runtime.loss import default_loss
 from lowtide.target import Hardware
 
-_UNBOUNDED = 2**60
+Batch = Mapping[str, Any] | Sequence[Any] | torch.Tensor
 
 
+@overload
 def simulate(
     model: Callable[..., Any],
-    batch: Mapping[str, Any] | Sequence[Any] | torch.Tensor,
+    batch: Batch,
+    *,
+    ranks: int,
+    hardware: Hardware,
+    pipeline: Pipeline | None = ...,
+    memory: int | str = ...,
+    loss: Callable[[Any], Any] | None = ...,
+) -> PipelinePlan: ...
+@overload
+def simulate(
+    model: Callable[..., Any],
+    batch: Batch,
+    *,
+    ranks: int,
+    hardware: Hardware,
+    pipeline: Pipeline | None = ...,
+    memory: int | str = ...,
+    loss: Callable[[Any], Any] | None = ...,
+    shards: int | Literal["auto"],
+    device_memory: int | str | None = ...,
+) -> Arrangements: ...
+def simulate(
+    model: Callable[..., Any],
+    batch: Batch,
     *,
     ranks: int,
     hardware: Hardware,
     pipeline: Pipeline | None = None,
     memory: int | str = "auto",
     loss: Callable[[Any], Any] | None = None,
-) -> PipelinePlan:
+    shards: int | Literal["auto"] | None = None,
+    device_memory: int | str | None = None,
+) -> PipelinePlan | Arrangements:
     """The plan that `train_step` would make, with estimated costs. It runs no layer.
 
-    `batch` holds the model's arguments, by name or by position. `model` may be on the meta device.
+    `batch` holds the model's arguments for all ranks together, by name or by position. `model` may
+    be on the meta device. Without `shards`, the ranks form a pipeline. With it, so many share each
+    weight, and "auto" compares sharding, a pipeline and both within `device_memory`.
     """
     if type(ranks) is not int or ranks < 1:
         raise ArgumentError(f"ranks={ranks!r} must be a positive whole number")
     if not isinstance(hardware, Hardware):
         raise ArgumentError(f"hardware= must be a lowtide.Hardware, not {type(hardware).__name__}")
-    pipeline = pipeline or Pipeline()
-    compiler = Options(memory, False, False, False).compiler(model, Estimated(hardware))
-    subject = Model.of(model, loss or default_loss, compiler, pipeline)
     args = () if isinstance(batch, Mapping) else (batch,) if torch.is_tensor(batch) else batch
-    kwargs = batch if isinstance(batch, Mapping) else {}
-    team, size = _SimulatedTeam(ranks), pipeline.device_bytes or _UNBOUNDED
-    try:
-        with torch.enable_grad():
-            recorded = Batch(subject, args, kwargs, team.grid)
-        try:
-            planner = Planner(subject, None, team, lambda device: [(size, size)] * ranks)
-            return planner.plan(recorded, None).plan
-        finally:
-            recorded.undo()
-    finally:
-        for tensor in subject.weights.from_meta:
-            become(tensor, TensorType.of(tensor)._replace(device=torch.device("meta")).empty())
+    kwargs, loss = batch if isinstance(batch, Mapping) else {}, loss or default_loss
+    if shards is None:
+        if device_memory is not None:
+            raise ArgumentError("device_memory= needs shards=. Use Pipeline(device_memory=).")
+        compiler = Options(memory, False, False, False).compiler(model, Estimated(hardware))
+        return pipeline_plan(
+            Model.of(model, loss, compiler, pipeline or Pipeline()), args, kwargs, ranks
+        )
+    if shards != "auto" and (type(shards) is not int or shards < 1 or ranks % shards):
+        raise ArgumentError(f'shards={shards!r} must be "auto", or divide the {ranks} ranks')
+    if not isinstance(model, nn.Module):
+        raise ArgumentError("shards= needs the model as a module, to find its weights")
+    job = Job(model, args, kwargs, loss, pipeline or Pipeline("1f1b"))
+    cluster = Cluster(
+        job, ranks, hardware, _bytes(device_memory, "device_memory"), _bytes(memory, "memory")
+    )
+    if shards == "auto":
+        return cluster.compare()
+    stages = ranks // shards if pipeline else 1
+    return Arrangements([cluster.arrange(stages, shards)])
 
 
-class _SimulatedTeam:
-    """Ranks that this process plays one after another."""
-
-    replica = 0
-
-    def __init__(self, ranks: int) -> None:
-        self.grid = [list(range(ranks))]
-
-    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        return [work(position) for position in self.grid[0]]
+def _bytes(size: int | str | None, name: str) -> int:
+    budget = Budget.parse("auto" if size is None else size, name)
+    if not (budget.bytes or budget.is_auto):
+        raise ArgumentError(f"with shards=, {name}={size!r} must be a size")
+    return budget.bytes or UNBOUNDED

@@ -122,15 +122,20 @@ class TrainStep:
         return self._optimizer.grad_norm if self._optimizer else None
 
     def state_dict(self) -> dict[str, Any]:
-        """The model's state on the CPU. Tensors that are there already are not copied."""
-        return self._state(None).state_dict()
+        """The model's state on the CPU. Tensors that are there already are not copied.
+
+        All ranks of a sharded model call it. The first gets the state, and the others nothing.
+        """
+        with self._state(None) as state:
+            return state.state_dict()
 
     def save(
         self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
     ) -> None:
-        """Write a checkpoint into a folder. `extra` is any JSON value. DDP's ranks all call."""
+        """Write a checkpoint into a folder. `extra` is any JSON value. All ranks call it."""
         self._check_is_whole()
-        self._state(optimizer).save(path, extra)
+        with self._state(optimizer) as state:
+            state.save(path, extra)
 
     def load(
         self,
@@ -144,7 +149,8 @@ class TrainStep:
         Tensors on the meta device move to `device`: by default that of the other weights, or else
         the current accelerator if there is one.
         """
-        extra = self._state(optimizer).load(path, device, self._placement)
+        with self._state(optimizer) as state:
+            extra = state.load(path, device, self._placement)
         if self._optimizer:
             self._optimizer.is_torn &= optimizer is None and self._optimizer.has_state
             self._optimizer.forget_meta_state()
@@ -157,10 +163,14 @@ class TrainStep:
                 "to a checkpoint with step.load(path, optimizer)."
             )
 
-    def _state(self, optimizer: torch.optim.Optimizer | None) -> WholeState:
+    @contextmanager
+    def _state(self, optimizer: torch.optim.Optimizer | None) -> Iterator[WholeState]:
         from lowtide.distributed.state import whole  # Its checkpoints take a second to import.
 
-        return whole.WholeState(self._model, self._called, optimizer, self._replicas.ranks)
+        sharding, ranks = self._sharding, self._replicas.ranks
+        sharding.add([getattr(self._model, "__self__", self._model)])
+        with sharding.as_shards(optimizer):
+            yield whole.WholeState(self._model, self._called, optimizer, ranks, sharding.weights)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run one step here and one in eager, which takes eager's memory, and undo both.

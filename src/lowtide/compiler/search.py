@@ -42,6 +42,10 @@ class Depth(NamedTuple):
     """Once the splits tried have so many forward ops in all, only a fallback is left."""
 
 
+SHALLOW = Depth((Effort.SEEDED, Effort.SEARCHED), most_ops=40_000)
+"""With this, a forecast for a large model takes about half a minute."""
+
+
 class Decision(NamedTuple):
     """What a search chose for each spec at one size. It is tried first at other sizes."""
 

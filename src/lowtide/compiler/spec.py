@@ -105,6 +105,17 @@ class StepSpec:
         shards = sum(each.kept_bytes for each in self.reductions)
         return shards + sum(value.type.nbytes for value in (*self.outputs, *kept))
 
+    def reducing(self, reductions: Sequence[Reduction], final_bytes: int) -> "StepSpec":
+        """This step with some gradients summed over ranks, and not kept whole."""
+        reduced = {each.receiver for each in reductions}
+        receivers = (
+            each._replace(keeps=False) if index in reduced else each
+            for index, each in enumerate(self.receivers)
+        )
+        return replace(
+            self, receivers=(*receivers,), reductions=(*reductions,), final_bytes=final_bytes
+        )
+
     def with_totals(
         self, program: Program, reached: list[int], split: Split
     ) -> tuple[Program, list[int]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowtide import _torch
+from lowtide.compiler.compiler import Compiler
 from lowtide.record.process import is_recording
 
 _GATHERS = ("gather", "gather_for_metrics", "reduce")
@@ -37,15 +38,16 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def gathering_at_once(accelerator: Any) -> Iterator[None]:
+def gathering_at_once(accelerator: Any, compiler: Compiler) -> Iterator[None]:
     """Make Accelerate's collectives read their operands. They carry metrics, and no gradient."""
     with ExitStack() as stack:
         for name in _GATHERS if accelerator.num_processes > 1 else ():
-            stack.enter_context(replaced(accelerator, name, _at_once(getattr(accelerator, name))))
+            collective = _at_once(getattr(accelerator, name), compiler)
+            stack.enter_context(replaced(accelerator, name, collective))
         yield
 
 
-def _at_once(collective: Callable[..., Any]) -> Callable[..., Any]:
+def _at_once(collective: Callable[..., Any], compiler: Compiler) -> Callable[..., Any]:
     def described(tensor: Tensor) -> Callable[[], Tensor]:
         numbers, shape, dtype, device = tensor.tolist(), tensor.shape, tensor.dtype, tensor.device
         return lambda: torch.tensor(numbers, dtype=dtype, device=device).view(shape)
@@ -55,6 +57,7 @@ def _at_once(collective: Callable[..., Any]) -> Callable[..., Any]:
             return collective(tensor, *args, **kwargs)
         operand = described(tensor)
         with _torch.plain_dispatch(), torch.no_grad():
+            compiler.peers.before_collective(None)
             result = described(collective(operand(), *args, **kwargs))
         return result()
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
 from typing import Any, ClassVar
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from lowtide._torch import fsdp
 from lowtide.api.forward import without_gradients
 from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
+from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.errors import ArgumentError
 from lowtide.hf.patching import gathering_at_once, replaced, without_checkpointing
+from lowtide.hf.sharded import ShardedTrainer, unwrapped_optimizer
 from lowtide.hf.trl import plain_output_layer
 from lowtide.record.process import is_recording
 from lowtide.runtime.loss import default_loss
@@ -34,7 +37,7 @@ _PASSES = ("compute_loss", "compute_ref_log_probs", "_get_per_token_logps_and_en
 """The methods of Trainer and of TRL's trainers that run a model, at times without gradients."""
 
 
-class Trainer(transformers.Trainer):
+class Trainer(ShardedTrainer):
     """A `transformers.Trainer` that also takes these options of `train_step`: `memory`,
     `device_memory`, `offload`, `fuse`, `exact` and `find_nan`.
 
@@ -61,6 +64,7 @@ class Trainer(transformers.Trainer):
                 )
         self._lowtide_compiler = compiler = Options(static=False, **options).compiler(print)
         self._lowtide_residents = residents_for(compiler, device_memory, offload)
+        self._lowtide_sharding = Sharding(compiler)
         self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
         self._lowtide_optimizer: object = None
@@ -68,13 +72,14 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         unsupported = {
             "DeepSpeed": self.is_deepspeed_enabled,
-            "FSDP": self.is_fsdp_enabled,
+            "the first FSDP; use version 2": self.is_fsdp_enabled and not self.accelerator.is_fsdp2,
             "DataParallel; start one process for each GPU with torchrun": self.args.n_gpu > 1,
             "torch_compile=True": self.args.torch_compile,
             "an optimizer that runs the backward itself": "lomo" in self.args.optim,
         }
         for what in (what for what, is_on in unsupported.items() if is_on):
             raise ArgumentError(f"lowtide's Trainer does not work with {what}")
+        self._adopt_sharded_model()
 
     @property
     def plan(self) -> Plan | None:
@@ -85,16 +90,17 @@ class Trainer(transformers.Trainer):
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
         step, scaler = self._lowtide_step, self.accelerator.scaler
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate wraps it.
+        optimizer, sharding = unwrapped_optimizer(self), self._lowtide_sharding
         if residents := self._lowtide_residents:
             residents.add([model, getattr(self, "ref_model", None)])
             residents.use(optimizer)
         if optimizer is not self._lowtide_optimizer:
             step, self._lowtide_optimizer = None, optimizer
+            sharding.add([model])
             self._lowtide_updates = self._streamed_updates(optimizer)
         if step is None or step.model is not model:
             updates, compiler = self._lowtide_updates, self._lowtide_compiler
-            step = TrainStep(model, default_loss, updates, compiler, self._loss_of)
+            step = TrainStep(model, default_loss, updates, compiler, self._loss_of, sharding)
             self._lowtide_step = step
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
@@ -106,13 +112,15 @@ class Trainer(transformers.Trainer):
         with (
             without_checkpointing(model),
             plain_output_layer(),
-            gathering_at_once(self.accelerator),
+            gathering_at_once(self.accelerator, self._lowtide_compiler),
         ):
             return step(inputs, num_items_in_batch)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """With `offload`, only what fits goes to the device."""
         placement = self._lowtide_residents
+        if fsdp.units_among(model.modules()):
+            return
         if not isinstance(placement, Placement):
             super()._move_model_to_device(model, device)
             return
@@ -125,19 +133,26 @@ class Trainer(transformers.Trainer):
         placement = self._lowtide_residents
         if not isinstance(placement, Placement) or optimizer is None:
             return None
-        if placement.keeps_trained or self.accelerator.scaler or self.args.world_size > 1:
+        sharding = self._lowtide_sharding
+        is_replicated = self.args.world_size > 1 and not sharding
+        if placement.keeps_trained or self.accelerator.scaler or is_replicated:
             placement.keeps_trained = True
             return None
         updates = InStepOptimizer(optimizer)
         updates.is_called_for, updates.is_exact = True, self._lowtide_compiler.context.exact
         own_step = optimizer.step
 
+        def clip(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+            with sharding.as_shards(optimizer):
+                return updates.clip(updates.parameters() if sharding else parameters, max_norm)
+
         @wraps(own_step)  # A scheduler looks for its own marks there.
         def step(closure: None = None) -> None:
-            with replaced(optimizer, "step", own_step):
+            with replaced(optimizer, "step", own_step), sharding.as_shards(optimizer):
+                updates.refresh()
                 updates.update(updates.parameters())
 
-        self.accelerator.clip_grad_norm_, optimizer.step = updates.clip, step
+        self.accelerator.clip_grad_norm_, optimizer.step = clip, step
         return updates
 
     def prediction_step(
@@ -180,8 +195,11 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
             is_unwanted = kwargs.get("return_outputs") and not self._lowtide_wants_outputs
             return (result[0], {}) if is_unwanted else result
 
-        with torch.no_grad(), plain_output_layer(), gathering_at_once(self.accelerator):
-            return without_gradients(self._lowtide_compiler, forward, args, kwargs)
+        compiler = self._lowtide_compiler
+        with torch.no_grad(), plain_output_layer(), gathering_at_once(self.accelerator, compiler):
+            return self._lowtide_sharding.around(
+                partial(without_gradients, compiler, forward, args, kwargs)
+            )
 
     return method
 

@@ -77,7 +77,8 @@ def refuse_placements(items: object) -> None:
         raise refusal(
             f"a DTensor with the placements {tensor.placements}, as in tensor or context "
             "parallelism",
-            "Shard weights with fully_shard alone, and reach them through their modules.",
+            "Shard with FSDP's fully_shard alone, pass that model to train_step, and reach its "
+            "weights through their modules.",
         )
 
 
@@ -96,3 +97,4 @@ def _refuse_wrappers(root: nn.Module, modules: Sequence[nn.Module]) -> None:
     has_any = any(issubclass(each, sharding.FSDPModule) for each in classes)
     if has_any and not all(unit.is_taken_over for unit in fsdp.units_among(modules)):
         raise ShardedModule(root)
+    refuse_placements(_torch.parameters_of_class(modules, "DTensor"))

@@ -28,7 +28,7 @@ _CAVEAT = (
     "Figures marked ~ are estimates from shapes and the CPU's choice of kernels. They leave out "
     "fusion, and the memory that a GPU's driver takes."
 )
-_CAVEAT_FOR_A_GPU = (
+CAVEAT_FOR_A_GPU = (
     "Figures marked ~ are estimates from shapes and the GPU's data sheet. They leave out fusion."
 )
 
@@ -53,7 +53,7 @@ def answer(args: argparse.Namespace) -> bool:
             advice = None if result.plan else smallest_change(subject, setup, result, load, args)
     figures = _figures(args, subject, result)
     figures.update(longest_length=longest, advice=advice)
-    caveat = _CAVEAT_FOR_A_GPU if args.gpu else _CAVEAT
+    caveat = CAVEAT_FOR_A_GPU if args.gpu else _CAVEAT
     title, rows = f"{args.model} {'fits' if result.plan else 'does not fit'}", _rows(figures)
     if args.html:
         page = Page(title)

@@ -18,8 +18,7 @@ from lowtide.compiler.budget import Budget
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.costs import Estimated
 from lowtide.compiler.plan import Plan
-from lowtide.compiler.scheduler import Effort
-from lowtide.compiler.search import Depth
+from lowtide.compiler.search import SHALLOW
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.state.weights import Weights
@@ -42,8 +41,6 @@ _STATE_BYTES = {
 """For each element, given the bytes of the weight that the optimizer updates."""
 _LONGEST_TRIED = 1 << 20
 _PROBES = 3
-DEPTH = Depth((Effort.SEEDED, Effort.SEARCHED), most_ops=40_000)
-"""A shallow search, with which a forecast for a large model takes about half a minute."""
 
 
 class Setup(NamedTuple):
@@ -83,7 +80,7 @@ class Setup(NamedTuple):
         return Hardware(teraflops * 1e12 / 2, self.gpu.gigabytes_a_second * 1e9 / 2, link)
 
     def compiler(self, model: nn.Module, room: int) -> Compiler:
-        return Compiler(Budget(room), costs=Estimated(self.hardware(model)), depth=DEPTH)
+        return Compiler(Budget(room), costs=Estimated(self.hardware(model)), depth=SHALLOW)
 
     def kernels(self) -> AbstractContextManager[object]:
         """A GPU's attention keeps no scores even with dropout. The CPU's does so only without."""

@@ -1,4 +1,4 @@
-"""GPUs by name, with their makers' data-sheet figures."""
+"""GPUs and their links by name, with their makers' data-sheet figures."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class Gpu(NamedTuple):
     """Of dense products in half precision."""
     single_teraflops: float
     gigabytes_a_second: float
+    link: str
+    """The one of `LINKS` that such GPUs usually have between them."""
 
     @property
     def usable_bytes(self) -> int:
@@ -23,24 +25,28 @@ class Gpu(NamedTuple):
 
 
 GPUS = (
-    Gpu("T4", 15, 65, 8.1, 320),
-    Gpu("V100-32GB", 32, 125, 15.7, 900),
-    Gpu("A10", 22.5, 125, 31, 600),
-    Gpu("L4", 22.5, 121, 30, 300),
-    Gpu("L40S", 45, 362, 91, 864),
-    Gpu("A100-40GB", 40, 312, 19.5, 1555),
-    Gpu("A100-80GB", 80, 312, 19.5, 2039),
-    Gpu("H100", 79.5, 989, 67, 3350),
-    Gpu("H200", 140, 989, 67, 4800),
-    Gpu("RTX-3090", 24, 71, 35.6, 936),
-    Gpu("RTX-4090", 24, 165, 82.6, 1008),
+    Gpu("T4", 15, 65, 8.1, 320, "PCIe3"),
+    Gpu("V100-32GB", 32, 125, 15.7, 900, "NVLink2"),
+    Gpu("A10", 22.5, 125, 31, 600, "PCIe4"),
+    Gpu("L4", 22.5, 121, 30, 300, "PCIe4"),
+    Gpu("L40S", 45, 362, 91, 864, "PCIe4"),
+    Gpu("A100-40GB", 40, 312, 19.5, 1555, "NVLink3"),
+    Gpu("A100-80GB", 80, 312, 19.5, 2039, "NVLink3"),
+    Gpu("H100", 79.5, 989, 67, 3350, "NVLink4"),
+    Gpu("H200", 140, 989, 67, 4800, "NVLink4"),
+    Gpu("RTX-3090", 24, 71, 35.6, 936, "PCIe4"),
+    Gpu("RTX-4090", 24, 165, 82.6, 1008, "PCIe4"),
 )
+LINKS = {"PCIe3": 16, "PCIe4": 32, "PCIe5": 64, "NVLink2": 150, "NVLink3": 300, "NVLink4": 450}
+"""Gigabytes a second in each direction, within a node."""
+NETWORKS = {"Ethernet-25": 3.125, "Ethernet-100": 12.5, "IB-200": 25, "IB-400": 50}
+"""The same between nodes, for each GPU."""
+
+
+def plain(name: str) -> str:
+    """What is left of a name in any case and with any punctuation."""
+    return re.sub(r"[\W_]|nvidia|geforce|rtx", "", name.lower())
 
 
 def named(text: str) -> Gpu | None:
-    """The GPU of this name, in any case and with any punctuation."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[\W_]|nvidia|geforce|rtx", "", name.lower())
-
     return next((gpu for gpu in GPUS if plain(gpu.name) == plain(text)), None)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lowtide._torch import c10d
-from lowtide.backends import backend_for
 from lowtide.distributed.sharding.layout import Fabric
 from lowtide.distributed.transport import Links, Post
 from lowtide.offload.store import Wait
+from lowtide.target import Hardware
 
 
 class Exchange:
@@ -27,7 +27,7 @@ class Exchange:
         self.ranks, self.position = links.pipeline, links.position
         self._others = [rank for rank in self.ranks if rank != links.rank]
         self._replicas = [row[self.position] for row in links.grid]
-        self.fabric = Fabric(backend_for(device).target().link, device.type != "cpu")
+        self.fabric = Fabric.of(Hardware.usual(device), len(self.ranks))
 
     def gather(
         self, own: Tensor, pieces: Tensor | None, wanting: Collection[int], what: str

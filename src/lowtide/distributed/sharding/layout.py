@@ -13,7 +13,7 @@ from lowtide.compiler.handover import Reduction
 from lowtide.ir import TensorType
 from lowtide.planner.transfers import Route
 from lowtide.schedules import Link
-from lowtide.target import allocated
+from lowtide.target import Hardware, allocated
 
 _SMALL_BYTES, _BUCKET_BYTES, _SHARE_FOR_THE_BUCKET = 256 << 10, 32 << 20, 1 / 8
 
@@ -24,6 +24,10 @@ class Fabric(NamedTuple):
     link: Link
     has_collectives: bool
     """Whether it sums on the way, as NCCL does. If not, the processor copies and adds."""
+
+    @staticmethod
+    def of(hardware: Hardware, ranks: int) -> Fabric:
+        return Fabric(hardware.ring(ranks), hardware.has_collectives)
 
     def route(self, ranks: int, padding: int, width: float = 1) -> Route:
         """The way for a whole tensor that travels in a dtype `width` times as wide as its own."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowtide import _torch
@@ -83,6 +83,10 @@ class Sharding:
             self._meetings = Meetings(Links(self.weights[0].grid(), seconds, RankError))
         return self._meetings
 
+    def reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
     def around(
         self, work: Callable[[Team | None], T], optimizer: InStepOptimizer | None = None
     ) -> T:
@@ -98,38 +102,38 @@ class Sharding:
                     raise
 
     @contextmanager
-    def as_shards(self, optimizers: Iterable[Optimizer | None]) -> Iterator[None]:
+    def as_shards(self, optimizer: Optimizer | None) -> Iterator[None]:
         """Put plain shards in the DTensors' place, in the optimizers and in the modules."""
+        residents = self._compiler.residents
+        optimizers = (optimizer, residents and residents.optimizer)
         with ExitStack() as stack:
             with interrupts_held(), _torch.plain_dispatch(), torch.no_grad():
-                self._take(stack, {id(each): each for each in optimizers if each}.values())
+                if self:
+                    self._take(stack, {id(each): each for each in optimizers if each}.values())
             yield
 
     def _take(self, stack: ExitStack, optimizers: Iterable[Optimizer]) -> None:
         grid, is_movable = self.meetings.links.grid, isinstance(self._compiler.residents, Placement)
         undo = ExitStack()
         stack.callback(_uninterrupted, undo.close)
-        for unit in self._units:
-            unit.reshard()
+        self.reshard()
         for weight in self.weights:
             weight.take(grid, is_movable)
             undo.callback(weight.give_back)
         shards = {id(weight.managed.parameter): weight.shard for weight in self.weights}
         for optimizer in optimizers:
-            undo.callback(self._give_back_groups, optimizer)
-            for group in optimizer.param_groups:
-                group["params"][:] = [shards.get(id(each), each) for each in group["params"]]
+            undo.callback(self._give_back, optimizer)
+            _replace_parameters(optimizer, shards)
             for weight in self.weights:
                 weight.take_state(optimizer.state)
-                undo.callback(weight.give_back_state, optimizer.state)
         for weight in self.weights:
             weight.managed.show(weight.shard)
             undo.callback(weight.managed.show, weight.managed.parameter)
 
-    def _give_back_groups(self, optimizer: Optimizer) -> None:
-        own = {id(weight.shard): weight.managed.parameter for weight in self.weights}
-        for group in optimizer.param_groups:
-            group["params"][:] = [own.get(id(each), each) for each in group["params"]]
+    def _give_back(self, optimizer: Optimizer) -> None:
+        _replace_parameters(optimizer, {id(w.shard): w.managed.parameter for w in self.weights})
+        for weight in self.weights:
+            weight.give_back_state(optimizer.state)
 
     @contextmanager
     def _taken_over(self, optimizer: InStepOptimizer | None) -> Iterator[Team]:
@@ -138,7 +142,7 @@ class Sharding:
         with meetings.together(), ExitStack() as stack:
             self._check_is_ready(optimizer)
             stack.enter_context(self._shards).enter_context(
-                self.as_shards(self._optimizers(optimizer))
+                self.as_shards(optimizer.wrapped if optimizer else None)
             )
             small = bucketed([weight.layout for weight in self.weights])
             for weight in self.weights:
@@ -206,13 +210,14 @@ class Sharding:
                     for hook in list(_torch.accumulation_hooks(parameter).values()):
                         hook(parameter)
         finally:
-            self._shards.enter_context(self.as_shards(self._optimizers(optimizer)))
+            self._shards.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
             if optimizer:
                 optimizer.refresh()
 
-    def _optimizers(self, inside: InStepOptimizer | None) -> list[Optimizer | None]:
-        residents = self._compiler.residents
-        return [inside.wrapped if inside else None, residents and residents.optimizer]
+
+def _replace_parameters(optimizer: Optimizer, new: Mapping[int, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [new.get(id(each), each) for each in group["params"]]
 
 
 def _uninterrupted(work: Callable[[], None]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -143,18 +142,13 @@ class Team(Peers):
             )
             return found._replace(stepped=tuple(positions[key]) if self._prompt else ())
 
-        reductions = tuple(reduction(self._weights[number]) for number in self._order)
-        reduced = {each.receiver for each in reductions}
-        receivers = (
-            r._replace(keeps=r.keeps and i not in reduced) for i, r in enumerate(spec.receivers)
-        )
         small = [weight for weight in self.bucketed if weight.shard.requires_grad]
         final = bucket.reducing_bytes([weight.layout for weight in small])
         if optimizer:  # Whatever is not updated promptly is in `finish`, after the bucket's sum.
             late = small if self._prompt else self._weights
             updates = (optimizer.workspace(weight.shard) or 0 for weight in late)
             final += max([spec.final_bytes, *updates])
-        return replace(spec, receivers=tuple(receivers), reductions=reductions, final_bytes=final)
+        return spec.reducing([reduction(self._weights[number]) for number in self._order], final)
 
     # Running
 

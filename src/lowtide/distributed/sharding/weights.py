@@ -19,6 +19,7 @@ from lowtide.distributed.sharding.layout import Fabric, Layout
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
+from lowtide.offload.absent import Absent
 from lowtide.offload.remote import remote
 from lowtide.offload.store import Source, Wait
 
@@ -78,6 +79,8 @@ class ShardedWeight(Source):
 
     def give_back(self) -> None:
         shard, managed = self.shard.detach(), self.managed
+        if isinstance(shard, Absent):  # A load has failed.
+            shard = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
         if self._storage != _torch.storage_id(shard):
             managed.set_memory(shard.view(-1), self.unpadded(shard))
         managed.parameter.grad = self._distributed(self.shard.grad)

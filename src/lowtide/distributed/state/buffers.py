@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -61,7 +60,7 @@ def _set(
 
 def _blank(module: Any, flag: bool) -> Any:
     """A copy of `module` that is safe to initialise. Its buffers are filled with `flag`."""
-    stand_in = copy.copy(module)
+    vars(stand_in := object.__new__(type(module))).update(vars(module))
     for table in _torch.MODULE_TABLES:
         vars(stand_in)[table] = dict(vars(module)[table])
     for name, child in module.named_children():

@@ -2,6 +2,9 @@
 
 A checkpoint is a folder whose `lowtide.json` names a subfolder with one distributed checkpoint per
 rank. A save is atomic: it fills a fresh subfolder and only then replaces `lowtide.json`.
+
+Version 2 is for sharded models, and adds "shards": the tensors of which several ranks' folders hold
+a part, each with the axis along which those join.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowtide._torch import fsdp
 from lowtide.distributed.state import stores
 from lowtide.distributed.state.buffers import rebuild_buffers
 from lowtide.distributed.state.ownership import Ownership
@@ -34,7 +38,7 @@ from lowtide.runtime import masters
 from lowtide.runtime.placement import Placement
 from lowtide.support.progress import progress
 
-VERSION = 1
+VERSION, SHARDED_VERSION = 1, 2
 _MANIFEST = "lowtide.json"
 _PAIRS, _ATOMS = "lowtide pairs", (str, int, float, type(None))
 _EXTRA_STATE = "_extra_state"
@@ -52,6 +56,8 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
 
     name = links.each("starting to save", begin)[0]
 
+    shards: dict[str, int] = {}
+
     def write(position: int) -> dict[str, Any]:
         led = {weights.names[n]: weights.tensors[n] for n in ownership.led}
         tensors = {f"model.{key}": tensor.detach() for key, tensor in led.items()}
@@ -62,6 +68,18 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
             f"random.{links.rank}.{k}": g.get_state() for k, g in _generators(ownership).items()
         }
         described = _optimizer_entries(optimizer, led, tensors) if optimizer else {}
+        for key, weight in led.items():
+            if sharded := ownership.sharded.get(id(weight)):
+                state = described.get(key, {}).get("state", {"tensors": {}})
+                for place in (f"model.{key}", *state["tensors"].values()):
+                    if fsdp.is_dtensor(tensors[place]):
+                        raise ArgumentError(
+                            f"cannot save {place}, which is sharded in a way of its own. Use "
+                            "torch.distributed.checkpoint."
+                        )
+                    if tensors[place].shape == weight.shape:
+                        tensors[place] = sharded.unpadded(tensors[place])
+                        shards[place] = sharded.layout.dim
         stores.write(tensors, folder / name / f"rank-{links.rank}")
         return described
 
@@ -74,6 +92,7 @@ def save(ownership: Ownership, path: Any, optimizer: Optimizer | None, extra: An
         if unseen := [r for r in links.everyone if not (folder / name / f"rank-{r}").is_dir()]:
             raise ArgumentError(f"rank {unseen[0]}'s files are not in {folder}. Use a shared disk.")
         manifest = {"version": VERSION, "folder": name, "ranks": links.everyone}
+        manifest |= {"version": SHARDED_VERSION, "shards": shards} if shards else {}
         plain = {k: item for k, item in weights.entries().items() if not torch.is_tensor(item)}
         manifest |= {"extra": _as_json(extra, "extra="), "model": _as_json(plain, "extra state")}
         draft = folder / name / _MANIFEST
@@ -154,9 +173,11 @@ class _Source:
         self.manifest = _manifest(path)
         ranks = self.manifest.get("ranks", ())
         folders = [path / self.manifest["folder"] / f"rank-{rank}" for rank in ranks] or [path]
-        self._index = {
-            key: each for folder in folders for key, each in stores.index(folder).items()
-        }
+        indices = [*map(stores.index, folders)]
+        self._index = {key: each for index in indices for key, each in index.items()}
+        for key, dim in self.manifest.get("shards", {}).items():
+            with stores.reading(path):
+                self._index[key] = stores.Entry.joined([i[key] for i in indices if key in i], dim)
         weights = ownership.weights
         aliases: dict[int, tuple[Tensor, list[str]]] = {}
         for name, tensor in weights.entries().items():
@@ -187,11 +208,20 @@ class _Source:
         entry = next(filter(None, map(self._index.get, map(spell, names))), None)
         if entry is None:
             raise ArgumentError(f"{path} has no tensor named {names[0]}")
-        if entry.shape != tensor.shape:
+        sharded = self._ownership.sharded.get(id(tensor))
+        if entry.shape != (shape := sharded.layout.whole.shape if sharded else tensor.shape):
             raise ArgumentError(
-                f"{names[0]} has the shape {list(tensor.shape)}, but {list(entry.shape)} in {path}"
+                f"{names[0]} has the shape {list(shape)}, but {list(entry.shape)} in {path}"
             )
-        return entry
+        return self._own_part(entry, tensor)
+
+    def _own_part(self, entry: stores.Entry, weight: Tensor) -> stores.Entry:
+        """All of an entry, unless it has the whole shape of a weight that is sharded here."""
+        sharded = self._ownership.sharded.get(id(weight))
+        if not sharded or entry.shape != (layout := sharded.layout).whole.shape:
+            return entry
+        span = layout.span(sharded.managed.position)
+        return entry.window(layout.dim, *span, layout.shard_shape[layout.dim])
 
     def load(self, placement: Placement | None) -> None:
         rebuild_buffers(self._ownership.weights, self._stored)
@@ -238,6 +268,8 @@ class _Source:
         for group, packed in zip(optimizer.param_groups, whole["param_groups"]):
             for parameter, key in zip(group["params"], packed["params"]):
                 if entry := saved.get(held.get(id(parameter))):
+                    for place in entry["state"]["tensors"].values():
+                        self._index[place] = self._own_part(self._index[place], parameter)
                     placed[parameter] = self._placed_state(parameter, entry["state"]["tensors"])
                     state = items(entry["state"], placed[parameter])
                     whole["state"] |= {key: state} if state else {}
@@ -276,9 +308,10 @@ def _manifest(path: Path) -> dict[str, Any]:
         return {}
     with stores.reading(path / _MANIFEST):
         manifest = json.loads((path / _MANIFEST).read_text(), object_hook=_from_json)
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in (VERSION, SHARDED_VERSION):
             raise ArgumentError(
-                f"{path} has version {manifest['version']}; this lowtide reads {VERSION}"
+                f"{path} has version {manifest['version']}; this lowtide reads {VERSION} and "
+                f"{SHARDED_VERSION}"
             )
         if not _SAVE.fullmatch(manifest["folder"]) or not all(
             type(r) is int for r in manifest["ranks"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.distributed.sharding.weights import ShardedWeight
 from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
 from lowtide.ir import TensorType
@@ -25,13 +26,22 @@ class Ownership:
         placement: Sequence[int],
         links: Links,
         copies_agree: bool = False,
+        sharded: Sequence[ShardedWeight] = (),
     ) -> None:
+        """Of the `sharded` weights, `weights` has the shards. Each of the first replica's leads."""
+        self.sharded = {id(weight.shard): weight for weight in sharded}
         self.weights, self.holders, self.placement, self.links = weights, holders, placement, links
         self._copies_agree = copies_agree
         positions = [sorted({self.placement[s] for s in stages}) for stages in self.holders]
         self.sharers = [[ranks[i] for ranks in links.grid for i in own] for own in positions]
         self.held = [number for number, ranks in enumerate(self.sharers) if links.rank in ranks]
-        self.led = [number for number in self.held if self.sharers[number][0] == links.rank]
+        first_replica = sharded[0].grid()[0] if sharded else []
+
+        def leaders(number: int) -> Sequence[int]:
+            is_sharded = id(weights.tensors[number]) in self.sharded
+            return first_replica if is_sharded else self.sharers[number][:1]
+
+        self.led = [number for number in self.held if links.rank in leaders(number)]
         self._is_ready = False
 
     def make_ready(self) -> None:

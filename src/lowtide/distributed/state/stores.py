@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,30 @@ class Entry(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None = None
+    pieces: tuple[tuple[Entry, int, int], ...] = ()
+    """If any, it is these ranges of other entries along `dim`, by start and length, then zeros."""
+    dim: int = 0
+
+    @staticmethod
+    def joined(shards: Sequence[Entry], dim: int) -> Entry:
+        pieces = tuple((each, 0, each.shape[dim]) for each in shards)
+        shape = _resized(shards[0].shape, dim, sum(length for *_, length in pieces))
+        return shards[0]._replace(shape=shape, pieces=pieces, dim=dim)
+
+    def window(self, dim: int, start: int, length: int, padded: int) -> Entry:
+        """A range along `dim`. Reading it skips the shards that lie outside."""
+        whole = self.pieces if self.pieces and self.dim == dim else [(self, 0, self.shape[dim])]
+        pieces, at = [], 0
+        for entry, first, size in whole:
+            low, high = max(start - at, 0), min(start + length - at, size)
+            pieces += [(entry, first + low, high - low)] * (low < high)
+            at += size
+        pieces = pieces or [(whole[0][0], 0, 0)]
+        return self._replace(shape=_resized(self.shape, dim, padded), pieces=(*pieces,), dim=dim)
+
+
+def _resized(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -122,6 +146,19 @@ def _safetensors_files(path: Path) -> list[Path]:
 
 
 def read(entry: Entry) -> Tensor:
+    if not entry.pieces:
+        return _read_whole(entry)
+    tensor, at = None, 0
+    for source, start, length in entry.pieces:
+        piece = read(source).narrow(entry.dim, start, length)
+        tensor = piece.new_zeros(entry.shape) if tensor is None else tensor
+        tensor.narrow(entry.dim, at, length).copy_(piece)
+        at += length
+    assert tensor is not None
+    return tensor
+
+
+def _read_whole(entry: Entry) -> Tensor:
     with reading(entry.path):
         if entry.dtype is None:
             with safetensors.safe_open(entry.path, "pt") as opened:

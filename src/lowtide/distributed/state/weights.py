@@ -36,6 +36,11 @@ class Weights:
             self.from_meta.append(tensor)
             become(tensor, absent(TensorType.of(tensor)._replace(device=device)))
 
+    def return_to_meta(self) -> None:
+        while self.from_meta:
+            tensor = self.from_meta.pop()
+            become(tensor, TensorType.of(tensor)._replace(device=torch.device("meta")).empty())
+
     def learn(self, bindings: Bindings) -> None:
         """Number the parameters of the modules that were called, and all else that is trained."""
         if not self.is_final:

@@ -1,4 +1,4 @@
-"""The state of a model that each rank holds whole: in one process, or under DDP."""
+"""The state of a model that is no pipeline: in one process, under DDP, or sharded."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lowtide.distributed.sharding.weights import ShardedWeight
 from lowtide.distributed.state import checkpoints
 from lowtide.distributed.state.ownership import Ownership
 from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
 from lowtide.errors import ArgumentError
 from lowtide.ir.placement import result_device
+from lowtide.offload.absent import check_present
 from lowtide.offload.stored import home_of
 from lowtide.runtime.placement import Placement
 
@@ -30,6 +32,7 @@ class WholeState:
         called: Sequence[nn.Module],
         optimizer: Optimizer | None,
         ranks: Sequence[int],
+        sharded: Sequence[ShardedWeight] = (),
     ) -> None:
         """A model that is a function is known only by the modules that it `called`."""
         self._weights, self._optimizer = Weights(model), optimizer
@@ -40,15 +43,36 @@ class WholeState:
                 "the model is a function, and no module that it calls is known yet: call "
                 "step.prepare(...) with a batch first"
             )
-        links = Links([[rank] for rank in ranks], _WAIT_SECONDS)
+        ranks = [rank for row in sharded[0].grid() for rank in row] if sharded else ranks
+        links, self._sharded = Links([[rank] for rank in ranks], _WAIT_SECONDS), sharded
         holders = [[0]] * len(self._weights.names)
-        self._ownership = Ownership(self._weights, holders, [0], links, copies_agree=True)
+        self._ownership = Ownership(self._weights, holders, [0], links, True, sharded)
 
     def state_dict(self) -> dict[str, Any]:
         entries = self._weights.entries()
         tensors = {id(each): each for each in entries.values() if isinstance(each, Tensor)}
-        on_host = {key: home_of(tensor).detach().cpu() for key, tensor in tensors.items()}
+        links, sharded, on_host = self._ownership.links, self._ownership.sharded, {}
+        if sharded:
+            links.each("gathering the weights", lambda _: check_present(tensors.values(), False))
+        for key, tensor in tensors.items():
+            own = home_of(tensor).detach().cpu()
+            on_host[key] = self._gathered(sharded[key], own) if key in sharded else own
+        if sharded and links.rank != links.everyone[0]:
+            return {}
         return {name: on_host.get(id(each), each) for name, each in entries.items()}
+
+    def _gathered(self, weight: ShardedWeight, shard: Tensor) -> Tensor:
+        """The whole weight on the first rank, and nothing on the others."""
+        links, layout, row = self._ownership.links, weight.layout, weight.grid()[0]
+        what, shard = f"to gather {weight.name}", shard.contiguous()
+        if links.rank != row[0]:
+            links.spread([shard], [links.rank, row[0]] if links.rank in row else row[:1], what)
+            return shard.new_empty(0)
+        pieces = shard.expand(len(row), *shard.shape).contiguous()
+        for rank, piece in zip(row[1:], pieces[1:]):
+            links.spread([piece], [rank, row[0]], what)
+        layout.unpack(pieces, whole := shard.new_empty(layout.whole.shape))
+        return whole
 
     def save(self, path: Any, extra: Any) -> None:
         if any(tensor.is_meta for tensor in self._weights.tensors):
@@ -59,7 +83,9 @@ class WholeState:
         self, path: Any, device: torch.device | str | None, placement: Placement | None
     ) -> Any:
         real = [tensor for tensor in self._weights.tensors if not tensor.is_meta]
-        if device is None:
+        if self._sharded:
+            device = self._sharded[0].managed.device
+        elif device is None:
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = result_device(real) if real else accelerator or "cpu"
         self._weights.leave_meta(device := torch.empty(0, device=device).device)  # With its index.

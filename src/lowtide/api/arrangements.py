@@ -1,0 +1,239 @@
+"""Compares the ways to spread one training step over ranks that are not here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowtide import _torch
+from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.costs import Estimated
+from lowtide.compiler.plan import Plan
+from lowtide.compiler.search import SHALLOW
+from lowtide.distributed.pipeline.batch import Model
+from lowtide.distributed.pipeline.bodies import sample_count
+from lowtide.distributed.pipeline.options import Pipeline
+from lowtide.distributed.pipeline.plan import PipelinePlan
+from lowtide.distributed.pipeline.simulation import pipeline_plan
+from lowtide.distributed.sharding.simulation import layouts_of, sharded_plan
+from lowtide.errors import ArgumentError, BudgetError, CaptureError
+from lowtide.ir.placement import result_device
+from lowtide.runtime.call import Call
+from lowtide.runtime.loss import scalar_in
+from lowtide.support.collector import collection_paused
+from lowtide.support.sizes import format_size
+from lowtide.target import Hardware
+
+_PROBES = 3
+_SHARE_FOR_WEIGHTS = 0.8
+"""A pipeline gets as many stages as leave the rest of a device to activations."""
+_BACKWARD_SHARE = 2 / 3
+
+
+class Arrangement(NamedTuple):
+    """One way to use the ranks, with the figures of the fullest."""
+
+    stages: int
+    shards: int
+    replicas: int
+    weight_bytes: int
+    optimizer_bytes: int
+    step_bytes: int | None = None
+    """The step's peak, or the lowest found if it does not fit. None if it has no room at all."""
+    seconds: float | None = None
+    """None if it does not fit."""
+    plan: Plan | PipelinePlan | None = None
+    obstacle: str | None = None
+    """Why it cannot be planned, if not for its size."""
+
+    @property
+    def device_peak_bytes(self) -> int:
+        return self.weight_bytes + self.optimizer_bytes + (self.step_bytes or 0)
+
+    @property
+    def runs(self) -> bool:
+        """Whether `train_step` takes it. A pipeline of sharded stages is only simulated."""
+        return self.stages == 1 or self.shards == 1
+
+    @property
+    def name(self) -> str:
+        counts = {"stages": self.stages, "shards": self.shards, "replicas": self.replicas}
+        return " x ".join(f"{n} {what}" for what, n in counts.items() if n > 1) or "one device"
+
+    def outcome(self) -> str:
+        size = format_size(self.device_peak_bytes)
+        if self.seconds is None:
+            return self.obstacle or f"does not fit: ~{size} a rank at the least"
+        return f"~{size} a rank, ~{self.seconds:.3g} s a step" + "; does not run yet" * (
+            not self.runs
+        )
+
+
+@dataclass(frozen=True)
+class Arrangements:
+    """What `simulate` gives with `shards=`."""
+
+    options: list[Arrangement]
+
+    @property
+    def best(self) -> Arrangement | None:
+        """The fastest that fits, among those that run if there are any."""
+        fitting = [each for each in self.options if each.seconds is not None]
+        return min(fitting, key=lambda each: (not each.runs, each.seconds), default=None)
+
+    def __str__(self) -> str:
+        width = 2 + max(len(each.name) for each in self.options)
+        lines = [f"{each.name:{width}}{each.outcome()}" for each in self.options]
+        return "\n".join([*lines, f"recommended: {self.best.name if self.best else 'none fits'}"])
+
+
+def _adam(weight: Tensor) -> int:
+    return OPTIMIZER_COPIES * weight.nbytes
+
+
+class Job(NamedTuple):
+    """A model, the batch of all ranks together, and how it is trained."""
+
+    model: nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    loss: Callable[[Any], Any]
+    pipeline: Pipeline
+    state_of: Callable[[Tensor], int] = _adam
+    """The bytes of a trained weight's optimizer state."""
+
+    def share(self, parts: int) -> tuple[Any, Any]:
+        """The arguments of one of so many ranks that divide the batch."""
+        leaves, tree = _torch.tree_flatten((tuple(self.args), dict(self.kwargs)))
+        samples = sample_count(each.shape for each in leaves if isinstance(each, Tensor))
+        if samples < parts:
+            raise ArgumentError(f"a batch of {samples} cannot be divided among {parts} ranks")
+        own = [
+            each[: -(-samples // parts)] if getattr(each, "shape", ())[:1] == (samples,) else each
+            for each in leaves
+        ]
+        return _torch.tree_unflatten(own, tree)
+
+
+class Cluster:
+    """A job on so many ranks. Those that share a stage's weights are neighbours."""
+
+    def __init__(
+        self, job: Job, ranks: int, hardware: Hardware, device_bytes: int, step_bytes: int
+    ) -> None:
+        self._job, self._ranks, self._hardware = job, ranks, hardware
+        self._device_bytes, self._step_bytes = device_bytes, step_bytes
+        trained = [weight for weight in job.model.parameters() if weight.requires_grad]
+        self._weights = sum(weight.nbytes for weight in job.model.parameters())
+        self._buffers = sum(buffer.nbytes for buffer in job.model.buffers())
+        self._gradients = sum(weight.nbytes for weight in trained)
+        self._totals = sum(weight.numel() * max(weight.itemsize, 4) for weight in trained)
+        """A pipeline sums half-precision gradients in float32."""
+        self._state = sum(map(job.state_of, trained))
+
+    def compare(self) -> Arrangements:
+        """Shards on all ranks and within each node, a pipeline with replicas, and one of shards."""
+        ranks, node = self._ranks, self._hardware.node_ranks
+        divisors = [count for count in range(2, ranks + 1) if ranks % count == 0]
+        choices = [(1, ranks), *((1, count) for count in divisors if count == node)]
+        whole = self._weights + self._totals
+        everything = whole + self._state
+        room = _SHARE_FOR_WEIGHTS * self._device_bytes
+        choices += [(next((n for n in divisors if everything / n <= room), ranks), 1)]
+        fitting = (
+            n for n in divisors[:-1] if whole / n + (self._weights + self._state) / ranks <= room
+        )
+        if stages := next((n for n in fitting if n >= ranks / node), None):
+            choices.append((stages, ranks // stages))
+        return Arrangements([self.arrange(*choice) for choice in dict.fromkeys(choices)])
+
+    def arrange(self, stages: int, shards: int) -> Arrangement:
+        weights, state = (-(-size // (stages * shards)) for size in (self._weights, self._state))
+        weights += self._buffers + (self._weights // stages if stages > 1 and shards > 1 else 0)
+        found = Arrangement(stages, shards, self._ranks // (stages * shards), weights, state)
+        if found.device_peak_bytes >= self._device_bytes:
+            return found
+        if stages == 1:
+            return self._sharded(found)
+        try:
+            return self._pipelined(found)
+        except (ArgumentError, CaptureError) as error:
+            return found._replace(obstacle=str(error))
+
+    def _model(self, found: Arrangement, hardware: Hardware) -> Model:
+        room = min(
+            self._device_bytes - found.weight_bytes - found.optimizer_bytes, self._step_bytes
+        )
+        compiler = Compiler(Budget(max(room, 1)), costs=Estimated(hardware), depth=SHALLOW)
+        return Model.of(self._job.model, self._job.loss, compiler, self._job.pipeline)
+
+    def _sharded(self, found: Arrangement) -> Arrangement:
+        hardware, (args, kwargs) = self._hardware, self._job.share(self._ranks)
+        model = self._model(found, hardware)
+        model.weights.leave_meta(
+            result_device(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
+        )
+        try:
+            with torch.enable_grad():
+                call = Call(model.compiler, model.owner, model.function, args, kwargs)
+            try:
+                with _torch.plain_dispatch(), collection_paused():
+                    spec = call.spec([call.value_of(scalar_in(call.bindings.result))], True)
+                    layouts = layouts_of(self._job.model.parameters(), found.shards)
+                    plan = sharded_plan(call, spec, layouts, hardware)
+            finally:
+                call.bindings.undo()
+        except BudgetError as error:
+            return found._replace(step_bytes=error.minimum_bytes)
+        finally:
+            model.weights.return_to_meta()
+        seconds = plan._details.schedule.cost
+        if found.replicas > 1:  # The sum within a replica is waited for, and that across is not.
+            across = 2 * self._ring(self._gradients // found.shards, found.replicas, found.shards)
+            seconds += self._ring(self._gradients, found.shards)
+            seconds += max(across - _BACKWARD_SHARE * seconds, 0)
+        return found._replace(step_bytes=plan.peak_bytes, seconds=seconds, plan=plan)
+
+    def _pipelined(self, found: Arrangement) -> Arrangement:
+        """Sharded stages are gathered before a step, and their gradients are summed after it.
+
+        Cuts balance time, so the fullest rank gets more than its share, and has less room.
+        """
+        hardware, width = self._hardware, found.shards * found.replicas
+        if self._ranks > hardware.node_ranks:
+            slowest = min(hardware.link_bandwidth, hardware.network_bandwidth)
+            hardware = replace(hardware, link_bandwidth=slowest)
+        held, state = (
+            1 + (found.shards > 1) / found.shards,
+            self._state / self._weights / found.shards,
+        )
+        for _ in range(_PROBES):
+            try:
+                plan = pipeline_plan(
+                    self._model(found, hardware), *self._job.share(width), found.stages
+                )
+            except BudgetError as error:
+                return found._replace(step_bytes=error.minimum_bytes)
+            fullest = max(plan.ranks, key=lambda r: (held + state) * r.weight_bytes + r.peak_bytes)
+            found = found._replace(
+                weight_bytes=math.ceil(held * fullest.weight_bytes),
+                optimizer_bytes=math.ceil(state * fullest.weight_bytes),
+                step_bytes=fullest.peak_bytes,
+            )
+            if found.device_peak_bytes <= self._device_bytes:
+                most = max(rank.weight_bytes for rank in plan.ranks)
+                trained = most * self._gradients // self._weights
+                moved = trained + (most if found.shards > 1 else trained)
+                return found._replace(seconds=plan.seconds + self._ring(moved, width), plan=plan)
+        return found
+
+    def _ring(self, nbytes: int, ranks: int, stride: int = 1) -> float:
+        """The seconds to gather so many bytes, or to reduce and scatter them."""
+        link = self._hardware.ring(ranks, stride)
+        return link.seconds(nbytes * (ranks - 1) // ranks) if ranks > 1 else 0.0
