@@ -24,7 +24,9 @@ def _on_one_rank(name: str) -> Outcome:
     mesh = init_device_mesh(device(), (2,))
 
     def build() -> torch.nn.Module:
-        model = fully_shard(zoo.build(name), mesh=mesh)
+        model = zoo.build(name)
+        scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
+        fully_shard(model, mesh=mesh, ignored_params=scalars)  # It cannot shard those.
         if hasattr(model, "set_reduce_scatter_unused_params"):  # Or layer drop would crash FSDP2.
             model.set_reduce_scatter_unused_params(True)
         torch.manual_seed(1 + dist.get_rank())  # Each rank has its own batches and masks.
