@@ -29,6 +29,8 @@ _FILLED = 7 / 8
 """The share of the room that is filled before transfers get the rest, to overlap in."""
 _HORIZONS = (1, 3, 9)
 """In each round, a transfer may reach so many times its duration, so that none takes all."""
+_FAR_HORIZONS = (27, 81)
+"""Transfers between ranks reach further, which takes up the differences in the ranks' pace."""
 _SAMPLES = 6
 _LEAST_SPILL = 16 << 10
 
@@ -161,8 +163,9 @@ class _Router:
         seconds = [each.route.seconds(moved_bytes(self._graph, each)) for each in transfers]
         usual = sum(seconds) / max(len(seconds), 1)  # A short one may queue behind others.
         in_turn = sorted(range(len(transfers)), key=lambda at: transfers[at].start)
-        for horizon in _HORIZONS:
-            for at in in_turn:
+        shared = [at for at in in_turn if transfers[at].route.is_collective]
+        for horizon in (*_HORIZONS, *_FAR_HORIZONS):
+            for at in in_turn if horizon in _HORIZONS else shared:
                 reach = horizon * max(seconds[at], usual) * self._rounds[transfers[at].start]
                 extend = self._start_earlier if transfers[at].is_inward else self._end_later
                 transfers[at] = extend(transfers[at], sizes[at], reach)
