@@ -117,7 +117,8 @@ def test_trainer_on_two_ranks(tmp_path):
     assert_close(actual, outcome(trainer(hf.Trainer, tmp_path / "plain")), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("offloads", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("offloads", [False, True])
 @on_ranks(2)
 def test_trainer_trains_saves_and_resumes_a_sharded_model(tmp_path, offloads):
     rank = str(dist.get_rank())
@@ -138,6 +139,11 @@ def test_trainer_trains_saves_and_resumes_a_sharded_model(tmp_path, offloads):
         assert_close(trained, weights, rtol=1e-4, atol=1e-5)
     saved = [peft.load_peft_weights(str(tmp_path / f"{k}/checkpoint-4")) for k in ("plain", "lean")]
     assert_close(*saved, rtol=1e-4, atol=1e-5)
+    if offloads:
+        subject = trainer(lowtide.hf.Trainer, tmp_path / "best", wrap=sharded)
+        subject.args.save_only_model = subject.args.load_best_model_at_end = True
+        subject.args.metric_for_best_model, subject.args.greater_is_better = "loss", False
+        assert_close(outcome(subject)[1], weights, rtol=1e-4, atol=1e-5)
     with pytest.raises(lowtide.ArgumentError, match="trained but not sharded"):
         trainer(lowtide.hf.Trainer, tmp_path, wrap=lambda model: sharded(model.lm_head) and model)
 

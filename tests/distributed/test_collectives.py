@@ -1,6 +1,7 @@
 """A model's own collectives: eager's results, from the same sequence on every rank."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -106,7 +107,15 @@ def differentiated_in_the_forward(h):
     return torch.autograd.grad(total, h, create_graph=True)[0]
 
 
+def reduced_together(h):
+    with warnings.catch_warnings(action="ignore"):
+        dist.all_reduce_coalesced(copies := [h.detach() + 1, h.detach()[0] * 2])
+    first, second = functional.all_reduce_coalesced(copies, "sum", dist.group.WORLD)
+    return first + second
+
+
 USES = [
+    reduced_together,
     differentiated_in_the_forward,
     *(reduced, reduced_through_a_view, reduced_unseen_by_autograd, reduced_to_one, broadcast),
     *(
@@ -188,6 +197,25 @@ def test_each_collective_gives_eagers_results(form, options):
     each_is_like_eager(USES, [form], **options)
 
 
+def on_uneven_lists(h):
+    """Rank r has r + 1 rows. Gloo has none of these for eager, so the test spells out the sums."""
+    rank, own = dist.get_rank(), h.detach()
+    rows = [own.new_empty(r + 1, own.shape[1]) for r in range(2)]
+    dist.all_gather(rows, own[: rank + 1] * 0 + rank)
+    dist.reduce_scatter(total := torch.empty_like(rows[rank]), [each + 1 for each in rows])
+    dist.all_to_all(traded := blanks(total), [each + 10 * rank for each in rows])
+    return h * sum(each.sum() for each in (*rows, total, *traded)) / own.shape[1]
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_collectives_on_uneven_lists():
+    model, x = Sandwich(lambda m, h: on_uneven_lists(h)), features()
+    loss, factor = lowtide.train_step(model)(x), (14, 34)[dist.get_rank()]
+    model.middle = lambda m, h: h * factor
+    torch.testing.assert_close(loss, model(x).detach())
+
+
 def stats(x, eps):
     return x.mean(0), (x.var(0, correction=0) + eps).rsqrt()
 
@@ -265,6 +293,9 @@ def test_only_a_step_sends():
         lowtide.train_step(reading).prepare(features())
     with pytest.raises(lowtide.CaptureError, match=r"c10d\.send.*ves.py:\d+"):
         lowtide.train_step(Sandwich(lambda m, h: dist.group.WORLD.send([h], 0, 0)))(features())
+    premultiplied = partial(dist.all_reduce, op=dist.ReduceOp.PREMUL_SUM(0.5))
+    with pytest.raises(lowtide.CaptureError, match="PREMUL_SUM"):
+        lowtide.train_step(Sandwich(lambda m, h: premultiplied(h.detach())))(features())
     assert sent() == 0
 
     for form in (eager, *FORMS):

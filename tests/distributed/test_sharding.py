@@ -211,6 +211,47 @@ def test_the_simulator_foretells_a_real_step_s_peak_and_traffic():
     assert all(p.is_meta for p in blank.parameters())
 
 
+class Embedded(Network):
+    def forward(self, h):
+        return self.blocks(h).square().mean()
+
+
+@slow
+@pytest.mark.parametrize("is_inside", [False, True])
+@on_ranks(2)
+def test_an_input_that_comes_from_the_same_sharded_model(is_inside):
+    def wrap(model):
+        del model.head
+        return sharded(model, [model.words, *model.blocks])
+
+    ours, theirs = made(Embedded, wrap), made(Embedded, wrap)
+    reference = adam(theirs)
+    step = lowtide.train_step(ours, optimizer=adam(ours) if is_inside else None)
+    for model, run in ((ours, step), (theirs, lambda h: theirs(h).backward())):
+        model(torch.ones(1, WIDTH)).backward()  # FSDP wants its root called first.
+        run(model.blocks[1](model.words(words())))
+    if is_inside:
+        reference.step()
+        reference.zero_grad()
+    assert_close(shards_of(ours), shards_of(theirs), rtol=1e-4, atol=1e-5)
+
+
+@slow
+@on_ranks(2)
+def test_a_loss_that_calls_a_sharded_module_and_returns_weights():
+    def loss(model, judge, h):
+        table, scale = model.words.weight.detach(), model.blocks[0][0].weight
+        return judge(h.expand(WIDTH)).square().mean(), (table, table[3], scale)
+
+    ours, theirs, judge = made(), made(), sharded(spare().requires_grad_(False))
+    step, results = lowtide.train_step(ours, loss=partial(loss, ours, judge)), []
+    assert peak_bytes(lambda: results.append(step(words()))) <= step.plan.peak_bytes
+    judge(theirs(words()).expand(WIDTH)).square().mean().backward()
+    assert_close(shards_of(ours), shards_of(theirs))
+    table = theirs.words.weight.full_tensor()
+    assert_close(results[0][1], (table, table[3], torch.ones(WIDTH)))
+
+
 class Lion(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
@@ -239,7 +280,12 @@ def test_what_cannot_be_taken_over_is_refused_by_name():
         self.words.weight.data.clamp_(-1, 1)
         return h
 
+    def hooked(self, h):
+        h.register_hook(dist.all_reduce)
+        return h
+
     mesh = mesh_of(1, 2)
+    refused(sharded(Network(hooked)), "a collective in a gradient hook", lowtide.RankError)
     refused(in_columns(), "tensor or context parallelism", lowtide.CaptureError)
     refused(sharded(in_columns(), mesh=mesh["replicas"]), "tensor, expert or context parallelism")
     refused(sharded(Network(by_length)), r"Shard\(dim=1\).*context", lowtide.CaptureError)
@@ -320,3 +366,6 @@ def test_ranks_whose_forwards_differ(name):
         ours = {name: p.full_tensor() for name, p in model.named_parameters()}
         assert_close(ours, dict(whole.named_parameters()), rtol=1e-4, atol=1e-5)
     assert model.unused.weight not in optimizer.state
+    if "collective" not in name:
+        with pytest.raises(lowtide.RankError, match="ranks that use different weights"):
+            step.verify(ids)

@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers as hf
-from sharded import WORDS, adam, made, sharded
+from sharded import WORDS, adam, made, sharded, shards_of
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
@@ -51,6 +52,20 @@ def test_two_ranks_save_and_three_or_one_resume(tmp_path):
         first, *others = run_ranks(3, train, [2], source, dim=dim)
         assert_close(first, expected, rtol=1e-4, atol=1e-5)
         assert others == [{}, {}]
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_wrapper_that_renames_entries(tmp_path):
+    def wrap(model):
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        return sharded(model)
+
+    step = lowtide.train_step(model := made(wrap=wrap), optimizer=adam(model))
+    step(share_of_batch(0))
+    step.save(tmp_path)
+    lowtide.train_step(fresh := made(wrap=wrap)).load(tmp_path)
+    assert_close(shards_of(fresh), shards_of(model))
 
 
 @on_ranks(2)

@@ -71,6 +71,26 @@ def test_errors_on_one_rank_reach_all_and_the_next_step_works():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("place", ["hook", "update"])
+@on_ranks(2)
+def test_a_failure_after_the_last_transfer_is_one_of_the_same_call_on_all(place):
+    def fail(*_):
+        if dist.get_rank() and faults:
+            raise faults.pop()
+
+    model, faults = made(), [FloatingPointError()]
+    step = lowtide.train_step(model, optimizer=(optimizer := adam(model)), max_grad_norm=1.0)
+    if place == "hook":
+        model.words.weight.register_post_accumulate_grad_hook(fail)
+    else:
+        optimizer.step = fail
+    with pytest.raises(lowtide.RankError, match=r"rank 1 failed.*FloatingPointError"):
+        step(words())
+    assert not optimizer.state
+    step(words())
+
+
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_budget_that_fails_on_one_rank_fails_on_all_and_names_one_that_works():
     model, ids = made(), words(1, (8, 2048)[dist.get_rank()])

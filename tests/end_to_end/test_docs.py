@@ -47,7 +47,7 @@ def run_page(name, folder):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_a_page_s_code_runs(name, tmp_path):
-    ranks = 2 if name == "pipelines.md" else 1
+    ranks = 2 if name in ("pipelines.md", "sharding.md") else 1
     assert run_ranks(ranks, run_page, name, str(tmp_path)) == ["ran"] * ranks
 
 

@@ -31,6 +31,13 @@ def dtensor_like(like: Any, local: Tensor) -> Tensor:
     return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
 
 
+def is_in_use() -> bool:
+    """Whether `fully_shard` has been called. It gives each module a class of its own making."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    kinds = package.FSDPModule.__subclasses__() if package else ()
+    return any(issubclass(kind, nn.Module) for kind in kinds)
+
+
 def units_among(modules: Iterable[nn.Module]) -> list[Unit]:
     if not (package := sys.modules.get("torch.distributed.fsdp")):
         return []

@@ -187,6 +187,8 @@ class TrainStep:
         def recorded(team: Team | None) -> Call:
             call = Call(self._compiler, self._model, self._forward, args, kwargs)
             call.bindings.undo()
+            if team:
+                team.check_fsdp_could_run(call)
             return call
 
         call, run = (
@@ -228,16 +230,18 @@ class TrainStep:
                     raise
                 prompt = optimizer if call.is_prompt(optimizer) else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
-                (end,) = chain.attach(
-                    backward, [seed], call.tensors, spec.receivers, executable.deliveries
-                )
+                ends = [*map(_without_history, call.tensors)] if team else call.tensors
+                (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable.deliveries)
             # On autograd's own thread, cuBLAS would take a second workspace.
             with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
                 try:
                     replicas.expect_backward(end).backward(seed)
                     if team:
-                        team.arrive()
-                        self._sharding.call_hooks(team.reached, optimizer)
+                        pairs = (
+                            (t, end.grad) for t, end in zip(call.tensors, ends) if t is not end
+                        )
+                        outer = [(tensor, grad) for tensor, grad in pairs if grad is not None]
+                        self._sharding.end_backward(team, outer, optimizer)
                     if optimizer:
                         optimizer.finish()
                 except BaseException:
@@ -286,6 +290,10 @@ class TrainStep:
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
         )
+
+
+def _without_history(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
 
 
 def _fresh_norms(call: Call, optimizer: InStepOptimizer | None) -> dict[int, Tensor] | None:

@@ -15,6 +15,7 @@ from lowtide.lower import Code
 class Peers:
     """The ranks that take part in one call of a step. This class is for a step that has none."""
 
+    hold_shards = False
     held_bytes = 0
     """What is allocated for them throughout the call."""
     opening_bytes = 0

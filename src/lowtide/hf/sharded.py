@@ -58,12 +58,15 @@ class ShardedTrainer(transformers.Trainer):
         compiler, sharding = self._lowtide_compiler, self._lowtide_sharding
         return TrainStep(self.model, default_loss, None, compiler, sharding=sharding)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         save: Callable[..., None] = self._save
         if self._is_sharded_by_hand:
             save = partial(save, state_dict=self._state().state_dict())
         with replaced(self, "_save", save):
-            super().save_model(*args, **kwargs)
+            super().save_model(output_dir, _internal_call)
+        is_loaded_later = self.args.save_only_model and self.args.load_best_model_at_end
+        if self._is_sharded_by_hand and is_loaded_later and _internal_call and output_dir:
+            self._state().save(Path(output_dir, _FOLDER))  # The other file may be an adapter's.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._is_sharded_by_hand:
@@ -85,11 +88,13 @@ class ShardedTrainer(transformers.Trainer):
         return self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and (shards := Path(checkpoint, _FOLDER)).is_dir():
+        if not (checkpoint and Path(checkpoint, OPTIMIZER_NAME).exists()):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        if (shards := Path(checkpoint, _FOLDER)).is_dir():
             self._state().load(shards, unwrapped_optimizer(self))
             with replaced(self.optimizer, "load_state_dict", lambda _: None):
                 return super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint and self._is_sharded_by_hand and Path(checkpoint, OPTIMIZER_NAME).exists():
+        if self._is_sharded_by_hand:
             raise ArgumentError(
                 f"the optimizer state in {checkpoint} is of a model that was not sharded. To start "
                 "from its weights, load them before fully_shard, and do not resume."

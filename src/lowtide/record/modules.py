@@ -34,7 +34,10 @@ class Modules:
 
     @contextmanager
     def watching(self, model: object) -> Iterator[None]:
-        """Watch `model`. If it is a function, watch each module when that is first called."""
+        """Watch `model`, and other modules when they are first called.
+
+        That slows every call, so for a module it is done only where another may be sharded.
+        """
 
         def watch_when_called(module: nn.Module, _: object) -> None:
             if is_recording() and id(module) not in self._seen:
@@ -43,6 +46,7 @@ class Modules:
         owner = getattr(model, "__self__", model)
         if isinstance(owner, nn.Module):
             self._watch(owner, "")
+        if isinstance(owner, nn.Module) and not fsdp.is_in_use():
             yield
         else:
             with nn.modules.module.register_module_forward_pre_hook(watch_when_called):

@@ -23,6 +23,7 @@ from lowtide.ir import TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.offload import store_of
+from lowtide.offload.remote import Remote
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
@@ -69,9 +70,10 @@ class Call:
             residents.count(self.bindings)
         if not takes_computed:
             self.bindings.computed.clear()
-        self.outputs = Outputs(self.trace.aliasing)
+        inputs = self.bindings.inputs.items() if compiler.peers.hold_shards else ()
+        self.outputs = Outputs(self.trace.aliasing, [v for v, t in inputs if isinstance(t, Remote)])
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
-        self.callbacks = guarded_hooks(self.bindings)
+        self.callbacks = guarded_hooks(self.bindings, compiler.peers.hold_shards)
 
     def spec(
         self,

@@ -1,9 +1,10 @@
-"""Stops gradient hooks from differentiating through activations, whose graph is gone by then."""
+"""Stops gradient hooks from what they cannot do in a step, with an error that says so."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
+from lowtide.ir import operator
+from lowtide.ir.operators import Effect
 from lowtide.record import Bindings
 from lowtide.record.origins import refusal
 from lowtide.runtime.execution import Hook
@@ -20,19 +23,32 @@ _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _CUTS_THE_GRAPH = (Tensor.detach, torch.detach, vars(_torch.TensorBase)["data"].__get__)
 
 
-def guarded_hooks(bindings: Bindings) -> list[Hook]:
-    """A call's callbacks, wrapped to raise if they differentiate through an activation."""
+def guarded_hooks(bindings: Bindings, is_sharded: bool) -> list[Hook]:
+    """A call's callbacks. They may not differentiate through an activation, whose graph is gone."""
     if not bindings.callbacks:
         return []
     activations = weakref.WeakValueDictionary(
         {id(tensor): tensor for tensor in bindings.escaped if id(tensor) in bindings.histories}
     )
-    return [partial(_call, callback, activations) for callback in bindings.callbacks]
+    return [partial(_call, callback, activations, is_sharded) for callback in bindings.callbacks]
 
 
-def _call(callback: Hook, activations: Mapping[int, Tensor], *gradients: Any) -> Sequence[Any]:
-    with _HistoryGuard(activations):
+def _call(
+    callback: Hook, activations: Mapping[int, Tensor], is_sharded: bool, *gradients: Any
+) -> Sequence[Any]:
+    with _HistoryGuard(activations), _CollectiveGuard() if is_sharded else nullcontext():
         return callback(*gradients)
+
+
+class _CollectiveGuard(_torch.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator(func).effect is Effect.COLLECTIVE:
+            raise refusal(
+                "a collective in a gradient hook of a sharded model, which other ranks may wait "
+                "for in the middle of a gather",
+                "Call it in the backward of an autograd.Function, where it is planned.",
+            )
+        return func(*args, **kwargs or {})
 
 
 class _HistoryGuard(TorchFunctionMode):

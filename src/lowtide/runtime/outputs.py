@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ class Outputs:
     Views are made under autograd, so a later write to one affects the gradients of the others.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, absent: Collection[Value] = ()) -> None:
+        """Views of `absent` inputs, which have no data here, are computed like other results."""
         self._values: tuple[Value, ...] = program.outputs
         views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
         hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
@@ -30,7 +31,7 @@ class Outputs:
                 path.append(op := views[value])
                 value = op.args[op.operator.view_of or ""]
             self._paths[output], ends[output] = path[::-1], value
-        unchanged = set(program.inputs) - program.writes.keys()
+        unchanged = set(program.inputs) - {*program.writes, *absent}
         sharers = Counter(ends[output] for output in self._values)
         self._base = {
             output: end if sharers[end] > 1 or end in unchanged else output

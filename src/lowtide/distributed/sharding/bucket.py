@@ -32,20 +32,14 @@ def reducing_bytes(layouts: Sequence[Layout]) -> int:
 
 
 def gather(weights: Iterable[ShardedWeight], exchange: Exchange) -> None:
-    """Give the stand-ins their contents."""
+    """Bring the stand-ins up to date. They keep their memory from one step to the next."""
     for dtype, alike in _grouped(weights, lambda layout: layout.whole.dtype):
         pieces, parts = _packed(alike, dtype)
         for weight, part in zip(alike, parts):
             part[exchange.position] = weight.piece()
         exchange.gather(pieces[exchange.position], pieces, exchange.ranks, "for small weights")()
         for weight, part in zip(alike, parts):
-            weight.layout.unpack(part, whole := weight.layout.whole.empty())
-            weight.stand_in.data = whole
-
-
-def release(weights: Iterable[ShardedWeight]) -> None:
-    for weight in weights:
-        weight.stand_in.grad, weight.stand_in.data = None, weight.stand_in.new_empty(0)
+            weight.layout.unpack(part, weight.stand_in.data)
 
 
 def reduce(weights: Iterable[ShardedWeight], exchange: Exchange) -> None:

@@ -43,36 +43,27 @@ class Sharding:
         self._units: list[fsdp.Unit] = []
         self.weights: list[ShardedWeight] = []
         self._meetings: Meetings | None = None
-        self._shards = ExitStack()
+        self._held = ExitStack()
+        """Gives the weights and their hooks back to FSDP."""
 
     def __bool__(self) -> bool:
         return bool(self.weights)
 
     def add(self, roots: Iterable[object]) -> bool:
         """Look for FSDP's units in these modules. Returns whether any is new."""
-        count = len(self._units)
+        units, weights = list(self._units), list(self.weights)
         for root in (each for each in roots if isinstance(each, nn.Module)):
             paths = {module: path for path, module in root.named_modules()}
-            known = {unit.state for unit in self._units}
+            known = {unit.state for unit in units}
             for unit in (u for u in fsdp.units_among(paths) if u.state not in known):
-                self._units.append(unit)
+                units.append(unit)
                 for managed in unit.managed():
                     module, name = managed.place
                     name = f"{paths.get(module, type(module).__name__)}.{name}".lstrip(".")
-                    self.weights.append(weight := ShardedWeight(managed, name, len(self.weights)))
-                    self._check(weight)
-        return len(self._units) > count
-
-    def _check(self, weight: ShardedWeight) -> None:
-        weight.check()
-        first, grid = self.weights[0], weight.grid()
-        if (grid, weight.managed.device) != (first.grid(), first.managed.device):
-            weight.refuse(
-                f"its mesh, which is not that of {first.name}, as in expert parallelism. Shard all "
-                "weights on one mesh"
-            )
-        if not any(row[weight.managed.position] == dist.get_rank() for row in grid):
-            weight.refuse("a mesh whose ranks do not rise. Make it with init_device_mesh")
+                    weights.append(ShardedWeight(managed, name, len(weights)))
+                    _check(weights[-1], weights[0])
+        is_new, self._units, self.weights = len(units) > len(self._units), units, weights
+        return is_new
 
     @property
     def meetings(self) -> Meetings:
@@ -139,17 +130,15 @@ class Sharding:
     def _taken_over(self, optimizer: InStepOptimizer | None) -> Iterator[Team]:
         compiler, meetings, residents = self._compiler, self.meetings, self._compiler.residents
         exchange = Exchange(meetings.links, self.weights[0].managed.device)
-        with meetings.together(), ExitStack() as stack:
+        with meetings.together(), self._held, ExitStack() as stack:
             self._check_is_ready(optimizer)
-            stack.enter_context(self._shards).enter_context(
-                self.as_shards(optimizer.wrapped if optimizer else None)
-            )
+            self._held.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
             small = bucketed([weight.layout for weight in self.weights])
             for weight in self.weights:
                 weight.make_stand_in(exchange.fabric, weight.number in small)
                 weight.managed.show(weight.stand_in)
             for unit in self._units:
-                stack.enter_context(unit.only_casting())
+                self._held.enter_context(unit.only_casting())
             team = Team(self.weights, meetings, exchange, isinstance(residents, Placement))
             stack.callback(self._leave, team)
             compiler.peers = team
@@ -159,8 +148,7 @@ class Sharding:
                 optimizer.whole_norm = exchange.whole_norm
             self._begin(team, optimizer, exchange)
             yield team
-            if not team.has_departed:
-                meetings.meet("the end of a call that runs nothing")
+            meetings.meet("the end of a call")
 
     def _check_is_ready(self, optimizer: InStepOptimizer | None) -> None:
         for weight in self.weights:
@@ -193,26 +181,51 @@ class Sharding:
         for store in {store_of(t) for w in self.weights for t in (w.shard, w.shard.grad)}:
             if store:
                 store.drain()
-        bucket.release(team.bucketed)
+        for weight in team.bucketed:
+            weight.stand_in.grad = None
         team.close()
 
-    def call_hooks(
-        self, weights: Sequence[ShardedWeight], optimizer: InStepOptimizer | None
+    def end_backward(
+        self, team: Team, outer: Sequence[tuple[Tensor, Tensor]], optimizer: InStepOptimizer | None
     ) -> None:
-        """Call the hooks that wait for these weights' gradients, as FSDP does: on its DTensors."""
-        parameters = [weight.managed.parameter for weight in weights]
-        if not any(map(_torch.has_accumulation_hooks, parameters)):
-            return
-        self._shards.close()
-        try:
-            with torch.no_grad():
-                for parameter in parameters:
-                    for hook in list(_torch.accumulation_hooks(parameter).values()):
-                        hook(parameter)
-        finally:
-            self._shards.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
-            if optimizer:
-                optimizer.refresh()
+        """Do what needs FSDP's own DTensors and hooks, once the step's gradients are summed.
+
+        `outer` has the inputs with a history, which may lead into FSDP, and their gradients.
+        """
+        team.arrive()
+        parameters = [weight.managed.parameter for weight in team.reached]
+        for weight in (w for w in self.weights if w.managed.parameter.grad is not None):
+            weight.refuse("a backward of FSDP's own within the step. Run that before or after")
+        if outer or any(map(_torch.has_accumulation_hooks, parameters)):
+            self._held.close()
+            try:
+                _call_hooks(parameters)
+                if outer:
+                    torch.autograd.backward([t for t, _ in outer], [grad for _, grad in outer])
+            finally:
+                self._held.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
+                if optimizer:
+                    optimizer.refresh()
+        if optimizer:
+            self.meetings.meet("the update")
+
+
+def _check(weight: ShardedWeight, first: ShardedWeight) -> None:
+    weight.check()
+    if (grid := weight.grid(), weight.managed.device) != (first.grid(), first.managed.device):
+        weight.refuse(
+            f"its mesh, which is not that of {first.name}, as in expert parallelism. Shard all "
+            "weights on one mesh"
+        )
+    if not any(row[weight.managed.position] == dist.get_rank() for row in grid):
+        weight.refuse("a mesh whose ranks do not rise. Make it with init_device_mesh")
+
+
+def _call_hooks(parameters: Iterable[Tensor]) -> None:
+    with torch.no_grad():
+        for parameter in parameters:
+            for hook in list(_torch.accumulation_hooks(parameter).values()):
+                hook(parameter)
 
 
 def _replace_parameters(optimizer: Optimizer, new: Mapping[int, Tensor]) -> None:

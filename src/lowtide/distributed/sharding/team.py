@@ -22,6 +22,7 @@ from lowtide.distributed.sharding.convoy import Convoy, Loan
 from lowtide.distributed.sharding.exchange import Exchange
 from lowtide.distributed.sharding.meetings import Meetings, Sequences
 from lowtide.distributed.sharding.weights import ShardedWeight
+from lowtide.errors import RankError
 from lowtide.ir.collectives import Collective
 from lowtide.ir.requests import Approach, Reduce, Reduced, Request
 from lowtide.lower.code import Code, Errand
@@ -42,6 +43,8 @@ class Team(Peers):
     A step calls `agree` after its recording, `depart` before it runs, and `arrive` after that.
     """
 
+    hold_shards = True
+
     def __init__(
         self,
         weights: Sequence[ShardedWeight],
@@ -57,9 +60,7 @@ class Team(Peers):
         # A shard may be staged for a loan while another is brought in for the rank's own use.
         self.held_bytes = bucket.held_bytes(small) + (1 + may_offload) * staging
         self.opening_bytes = bucket.gathering_bytes(small) + staging
-        self.reached: list[ShardedWeight] = []
-        """The weights that any rank has a gradient for."""
-        self.has_departed = False
+        self._reached_numbers: set[int] = set()
         self._order: list[int] = []
         self._prompt: InStepOptimizer | None = None
         self._sums: dict[int, tuple[Callable[[], Tensor], int]] = {}
@@ -150,6 +151,15 @@ class Team(Peers):
             final += max([spec.final_bytes, *updates])
         return spec.reducing([reduction(self._weights[number]) for number in self._order], final)
 
+    def check_fsdp_could_run(self, call: Call) -> None:
+        """FSDP's own collectives match only if all ranks use the same weights in one order."""
+        used = [self._of[id(t)].number for t in call.bindings.inputs.values() if id(t) in self._of]
+        if any(own != used for own in self._meetings.meet("verify", used).values()):
+            raise RankError(
+                "verify compares with FSDP's own step, which cannot run ranks that use different "
+                "weights. Give all ranks one batch for it."
+            )
+
     # Running
 
     def depart(self, executable: Executable, call: Call) -> None:
@@ -161,10 +171,13 @@ class Team(Peers):
         delivered = (self._of.get(id(call.tensors[index])) for index in executable.deliveries)
         own += [weight.number for weight in delivered if weight]
         plans = self._meetings.meet("the run", [self._sequence(code, inputs), sorted(own)])
-        reached = {number for _, numbers in plans.values() for number in numbers}
-        self.reached = [self._weights[number] for number in sorted(reached)]
-        self._is_reached, self.has_departed = reached.__contains__, True
+        self._reached_numbers = {number for _, numbers in plans.values() for number in numbers}
         self._set_off({rank: sequence for rank, (sequence, _) in plans.items()})
+
+    @property
+    def reached(self) -> list[ShardedWeight]:
+        """The weights that any rank has a gradient for."""
+        return [self._weights[number] for number in sorted(self._reached_numbers)]
 
     def serve(self, request: Request, operands: Sequence[Tensor]) -> list[None] | None:
         with _torch.plain_dispatch(), torch.no_grad():
@@ -202,7 +215,7 @@ class Team(Peers):
 
     def _reduce(self, weight: ShardedWeight, gradient: Tensor) -> None:
         self._convoy.reach(f"{_REDUCE} {weight.number}")
-        if self._is_reached(weight.number):
+        if weight.number in self._reached_numbers:
             what = f"to sum the gradients of {weight.name}"
             total = self._exchange.reduce(weight.layout.terms(gradient), what)
             self._sums[weight.number] = total, self._convoy.loans

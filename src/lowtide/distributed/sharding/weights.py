@@ -111,7 +111,7 @@ class ShardedWeight(Source):
             entry = entry.redistribute(placements=parameter.placements)
         local = fsdp.local_of(entry).detach()
         kind = TensorType.contiguous(self.layout.shard_shape, local.dtype, local.device)
-        is_all = local.untyped_storage().nbytes() == kind.nbytes
+        is_all = local.untyped_storage().nbytes() == kind.nbytes and not local.storage_offset()
         if local.shape == kind.shape and local.is_contiguous():
             return local
         if is_all and local.is_contiguous():
@@ -131,8 +131,7 @@ class ShardedWeight(Source):
         kind, self.route = self.layout.whole, self.layout.gathering(fabric)
         if self._made_for != (kind, is_bucketed):
             self._made_for, self.is_bucketed = (kind, is_bucketed), is_bucketed
-            blank = kind._replace(shape=(0,), strides=(1,)).empty()
-            self.stand_in = nn.Parameter(blank if is_bucketed else remote(kind, self), False)
+            self.stand_in = nn.Parameter(kind.empty() if is_bucketed else remote(kind, self), False)
         self.stand_in.requires_grad_(self.shard.requires_grad)
 
     def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:

@@ -183,6 +183,8 @@ class _Source:
         for name, tensor in weights.entries().items():
             if torch.is_tensor(tensor) and not name.endswith(_EXTRA_STATE):
                 aliases.setdefault(id(tensor), (tensor, []))[1].append(name)
+        for name, tensor in zip(weights.names, weights.tensors):  # Wrappers may rename entries.
+            aliases.get(id(tensor), (tensor, []))[1].append(name)
         spell = self._spelling([names for _, names in aliases.values()])
         found = [(t, self._find(t, names, spell, path)) for t, names in aliases.values()]
         others = weights.numbers.keys() - {id(weights.tensors[n]) for n in ownership.held}
