@@ -67,7 +67,9 @@ def outcome(subject, **options):
     return history, peft.get_peft_model_state_dict(subject.model)
 
 
-@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 3e-3)])
+@pytest.mark.parametrize(
+    ("bf16", "tolerance"), [(False, 1e-5), pytest.param(True, 3e-3, marks=pytest.mark.slow)]
+)
 def test_trainer_trains_evaluates_saves_and_resumes(tmp_path, bf16, tolerance):
     plain, lean = tmp_path / "plain", tmp_path / "lean"
     expected = outcome(trainer(hf.Trainer, plain, bf16))
@@ -177,6 +179,7 @@ def test_accelerate_s_autocast_holds():
     assert dtypes == [torch.bfloat16]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_ddp_example():
     model, batches = loops.Regression(), loops.make_batches(8)

@@ -15,7 +15,7 @@ TRITON = "tests/backends/cuda/test_cuda_triton.py"
 OTHERS = ["tests/backends/cuda", "--ignore", TRITON]
 LONG = (
     "conformance_suites or gaps_between_blocks or allocator_s_settings or attention_with_dropout "
-    "or test_cuda_sharding"
+    "or test_cuda_sharding or test_cuda_ranks"
 )
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")

@@ -138,6 +138,7 @@ def test_a_rule_that_agrees_with_a_product_by_chance_is_traced_again():
         del lowtide.autodiff.templates.registered_rules[lowtide.ir.operator("aten.flip")]
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_fit_is_refused():
     step = lowtide.train_step(mlp(), "200KiB", loss=lambda y: energy(y.cumsum(0).cumsum(1)))
     for rows in (40, 50, 45):

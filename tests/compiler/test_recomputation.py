@@ -146,6 +146,7 @@ def test_a_larger_budget_never_gives_a_slower_plan():
     assert plans[0].least_recompute_seconds > 0.3 * plans[0].recompute_seconds
 
 
+@pytest.mark.slow
 def test_the_frontier_spans_all_budgets():
     model, batch = Sandwich(), [features(4096)]
     points = lowtide.train_step(model).frontier(*batch)

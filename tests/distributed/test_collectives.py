@@ -184,6 +184,7 @@ def test_ranks_that_plan_apart_agree():
         torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_agree_whichever_of_them_reads_a_result():
     each_is_like_eager([read_by_one_rank, differentiable.all_reduce], [whole_step], memory="1GiB")

@@ -62,6 +62,7 @@ def test_values_reach_every_later_reader_with_their_types():
         assert any("layers.3" in stage for rank in step.plan.ranks for stage in rank.stages)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_budgets_hold_and_the_named_minimum_works():
     model, batch = Language(4, 32), tokens(4, 512)
@@ -140,6 +141,7 @@ SCORES = [
 ]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_parts_that_run_on_their_own_are_weighted_as_their_loss_demands():
     for score in SCORES:
@@ -231,6 +233,7 @@ def test_the_optimizer_and_clipping():
     assert_close(whole, reference.state_dict() if dist.get_rank() == 0 else {})
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_two_replicas_of_two_stages():
     mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))

@@ -24,6 +24,7 @@ def test_splits_are_chosen_for_the_room_that_the_gradients_leave():
     assert seconds("52MiB") < 0.75 * seconds("min")
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_evaluation_does_not_decide_how_training_is_split():
     def splits(evaluates):

@@ -45,7 +45,10 @@ def run_page(name, folder):
     return "ran"
 
 
-@pytest.mark.parametrize("name", PAGES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "pipelines.md")) for name in PAGES],
+)
 def test_a_page_s_code_runs(name, tmp_path):
     ranks = 2 if name in ("pipelines.md", "sharding.md") else 1
     assert run_ranks(ranks, run_page, name, str(tmp_path)) == ["ran"] * ranks
