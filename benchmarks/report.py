@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+FLOOR = "floor"
 _STYLES = {
     "eager": ("black", "s"),
     "checkpoint": ("tab:orange", "^"),
@@ -25,6 +26,9 @@ class Row(NamedTuple):
     """As a multiple of eager's."""
     first_seconds: float
 
+    def cell(self) -> str:
+        return f"{self.peak:.0f} at " * (self.runner != FLOOR) + f"{self.time:.2f}"
+
 
 def line(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
@@ -36,7 +40,7 @@ def table(rows: Sequence[Row], targets: Mapping[str, float]) -> str:
     lines.append(line(*["---"] * (len(runners) + 3)))
     for name in dict.fromkeys(row.workload for row in rows):
         own = {row.runner: row for row in rows if row.workload == name}
-        cells = [f"{own[r].peak:.0f} at {own[r].time:.2f}" if r in own else "" for r in runners]
+        cells = [own[r].cell() if r in own else "" for r in runners]
         firsts = [f"{own[r].first_seconds:.0f}" for r in ("compile", "lowtide") if r in own]
         lines.append(line(name, *cells, targets[name], ", ".join(firsts)))
     return "\n".join(lines)
@@ -51,6 +55,9 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     legend = {}
     for name, axes in zip(names, grid.flat):
         own = [row for row in rows if row.workload == name]
+        for row in [row for row in own if row.runner == FLOOR]:
+            legend[FLOOR] = axes.axhline(row.time, color="gray", linewidth=0.5, linestyle="--")
+            own.remove(row)
         ours = [(row.peak, row.time) for row in own if row.runner not in _STYLES]
         (legend["lowtide"],) = axes.plot(*zip(*ours), "o-", color="tab:blue")
         for row in (row for row in own if row.runner in _STYLES):
@@ -60,5 +67,5 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.set(title=name, xlim=(0, 1.08 * max(row.peak for row in own)))
     figure.supxlabel("peak MiB", fontsize="medium")
     figure.supylabel("step time / eager's", fontsize="medium")
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=7, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=8, frameon=False)
     figure.savefig(path, metadata={"Date": None})

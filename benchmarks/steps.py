@@ -18,8 +18,9 @@ import transformers
 
 import lowtide
 from benchmarks import peers
-from benchmarks.meter import MIB, peak_bytes
-from benchmarks.report import Row, plot, table
+from benchmarks.floor import floor
+from benchmarks.meter import MIB, peak_bytes, seconds
+from benchmarks.report import FLOOR, Row, plot, table
 from benchmarks.runners import Runner, restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
 from lowtide.backends.cpu.products import onednn_is_faster
@@ -75,6 +76,7 @@ def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
             sys.exit(f"{name} took {rows[label].peak} MiB of a budget of {budget}")
 
     add("eager", peers.eager)
+    add(FLOOR, floor)
     for peer in chosen:
         with suppress(peers.NotApplicable):
             add(peer, peers.PEERS[peer])
@@ -95,6 +97,14 @@ def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
     ]
 
 
+def floors(names: list[str], rounds: int) -> None:
+    for name in names:
+        workload = load(name)
+        least, eager = floor(workload), peers.eager(workload)
+        ratio = statistics.median(seconds(least) / seconds(eager) for _ in range(rounds))
+        print(f"{name}: {ratio:.2f}", flush=True)
+
+
 def with_optimizer() -> None:
     workload = load("distilgpt2")
     step = lowtide_step(
@@ -113,11 +123,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     parser.add_argument("--optimizer", action="store_true", help="only distilgpt2, AdamW inside")
+    parser.add_argument("--floors", action="store_true", help="only the floors, over eager's time")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if args.optimizer:
         return with_optimizer()
+    if args.floors:
+        return floors(args.workloads, args.rounds)
     rows = []
     with tempfile.TemporaryDirectory() as cold:
         os.environ.update(LOWTIDE_CACHE_DIR=cold, TORCHINDUCTOR_CACHE_DIR=cold)
