@@ -10,6 +10,7 @@ from lowtide.autodiff import backpropagate
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
+from lowtide.fuse import products
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
@@ -60,7 +61,7 @@ class StepBuilder:
     @cached_property
     def _narrowed(self) -> Program:
         with noted_in(self._of_narrowing):
-            return self._run(self.forward, [self.narrow])
+            return self._run(self.forward, [self.narrow, products.scale_thin_factors])
 
     def keep_what_is_used(self, forward: Program) -> Program:
         handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
@@ -110,6 +111,7 @@ class _Passes:
 
     def all(self) -> list[Pass]:
         is_split, is_fused = self._strategy.split != split.WHOLE, self._strategy.fusion.is_on
+        fusing = [products.add_thin_products, *self._backend.tuned_passes, self.fuse_regions]
         return [
             *[self.split_forward] * is_split,
             *[self.channels_last] * is_fused,
@@ -132,7 +134,7 @@ class _Passes:
             order_collectives,
             self.add_into_totals,
             *[everywhere(sum_loops_in_place), everywhere(accumulate_in_place)] * is_split,
-            *map(everywhere, [*self._backend.tuned_passes, self.fuse_regions] * is_fused),
+            *map(everywhere, fusing * is_fused),
             self.hand_over,
         ]
 

@@ -125,7 +125,7 @@ def accumulate_in_place(program: Program) -> Program:
 
     def accumulate(builder: Builder, op: Op) -> Sequence[Value] | None:
         producers.update((value, op) for value in op.defined if uses[value] == 1)
-        if not _is_sum(op):
+        if not is_sum(op):
             return None
         (total, term), (result,) = op.operands, op.defined
         if (
@@ -165,7 +165,7 @@ def sum_loops_in_place(program: Program) -> Program:
             builder.scope = op.scope._replace(region=NEVER_AGAIN)
             args = {"total": totals[value], "receipts": tuple(sinks.receipts[totals[value]])}
             builder.define(settled, args, (value,))
-    ops = [op for op in builder.ops if not (_is_sum(op) and op.defined[0] in sums)]
+    ops = [op for op in builder.ops if not (is_sum(op) and op.defined[0] in sums)]
     return program.with_ops(in_dependency_order(ops + zeros.ops)).pruned()
 
 
@@ -179,7 +179,7 @@ def _sums_of_loops(program: Program) -> dict[Value, Op]:
     for op in backward:
         for value in (v for v, axis in zip(op.defined, op.args["joins"]) if axis is None):
             last = op
-            while (reader := readers.get(value)) and _is_sum(reader):
+            while (reader := readers.get(value)) and is_sum(reader):
                 value, last = reader.defined[0], reader
             sums[value] = last
     return sums
@@ -216,7 +216,7 @@ class _Sinks:
         pending = [whole]
         while pending:
             value, is_transposed, op = term = pending.pop()
-            if op and (_is_sum(op) or self._is_needless_cast(op, total)):
+            if op and (is_sum(op) or self._is_needless_cast(op, total)):
                 pending += [_Term.of(each, is_transposed, self.sole) for each in op.operands]
             elif op and op.operator is loop and op.args["joins"][op.defined.index(value)] is None:
                 self._inside[op][op.defined.index(value)] = _Target(total, is_transposed)
@@ -232,8 +232,8 @@ class _Sinks:
         if not (source.is_floating_point and result.is_floating_point):
             return False
         maker = self.sole(op.operands[0])
-        is_sum = maker is not None and (maker.operator is loop or _is_sum(maker))
-        return source.itemsize < result.itemsize or (is_sum and source == total.type.dtype)
+        is_total = maker is not None and (maker.operator is loop or is_sum(maker))
+        return source.itemsize < result.itemsize or (is_total and source == total.type.dtype)
 
     def append(self, builder: Builder, op: Op) -> None:
         builder.follow(op)
@@ -264,7 +264,7 @@ class _Sinks:
         )
 
 
-def _is_sum(op: Op) -> bool:
+def is_sum(op: Op) -> bool:
     is_addition = op.operator is operator("aten.add.Tensor") and op.arg("alpha") == 1
     return is_addition and len(op.operands) == 2 and _keeps_shape(op)
 
