@@ -284,6 +284,12 @@ def test_what_cannot_be_taken_over_is_refused_by_name():
         h.register_hook(dist.all_reduce)
         return h
 
+    def caching(self, h):
+        return h + vars(self).setdefault("row", self.words.weight.detach()[0])
+
+    (step := lowtide.train_step(sharded(Network(caching))))(words())
+    with pytest.raises(lowtide.ArgumentError, match="no longer a view of its weight"):
+        step(words())
     mesh = mesh_of(1, 2)
     refused(sharded(Network(hooked)), "a collective in a gradient hook", lowtide.RankError)
     refused(in_columns(), "tensor or context parallelism", lowtide.CaptureError)

@@ -68,14 +68,14 @@ def with_handovers(
     receivers: Sequence[tuple[int, Receiver]],
     totals: Mapping[int, Value],
     reductions: Sequence[Reduction],
-    gathered: Collection[Value],
+    away: Collection[Value],
     final_bytes: int,
 ) -> tuple[Program, list[Value]]:
     """`program` with its outputs delivered instead, and the values that the host keeps.
 
     `totals` are the inputs that gradients which leave the device are added to, by receiver.
     """
-    program, outputs = _with_distinct_outputs(program, forward, gathered)
+    program, outputs = _with_distinct_outputs(program, forward, away)
     receipts = program.outputs[len(receivers) :]
     (deliveries := _Deliveries(program, totals)).write(receivers, reductions)
     builder, kept = Builder(deliveries.builder.ops), [*outputs, *deliveries.kept, *receipts]
@@ -85,16 +85,16 @@ def with_handovers(
 
 
 def _with_distinct_outputs(
-    program: Program, forward: Program, gathered: Collection[Value]
+    program: Program, forward: Program, away: Collection[Value]
 ) -> tuple[Program, list[Value]]:
-    """Copy outputs that have come to share memory, and those that view a `gathered` input."""
+    """Copy outputs that have come to share memory, and those that view an input that is `away`."""
     before, after, at = forward.storage_roots(), program.storage_roots(), publication(program)
     publish, builder = program.ops[at], Builder(program.ops[:at])
     handed = list(publish.args["operands"])
     owners = {value: value for value in values_in(program.inputs)}
     for i, output in enumerate(forward.outputs):
         root = after[handed[i]]
-        if owners.setdefault(root, before[output]) is not before[output] or root in gathered:
+        if owners.setdefault(root, before[output]) is not before[output] or root in away:
             layout = output.type.packed() if output.type.overlaps else output.type
             handed[i] = builder.call(primitives.restride, handed[i], layout.strides)
     publish = Op(publish.operator, {**publish.args, "operands": tuple(handed)}, publish.results)

@@ -148,9 +148,14 @@ class StepSpec:
             if receiver.total_route and not gradient.type.is_sparse
         }
         program = replace(program, inputs=(*program.inputs, *totals.values()))
-        gathered = {value for value, route in self.away if route.is_collective}
         program, kept = with_handovers(
-            program, self.forward, receivers, totals, self.reductions, gathered, self.final_bytes
+            program,
+            self.forward,
+            receivers,
+            totals,
+            self.reductions,
+            dict(self.away),
+            self.final_bytes,
         )
         return program, kept, totals
 

@@ -44,6 +44,10 @@ class ShardedTrainer(transformers.Trainer):
         self._lowtide_sharding.add([self.model, getattr(self, "ref_model", None)])
         if not self._is_sharded_by_hand:
             return
+        if self.args.save_on_each_node:
+            raise ArgumentError(
+                "a sharded model is saved to one shared disk: drop save_on_each_node"
+            )
         self._lowtide_sharding.reshard()  # An optimizer must get the DTensors.
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and not fsdp.is_dtensor(parameter):

@@ -23,12 +23,13 @@ from lowtide.ir import TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.offload import store_of
-from lowtide.offload.remote import Remote
+from lowtide.offload.remote import source_of
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, make_real
 from lowtide.record.sending import Sending
+from lowtide.runtime import relocation
 from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
@@ -70,8 +71,8 @@ class Call:
             residents.count(self.bindings)
         if not takes_computed:
             self.bindings.computed.clear()
-        inputs = self.bindings.inputs.items() if compiler.peers.hold_shards else ()
-        self.outputs = Outputs(self.trace.aliasing, [v for v, t in inputs if isinstance(t, Remote)])
+        self._has_stand_ins = compiler.peers.hold_shards or (residents and residents.has_stand_ins)
+        self.outputs = Outputs(self.trace.aliasing, views_inputs=not self._has_stand_ins)
         self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
         self.callbacks = guarded_hooks(self.bindings, compiler.peers.hold_shards)
 
@@ -212,6 +213,8 @@ class Call:
         bindings, program = self.bindings, self.trace.program
         handed = iter(execution.forward())
         bases = {value: next(handed).detach() for value in self.outputs.bases}
+        if self._has_stand_ins:
+            self._note_copies_of_weights(bases)
         for target in program.writes:
             write_back(bindings.inputs[target], next(handed))
         with kernels.generator_lock:
@@ -222,6 +225,13 @@ class Call:
         for rewritten, tensor in zip(bindings.rewritten, new_contents):
             if tensor.requires_grad:
                 rewritten.copy_(tensor)
+
+    def _note_copies_of_weights(self, bases: Mapping[Value, Tensor]) -> None:
+        """In eager these results are views, which follow their weights' updates."""
+        for value, copy in bases.items():
+            weight = self.bindings.inputs.get(self.outputs.root(value))
+            if weight is not None and weight.requires_grad and source_of(weight):
+                relocation.leave_behind(copy)
 
     def _make_escaped_real(self, bases: dict[Value, Tensor], attach: Attach) -> list[Tensor]:
         """Make escaped placeholders real. Returns the new contents of the rewritten arguments."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ class Outputs:
     Views are made under autograd, so a later write to one affects the gradients of the others.
     """
 
-    def __init__(self, program: Program, absent: Collection[Value] = ()) -> None:
-        """Views of `absent` inputs, which have no data here, are computed like other results."""
+    def __init__(self, program: Program, views_inputs: bool = True) -> None:
+        """Unless it `views_inputs`, which need their data at hand, the step makes such views."""
         self._values: tuple[Value, ...] = program.outputs
-        views = {v: op for op in program.ops if op.operator.view_of for v in op.defined}
+        self._views = views = {
+            v: op for op in program.ops if op.operator.view_of for v in op.defined
+        }
         hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
         self._paths: dict[Value, list[Op]] = {}
         ends: dict[Value, Value] = {}
@@ -31,7 +33,7 @@ class Outputs:
                 path.append(op := views[value])
                 value = op.args[op.operator.view_of or ""]
             self._paths[output], ends[output] = path[::-1], value
-        unchanged = set(program.inputs) - {*program.writes, *absent}
+        unchanged = set(program.inputs) - program.writes.keys() if views_inputs else set()
         sharers = Counter(ends[output] for output in self._values)
         self._base = {
             output: end if sharers[end] > 1 or end in unchanged else output
@@ -40,6 +42,12 @@ class Outputs:
         bases = dict.fromkeys(self._base.values())
         self.bases = tuple(base for base in bases if base not in unchanged)
         self.views = [output for output, base in self._base.items() if base is not output]
+
+    def root(self, value: Value) -> Value:
+        """What an output is a view of, in the end."""
+        while op := self._views.get(value):
+            value = op.args[op.operator.view_of or ""]
+        return value
 
     def make_view(self, output: Value, made: dict[Value, Tensor]) -> Tensor:
         """Add one of `views`, and the views on the way to it, to `made`."""

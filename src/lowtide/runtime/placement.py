@@ -56,6 +56,8 @@ class _Unit(NamedTuple):
 class Placement(Residents):
     """`Residents` that move. Each call looks again, as much may change between two steps."""
 
+    may_move = True
+
     def __init__(self, compiler: Compiler, device_memory: object, offload: Offload) -> None:
         if not isinstance(offload, Offload):
             raise ArgumentError(f"offload= must be a lowtide.Offload, not {type(offload).__name__}")
@@ -205,6 +207,7 @@ class Placement(Residents):
         weights = self._weights()
         if device != self._device:
             self._device, self._room, self._largest_step = device, None, 0
+            self.has_stand_ins = "host" in backend_for(device).target().routes
             self.stores = open_stores(device, self._host_bytes, self._file)
         is_elsewhere = all(tensor.device != device for tensor in weights)
         return self._weights(has_attributes=False) if is_elsewhere else []

@@ -56,7 +56,7 @@ def move(
     if is_arriving or store_of(weight) is not store or _has_left_its_file(weight):
         contents = _copy(weight.detach(), device, store, is_frozen=not weight.requires_grad)
         if weight.requires_grad or not isinstance(weight, nn.Parameter):
-            vars(weight.untyped_storage())[_LEFT_BEHIND] = True
+            leave_behind(weight)
         with interrupts_held():
             become(weight, contents)
         gradient = weight.grad
@@ -76,14 +76,18 @@ def fill(weight: Tensor, contents: Tensor, store: Store) -> None:
         become(weight, _copy(contents, store.device, store, TensorType.of(weight), is_frozen))
 
 
+def leave_behind(tensor: Tensor) -> None:
+    vars(tensor.untyped_storage())[_LEFT_BEHIND] = True
+
+
 def check_none_is_left_behind(inputs: Iterable[Tensor]) -> None:
     """Refuse a view of the memory that a weight has left. It would miss every later change."""
     for tensor in inputs:
         if _LEFT_BEHIND in vars(tensor.untyped_storage()):
             raise ArgumentError(
-                f"the step reads a {TensorType.of(tensor)} that shared its memory with a weight "
-                "until offloading moved that. Take the view in the forward, or make it an "
-                "attribute of a module, which keeps the weight on the device."
+                f"the step reads a {TensorType.of(tensor)} that is no longer a view of its weight, "
+                "which is offloaded or sharded. Take the view in each forward, or keep a clone. A "
+                "view that is a module's attribute from the start keeps a weight from offloading."
             )
 
 

@@ -26,6 +26,10 @@ from lowtide.target import allocated
 class Residents:
     """The modules that steps have called, and their optimizer. Each call counts them anew."""
 
+    may_move = False
+    has_stand_ins = False
+    """Whether a weight that has moved is no longer its own data."""
+
     def __init__(self, compiler: Compiler, device_memory: object) -> None:
         """Make `compiler` keep the whole device within `device_memory`."""
         budget = Budget.parse(device_memory, "device_memory")

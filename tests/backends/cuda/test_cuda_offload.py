@@ -20,7 +20,7 @@ from offloaded import (
     planned,
     stack,
 )
-from oracle import energy
+from oracle import energy, features, mlp
 from torch import optim
 
 import lowtide
@@ -129,3 +129,21 @@ def test_a_llama_from_meta_is_an_ordinary_model_afterwards(tmp_path):
         assert_close({k: t.cuda() for k, t in state.items()}, dict(reference.state_dict()), 1e-4)
     model.load_state_dict(saved.half().state_dict())
     assert_close(dict(model.half().state_dict()), dict(saved.state_dict()), 0)
+
+
+def test_a_result_may_view_an_offloaded_weight():
+    model, x = mlp(2, 64).cuda(), features(8, 64).cuda()
+    weight, results = model[0][1].weight, []
+    expected = weight.detach().clone()
+
+    def loss(output):
+        return energy(output), (weight.detach(), weight[3].detach())
+
+    offload = lowtide.Offload(host="16MiB")
+    step = lowtide.train_step(model, loss=loss, device_memory="min", offload=offload)
+    step.prepare(x)
+    assert device_peaks(lambda: results.append(step(x)))[0] <= step.plan.peak_bytes
+    assert store_of(weight)
+    torch.testing.assert_close([each + 0 for each in results[0][1]], [expected, expected[3]])
+    with pytest.raises(lowtide.ArgumentError, match="no longer a view of its weight"):
+        step(results[0][1][0])

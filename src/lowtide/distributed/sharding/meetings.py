@@ -89,18 +89,18 @@ class Meetings:
         there = {r: (p, known[d]) for r, p, d in zip(self.links.everyone, places, digests)}
         if _FAILED in places:
             self._shared_failure = failure = _failure(there, error)
-            raise failure from None if failure is error else error
+            raise failure
         return there
 
     def _learn(self, digests: Sequence[str], item: Any, doing: str) -> Mapping[str, Any]:
-        """What the digests stand for. All ranks know the same ones, unless a meeting broke off."""
+        """What the digests stand for. The first rank to have one that any lacks tells all."""
         own = self.links.everyone.index(self.links.rank)
-        known, self._known = self._known if len(self._known) < _MOST_KNOWN else {}, {}
-        if any(self.links.each(doing, lambda _: not known.keys() >= set(digests))):
-            is_first = digests.index(digests[own]) == own
-            items = self.links.each(doing, lambda _: item if is_first else None)
-            known |= {digest: items[digests.index(digest)] for digest in digests}
-        self._known = known
+        if len(known := self._known) > _MOST_KNOWN:
+            known.clear()
+        lacking = sorted({digests.index(digest) for digest in digests if digest not in known})
+        if tellers := {at for each in self.links.each(doing, lambda _: lacking) for at in each}:
+            items = self.links.each(doing, lambda _: item if own in tellers else None)
+            known |= {digests[at]: items[at] for at in tellers}
         return known
 
     def _report(self, error: Exception) -> NoReturn:

@@ -29,7 +29,6 @@ from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
 from lowtide.record.modules import ShardedModule
 from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.runtime.placement import Placement
 from lowtide.support.interrupts import interrupts_held
 
 T = TypeVar("T")
@@ -74,6 +73,10 @@ class Sharding:
             self._meetings = Meetings(Links(self.weights[0].grid(), seconds, RankError))
         return self._meetings
 
+    @property
+    def _may_offload(self) -> bool:
+        return bool(self._compiler.residents and self._compiler.residents.may_move)
+
     def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
@@ -104,7 +107,7 @@ class Sharding:
             yield
 
     def _take(self, stack: ExitStack, optimizers: Iterable[Optimizer]) -> None:
-        grid, is_movable = self.meetings.links.grid, isinstance(self._compiler.residents, Placement)
+        grid, is_movable = self.meetings.links.grid, self._may_offload
         undo = ExitStack()
         stack.callback(_uninterrupted, undo.close)
         self.reshard()
@@ -139,7 +142,7 @@ class Sharding:
                 weight.managed.show(weight.stand_in)
             for unit in self._units:
                 self._held.enter_context(unit.only_casting())
-            team = Team(self.weights, meetings, exchange, isinstance(residents, Placement))
+            team = Team(self.weights, meetings, exchange, self._may_offload)
             stack.callback(self._leave, team)
             compiler.peers = team
             if residents:

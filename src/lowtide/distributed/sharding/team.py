@@ -31,6 +31,7 @@ from lowtide.offload.store import Wait
 from lowtide.planner.itinerary import Stop, merged
 from lowtide.runtime.call import Call
 from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.runtime.relocation import check_none_is_left_behind, is_hooked
 from lowtide.support.caching import BoundedCache
 
 _GATHER, _REDUCE = "gather", "reduce"
@@ -103,6 +104,7 @@ class Team(Peers):
         self, call: Call, optimizer: InStepOptimizer | None, has_backward: bool = True
     ) -> None:
         """Settle the order of the reductions, and whether updates may follow them at once."""
+        check_none_is_left_behind(call.bindings.inputs.values())
         for value in call.trace.overwritten:
             if weight := self._of.get(id(call.bindings.inputs[value])):
                 weight.refuse(
@@ -111,16 +113,14 @@ class Team(Peers):
                 )
         used = [self._of[id(t)] for t in call.tensors if id(t) in self._of and has_backward]
         for weight in used:
-            if _torch.tensor_hooks(weight.stand_in) or _torch.has_accumulation_hooks(
-                weight.stand_in
-            ):
+            if is_hooked(weight.stand_in):
                 weight.refuse(
                     "a hook that the forward puts on it. Hook its DTensor instead, with "
                     "register_post_accumulate_grad_hook"
                 )
-        is_hooked = any(_torch.has_accumulation_hooks(w.managed.parameter) for w in self._weights)
+        is_watched = any(_torch.has_accumulation_hooks(w.managed.parameter) for w in self._weights)
         order = [*dict.fromkeys(weight.number for weight in used if not weight.is_bucketed)][::-1]
-        facts = [order, call.is_prompt(optimizer) and not is_hooked]
+        facts = [order, call.is_prompt(optimizer) and not is_watched]
         orders, prompts = zip(*self._meetings.meet("the planning", facts).values())
         self._order, self._prompt = _common_order(orders), optimizer if all(prompts) else None
 
@@ -234,8 +234,10 @@ class Team(Peers):
         if verb != _GATHER or stop.ranks.isdisjoint(self._exchange.ranks):
             return Loan(lambda: lambda: None, False)
         weight = self._weights[int(number)]
-        what = f"to lend {weight.name}"
-        start = lambda: self._exchange.gather(weight.piece(), None, stop.ranks, what)  # noqa: E731
+
+        def start() -> Wait:
+            return self._exchange.gather(weight.piece(), None, stop.ranks, f"to lend {weight.name}")
+
         return Loan(start, weight.staging_bytes(bool(store_of(weight.shard))) > 0)
 
     def _sequence(self, code: Code, inputs: Sequence[Any]) -> list[str]:
