@@ -86,7 +86,7 @@ def check_none_is_left_behind(inputs: Iterable[Tensor]) -> None:
         if _LEFT_BEHIND in vars(tensor.untyped_storage()):
             raise ArgumentError(
                 f"the step reads a {TensorType.of(tensor)} that is no longer a view of its weight, "
-                "which is offloaded or sharded. Take the view in each forward, or keep a clone. A "
+                "which is offloaded or sharded. Take the view in the forward, or keep a clone. A "
                 "view that is a module's attribute from the start keeps a weight from offloading."
             )
 
