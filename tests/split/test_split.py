@@ -117,6 +117,14 @@ def test_a_tiled_loss_computes_nothing_twice_and_has_no_weight_sized_temporary()
     assert "tiles" in str(step.plan) or "slices" in str(step.plan)
 
 
+@pytest.mark.parametrize(("rows", "tiles"), [(1024, 8), (1000, 7)])
+def test_tiles_fill_a_kernel_s_blocks_where_a_few_more_would(monkeypatch, rows, tiles):
+    monkeypatch.setattr(Variants, "lowest", Split(1, 150 * VOCABULARY * 4))
+    head, labels = nn.Linear(16, VOCABULARY), torch.randint(VOCABULARY, (rows,))
+    step = lowtide.train_step(lambda x: F.cross_entropy(head(x), labels), "min")
+    assert f"in {tiles} tiles" in str(step.prepare(features(rows)))
+
+
 def test_nothing_is_split_when_the_step_fits():
     assert "split:" not in str(lowtide.train_step(Language(), "100%").prepare(*tokens()))
 

@@ -28,6 +28,7 @@ _MOST_UNROLLED_SLICES, _MOST_UNROLLED_TILES, _MOST_UNROLLED_OPS = 2, 8, 4000
 _MOST_KEPT_PIECES = 64
 """A loop may recompute, so a region with a `never_recompute` op is unrolled, up to this count."""
 _MINOR_SHARE = 32
+_ROWS_OF_A_KERNEL = 16
 _MOST_OPS, _MOST_SEARCHED_OPS = 40_000, 2_000_000
 """Limits on a program's ops, which nested tiles multiply, and on the ops that searches visit."""
 
@@ -86,6 +87,12 @@ def storage_bytes(op: Op) -> int:
     is_blank = op.operator.name == "aten.empty_strided"
     is_free = op.operator.view_of or op.operator.mark or is_blank
     return 0 if is_free else sum(value.type.nbytes for value in op.defined)
+
+
+def _well_shaped(units: int, pieces: int) -> int:
+    """Up to a third more `pieces`, if they are then all alike and fill a matmul's blocks."""
+    counts = range(pieces, 4 * pieces // 3 + 1)
+    return next((n for n in counts if units % (n * _ROWS_OF_A_KERNEL) == 0), pieces)
 
 
 def _seeds(ops: Iterable[tuple[int, Op]]) -> Iterator[tuple[int, Cut]]:
@@ -230,7 +237,7 @@ class _Splitter:
             largest = max(value.type.nbytes for value, cut in region.cuts.items() if cut)
             units_each = limit * region.units / largest
             wanted = region.units / (math.floor(units_each) or units_each)
-            return max(math.ceil(wanted), 2)
+            return _well_shaped(region.units, max(math.ceil(wanted), 2))
 
         def merit(region: Region) -> tuple[int, bool, bool]:
             is_plain = all(cut.outer == 1 for cut in region.cuts.values() if cut)
