@@ -18,11 +18,13 @@ _INDUCTOR_SETTINGS = {
     "triton.autotune_pointwise": False,  # Tuning allocates, and picks by timings.
     "deterministic": True,
 }
+_SLOW_IMPORT = "from torch._inductor.select_algorithm import extern_kernels\n"
+"""Every generated module has this line, which takes a second even if all kernels are cached."""
 
 
 def import_inductor() -> None:
     """Import Inductor's lazy modules up front. Racing threads could see one half imported."""
-    for name in ("codecache", "async_compile", "select_algorithm"):
+    for name in ("codecache", "async_compile"):
         importlib.import_module(f"torch._inductor.{name}")
 
 
@@ -67,6 +69,8 @@ def inductor_source(
             with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
                 graph.run(*inputs)
                 source = graph.codegen()[0].value
+    if "extern_kernels." not in source:
+        source = source.replace(_SLOW_IMPORT, "")
     return f"# {(symbols and shapes.produce_guards_expression(symbols)) or True}\n{source}"
 
 

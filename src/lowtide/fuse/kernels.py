@@ -20,7 +20,7 @@ from lowtide.ir.program import map_values
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target
 
-_VERSION = 5
+_VERSION = 6
 """Increase this when the implementation of a fusible op or Inductor's settings change."""
 _NAMED_OPS = 4
 
