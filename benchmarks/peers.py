@@ -83,4 +83,4 @@ def on_eagers_matmul() -> AbstractContextManager[object]:
 
     On AMD's CPUs lowtide moves them to oneDNN. That gain is real there, but no GPU would show it.
     """
-    return mock.patch.object(products, "onednn_is_faster", return_value=False)
+    return mock.patch.object(products, "mkl_is_slow", return_value=False)

@@ -23,7 +23,7 @@ from benchmarks.meter import MIB, peak_bytes, seconds
 from benchmarks.report import FLOOR, Row, plot, table
 from benchmarks.runners import Runner, restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
-from lowtide.backends.cpu.products import onednn_is_faster
+from lowtide.backends.cpu.products import mkl_is_slow
 
 TARGETS = {
     "gpt": (107, 0.85),
@@ -85,7 +85,7 @@ def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
         budgets["lowtide at compile's peak"] = int(rows["compile"].peak)
     for label, budget in budgets.items():
         add(label, partial(lowtide_on_eagers_matmul, memory=budget * MIB), budget)
-    if onednn_is_faster():
+    if mkl_is_slow():
         budget = budgets["lowtide"]
         add("lowtide with oneDNN", partial(lowtide_step, memory=budget * MIB), budget)
     times = [{label: each.seconds() for label, each in runners.items()} for _ in range(rounds)]

@@ -18,24 +18,6 @@ from lowtide._torch import inductor
 from lowtide.backends.cpu import curves, products, twister
 from lowtide.compiler import fusing
 from lowtide.cost.estimate import estimate
-from lowtide.fuse import building, kernels
-
-
-@pytest.fixture
-def interpreted(monkeypatch):
-    """Regions run op by op, as they are spelled for Inductor, which takes a second for each."""
-    monkeypatch.setattr(kernels, "_operators", kernels.BoundedCache(1024))
-    monkeypatch.setattr(fusing.Fusing, "_has_failed", False)
-
-    def build(waiting):
-        for kernel in waiting:
-            kernel.holds_for = lambda sizes: False
-            kernel.compiled = lambda given, kernel=kernel: [
-                kernel.region.outputs[0].type.empty().copy_(kernel.spelled(kernel.region, given))
-            ]
-
-    monkeypatch.setattr(building, "_build", build)
-    monkeypatch.setattr(kernels, "_VERSION", "interpreted")
 
 
 class Attentive(nn.Module):
@@ -220,7 +202,8 @@ class Products(nn.Module):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_products_in_onednn_equal_eager(interpreted, monkeypatch, dtype):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_has_avx512", lambda: True)
 
     def build():
         return Products().to(dtype)
@@ -234,12 +217,28 @@ def test_products_in_onednn_equal_eager(interpreted, monkeypatch, dtype):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("width", [8192, 8191])
+def test_products_of_few_rows_equal_eager(interpreted, monkeypatch, width):
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_has_avx512", lambda: False)
+
+    def build():
+        wide = nn.Sequential(nn.Linear(16, 64), nn.Linear(64, width), nn.Tanh())
+        return Sandwich(lambda m, h: h * m.wide(h).square().mean(1, True), wide=wide)
+
+    assert_like_eager(build, lambda: [features(64)], [whole_step], fuse=True, memory="1GiB")
+    code = lowtide.train_step(build(), fuse=True).prepare(features(64)).code
+    assert "onednn_product" in code and "product_in_parts" in code
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("shape", [(256, 256, 256), (16, 4096, 300), (4096, 16, 300)])
 def test_the_estimate_of_a_product_in_onednn_holds_its_workspace(monkeypatch, shape):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_has_avx512", lambda: True)
     rows, inner, columns = shape
     left, right = torch.randn(rows, inner), torch.randn(inner, columns)
-    (op,) = products.products_in_onednn(lowtide.capture(torch.mm, left, right)).ops
+    (op,) = products.faster_products(lowtide.capture(torch.mm, left, right)).ops
     assert op.operator is products.onednn_product
     cost = estimate(op)
     used = peak_bytes(lambda: op.operator.kernel(None, left, right))
@@ -266,3 +265,13 @@ def test_causal_attention_in_blocks_equals_eager(
     step = lowtide.train_step(build(), fuse=True)
     assert "causal_attention_backward" in step.prepare(x).code
     assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
+
+
+def test_a_gated_unit_s_backward_is_fused_across_its_products(interpreted):
+    def build():
+        layers = {name: nn.Linear(16, 16) for name in ("gate", "up")}
+        return Sandwich(lambda m, h: F.silu(m.gate(h)) * m.up(h), **layers)
+
+    assert_like_eager(build, fuse=True)
+    code = lowtide.train_step(build(), fuse=True).prepare(features()).code
+    assert "fused_mul_silu_backward" in code

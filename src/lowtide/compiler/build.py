@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from lowtide import fuse, split
@@ -10,7 +10,8 @@ from lowtide.autodiff import backpropagate
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
-from lowtide.fuse import products
+from lowtide.fuse import losses, products
+from lowtide.fuse.members import is_fusible
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
@@ -126,6 +127,7 @@ class _Passes:
             lean.merge_cross_entropy_backward,
             lean.halve_convolution_backward,
             cleanup.eliminate_dead_code,
+            *[self.losses_from_logits] * is_fused,
             *[self.convolve_in_slabs] * is_split,
             self.read_the_side_that_is_kept,
             self.recompute_marked,
@@ -164,6 +166,10 @@ class _Passes:
         inputs = {value: Value(value.type) for value in self._spec.given}
         program = program.with_ops([op.reading(inputs) for op in program.ops], inputs)
         return replace(program, inputs=(*program.inputs, *inputs.values()))
+
+    def losses_from_logits(self, program: Program) -> Program:
+        fusible = partial(is_fusible, device=self._target.device, dialect=self._backend.dialect)
+        return losses.losses_from_logits(program, self._strategy.fusion.least_gain, fusible)
 
     def convolve_in_slabs(self, program: Program) -> Program:
         if limit := self._strategy.split.tile_bytes:

@@ -31,6 +31,8 @@ class Member(NamedTuple):
     """The time of ATen's kernel, in passes over its operands."""
     keeps_rows: bool = False
     """Whether it buffers a row between two passes. After a broadcast, Inductor would buffer all."""
+    is_slow: bool = False
+    """Whether it takes too long to be computed again for each of a few broadcasts."""
 
 
 def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
@@ -79,7 +81,7 @@ _MEMBERS = {
     **_members(
         "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
         "div.Tensor div.Scalar "
-        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf sin cos relu silu "
+        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf relu silu "
         "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
         "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
         "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward "
@@ -90,6 +92,7 @@ _MEMBERS = {
     ),
     **_members("_to_copy clone", Member(_cast)),
     **_members("gelu gelu_backward", Member(passes=2)),
+    **_members("sin cos", Member(is_slow=True)),
     **_members(
         "sum.dim_IntList mean.dim amax _log_softmax _softmax_backward_data "
         "_log_softmax_backward_data",
@@ -124,6 +127,10 @@ def member_of(op: Op, device: torch.device, dialect: Dialect) -> Member | None:
     kinds = [value.type for value in (*op.operands, *op.defined)]
     is_plain = all(_is_plain(kind) and kind.device == device for kind in kinds)
     return member if is_plain and dialect.admits(op) else None
+
+
+def is_fusible(op: Op, device: torch.device, dialect: Dialect) -> bool:
+    return member_of(op, device, dialect) is not None
 
 
 def is_inner_view(op: Op) -> bool:

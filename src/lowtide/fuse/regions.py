@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 from lowtide.cost.estimate import likely
 from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.kernels import region_key
-from lowtide.fuse.members import is_inner_view, member_of
+from lowtide.fuse.members import is_fusible, is_inner_view, member_of
+from lowtide.fuse.order import hoist
 from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.split.axes import is_reshape
 from lowtide.target import Target
@@ -30,10 +32,12 @@ class _Cone(NamedTuple):
 
     sources: frozenset[Value]
     ops: int
+    is_slow: bool = False
 
 
 def fuse(program: Program, least_gain: float, target: Target, dialect: Dialect) -> Program:
     """Fuse each set of equal regions that saves over `least_gain` of the program's time."""
+    program = hoist(program, partial(is_fusible, device=target.device, dialect=dialect))
     return _Fusion(program, target, dialect).run(least_gain)
 
 
@@ -85,10 +89,10 @@ class _Fusion:
         is_spread = any(1 < each.type.numel < value.type.numel for each in op.operands)
         return not (is_spread and any(self._members[r].keeps_rows for r in self._readers[value]))
 
-    def _is_broadcast(self, value: Value) -> bool:
+    def _is_broadcast(self, value: Value, times: int = _BROADCAST) -> bool:
         """Whether fusing `value` into its readers would compute each element many times."""
         largest = max(each.type.numel for op in self._readers[value] for each in op.operands)
-        return largest >= _BROADCAST * value.type.numel
+        return largest >= times * value.type.numel
 
     def _repeatable(self) -> set[Op]:
         """The ops that each reader recomputes: cheap ones that read little more than they write."""
@@ -101,12 +105,10 @@ class _Fusion:
             sources = frozenset[Value]().union(*(part.sources for part in parts))
             (value,), count = op.defined, 1 + sum(part.ops for part in parts)
             is_lean = sum(each.type.nbytes for each in sources) < 1.5 * value.type.nbytes
-            if (
-                is_lean
-                and count <= _MOST_REPEATED_OPS
-                and not (sources and self._is_broadcast(value))
-            ):
-                cones[value] = _Cone(sources, count)
+            is_slow = member.is_slow or any(part.is_slow for part in parts)
+            is_spread = sources and self._is_broadcast(value, 2 if is_slow else _BROADCAST)
+            if is_lean and count <= _MOST_REPEATED_OPS and not is_spread:
+                cones[value] = _Cone(sources, count, is_slow)
         return {self._producers[value] for value in cones}
 
     def _regions(self, repeatable: set[Op]) -> dict[Op, Program]:

@@ -1,4 +1,8 @@
-"""Runs matmuls in oneDNN on AMD CPUs with AVX-512, where ATen's MKL takes up to twice as long."""
+"""Runs matmuls in other ways on AMD CPUs, where ATen's MKL takes up to twice as long.
+
+With AVX-512, oneDNN is faster for most shapes. Without, MKL is slow only on a few rows, as in a
+tile of a language model's head: wide products go to oneDNN, and deep ones are summed from parts.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,9 @@ from lowtide.passes.rewrite import rewrite
 
 _PRODUCT, _PRODUCT_WITH_BIAS = operator("aten.mm"), operator("aten.addmm")
 _LEAST_MULTIPLICATIONS, _LEAST_SIDE = 1 << 24, 16
+_FEW_ROWS = 256
+_PARTS, _LEAST_DEPTH = 8, 16
+"""A product is deep if its inner size is so many times its other sizes."""
 
 
 def _product_type(left: Value, right: Value, **_: Any) -> tuple[TensorType]:
@@ -28,28 +35,43 @@ def onednn_product(bias: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return _torch.onednn_linear(left, right.t(), bias)
 
 
-def onednn_is_faster() -> bool:
-    features = torch.cpu.get_capabilities()
-    is_amd_with_avx512 = features.get("sse4a") and features.get("avx512_vl")
-    return bool(
-        is_amd_with_avx512
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    )
+@primitive(result_types=_product_type, work=Work.BLOCKED_MATMUL)
+def product_in_parts(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, with the inner axis shared among the threads, so that none reads it all."""
+    if len(right) % _PARTS:
+        return left @ right
+    lefts, rights = left.unflatten(1, (_PARTS, -1)), right.unflatten(0, (_PARTS, -1))
+    return torch.bmm(lefts.transpose(0, 1), rights).sum(0)
 
 
-def products_in_onednn(program: Program) -> Program:
+def mkl_is_slow() -> bool:
+    is_amd = torch.cpu.get_capabilities().get("sse4a")
+    return bool(is_amd and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
+def _has_avx512() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_vl"))
+
+
+def faster_products(program: Program) -> Program:
     def replace(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.operator not in (_PRODUCT, _PRODUCT_WITH_BIAS) or not _gains(op):
+        if op.operator not in (_PRODUCT, _PRODUCT_WITH_BIAS) or not _is_large_and_plain(op):
             return None
         bias = op.operands[0] if op.operator is _PRODUCT_WITH_BIAS else None
-        return [builder.call(onednn_product, bias, *op.operands[-2:])]
+        left, right = op.operands[-2:]
+        (rows, inner), columns = left.type.shape, right.type.shape[1]
+        is_wide = 4 * rows <= columns and right.type.strides == (1, inner)
+        if _has_avx512() or (rows <= _FEW_ROWS and is_wide):
+            return [builder.call(onednn_product, bias, left, right)]
+        if rows <= _FEW_ROWS and inner >= _LEAST_DEPTH * max(rows, columns) and not bias:
+            return [builder.call(product_in_parts, left, right)]
+        return None
 
-    return rewrite(program, replace) if onednn_is_faster() else program
+    return rewrite(program, replace) if mkl_is_slow() else program
 
 
-def _gains(op: Op) -> bool:
-    """Whether oneDNN is faster. It would copy a transposed left factor, as in a weight gradient."""
+def _is_large_and_plain(op: Op) -> bool:
+    """oneDNN would copy a transposed left factor, as in a weight gradient."""
     *biases, left, right = (value.type for value in op.operands)
     (result,), (inner, columns) = op.defined, right.shape
     if biases and not (biases[0].shape == (columns,) and op.arg("alpha") == op.arg("beta") == 1):
