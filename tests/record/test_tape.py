@@ -46,6 +46,28 @@ def written_through_a_view(m, a, b):
     return c + other.t()
 
 
+def shifted(m, a, b):
+    """As an encoder-decoder makes its decoder's input of the labels."""
+    c = m.batch.new_zeros(a.shape)
+    c[1:] = m.batch[:-1].clone()
+    c[0] = m.number
+    return a * c.masked_fill_(c < 0, 2)
+
+
+def written_under_a_part(m, a, b):
+    """At some sizes the part is all of `c`."""
+    c = m.batch.clone()
+    part = c[:8].detach()
+    c[1:] = m.batch[:-1] * 2
+    return a + part.sum(0)
+
+
+def flagged(m, a, b):
+    c = a.detach() + torch.tensor(1, dtype=int)
+    c.requires_grad = True
+    return c * b if c.sin().requires_grad else b
+
+
 def attention(m, a, b):
     return F.scaled_dot_product_attention(*(x[None, None] for x in (a, b, b)))[0, 0]
 
@@ -111,7 +133,7 @@ ON_A_TAPE = [
     within(lowtide.always_recompute, lambda m, a, b: m.linear(a).tanh()),
     within(lambda: sdpa_kernel(SDPBackend.MATH), attention),
     *(attention, written, written_through_a_view, kept, masked, counted),
-    *(casting, cast_first_without_gradient),
+    *(casting, cast_first_without_gradient, shifted, written_under_a_part, flagged),
 ]
 ON_NO_TAPE = [
     lambda m, a, b: Twice.apply(a),
@@ -213,7 +235,13 @@ def test_ordinary_code_stays_on_its_tape_at_a_new_size(at, dispatched):
     step(features(6).abs())
     assert not dispatched
     step(features(9).abs())
-    assert bool(dispatched) == (function in (written_through_a_view, casting))
+    assert bool(dispatched) == (function in (written_through_a_view, written_under_a_part, casting))
+
+
+@pytest.mark.parametrize("function", [shifted, written_under_a_part, flagged])
+def test_writes_and_flags_reach_the_same_tensors_at_other_sizes(function):
+    script = [(function, 1, 1), (ON_A_TAPE[0], 2, 2)]
+    assert_scripts_like_eager([script] * 5, [8, 8, 11, 5, 8], forms=[whole_step])
 
 
 def test_the_python_of_a_forward_runs_once_a_step_when_it_leaves_the_tape():

@@ -45,12 +45,14 @@ class Storage:
 class Binding:
     """Ties a tensor to its storage and its `value`, which is valid at the storage's `version`."""
 
-    __slots__ = ("born", "carrier", "hidden", "storage", "value", "version")
+    __slots__ = ("born", "carrier", "hidden", "is_base", "storage", "value", "version")
 
     def __init__(self, storage: Storage, value: Value, hidden: bool = False) -> None:
         self.storage = storage
         self.value = value
         self.version = self.born = storage.version
+        self.is_base = False
+        """Whether the storage was made for this placeholder, which is all of it at any size."""
         self.hidden = hidden
         """Whether the tensor came from `.data`, which hides writes from autograd."""
         self.carrier: tuple[int, Value] | None = None

@@ -68,6 +68,7 @@ class Tracer(_torch.DispatchMode):
     def placeholder(self, value: Value, binding: Binding | None = None, start: int = 0) -> Tensor:
         tensor = blank(value.type, start)
         tensor.binding = binding or Binding(Storage(value), value)
+        tensor.binding.is_base |= binding is None
         tensor.owner = self.builder
         return tensor
 

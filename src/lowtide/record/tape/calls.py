@@ -29,6 +29,7 @@ _ATOMS = frozenset(
         *(torch.dtype, torch.device, torch.layout, torch.memory_format),
     ]
 )
+_DTYPES = (int, float, bool, complex)
 _SEQUENCES = (tuple, list, torch.Size)
 _NUMBERS = (bool, float, complex, np.number, np.bool_)
 
@@ -57,6 +58,8 @@ def _frozen_all(items: Any, tensors: list[Any]) -> Pattern:
             pattern.append((slice, _frozen_all((item.start, item.stop, item.step), tensors)))
         elif issubclass(kind, _NUMBERS):  # In Python, 1 == 1.0 == True and 0.0 == -0.0.
             pattern.append((kind, item) if item else (kind, item, repr(item)))
+        elif kind is type and item in _DTYPES:
+            pattern.append(item)
         else:
             raise OffTape
     return tuple(pattern)
@@ -84,6 +87,7 @@ def thawed(pattern: Pattern, tensors: Sequence[Tensor]) -> tuple[list[Any], dict
 
 _PROPERTY: Any = vars(_torch.TensorBase)
 REQUIRES_GRAD = _PROPERTY["requires_grad"].__get__
+SET_REQUIRES_GRAD = (_PROPERTY["requires_grad"].__set__, Tensor.requires_grad_)
 UNLISTED = frozenset(
     [
         *(

@@ -16,7 +16,7 @@ from lowtide.ir.placement import default_generator, device_of
 from lowtide.ir.program import map_values
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.recorder import Recorder
-from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape
+from lowtide.record.tape.calls import REQUIRES_GRAD, SET_REQUIRES_GRAD, OffTape
 from lowtide.target import allocated
 
 FRESH, NOTHING, CONSTANT = -1, -2, -3
@@ -122,12 +122,14 @@ class Observation:
 
     def _members(self, result: Any, reads: bool) -> tuple[type | None, tuple[int, ...]]:
         members = members_of(result)
+        is_flag = self._func in SET_REQUIRES_GRAD and type(self._operands[0]) is Placeholder
         if not any(isinstance(each, Tensor) for each in members):
-            if not (reads or self._func == REQUIRES_GRAD or (result is None and self.ops)):
+            if not (
+                reads or self._func == REQUIRES_GRAD or (result is None and (self.ops or is_flag))
+            ):
                 raise OffTape  # It may have asked for, or changed, something that no op shows.
             return None, ()
         name = self._func.__name__
-        is_flag = name == "requires_grad_" and type(self._operands[0]) is Placeholder
         if not (self.ops or is_flag) and name.endswith("_") and not name.endswith("__"):
             raise OffTape  # It has changed a tensor in a way that no op shows.
         kinds = tuple([self._member(each) for each in members])

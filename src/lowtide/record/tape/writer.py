@@ -57,6 +57,8 @@ class Writer:
         slots = tuple([self._slot(each) or self._add_real(each) for each in operands])
         step = Step(func, slots, self._shared(state), self._trainable)
         requires_grad = tuple([each.requires_grad for each in operands])
+        for each in operands:
+            self._refresh(each)
         seen = Observation(self._recorder, func, operands)
         before = [self._before(each) for each in operands]
 
@@ -96,6 +98,12 @@ class Writer:
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Give the slot of `old` to `new`."""
         self._slots[id(new)] = (self._slots.pop(id(old))[0], weakref.ref(new))
+
+    def _refresh(self, tensor: Tensor) -> None:
+        """Give a base what has been written to its views. That takes no op, whatever the sizes."""
+        binding = self._recorder.known(tensor)
+        if binding and binding.is_base and not tensor.requires_grad:
+            self._recorder.data(tensor)
 
     def _before(self, tensor: Tensor) -> tuple[int, bool, bool]:
         """The storage's version, and whether the tensor is all of it, and is up to date."""
