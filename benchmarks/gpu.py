@@ -18,7 +18,7 @@ import transformers as hf
 from benchmarks import peers
 from benchmarks.meter import MIB, device_peaks, seconds
 from benchmarks.report import line
-from benchmarks.steps import lowtide_step
+from benchmarks.steps import LowtideStep
 from benchmarks.workloads import Workload
 
 _EAGER_BYTES_A_SAMPLE = 8 << 30
@@ -55,7 +55,7 @@ def main() -> int:
     eager()
     if name == "lowtide":
         budget = int(float(share) * device_peaks(eager)[0])
-        step = lowtide_step(workload, budget)
+        step = LowtideStep(workload, budget)
     else:
         step = eager if name == "eager" else peers.PEERS[args.runner](llama(args.tiny))
 

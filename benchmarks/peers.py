@@ -79,8 +79,8 @@ PEERS: dict[str, Callable[[Workload], Step]] = {
 
 
 def on_eagers_matmul() -> AbstractContextManager[object]:
-    """Keeps lowtide's matrix products in MKL, as eager's are.
+    """Keeps lowtide's matrix products as eager's are: one call of MKL each.
 
-    On AMD's CPUs lowtide moves them to oneDNN. That gain is real there, but no GPU would show it.
+    On AMD's CPUs lowtide has faster ways. That gain is real there, but no GPU would show it.
     """
     return mock.patch.object(products, "mkl_is_slow", return_value=False)

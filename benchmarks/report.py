@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-FLOOR = "floor"
+FLOOR, TUNED = "floor", "lowtide with its matmuls for AMD"
 _STYLES = {
     "eager": ("black", "s"),
     "checkpoint": ("tab:orange", "^"),
     "accumulate": ("tab:green", "v"),
     "compile": ("tab:red", "D"),
     "compile:0.2": ("tab:pink", "d"),
-    "lowtide with oneDNN": ("tab:cyan", "x"),
+    TUNED: ("tab:cyan", "x"),
 }
 
 
@@ -25,6 +25,8 @@ class Row(NamedTuple):
     time: float
     """As a multiple of eager's."""
     first_seconds: float
+    predicted: float | None = None
+    """The plan's time over the real one."""
 
     def cell(self) -> str:
         return f"{self.peak:.0f} at " * (self.runner != FLOOR) + f"{self.time:.2f}"
@@ -36,13 +38,14 @@ def line(*cells: object) -> str:
 
 def table(rows: Sequence[Row], targets: Mapping[str, float]) -> str:
     runners = list(dict.fromkeys(row.runner for row in rows))
-    lines = [line("Workload", *runners, "Target", "First step, s: compile, lowtide")]
-    lines.append(line(*["---"] * (len(runners) + 3)))
+    others = ("Target", "Predicted over real times", "First step, s: compile, lowtide")
+    lines = [line("Workload", *runners, *others), line(*["---"] * (len(runners) + 4))]
     for name in dict.fromkeys(row.workload for row in rows):
         own = {row.runner: row for row in rows if row.workload == name}
         cells = [own[r].cell() if r in own else "" for r in runners]
         firsts = [f"{own[r].first_seconds:.0f}" for r in ("compile", "lowtide") if r in own]
-        lines.append(line(name, *cells, targets[name], ", ".join(firsts)))
+        predicted = [f"{row.predicted:.2f}" for row in own.values() if row.predicted]
+        lines.append(line(name, *cells, targets[name], ", ".join(predicted), ", ".join(firsts)))
     return "\n".join(lines)
 
 
@@ -67,5 +70,5 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.set(title=name, xlim=(0, 1.08 * max(row.peak for row in own)))
     figure.supxlabel("peak MiB", fontsize="medium")
     figure.supylabel("step time / eager's", fontsize="medium")
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=8, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -12,7 +12,7 @@ import psutil
 import transformers
 
 from benchmarks.meter import MIB, resident_growth, seconds
-from benchmarks.steps import TARGETS, lowtide_step
+from benchmarks.steps import TARGETS, LowtideStep
 from benchmarks.workloads import load
 
 ALLOWANCE = 150
@@ -21,7 +21,7 @@ ALLOWANCE = 150
 
 def resident(name: str, steps: int) -> None:
     budget, sizes = TARGETS[name][0], []
-    step = lowtide_step(load(name), budget * MIB, fuse=False)
+    step = LowtideStep(load(name), budget * MIB, fuse=False)
 
     def run() -> None:
         for _ in range(steps):
@@ -36,7 +36,7 @@ def resident(name: str, steps: int) -> None:
 
 
 def start(name: str) -> None:
-    step = lowtide_step(load(name), TARGETS[name][0] * MIB)
+    step = LowtideStep(load(name), TARGETS[name][0] * MIB)
     print(f"{seconds(step) - min(seconds(step), seconds(step)):.1f}")
 
 

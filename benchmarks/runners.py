@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from benchmarks.meter import peak_bytes, seconds
 
@@ -30,11 +31,15 @@ class Runner:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process.submit(_build, build).result()
 
+    def measure(self, meter: Callable[[Any], Any]) -> Any:
+        """`meter(step)`, in the runner's process."""
+        return self._process.submit(_measure, meter).result()
+
     def seconds(self) -> float:
-        return self._process.submit(_measure, seconds).result()
+        return self.measure(seconds)
 
     def peak_bytes(self) -> int:
-        return self._process.submit(_measure, peak_bytes).result()
+        return self.measure(peak_bytes)
 
     def close(self) -> None:
         self._process.shutdown()

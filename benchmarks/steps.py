@@ -20,7 +20,7 @@ import lowtide
 from benchmarks import peers
 from benchmarks.floor import floor
 from benchmarks.meter import MIB, peak_bytes, seconds
-from benchmarks.report import FLOOR, Row, plot, table
+from benchmarks.report import FLOOR, TUNED, Row, plot, table
 from benchmarks.runners import Runner, restart_keeping_the_heap
 from benchmarks.workloads import Workload, load
 from lowtide.backends.cpu.products import mkl_is_slow
@@ -39,24 +39,25 @@ TARGETS = {
 """For each workload, a budget in MiB and the most time at it, as a multiple of eager's."""
 
 
-def lowtide_step(workload: Workload, memory: int | str, **options: object) -> peers.Step:
-    train = lowtide.train_step(workload.model, memory, **options)
+class LowtideStep:
+    """A workload's step under lowtide, as `peers.Step`, with its plan."""
 
-    def step() -> None:
-        train(**workload.batch)
-        workload.model.zero_grad()
+    def __init__(self, workload: Workload, memory: int | str, **options: object) -> None:
+        self._workload = workload
+        self._train = lowtide.train_step(workload.model, memory, **options)
 
-    return step
+    def __call__(self) -> None:
+        self._train(**self._workload.batch)
+        self._workload.model.zero_grad()
+
+    def predicted_seconds(self) -> float:
+        return self._train.plan.seconds
 
 
-def lowtide_on_eagers_matmul(workload: Workload, memory: int) -> peers.Step:
-    step = lowtide_step(workload, memory)
-
-    def patched() -> None:
+class OnEagersMatmul(LowtideStep):
+    def __call__(self) -> None:
         with peers.on_eagers_matmul():
-            step()
-
-    return patched
+            super().__call__()
 
 
 def _built(make: Callable[[Workload], peers.Step], name: str) -> peers.Step:
@@ -84,17 +85,20 @@ def compare(name: str, chosen: list[str], rounds: int) -> list[Row]:
     if "compile" in rows:
         budgets["lowtide at compile's peak"] = int(rows["compile"].peak)
     for label, budget in budgets.items():
-        add(label, partial(lowtide_on_eagers_matmul, memory=budget * MIB), budget)
+        add(label, partial(OnEagersMatmul, memory=budget * MIB), budget)
     if mkl_is_slow():
         budget = budgets["lowtide"]
-        add("lowtide with oneDNN", partial(lowtide_step, memory=budget * MIB), budget)
+        add(TUNED, partial(LowtideStep, memory=budget * MIB), budget)
     times = [{label: each.seconds() for label, each in runners.items()} for _ in range(rounds)]
-    for runner in runners.values():
+    for label, runner in runners.items():
+        ratio = statistics.median(each[label] / each["eager"] for each in times)
+        rows[label] = rows[label]._replace(time=ratio)
+        if label.startswith("lowtide"):
+            real = statistics.median(each[label] for each in times)
+            predicted = runner.measure(LowtideStep.predicted_seconds)
+            rows[label] = rows[label]._replace(predicted=predicted / real)
         runner.close()
-    return [
-        row._replace(time=statistics.median(each[label] / each["eager"] for each in times))
-        for label, row in rows.items()
-    ]
+    return list(rows.values())
 
 
 def floors(names: list[str], rounds: int) -> None:
@@ -107,9 +111,7 @@ def floors(names: list[str], rounds: int) -> None:
 
 def with_optimizer() -> None:
     workload = load("distilgpt2")
-    step = lowtide_step(
-        workload, "300MiB", optimizer=torch.optim.AdamW(workload.model.parameters())
-    )
+    step = LowtideStep(workload, "300MiB", optimizer=torch.optim.AdamW(workload.model.parameters()))
     step()  # The optimizer makes its state.
     gradients = sum(p.nbytes for p in workload.model.parameters()) / MIB
     print(f"{peak_bytes(step) / MIB:.0f} of 300 MiB; the gradients alone take {gradients:.0f}")
