@@ -102,6 +102,8 @@ def _programs(name: str) -> Iterator[tuple[lowtide.Program, list[torch.Tensor]]]
 
 
 def check(name: str) -> Outcome:
+    if name in operators.names() and (skipped := operators.beyond_the_mock(name)):
+        return skipped
     has_facts = True
     try:
         for program, given in _programs(name):
@@ -130,12 +132,12 @@ def check(name: str) -> Outcome:
 
 def summary() -> tuple[str, bool]:
     """After all cases: the share of entries whose every op has a fact, and whether all is well."""
-    counted = [_with_facts[name] for name in operators.names()]
+    counted = [_with_facts[name] for name in operators.names() if name in _with_facts]
     unchecked = [
         each.name
         for each in axes._FACTS.keys() - _checked
         if not (each.leaves_unset or any(word in each.name for word in _ELSEWHERE))
-    ]
+    ] * (device() == "cpu")  # Elsewhere the same calls give other ops.
     share = sum(counted) / len(counted)
     text = f"{sum(counted)} of {len(counted)} entries have facts for all their ops ({share:.1%})"
     text += f"; no sample splits {', '.join(sorted(unchecked))}" * bool(unchecked)

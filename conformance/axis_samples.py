@@ -3,8 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from conformance import device
+
 aten = torch.ops.aten
-INDICES = torch.arange(24).view(6, 4) % 4
+INDICES = torch.arange(24, device=device()).view(6, 4) % 4
 
 
 def line(x):

@@ -112,14 +112,22 @@ def _check_sample(function, tensors) -> list[Outcome]:
     return [*faults, judge(through_the_ir, expected), judge(as_a_step, expected)]
 
 
-def check(name: str) -> Outcome:
+def beyond_the_mock(name: str) -> Outcome | None:
+    """The outcome of an entry that the mock cannot run even in eager."""
     try:
-        usable = [(f, tensors) for f, tensors in samples(name) if tensors and f(*tensors)]
-        for function, tensors in usable:
+        for function, tensors in _usable(name) if "conformance.mockcuda" in sys.modules else ():
             torch.autograd.grad(_loss(function(*tensors)), tensors, allow_unused=True)
     except Exception as error:
-        if "conformance.mockcuda" not in sys.modules:
-            raise
         return Outcome(Verdict.SKIPPED, f"{type(error).__name__}: {error}")
-    outcomes = [outcome for sample in usable for outcome in _check_sample(*sample)]
+    return None
+
+
+def _usable(name: str) -> list:
+    return [(f, tensors) for f, tensors in samples(name) if tensors and f(*tensors)]
+
+
+def check(name: str) -> Outcome:
+    if skipped := beyond_the_mock(name):
+        return skipped
+    outcomes = [outcome for sample in _usable(name) for outcome in _check_sample(*sample)]
     return worst(outcomes) if outcomes else Outcome(Verdict.FAILED, "no sample has a gradient")
