@@ -137,7 +137,7 @@ def summary() -> tuple[str, bool]:
         each.name
         for each in axes._FACTS.keys() - _checked
         if not (each.leaves_unset or any(word in each.name for word in _ELSEWHERE))
-    ] * (device() == "cpu")  # Elsewhere the same calls give other ops.
+    ]
     share = sum(counted) / len(counted)
     text = f"{sum(counted)} of {len(counted)} entries have facts for all their ops ({share:.1%})"
     text += f"; no sample splits {', '.join(sorted(unchecked))}" * bool(unchecked)

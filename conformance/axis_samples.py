@@ -104,6 +104,8 @@ SAMPLES = [
         x.index_put((INDICES[0],), y[:4, :1]),
     ),
     lambda x, y: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2), x[0, 0].scatter(1, INDICES, 2)),
+    lambda x, y: (*x.sort(dim=1, stable=True), *torch.linalg.lu(x)),
+    lambda x, y: aten._softmax_backward_data(x, y, 1, x.dtype),
     lambda x, y: list(losses(x, y)),
     lambda x, y: [(z := x * y), z[:, 1:3].sigmoid_() * 2, z[2:].tanh_() * 2],
     lambda x, y: [part.sigmoid_() * 2 for part in (x * y).unsafe_chunk(2, 1)],
