@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from lowtide import fuse, split
@@ -11,7 +11,6 @@ from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
 from lowtide.fuse import losses, products
-from lowtide.fuse.members import is_fusible
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
@@ -168,8 +167,8 @@ class _Passes:
         return replace(program, inputs=(*program.inputs, *inputs.values()))
 
     def losses_from_logits(self, program: Program) -> Program:
-        fusible = partial(is_fusible, device=self._target.device, dialect=self._backend.dialect)
-        return losses.losses_from_logits(program, self._strategy.fusion.least_gain, fusible)
+        least_gain = self._strategy.fusion.least_gain
+        return losses.losses_from_logits(program, least_gain, self._target, self._backend.dialect)
 
     def convolve_in_slabs(self, program: Program) -> Program:
         if limit := self._strategy.split.tile_bytes:

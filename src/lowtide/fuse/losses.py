@@ -7,26 +7,32 @@ With half-precision logits, float32 log-probabilities would triple the loss's me
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from lowtide.cost.estimate import likely
+from lowtide.fuse.dialect import Dialect
+from lowtide.fuse.members import members_of
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import NO_REDUCTION
 from lowtide.passes.lean import cross_entropy_backward
 from lowtide.passes.rewrite import rewrite
-from lowtide.split.axes import is_reshape
+from lowtide.split.axes import before_reshapes
+from lowtide.target import Target
 
 _LOG_SOFTMAX, _PICK = operator("aten._log_softmax"), operator("aten.nll_loss_forward")
 _IGNORED = -1
 
 
 def losses_from_logits(
-    program: Program, least_gain: float, is_fusible: Callable[[Op], bool]
+    program: Program, least_gain: float, target: Target, dialect: Dialect
 ) -> Program:
     """Rewrite each loss whose regions are sure to be fused: unfused, its ops would be slower."""
-    chosen = _worth_rewriting(program, least_gain, is_fusible)
+    softmaxes = (op for op in program.ops if op.operator is _LOG_SOFTMAX)
+    fusible = members_of(softmaxes, target.device, dialect)
+    if not fusible or not (chosen := _worth_rewriting(program, fusible, least_gain)):
+        return program
     producers, parts = program.producers(), dict[Value, tuple[Value, Value, Value]]()
 
     def spell_out(builder: Builder, op: Op) -> Sequence[Value] | None:
@@ -46,12 +52,10 @@ def losses_from_logits(
         parts[log_probs] = (stored, top, total)
         return [log_probs]
 
-    return rewrite(program, spell_out).pruned() if chosen else program
+    return rewrite(program, spell_out).pruned()
 
 
-def _worth_rewriting(
-    program: Program, least_gain: float, is_fusible: Callable[[Op], bool]
-) -> set[Value]:
+def _worth_rewriting(program: Program, softmaxes: Iterable[Op], least_gain: float) -> set[Value]:
     """The log-probabilities that only a loss reads, and whose like take over `least_gain`."""
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in program.ops:
@@ -67,18 +71,16 @@ def _worth_rewriting(
     def is_unweighted(op: Op) -> bool:
         return op.args["weight"] is None and op.args["target"].type.dtype == torch.int64
 
-    found = [op for op in program.ops if op.operator is _LOG_SOFTMAX and suits(op)]
-    found = [op for op in found if is_fusible(op)]
+    found = list(filter(suits, softmaxes))
     counts = Counter(op.signature for op in found)
-    least = least_gain * sum(likely(op).seconds for op in program.ops if found)
+    least = least_gain * sum(likely(op).seconds for op in program.ops)
     return {op.defined[0] for op in found if counts[op.signature] * likely(op).seconds > least}
 
 
 def _before_widening(logits: Value, producer: Callable[[Value], Op | None]) -> Value:
     """What `logits` is an exact copy of in a wider dtype, or else `logits` itself."""
-    value = logits
-    while (op := producer(value)) and op.operator.view_of and is_reshape(op):
-        value = op.operands[0]
+    value, _ = before_reshapes(logits, producer)
+    op = producer(value)
     if not op or op.operator is not operator("aten._to_copy") or not value.type.is_contiguous:
         return logits
     kind = op.operands[0].type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -119,18 +119,18 @@ def _is_plain(kind: TensorType) -> bool:
     return kind.dtype in _DTYPES and kind.numel > 0 and not (kind.neg or kind.is_sparse)
 
 
-def member_of(op: Op, device: torch.device, dialect: Dialect) -> Member | None:
-    """How to fuse `op`, or None. Random ops and ops that the user marked are never fused."""
+def members_of(ops: Iterable[Op], device: torch.device, dialect: Dialect) -> dict[Op, Member]:
+    """How to fuse each of `ops` that can be. Random ops and ops that the user marked cannot."""
+    return {op: member for op in ops if (member := _member_of(op, device, dialect))}
+
+
+def _member_of(op: Op, device: torch.device, dialect: Dialect) -> Member | None:
     member = _MEMBERS.get(_functional(op))
     if member is None or op.scope.region or len(op.operands) > 4:
         return None
     kinds = [value.type for value in (*op.operands, *op.defined)]
     is_plain = all(_is_plain(kind) and kind.device == device for kind in kinds)
     return member if is_plain and dialect.admits(op) else None
-
-
-def is_fusible(op: Op, device: torch.device, dialect: Dialect) -> bool:
-    return member_of(op, device, dialect) is not None
 
 
 def is_inner_view(op: Op) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Container
 
 from lowtide.ir import Op, Program, Value, values_in
 from lowtide.ir.program import in_dependency_order
 
 
-def hoist(program: Program, is_fusible: Callable[[Op], bool]) -> Program:
+def hoist(program: Program, fusible: Container[Op]) -> Program:
     """Run a fusible op right after its last operand is made, if it is that operand's only reader.
 
     Autograd's order puts a layer's products between such ops, as in the backward of a gated unit.
@@ -27,10 +27,10 @@ def hoist(program: Program, is_fusible: Callable[[Op], bool]) -> Program:
     for op in kernels:
         if op.operator.effect:
             last_effect = place[op]
-        elif op.operands and not op.operator.writes and is_fusible(op):
+        elif op.operands and not op.operator.writes and op in fusible:
             last = max(map(roots.__getitem__, op.operands), key=made_at)
             is_freed = readers[last] == 1 and last.type.nbytes >= op.defined[0].type.nbytes
             source = producers[last] if is_freed and made_at(last) > last_effect else None
-            if source and source.scope == op.scope and is_fusible(source):
+            if source and source.scope == op.scope and source in fusible:
                 place[op] = place[source]
     return program.with_ops(in_dependency_order(sorted(program.ops, key=place.__getitem__)))

@@ -12,7 +12,7 @@ import torch
 
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.passes.rewrite import rewrite
-from lowtide.split.axes import is_reshape
+from lowtide.split.axes import before_reshapes
 from lowtide.split.sums import add_product, is_sum
 
 _PRODUCT, _SCALE = operator("aten.mm"), operator("aten.mul.Tensor")
@@ -74,12 +74,10 @@ def _first_slot(op: Op) -> str:
 
 def _from_thin_product(value: Value, sole: Callable[[Value], Op | None]) -> list[Op]:
     """A thin product and the reshapes that make `value` of it, if nothing else reads any."""
-    reshapes = []
-    while (op := sole(value)) and is_reshape(op) and op.operator.view_of:
-        reshapes.append(op)
-        value = op.operands[0]
+    value, reshapes = before_reshapes(value, sole)
+    op = sole(value)
     if not op or op.operator is not _PRODUCT or not value.type.dtype.is_floating_point:
         return []
     inner, columns = op.args["mat2"].type.shape
     is_thin = 0 < inner <= min(_LONGEST_INNER, columns / _LEAST_WIDENING)
-    return [op, *reshapes[::-1]] if is_thin else []
+    return [op, *reshapes] if is_thin else []

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from functools import partial
 from typing import NamedTuple
 
 from lowtide.cost.estimate import likely
 from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.kernels import region_key
-from lowtide.fuse.members import is_fusible, is_inner_view, member_of
+from lowtide.fuse.members import Member, is_inner_view, members_of
 from lowtide.fuse.order import hoist
 from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.split.axes import is_reshape
@@ -37,20 +36,18 @@ class _Cone(NamedTuple):
 
 def fuse(program: Program, least_gain: float, target: Target, dialect: Dialect) -> Program:
     """Fuse each set of equal regions that saves over `least_gain` of the program's time."""
-    program = hoist(program, partial(is_fusible, device=target.device, dialect=dialect))
-    return _Fusion(program, target, dialect).run(least_gain)
+    members = members_of(program.ops, target.device, dialect)
+    return _Fusion(hoist(program, members), members, target).run(least_gain)
 
 
 class _Fusion:
-    def __init__(self, program: Program, target: Target, dialect: Dialect) -> None:
+    def __init__(self, program: Program, members: dict[Op, Member], target: Target) -> None:
         self._rates = target.rates
         self._program, self._roots = program, program.storage_roots()
         self._producers = program.producers()
         self._position = {op: at for at, op in enumerate(program.ops)}
         self._kernels = [op for op in program.ops if not op.operator.view_of]
-        self._members = {
-            op: member for op in self._kernels if (member := member_of(op, target.device, dialect))
-        }
+        self._members = {op: members[op] for op in self._kernels if op in members}
         self._readers: dict[Value, list[Op]] = defaultdict(list)
         self._results = {self._roots[value] for value in values_in(program.outputs)}
         self._written = set(self._results)

@@ -50,6 +50,15 @@ def is_reshape(op: Op) -> bool:
     return op.operator in RESHAPES
 
 
+def before_reshapes(value: Value, producer: Callable[[Value], Op | None]) -> tuple[Value, list[Op]]:
+    """The value of which `value` is a reshaped view, and the reshapes that lead from it."""
+    reshapes: list[Op] = []
+    while (op := producer(value)) and op.operator.view_of and is_reshape(op):
+        reshapes.insert(0, op)
+        value = op.operands[0]
+    return value, reshapes
+
+
 def axes_of(op: Op) -> Axes | None:
     if RNG in op.args:
         return _drawn(op)
