@@ -70,6 +70,8 @@ _PASS_SIZES_ON = frozenset(
         *("native_layer_norm", "_softmax", "_log_softmax", "nll_loss_forward"),
     )
 )
+_WITHOUT_A_FORMULA = (operator("aten.silu_backward"), operator("aten.mish_backward"))
+"""These are differentiated through their decompositions, for second derivatives."""
 
 
 def _is_uniform(op: Op) -> bool:
@@ -184,8 +186,7 @@ class _RuleTracer(Tracer):
         }
         args = {slot: map_values(tensors.get, arg) for slot, arg in op.args.items() if slot != RNG}
         ordered, named = target.split(args)
-        # Autograd has no formula for some backward kernels that decompose into other ops.
-        composite = target.overload and _torch.composite_kernel(target.overload)
+        composite = target in _WITHOUT_A_FORMULA and _torch.composite_kernel(target.overload)
         self._forward_is_next = not composite
         results = kernels.arrange(target, args, (composite or target.kernel)(*ordered, **named))
         produced = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]

@@ -141,6 +141,23 @@ def test_cudnn_chooses_the_size_of_batch_norm_s_reserve(mock, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("has_weight", [True, False])
+def test_an_rms_norm_s_backward_is_eager_s_kernel(has_weight):
+    def build():
+        norm = nn.RMSNorm(16, elementwise_affine=has_weight)
+        return Sandwich(lambda m, h: m.norm(h), norm=norm).cuda()
+
+    assert_like_eager(build, lambda: [features().cuda()], tolerance=0, exact=True)
+    assert "rms_norm_backward" in lowtide.train_step(build()).prepare(features().cuda()).code
+
+
+def test_batch_norm_in_half_precision():
+    def build():
+        return Sandwich(lambda m, h: m.norm(h), norm=nn.BatchNorm1d(16)).cuda().bfloat16()
+
+    assert_like_eager(build, lambda: [features().cuda().bfloat16()], tolerance=0, exact=True)
+
+
 def test_cudnn_s_batch_norm_keeps_the_channels_last():
     with torch.autocast("cuda", torch.float16):
         program = lowtide.capture(convolutions(), torch.randn(2, 64, 8, 8, device="cuda"))
