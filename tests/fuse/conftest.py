@@ -6,11 +6,14 @@ from lowtide.fuse import building, kernels
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Regions run op by op, as they are spelled for Inductor, which takes a second for each."""
+    """The regions so far. They run op by op as they are spelled: Inductor takes a second each."""
     monkeypatch.setattr(kernels, "_operators", kernels.BoundedCache(1024))
     monkeypatch.setattr(fusing.Fusing, "_has_failed", False)
 
+    regions = []
+
     def build(waiting):
+        regions.extend(kernel.region for kernel in waiting)
         for kernel in waiting:
             kernel.holds_for = lambda sizes: False
             kernel.compiled = lambda given, kernel=kernel: [
@@ -19,3 +22,4 @@ def interpreted(monkeypatch):
 
     monkeypatch.setattr(building, "_build", build)
     monkeypatch.setattr(kernels, "_VERSION", "interpreted")
+    return regions

@@ -10,7 +10,7 @@ from lowtide.autodiff import backpropagate
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
-from lowtide.fuse import losses, products
+from lowtide.fuse import losses, norms, products
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
@@ -197,8 +197,8 @@ class _Passes:
         return program
 
     def fuse_regions(self, program: Program) -> Program:
-        least_gain = self._strategy.fusion.least_gain
-        return fuse.fuse(program, least_gain, self._target, self._backend.dialect)
+        settings = (self._strategy.fusion.least_gain, self._target, self._backend.dialect)
+        return fuse.fuse(norms.norms_from_statistics(program, *settings), *settings)
 
     def hand_over(self, program: Program) -> Program:
         delivered = sorted({*self.reached} - {*self.added})

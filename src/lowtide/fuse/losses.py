@@ -6,14 +6,13 @@ With half-precision logits, float32 log-probabilities would triple the loss's me
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from lowtide.cost.estimate import likely
 from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.members import members_of
+from lowtide.fuse.worth import worth_a_kernel
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import NO_REDUCTION
 from lowtide.passes.lean import cross_entropy_backward
@@ -57,10 +56,7 @@ def losses_from_logits(
 
 def _worth_rewriting(program: Program, softmaxes: Iterable[Op], least_gain: float) -> set[Value]:
     """The log-probabilities that only a loss reads, and whose like take over `least_gain`."""
-    readers: dict[Value, list[Op]] = defaultdict(list)
-    for op in program.ops:
-        for value in op.operands:
-            readers[value].append(op)
+    readers = program.readers()
 
     def suits(op: Op) -> bool:
         (log_probs,), kind = op.defined, op.args["self"].type
@@ -71,10 +67,7 @@ def _worth_rewriting(program: Program, softmaxes: Iterable[Op], least_gain: floa
     def is_unweighted(op: Op) -> bool:
         return op.args["weight"] is None and op.args["target"].type.dtype == torch.int64
 
-    found = list(filter(suits, softmaxes))
-    counts = Counter(op.signature for op in found)
-    least = least_gain * sum(likely(op).seconds for op in program.ops)
-    return {op.defined[0] for op in found if counts[op.signature] * likely(op).seconds > least}
+    return {op.defined[0] for op in worth_a_kernel(filter(suits, softmaxes), program, least_gain)}
 
 
 def _before_widening(logits: Value, producer: Callable[[Value], Op | None]) -> Value:

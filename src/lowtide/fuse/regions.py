@@ -48,7 +48,7 @@ class _Fusion:
         self._position = {op: at for at, op in enumerate(program.ops)}
         self._kernels = [op for op in program.ops if not op.operator.view_of]
         self._members = {op: members[op] for op in self._kernels if op in members}
-        self._readers: dict[Value, list[Op]] = defaultdict(list)
+        self._readers = program.readers()
         self._results = {self._roots[value] for value in values_in(program.outputs)}
         self._written = set(self._results)
         self._stretch: dict[Op, int] = {}
@@ -58,7 +58,6 @@ class _Fusion:
             stretch += op not in self._members
             self._stretch[op] = stretch
             for value in op.data_operands:
-                self._readers[self._roots[value]].append(op)
                 if op not in self._members or not all(map(is_inner_view, self._views(value))):
                     self._written.add(self._roots[value])
 

@@ -6,7 +6,7 @@ as an operand, a result, an input or an output. It has no identity and copies no
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -299,6 +299,14 @@ class Program:
             for value in op.defined:
                 roots[value] = roots[op.args[viewed]] if viewed else value
         return roots
+
+    def readers(self) -> defaultdict[Value, list[Op]]:
+        """For each value that owns a storage, the kernels that read it or a view of it."""
+        roots, readers = self.storage_roots(), defaultdict[Value, list[Op]](list)
+        for op in self.ops:
+            for value in () if op.operator.view_of else op.data_operands:
+                readers[roots[value]].append(op)
+        return readers
 
     def key(self, also: tuple[Any, ...] = ()) -> Hashable:
         """A cache key that ignores names and origins. `also` adds values of the program to it."""

@@ -1,5 +1,7 @@
 """Triton kernels: a model's own, and those of fused regions. The mock interprets them."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -62,6 +64,20 @@ def test_fused_regions_give_eager_s_results(device):
         tolerance=1e-4,
         steps=1,
         fuse=True,
+    )
+
+
+@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.BatchNorm1d])
+def test_regions_compute_a_norm_s_result_from_its_statistics(norm):
+    def build():
+        model = Sandwich(lambda m, h: m.norm(h.view(8, 16, 16)).tanh(), norm=norm(16))
+        model.lower, model.upper = nn.Linear(16, 16), nn.Identity()
+        return model.cuda()
+
+    batch = [features(128).cuda()]
+    assert_like_eager(build, lambda: batch, [whole_step], 1e-4, steps=1, fuse=True)
+    assert re.search(
+        "fused_.*mul_.*tanh", lowtide.train_step(build(), fuse=True).prepare(*batch).code
     )
 
 
