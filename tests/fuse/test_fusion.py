@@ -92,6 +92,20 @@ def test_convolutions_run_with_the_channels_last(interpreted):
     assert "relayout" in lowtide.train_step(Network(), fuse=True).prepare(*batch()).code
 
 
+def test_a_narrow_strided_1x1_convolution_keeps_its_layout(interpreted):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shortcut, self.body = nn.Conv2d(3, 64, 1, stride=2), nn.Conv2d(64, 64, 3)
+
+        def forward(self, x):
+            return energy(self.body(self.shortcut(x)))
+
+    x = torch.randn(4, 3, 32, 24)
+    assert_like_eager(Network, lambda: [x], fuse=True, memory="1GiB")
+    assert "relayout" in lowtide.train_step(Network(), fuse=True).prepare(x).code
+
+
 def test_auto_leaves_tiny_steps_and_one_off_shapes_alone(interpreted, monkeypatch):
     def is_fused(step, rows):
         return "fused" in step.prepare(features(rows)).code

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from lowtide.cost.estimate import multiplications
 from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Builder, Op, Program, Value, operator, primitives, substitute
+from lowtide.ir.assumptions import decided
 from lowtide.ir.operators import RNG
 from lowtide.passes.rewrite import rewrite
 
@@ -21,6 +22,7 @@ _KEEPS_THE_LAYOUT = {
 }
 _LEAST_CHANNELS = 64
 """With fewer channels, the weight gradients slow down by more than the copies cost."""
+_WIDEST_VECTOR = 16
 
 
 def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) -> Program:
@@ -37,7 +39,7 @@ def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) ->
         follows = op.operator.pointwise or op.operator in _KEEPS_THE_LAYOUT
         if RNG in op.args or not watched.isdisjoint(op.defined):
             return None
-        if _is_plane_convolution(op):
+        if _is_plane_convolution(op) and not decided(_overruns, op):
             if (image := op.args["input"]) not in turned:
                 turned[image] = _laid_out(builder, image, _strides(image.type.shape))
         elif not follows or turned.keys().isdisjoint(op.operands):
@@ -56,6 +58,15 @@ def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) ->
 
 def _is_plane_convolution(op: Op) -> bool:
     return op.operator is _CONVOLUTION and len(op.args["weight"].type.shape) == 4
+
+
+def _overruns(op: Op) -> bool:
+    """Whether it is strided, 1x1 and narrower than a vector.
+
+    With the channels last, oneDNN's kernel for such a weight gradient is wrong, and may crash.
+    """
+    _, channels, *taps = op.args["weight"].type.shape
+    return taps == [1, 1] and max(op.args["stride"]) > 1 and channels < _WIDEST_VECTOR
 
 
 def _gains(op: Op, dialect: Dialect) -> bool:
