@@ -10,7 +10,7 @@ from lowtide.autodiff import backpropagate
 from lowtide.backends import backend_for
 from lowtide.compiler.handover import publication
 from lowtide.compiler.spec import StepSpec, Strategy
-from lowtide.fuse import losses, norms, products
+from lowtide.fuse import losses, norms, products, upsampling
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
@@ -51,7 +51,7 @@ class StepBuilder:
     def __init__(self, spec: StepSpec, target: Target, run: Runner = run_passes) -> None:
         self._spec, self._target, self._run = spec, target, run
         self._backend = backend_for(target.device)
-        self._of_narrowing: list[Assumption] = []
+        self._of_reducing: list[Assumption] = []
 
     @cached_property
     def forward(self) -> Program:
@@ -59,9 +59,11 @@ class StepBuilder:
         return self._run(self._spec.forward, [self.keep_what_is_used, *self._backend.exact_passes])
 
     @cached_property
-    def _narrowed(self) -> Program:
-        with noted_in(self._of_narrowing):
-            return self._run(self.forward, [self.narrow, products.scale_thin_factors])
+    def _reduced(self) -> Program:
+        """The forward of fused steps, which does less work and so rounds differently."""
+        with noted_in(self._of_reducing):
+            passes = [self.narrow, products.scale_thin_factors, upsampling.convolve_before_doubling]
+            return self._run(self.forward, passes)
 
     def keep_what_is_used(self, forward: Program) -> Program:
         handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
@@ -75,8 +77,8 @@ class StepBuilder:
 
     def build(self, strategy: Strategy) -> Variant:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
-        forward = self._narrowed if strategy.fusion.is_on else self.forward
-        with noted_in(assumptions := self._of_narrowing * strategy.fusion.is_on):
+        forward = self._reduced if strategy.fusion.is_on else self.forward
+        with noted_in(assumptions := self._of_reducing * strategy.fusion.is_on):
             program = self._run(forward, passes.all())
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
         storage = StorageGraph(
