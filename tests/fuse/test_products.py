@@ -8,7 +8,9 @@ from oracle import assert_like_eager, energy, whole_step
 from torch import nn
 
 import lowtide
+from lowtide.autodiff.templates import registered_rules
 from lowtide.compiler import build
+from lowtide.ir import operator
 
 
 class Adapted(nn.Module):
@@ -62,6 +64,20 @@ def test_results_are_eager_s(name):
     assert_like_eager(
         lambda: Adapted(USES[name]), lambda: (torch.randn(2, next(lengths), 32),), **options
     )
+
+
+def test_a_registered_rule_sees_the_product_that_the_model_wrote(monkeypatch):
+    def clipped(grad, result, x, scale):
+        return grad.clamp(-1e-4, 1e-4) * scale
+
+    def gradient(fuse):
+        torch.manual_seed(0)
+        model = Adapted(USES["scaled"])
+        lowtide.train_step(model, fuse=fuse)(torch.randn(2, 8, 32))
+        return model.up.weight.grad
+
+    monkeypatch.setitem(registered_rules, operator("aten.mul.Tensor"), clipped)
+    torch.testing.assert_close(gradient(True), gradient(False))
 
 
 def test_an_adapter_takes_no_further_pass_over_its_result():

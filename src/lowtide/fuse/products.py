@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.passes.rewrite import rewrite
 from lowtide.split.axes import before_reshapes
@@ -33,6 +34,8 @@ def scale_thin_factors(forward: Program) -> Program:
         if not chain or result.type != op.args["self"].type or result.type.dtype not in _WIDE_RANGE:
             return None
         if len({(each.scope, each.defined[0].stop_gradient) for each in (*chain, op)}) > 1:
+            return None
+        if any(each.operator in registered_rules for each in (*chain, op)):
             return None
         first, left = len(builder.ops), chain[0].args["self"]
         value = builder.call(_SCALE, left, scale)
