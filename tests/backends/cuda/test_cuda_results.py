@@ -15,6 +15,7 @@ import lowtide
 from conformance import Verdict, programs, zoo
 from lowtide.backends.cuda import CudaBackend
 from lowtide.fuse import channels_last
+from lowtide.fuse.upsampling import convolve_before_doubling
 
 
 def assert_like_eager_on_cuda(middle, tolerance=1e-4, members=dict, **options):
@@ -163,6 +164,14 @@ def test_cudnn_s_batch_norm_keeps_the_channels_last():
         program = lowtide.capture(convolutions(), torch.randn(2, 64, 8, 8, device="cuda"))
     names = [op.operator.name for op in channels_last(program, (), CudaBackend.dialect).ops]
     assert (names.count("aten.cudnn_batch_norm"), names.count("lowtide.relayout")) == (3, 2)
+
+
+@pytest.mark.parametrize(("side", "is_folded"), [(8, False), (128, True)])
+def test_a_doubling_is_folded_where_that_outweighs_its_launches(side, is_folded):
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(128, 128, 3, padding=1)).cuda()
+    with torch.autocast("cuda", torch.float16):
+        program = lowtide.capture(model, torch.empty(4, 128, side, side, device="cuda"))
+    assert ("upsample_nearest2d" not in str(convolve_before_doubling(program))) == is_folded
 
 
 def test_dropout_does_not_stop_the_batch_from_being_sliced():
