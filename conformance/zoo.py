@@ -129,8 +129,7 @@ CHANGES = {
     "convnext": lambda: _STAGES | {"num_stages": 2, "out_features": None, "out_indices": None},
     "resnet": lambda: _STAGES,
     "regnet": lambda: _STAGES | {"groups_width": 4},
-    # At its usual stride, batch norms see three values, and eager itself is off by 1.5e-4.
-    "mobilenet_v2": lambda: {"depth_multiplier": 0.25, "output_stride": 8},
+    "mobilenet_v2": lambda: {"depth_multiplier": 0.25},
     "wav2vec2": lambda: _CONVOLUTIONS,
     "hubert": lambda: _CONVOLUTIONS,
     "whisper": lambda: {"begin_suppress_tokens": None},

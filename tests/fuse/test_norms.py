@@ -38,7 +38,7 @@ def channels_last(x):
 
 
 SPELLED = {
-    "batch": normed(nn.BatchNorm2d, CHANNELS, after=nn.ReLU(inplace=True)),
+    "batch": normed(nn.BatchNorm2d, CHANNELS, after=nn.SiLU(inplace=True)),
     "batch, bare": normed(nn.BatchNorm2d, CHANNELS, affine=False, track_running_stats=False),
     "batch, channels last": normed(nn.BatchNorm2d, CHANNELS, before=channels_last),
     "batch, of rows": normed(nn.BatchNorm1d, SIDE, before=lambda x: x.flatten(0, 2)),
@@ -55,6 +55,9 @@ SPELLED = {
 }
 OTHERS = {
     "with running statistics": normed(lambda: nn.BatchNorm2d(CHANNELS).eval()),
+    "before a ReLU": normed(nn.BatchNorm2d, CHANNELS, after=nn.ReLU(inplace=True)),
+    "before a ReLU6": normed(nn.BatchNorm2d, CHANNELS, after=F.relu6),
+    "before a sum and a ReLU": normed(nn.BatchNorm2d, CHANNELS, after=lambda y: (y + 1).relu()),
     "of a part": normed(nn.LayerNorm, SIDE, before=lambda x: x[:, ::2]),
     "before a product": normed(nn.LayerNorm, SIDE, after=lambda y: y),
     "before an op that is not fused": normed(nn.GroupNorm, 3, CHANNELS, after=F.elu),

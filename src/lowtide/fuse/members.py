@@ -33,6 +33,8 @@ class Member(NamedTuple):
     """Whether it buffers a row between two passes. After a broadcast, Inductor would buffer all."""
     is_slow: bool = False
     """Whether it takes too long to be computed again for each of a few broadcasts."""
+    has_kink: bool = False
+    """Whether its slope jumps, so that another rounding of its input can change a gradient."""
 
 
 def _cast(self: Tensor, dtype: torch.dtype | None = None, **layout: Any) -> Tensor:
@@ -80,15 +82,17 @@ def _members(names: str, member: Member) -> dict[Operator, Member]:
 _MEMBERS = {
     **_members(
         "add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar "
-        "div.Tensor div.Scalar "
-        "neg abs reciprocal sqrt rsqrt exp log sigmoid erf relu silu "
-        "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar maximum minimum clamp clamp_min "
-        "leaky_relu hardtanh hardswish hardsigmoid softplus eq.Scalar ne.Scalar le.Scalar "
-        "lt.Scalar ge.Scalar gt.Scalar logical_not logical_and threshold_backward "
-        "silu_backward tanh_backward sigmoid_backward leaky_relu_backward hardtanh_backward "
-        "hardswish_backward hardsigmoid_backward native_dropout_backward full scalar_tensor "
-        "slice_backward cat tanh",
+        "div.Tensor div.Scalar neg reciprocal sqrt rsqrt exp log sigmoid erf silu tanh softplus "
+        "pow.Tensor_Scalar addcmul where.self masked_fill.Scalar logical_not logical_and "
+        "threshold_backward silu_backward tanh_backward sigmoid_backward leaky_relu_backward "
+        "hardtanh_backward hardswish_backward hardsigmoid_backward native_dropout_backward "
+        "full scalar_tensor slice_backward cat",
         Member(),
+    ),
+    **_members(
+        "abs relu leaky_relu hardtanh hardswish hardsigmoid maximum minimum clamp clamp_min "
+        "eq.Scalar ne.Scalar le.Scalar lt.Scalar ge.Scalar gt.Scalar",
+        Member(has_kink=True),
     ),
     **_members("_to_copy clone", Member(_cast)),
     **_members("gelu gelu_backward", Member(passes=2)),

@@ -61,7 +61,10 @@ _PARTS: dict[Operator, Callable[[Op], _Parts]] = {
 def norms_from_statistics(
     program: Program, least_gain: float, target: Target, dialect: Dialect
 ) -> Program:
-    """Spell out the result of each norm that has a backward, if only fusible ops read it."""
+    """Spell out each norm's result that would be kept, if only smooth, fusible ops read it.
+
+    Before a ReLU nothing would be saved, and some values would round to its other side.
+    """
     norms = [op for op in program.ops if op.operator in _PARTS and _has_statistics(op)]
     if not norms:
         return program
@@ -70,10 +73,11 @@ def norms_from_statistics(
 
     def suits(op: Op) -> bool:
         result, reading = op.defined[0], set(readers[op.defined[0]])
-        is_fusible = members_of(reading, target.device, dialect).keys() == reading
+        members = members_of(reading, target.device, dialect)
+        is_smooth = {each for each in members if not members[each].has_kink} == reading
         is_lean = roots[op.args["input"]].type.nbytes <= result.type.nbytes
-        has_backward = bool(readers[_PARTS[op.operator](op).scale])
-        return is_fusible and is_lean and has_backward and result not in results
+        is_kept = len(reading) > 1 and bool(readers[_PARTS[op.operator](op).scale])
+        return is_smooth and is_lean and is_kept and result not in results
 
     chosen = {op.defined[0] for op in worth_a_kernel(filter(suits, norms), program, least_gain)}
 

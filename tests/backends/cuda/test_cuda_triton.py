@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from oracle import Sandwich, assert_like_eager, energy, features, mlp, whole_step
@@ -70,14 +71,14 @@ def test_fused_regions_give_eager_s_results(device):
 @pytest.mark.parametrize("norm", [nn.RMSNorm, nn.BatchNorm1d])
 def test_regions_compute_a_norm_s_result_from_its_statistics(norm):
     def build():
-        model = Sandwich(lambda m, h: m.norm(h.view(8, 16, 16)).tanh(), norm=norm(16))
+        model = Sandwich(lambda m, h: F.silu(m.norm(h.view(8, 16, 16))), norm=norm(16))
         model.lower, model.upper = nn.Linear(16, 16), nn.Identity()
         return model.cuda()
 
     batch = [features(128).cuda()]
     assert_like_eager(build, lambda: batch, [whole_step], 1e-4, steps=1, fuse=True)
     assert re.search(
-        "fused_.*mul_.*tanh", lowtide.train_step(build(), fuse=True).prepare(*batch).code
+        "fused_.*mul_.*silu", lowtide.train_step(build(), fuse=True).prepare(*batch).code
     )
 
 
