@@ -104,6 +104,7 @@ class _Passes:
     def __init__(self, spec: StepSpec, strategy: Strategy, target: Target) -> None:
         self._spec, self._strategy, self._target = spec, strategy, target
         self._backend = backend_for(target.device)
+        self._for_fusing = (strategy.fusion.least_gain, target, self._backend.dialect)
         self.pieces: list[Piece] = []
         self.reached: list[int] = []
         self.added: list[int] = []
@@ -113,7 +114,12 @@ class _Passes:
 
     def all(self) -> list[Pass]:
         is_split, is_fused = self._strategy.split != split.WHOLE, self._strategy.fusion.is_on
-        fusing = [products.add_thin_products, *self._backend.tuned_passes, self.fuse_regions]
+        fusing = [
+            products.add_thin_products,
+            *self._backend.tuned_passes,
+            self.norms_from_statistics,
+            self.fuse_regions,
+        ]
         return [
             *[self.split_forward] * is_split,
             *[self.channels_last] * is_fused,
@@ -169,8 +175,7 @@ class _Passes:
         return replace(program, inputs=(*program.inputs, *inputs.values()))
 
     def losses_from_logits(self, program: Program) -> Program:
-        least_gain = self._strategy.fusion.least_gain
-        return losses.losses_from_logits(program, least_gain, self._target, self._backend.dialect)
+        return losses.losses_from_logits(program, *self._for_fusing)
 
     def convolve_in_slabs(self, program: Program) -> Program:
         if limit := self._strategy.split.tile_bytes:
@@ -198,9 +203,11 @@ class _Passes:
         program, self.added = self._spec.with_totals(program, self.reached, self._strategy.split)
         return program
 
+    def norms_from_statistics(self, program: Program) -> Program:
+        return norms.norms_from_statistics(program, *self._for_fusing)
+
     def fuse_regions(self, program: Program) -> Program:
-        settings = (self._strategy.fusion.least_gain, self._target, self._backend.dialect)
-        return fuse.fuse(norms.norms_from_statistics(program, *settings), *settings)
+        return fuse.fuse(program, *self._for_fusing)
 
     def hand_over(self, program: Program) -> Program:
         delivered = sorted({*self.reached} - {*self.added})

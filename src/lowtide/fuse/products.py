@@ -6,13 +6,13 @@ scale it or to add it to something, would cost as much again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator
-from lowtide.passes.rewrite import rewrite
+from lowtide.passes.rewrite import Producer, rewrite_chains
 from lowtide.split.axes import before_reshapes
 from lowtide.split.sums import add_product, is_sum
 
@@ -24,58 +24,50 @@ _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 
 def scale_thin_factors(forward: Program) -> Program:
     """Scale a thin product's small factor and not its result. The backward then does alike."""
-    uses, sole = forward.use_counts(), dict[Value, Op]()
+    return rewrite_chains(forward, _scale_factor)
 
-    def move(builder: Builder, op: Op) -> Sequence[Value] | None:
-        sole.update((value, op) for value in op.defined if uses[value] == 1)
-        if op.operator is not _SCALE or type(scale := op.args["other"]) not in (int, float):
-            return None
-        (result,), chain = op.defined, _from_thin_product(op.args["self"], sole.get)
-        if not chain or result.type != op.args["self"].type or result.type.dtype not in _WIDE_RANGE:
-            return None
-        if len({(each.scope, each.defined[0].stop_gradient) for each in (*chain, op)}) > 1:
-            return None
-        if any(each.operator in registered_rules for each in (*chain, op)):
-            return None
-        first, left = len(builder.ops), chain[0].args["self"]
-        value = builder.call(_SCALE, left, scale)
-        for each in chain:
-            (value,) = builder.append(
-                each.operator, {**each.args, _first_slot(each): value}
-            ).defined
-        for new in builder.ops[first:]:
-            new.defined[0].stop_gradient = result.stop_gradient
-        return [value]
 
-    return rewrite(forward, move).pruned()
+def _scale_factor(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
+    if op.operator is not _SCALE or type(scale := op.args["other"]) not in (int, float):
+        return None
+    (result,), chain = op.defined, _from_thin_product(op.args["self"], sole)
+    if not chain or result.type != op.args["self"].type or result.type.dtype not in _WIDE_RANGE:
+        return None
+    if len({(each.scope, each.defined[0].stop_gradient) for each in (*chain, op)}) > 1:
+        return None
+    if any(each.operator in registered_rules for each in (*chain, op)):
+        return None
+    first, left = len(builder.ops), chain[0].args["self"]
+    value = builder.call(_SCALE, left, scale)
+    for each in chain:
+        (value,) = builder.append(each.operator, {**each.args, _first_slot(each): value}).defined
+    for new in builder.ops[first:]:
+        new.defined[0].stop_gradient = result.stop_gradient
+    return [value]
 
 
 def add_thin_products(program: Program) -> Program:
     """Have the kernel of a thin product add it into the other term of its sum."""
-    uses, sole = program.use_counts(), dict[Value, Op]()
+    return rewrite_chains(program, _add_product)
 
-    def merge(builder: Builder, op: Op) -> Sequence[Value] | None:
-        sole.update((value, op) for value in op.defined if uses[value] == 1)
-        if not is_sum(op) or not (kind := op.defined[0].type).is_contiguous:
-            return None
-        for total, term in (op.operands, op.operands[::-1]):
-            chain = _from_thin_product(term, sole.get)
-            if chain and total.type == term.type == kind and chain[0].scope == op.scope:
-                rows = builder.call("aten.view", total, chain[0].defined[0].type.shape)
-                rows = builder.call(add_product, rows, *chain[0].operands)
-                return [
-                    builder.with_strides(builder.call("aten.view", rows, kind.shape), kind.strides)
-                ]
+
+def _add_product(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
+    if not is_sum(op) or not (kind := op.defined[0].type).is_contiguous:
         return None
-
-    return rewrite(program, merge).pruned()
+    for total, term in (op.operands, op.operands[::-1]):
+        chain = _from_thin_product(term, sole)
+        if chain and total.type == term.type == kind and chain[0].scope == op.scope:
+            rows = builder.call("aten.view", total, chain[0].defined[0].type.shape)
+            rows = builder.call(add_product, rows, *chain[0].operands)
+            return [builder.with_strides(builder.call("aten.view", rows, kind.shape), kind.strides)]
+    return None
 
 
 def _first_slot(op: Op) -> str:
     return op.operator.slots[0]
 
 
-def _from_thin_product(value: Value, sole: Callable[[Value], Op | None]) -> list[Op]:
+def _from_thin_product(value: Value, sole: Producer) -> list[Op]:
     """A thin product and the reshapes that make `value` of it, if nothing else reads any."""
     value, reshapes = before_reshapes(value, sole)
     op = sole(value)

@@ -6,7 +6,7 @@ pixel can be added first, which leaves 4/9 of the multiplications and no doubled
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.assumptions import decided
-from lowtide.passes.rewrite import keeping_stop, rewrite
+from lowtide.passes.rewrite import Producer, keeping_stop, rewrite_chains
 
 _CONVOLUTION, _JOIN = operator("aten.convolution"), operator("aten.cat")
 _UPSAMPLES = (operator("aten.upsample_nearest2d"), operator("aten._upsample_nearest_exact2d"))
@@ -35,28 +35,26 @@ def convolve_before_doubling(forward: Program) -> Program:
     """Rewrite each such convolution that gets faster, and whose filters stay under its input."""
     if not any(op.operator in _UPSAMPLES for op in forward.ops):
         return forward
-    uses, sole = forward.use_counts(), dict[Value, Op]()
+    return rewrite_chains(forward, _fold)
 
-    def fold(builder: Builder, op: Op) -> Sequence[Value] | None:
-        sole.update((value, op) for value in op.defined if uses[value] == 1)
-        if op.operator is not _CONVOLUTION or not _suits(op):
-            return None
-        parts, replaced = _parts(op.args["input"], sole.get, op.defined[0].stop_gradient)
-        if not any(part.is_doubled for part in parts):
-            return None
-        trial, old = Builder(), [*replaced, op]
-        trial.follow(op)
-        result = keeping_stop(trial, op.defined[0], _convolved(trial, op, parts))
-        is_free = not any(e.scope.region or e.operator in registered_rules for e in old + trial.ops)
-        is_lean = 16 * op.args["weight"].type.numel <= 9 * op.args["input"].type.numel
-        if not (is_free and is_lean and _seconds(trial.ops) < _seconds(old)):
-            return None
-        for each in old:
-            decided(_suits, each)
-        builder.ops += trial.ops
-        return [result]
 
-    return rewrite(forward, fold).pruned()
+def _fold(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
+    if op.operator is not _CONVOLUTION or not _suits(op):
+        return None
+    parts, replaced = _parts(op.args["input"], sole, op.defined[0].stop_gradient)
+    if not any(part.is_doubled for part in parts):
+        return None
+    trial, old = Builder(), [*replaced, op]
+    trial.follow(op)
+    result = keeping_stop(trial, op.defined[0], _convolved(trial, op, parts))
+    is_free = not any(e.scope.region or e.operator in registered_rules for e in old + trial.ops)
+    is_lean = 16 * op.args["weight"].type.numel <= 9 * op.args["input"].type.numel
+    if not (is_free and is_lean and _seconds(trial.ops) < _seconds(old)):
+        return None
+    for each in old:
+        decided(_suits, each)
+    builder.ops += trial.ops
+    return [result]
 
 
 def _suits(op: Op) -> bool:
@@ -75,9 +73,7 @@ def _suits(op: Op) -> bool:
     return op.operator in _COPIES and op.args["self"].type.device == op.defined[0].type.device
 
 
-def _parts(
-    value: Value, sole: Callable[[Value], Op | None], is_stopped: bool
-) -> tuple[list[_Part], list[Op]]:
+def _parts(value: Value, sole: Producer, is_stopped: bool) -> tuple[list[_Part], list[Op]]:
     """The parts of `value` along its channels, and the ops that make it of them."""
     op = sole(value)
     if not op or not _suits(op) or op.operator is _CONVOLUTION or value.stop_gradient > is_stopped:

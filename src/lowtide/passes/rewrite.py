@@ -9,6 +9,8 @@ from lowtide.ir import Builder, Op, Program, Value
 Rewriter = Callable[[Builder, Op], Sequence[Value] | None]
 """Returns values of the same types to replace `op.defined`, or None to keep the op."""
 
+Producer = Callable[[Value], Op | None]
+
 
 def rewrite(program: Program, rewriter: Rewriter) -> Program:
     builder = Builder()
@@ -22,6 +24,22 @@ def rewrite(program: Program, rewriter: Rewriter) -> Program:
         else:
             replacements.update(zip(op.defined, substitutes))
     return program.with_ops(builder.ops, replacements)
+
+
+def rewrite_chains(
+    program: Program, rewriter: Callable[[Builder, Op, Producer], Sequence[Value] | None]
+) -> Program:
+    """Rewrite ops together with those that feed them alone, and drop what is then unread.
+
+    The rewriter's third argument gives a value's producer, if the value has only one use.
+    """
+    uses, sole = program.use_counts(), dict[Value, Op]()
+
+    def tracking(builder: Builder, op: Op) -> Sequence[Value] | None:
+        sole.update((value, op) for value in op.defined if uses[value] == 1)
+        return rewriter(builder, op, sole.get)
+
+    return rewrite(program, tracking).pruned()
 
 
 def keeping_stop(builder: Builder, old: Value, new: Value) -> Value:

@@ -29,7 +29,7 @@ from lowtide.ir.loops import Loop, loop
 from lowtide.ir.operators import Work
 from lowtide.ir.program import NEVER_AGAIN, in_dependency_order
 from lowtide.ir.registry import primitive
-from lowtide.passes.rewrite import rewrite
+from lowtide.passes.rewrite import Producer, rewrite_chains
 
 _INTO_TOTAL: dict[str, Any] = {
     "writes": ("total",),
@@ -101,7 +101,7 @@ class _Term(NamedTuple):
     """The op that makes the value, if nothing else reads it."""
 
     @staticmethod
-    def of(value: Value, is_transposed: bool, sole: Callable[[Value], Op | None]) -> _Term:
+    def of(value: Value, is_transposed: bool, sole: Producer) -> _Term:
         while (op := sole(value)) and op.operator is operator("aten.t"):
             value, is_transposed = op.operands[0], not is_transposed
         return _Term(value, is_transposed, op)
@@ -121,24 +121,18 @@ class _Term(NamedTuple):
 
 def accumulate_in_place(program: Program) -> Program:
     """Merge each addition into a running total with the kernel that makes its term."""
-    uses, producers = program.use_counts(), dict[Value, Op]()
+    return rewrite_chains(program, _accumulate)
 
-    def accumulate(builder: Builder, op: Op) -> Sequence[Value] | None:
-        producers.update((value, op) for value in op.defined if uses[value] == 1)
-        if not is_sum(op):
-            return None
-        (total, term), (result,) = op.operands, op.defined
-        if (
-            total.type.packed() != result.type.packed()
-            or not total.type.is_dense
-            or total.type.conj
-        ):
-            return None
-        if not (found := _Term.of(term, False, producers.get).adder(builder, total)):
-            return None
-        return [builder.with_strides(builder.call(found[0], total, *found[1]), result.type.strides)]
 
-    return rewrite(program, accumulate).pruned()
+def _accumulate(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
+    if not is_sum(op):
+        return None
+    (total, term), (result,) = op.operands, op.defined
+    if total.type.packed() != result.type.packed() or not total.type.is_dense or total.type.conj:
+        return None
+    if not (found := _Term.of(term, False, sole).adder(builder, total)):
+        return None
+    return [builder.with_strides(builder.call(found[0], total, *found[1]), result.type.strides)]
 
 
 def into_totals(program: Program, totals: Mapping[int, Value], earliest: int = 0) -> Program:
