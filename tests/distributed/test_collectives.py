@@ -1,6 +1,7 @@
 """A model's own collectives: eager's results, from the same sequence on every rank."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -313,6 +314,25 @@ def test_a_backward_that_runs_the_forward_again_sends_nothing_again():
     layer = mlp()
     lowtide.compile(forward)(features())[1].sum().backward()
     assert sent() == 1
+
+
+@on_ranks(1)
+def test_a_forward_that_has_sent_is_not_restarted():
+    def forward(x, is_unseen):
+        h = layer(x)
+        if not is_unseen:
+            return h.sum()
+        with suppress(BaseException), torch._C.DisableTorchFunction():  # A bare `except:`.
+            h = h.tanh()
+        return h.sum() * reduced(h).sum().item()
+
+    layer, x = mlp(), features()
+    step = lowtide.train_step(forward)
+    step(x, False)
+    with pytest.raises(lowtide.CaptureError, match="Run the step again, on every rank"):
+        step(x, True)
+    assert sent() == 1
+    torch.testing.assert_close(step(x, True), forward(x, True).detach())
 
 
 class Summed(torch.autograd.Function):

@@ -201,22 +201,32 @@ def test_frozen_weights_are_read_from_their_own_file_which_is_never_written(disk
         step(batch(0))
 
 
-def test_trainer_clips_accumulates_and_evaluates(disk, tmp_path):
+class Doubling:
+    """A Trainer's override that changes the gradients before they are clipped."""
+
+    def training_step(self, model, *args):
+        loss = super().training_step(model, *args)
+        for parameter in model.parameters():
+            parameter.grad.mul_(2)
+        return loss
+
+
+@pytest.mark.parametrize(("mixins", "parts"), [((), 2), ((Doubling,), 1)])
+def test_trainer_clips_accumulates_and_evaluates(disk, tmp_path, mixins, parts):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         **sizes, num_attention_heads=4, vocab_size=256, use_cache=False
     )
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(256, (8, 16))]
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": parts}
     settings |= {"max_grad_norm": 0.1, "logging_steps": 1, "report_to": [], "use_cpu": True}
-    ours = partial(lowtide.hf.Trainer, device_memory=BUDGET, offload=disk, exact=True)
-    outcomes = []
-    for kind in (transformers.Trainer, ours):
+    arguments = partial(transformers.TrainingArguments, tmp_path, max_steps=2, **settings)
+    ours, outcomes = {"device_memory": BUDGET, "offload": disk, "exact": True}, []
+    for base, options in ((transformers.Trainer, {}), (lowtide.hf.Trainer, ours)):
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(config)
-        trainer = kind(
-            model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=rows
-        )
+        kind = type("Trainer", (*mixins, base), {})
+        trainer = kind(model, arguments(), train_dataset=rows, **options)
         trainer.train()
         norms = [row["grad_norm"] for row in trainer.state.log_history[:2]]
         outcomes.append((dict(model.state_dict()), norms, trainer.evaluate(rows)["eval_loss"]))

@@ -25,8 +25,10 @@ from torch import optim
 
 import lowtide
 from benchmarks.meter import MIB, device_peaks
+from lowtide.ir import TensorType
 from lowtide.offload import store_of
 from lowtide.offload.host import Host
+from lowtide.planner.transfers import Route
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +77,16 @@ def test_the_mock_notices_a_missing_wait(mock, monkeypatch):
     start = Host._copy
     monkeypatch.setattr(Host, "_copy", lambda *args: (start(*args), lambda: None)[1])
     assert step(batch(0, "cuda")).isnan()
+
+
+def test_a_block_is_not_reused_while_it_is_being_read():
+    expected = batch(0, "cuda")
+    host = Host(expected.device, Route("host", 0, 0), MIB)
+    hold = partial(host.holding, kind=TensorType.of(expected))
+    arrived, wait = host.read(hold(expected.cpu()))
+    hold(-expected.cpu())
+    wait()
+    assert torch.equal(arrived, expected)
 
 
 def test_with_many_threads_the_update_runs_where_its_state_lives(monkeypatch):
