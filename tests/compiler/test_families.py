@@ -11,6 +11,7 @@ from oracle import FORMS, WIDTH, Sandwich, assert_like_eager, energy, features, 
 from torch import nn
 
 import lowtide
+from lowtide._torch import inductor
 from lowtide.compiler.families.monomials import Monomials, NoFit
 from lowtide.ir.metering import peak_of
 
@@ -149,10 +150,8 @@ def test_a_size_that_does_not_fit_is_refused():
 
 @pytest.mark.slow
 def test_fused_kernels_take_dynamic_sizes(compiles, monkeypatch):
-    built, load = [], lowtide.inductor.load_inductor_source
-    monkeypatch.setattr(
-        lowtide.inductor, "load_inductor_source", lambda s: built.append(s) or load(s)
-    )
+    built, load = [], inductor.load_inductor_source
+    monkeypatch.setattr(inductor, "load_inductor_source", lambda s: built.append(s) or load(s))
     rows, counts = iter([40, 36, 33, 57, 21, 38] * 2), []
 
     def batch():
