@@ -141,3 +141,8 @@ def test_metrics_are_gathered_from_all_ranks(tmp_path):
         outcome(trainer(home, "SFT", tmp_path / rank)) for home in (trl, lowtide.hf)
     )
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["SFTTrainer", "DPOTrainer", "GRPOTrainer"])
+def test_the_released_classes_are_trl_s_and_lowtide_s(name):
+    assert {getattr(trl, name), lowtide.hf.Trainer} <= set(getattr(lowtide.hf, name).__mro__)

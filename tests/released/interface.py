@@ -15,21 +15,27 @@ NAMES = [
     "lowtide.schedules.orders:SCHEDULES",
     "lowtide.schedules.orders:Recipe",
     "lowtide.split.axes:Axes",
-    "lowtide.split.axes:_fact",
+    "lowtide.split.axes:axis_fact",
+    "lowtide.compiler.options:Options",
+    "lowtide.api.drop_in:_drop_in",
     "lowtide.marks:_enter",
     "lowtide.marks:_leave",
     "lowtide.driver.drop_in:_drop_in",
     "lowtide.driver.options:Options",
 ]
 MEMBERS = {
-    "step": "__call__ prepare frontier verify plan loss_scale tolerance",
+    "step": "__call__ prepare frontier verify plan loss_scale tolerance accumulate grad_norm "
+    "state_dict save load",
     "compiled": "prepare plan",
     "plan": "save_html peak_bytes seconds budget_bytes plain_peak_bytes recompute_seconds "
-    "least_recompute_seconds code",
+    "least_recompute_seconds code device_peak_bytes",
+    "arrangements": "options best",
+    "arrangement": "stages shards replicas weight_bytes optimizer_bytes step_bytes "
+    "device_peak_bytes seconds plan obstacle runs",
     "program": "input inputs ops outputs writes",
     "value": "type name stop_gradient differentiable",
     "pipelined step": "__call__ prepare evaluate parameters named_parameters clip_grad_norm_ "
-    "state_dict save load save_trace plan loss_scale",
+    "state_dict save load save_trace plan loss_scale accumulate grad_norm",
     "pipeline plan": "peak_bytes seconds idle_share schedule micro_batches ranks save_html "
     "save_trace",
 }

@@ -48,3 +48,26 @@ def rows(count=8):
 
 def energy(output):
     return output.square().mean()
+
+
+class Regressor(nn.Module):
+    """`stack` with its loss, as Trainer wants it."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = stack()
+
+    def forward(self, x):
+        return {"loss": energy(self.body(x))}
+
+
+def exchanging(x):
+    """Calls each kind of collective."""
+    dist, total, first = torch.distributed, x.sum(0), x[0].clone()
+    gathered, share, swapped = x.new_empty(2 * len(x), 4), x.new_empty(4, 4), torch.empty_like(x)
+    dist.all_reduce(total)
+    dist.broadcast(first, 0)
+    dist.all_gather([*gathered.chunk(2)], x)
+    dist.reduce_scatter(share, [*x.chunk(2)])
+    dist.all_to_all_single(swapped, x)
+    return total, first, gathered, share, swapped

@@ -95,10 +95,6 @@ def axis_fact(names: str, *others: Operator) -> Callable[[Fact], Fact]:
     return declare
 
 
-_fact = axis_fact
-"""An alias that code written for earlier releases imports."""
-
-
 # What facts are made of
 
 
