@@ -1,5 +1,7 @@
 """Saving and loading through a step without a pipeline."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,11 +14,11 @@ import lowtide
 from conformance.ranks import on_ranks
 
 
-def losses(folder, steps, dtype, resumes=False):
+def losses(folder, steps, dtype, make, resumes=False):
     torch.manual_seed(resumes)
     with torch.device("meta" if resumes else "cpu"):
         model = Language(depth=2, dropout=0.2).to(dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    optimizer = make(model.parameters(), 1e-3)
     step = lowtide.train_step(model, optimizer=optimizer, max_grad_norm=1, master_weights=True)
     done = step.load(folder, optimizer, device="cpu")["done"] if resumes else 0
     found = [step(*tokens()) for _ in range(done, steps)]
@@ -25,11 +27,13 @@ def losses(folder, steps, dtype, resumes=False):
     return found[-2:], step.state_dict(), optimizer.state_dict()["state"]
 
 
+@pytest.mark.parametrize("make", [partial(torch.optim.AdamW, fused=True), torch.optim.NAdam])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_training_resumes_to_the_bit(tmp_path, dtype):
-    expected = losses(tmp_path / "straight", 4, dtype)
-    losses(tmp_path / "resumed", 2, dtype)
-    assert_close(losses(tmp_path / "resumed", 4, dtype, resumes=True), expected, rtol=0, atol=0)
+def test_training_resumes_to_the_bit(tmp_path, dtype, make):
+    expected = losses(tmp_path / "straight", 4, dtype, make)
+    losses(tmp_path / "resumed", 2, dtype, make)
+    actual = losses(tmp_path / "resumed", 4, dtype, make, resumes=True)
+    assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_model_on_the_meta_device_is_filled_and_is_then_an_ordinary_one(tmp_path):

@@ -19,6 +19,7 @@ from lowtide.record.process import is_recording
 from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
+from lowtide.support.interrupts import cleanly_interruptible
 
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
@@ -85,6 +86,7 @@ class LeanFunction(Generic[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _drop_in, (self.__wrapped__, self._options, self._entries)
 
+    @cleanly_interruptible
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
         with torch.enable_grad():
@@ -96,6 +98,7 @@ class LeanFunction(Generic[P, R]):
         assert self.plan
         return self.plan
 
+    @cleanly_interruptible
     def apply(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_recording() or not torch.is_grad_enabled():
             return function(*args, **kwargs)

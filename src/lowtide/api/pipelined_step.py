@@ -31,6 +31,7 @@ from lowtide.runtime.loss import checked_scale
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.jobs import UPDATE, Job
 from lowtide.schedules.simulation import JobTimes, Span
+from lowtide.support.interrupts import cleanly_interruptible
 
 _ADVICE = {
     "batch shapes": "Give all ranks of a pipeline the same batch.",
@@ -64,12 +65,14 @@ class PipelinedStep:
         self.plan: PipelinePlan | None = None
         """The plan last used."""
 
+    @cleanly_interruptible
     def prepare(self, /, *args: Any, **kwargs: Any) -> PipelinePlan:
         """Cut the model and plan a step for these arguments, without running it."""
         batch, _, executable = self._plan("prepare", args, kwargs)
         batch.undo()
         return executable.plan
 
+    @cleanly_interruptible
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad` of this rank's parameters. Under `no_grad`, evaluate."""
         batch, reports, executable = self._plan("step", args, kwargs)
@@ -83,6 +86,7 @@ class PipelinedStep:
             raise
         return batch.parts[-1].bindings.result
 
+    @cleanly_interruptible
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the forward alone, and return what a step would."""
         with torch.no_grad():

@@ -27,10 +27,12 @@ from lowtide.planner import Schedule
 from lowtide.record import Bindings
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import write_back
+from lowtide.support.interrupts import cleanly_interruptible
 
 __all__ = ["capture", "parse", "run"]
 
 
+@cleanly_interruptible
 def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     """The program of one call of `model`, which is left as it was.
 
@@ -113,6 +115,7 @@ def _program(raw: Program, bindings: Bindings, model: object, arguments: dict[st
     return Program((*inputs, *state), raw.ops, outputs, writes, state).pruned()
 
 
+@cleanly_interruptible
 def run(program: Program, /, *inputs: Any) -> tuple[Any, ...]:
     """Run `program` and carry out its write-backs. The results have no autograd history.
 

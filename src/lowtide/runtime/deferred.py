@@ -21,6 +21,7 @@ from lowtide.record.origins import current_origin
 from lowtide.runtime import chain, inner_outputs
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution, stamp
+from lowtide.support.interrupts import cleanly_interruptible
 
 Choice = tuple[int, ...]
 """The indices of the differentiable outputs that get a gradient."""
@@ -104,6 +105,7 @@ class DeferredBackward:
                 tensor.register_hook(lambda _: None).remove()
                 self._watched.append((value, weakref.ref(tensor), _torch.tensor_hooks(tensor)))
 
+    @cleanly_interruptible
     def start(self, tangents: Sequence[Tensor | None]) -> None:
         if self._has_started:
             raise self._refusal("a second backward", "Sum the losses and call backward once.")
@@ -127,6 +129,7 @@ class DeferredBackward:
         finally:
             del self._inputs, self._outputs, self._spec, self._callbacks, self._fingerprints
 
+    @cleanly_interruptible
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         assert self._execution
         gradients = self._execution.gradients(receivers, finish)

@@ -54,8 +54,9 @@ def standing_in(
             )
         state[KEY] = weight
         state |= {k: widened(t) for k, t in state.items() if getattr(t, "dtype", None) in _HALVES}
+    state[KEY].grad = widened(parameter.grad)  # This may run out of memory, so it comes first.
     master = state.pop(KEY)
-    states[master], master.grad = state, widened(parameter.grad)
+    states[master] = state
     try:
         yield master
         weight.copy_(master)

@@ -247,10 +247,12 @@ class InStepOptimizer:
 
     def update(self, parameters: Iterable[Tensor]) -> None:
         due = [p for p in parameters if id(p) in self._groups and p.grad is not None]
-        if not any(store_of(p) or store_of(p.grad) for p in due):
-            self._update(due)
+        if not due:
             return
         with interrupts_held():
+            if not any(store_of(p) or store_of(p.grad) for p in due):
+                self._update(due)
+                return
             self.is_torn = True
             self._update(due)
             self.is_torn, self._scale, self.norms = False, None, {}
@@ -283,6 +285,13 @@ class InStepOptimizer:
     def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
         optimizer = self.wrapped
         with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
+            if type(optimizer) is optim.Adagrad and not optimizer.state[updated]:
+                # In torch 2.11, only its constructor makes state.
+                start = group["initial_accumulator_value"]
+                twin = optim.Adagrad(
+                    [group | {"params": [updated]}], initial_accumulator_value=start
+                )
+                optimizer.state[updated].update(twin.state[updated])
             groups, members = optimizer.param_groups, group["params"]
             try:
                 optimizer.param_groups, group["params"] = [group], [updated]

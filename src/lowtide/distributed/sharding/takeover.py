@@ -29,7 +29,7 @@ from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
 from lowtide.record.modules import ShardedModule
 from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.support.interrupts import interrupts_held
+from lowtide.support.interrupts import cleanly_interruptible, interrupts_held
 
 T = TypeVar("T")
 
@@ -81,6 +81,7 @@ class Sharding:
         for unit in self._units:
             unit.reshard()
 
+    @cleanly_interruptible
     def around(
         self, work: Callable[[Team | None], T], optimizer: InStepOptimizer | None = None
     ) -> T:

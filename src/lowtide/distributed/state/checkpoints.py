@@ -273,7 +273,8 @@ class _Source:
                     for place in entry["state"]["tensors"].values():
                         self._index[place] = self._own_part(self._index[place], parameter)
                     placed[parameter] = self._placed_state(parameter, entry["state"]["tensors"])
-                    state = items(entry["state"], placed[parameter])
+                    large = [key for key, tensor in placed[parameter].items() if tensor.dim()]
+                    state = items(entry["state"], large)  # `__setstate__` may look for counters.
                     whole["state"] |= {key: state} if state else {}
                     for option, item in items(entry["options"], ()).items():
                         packed[option] = tuple(item) if type(group.get(option)) is tuple else item

@@ -1,0 +1,78 @@
+"""Wherever Ctrl-C lands, PyTorch works as before, and each weight is wholly old or wholly new."""
+
+import copy
+import random
+import signal
+import sys
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import pytest
+import torch
+from oracle import FORMS, Sandwich, energy, features
+from torch import nn
+
+import lowtide
+from lowtide import _torch
+
+
+@contextmanager
+def ctrl_c_at(moment):
+    """At that call of a Python function, counted from 0. Gives the counter."""
+    calls = count()
+
+    def profile(frame, event, arg):
+        if event == "call" and next(calls) == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(profile)
+        try:
+            yield calls
+        finally:
+            sys.setprofile(None)
+
+
+def moments(run, most):
+    with ctrl_c_at(-1) as calls:
+        run()
+    total = next(calls)
+    return sorted(random.Random(0).sample(range(total), min(most, total)))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("form", FORMS)
+def test_no_mode_or_patch_outlives_the_step(form):
+    model, x = Sandwich(), features()
+    step, expected = form(model, memory="1GiB", fuse=False), model(x).detach()
+    handler, enter = signal.getsignal(signal.SIGINT), torch.autocast.__enter__
+    step(x), step(x)
+    for moment in moments(lambda: step(x), 150):
+        with ctrl_c_at(moment):
+            step(x)
+        assert not _torch.has_modes() and not _torch.innermost_saved_tensor_hooks(), moment
+        assert torch.is_grad_enabled() and torch.autocast.__enter__ is enter, moment
+        assert signal.getsignal(signal.SIGINT) is handler, moment
+    assert step(x) == expected
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("has_masters", [False, True])
+def test_a_large_weight_is_updated_with_its_state_or_not_at_all(has_masters):
+    dtype = torch.bfloat16 if has_masters else torch.float32
+    model, x = nn.Linear(1536, 1024, bias=False, dtype=dtype), features(2, 1536).to(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    options = {"optimizer": optimizer, "master_weights": has_masters, "exact": True}
+    step = lowtide.train_step(model, loss=energy, **options)
+    step(x), step(x)
+    tensors = lambda: [model.weight.detach(), *optimizer.state[model.weight].values()]  # noqa: E731
+    old, chosen = copy.deepcopy(tensors()), moments(lambda: step(x), 40)
+    new = copy.deepcopy(tensors())
+    for moment in chosen:
+        for tensor, start in zip(tensors(), old, strict=True):
+            tensor.copy_(start)
+        model.zero_grad()
+        with ctrl_c_at(moment):
+            step(x)
+        assert any(all(map(torch.equal, tensors(), each)) for each in (old, new)), moment
