@@ -12,7 +12,7 @@ import pytest
 from offloaded import KIB, assert_close, batch, contents, planned, stack
 
 import lowtide
-from lowtide.offload import store_of
+from lowtide.offload import files, store_of
 from lowtide.runtime import parts
 
 
@@ -54,16 +54,28 @@ def test_bad_places_are_refused_at_once(options, message):
 
 @pytest.mark.parametrize(
     ("name", "code", "after"),
-    [("posix_fallocate", errno.ENOSPC, 9), ("preadv", errno.EIO, 8), ("pwritev", errno.EIO, 14)],
+    [("_fallocate", errno.ENOSPC, 9), ("preadv", errno.EIO, 8), ("pwritev", errno.EIO, 14)],
 )
 def test_a_step_that_fails_can_be_run_again(new, monkeypatch, name, code, after):
     (model, optimizer, step), (*expected, twin) = new(), new()
     with monkeypatch.context() as patch:
-        patch.setattr(os, name, failing(getattr(os, name), code, after))
+        owner = os if hasattr(os, name) else files
+        patch.setattr(owner, name, failing(getattr(owner, name), code, after))
         with pytest.raises(lowtide.OffloadError, match=f"scratch file.*{os.strerror(code)}"):
             step(batch(0))
     assert step(batch(0)) == twin(batch(0)) and any(map(store_of, model.parameters()))
     assert_close(contents(model, optimizer), contents(*expected), 0)
+
+
+def test_a_file_system_without_fallocate_gets_large_writes(new, monkeypatch, tmp_path):
+    (model, optimizer, step), (*expected, twin) = new(), new()
+    loss, write, sizes = twin(batch(0)), os.pwritev, []
+    monkeypatch.setattr(files, "_fallocate", lambda *_: False)
+    assert step(batch(0)) == loss
+    assert_close(contents(model, optimizer), contents(*expected), 0)
+    monkeypatch.setattr(os, "pwritev", lambda *args: sizes.append(write(*args)) or sizes[-1])
+    files.ScratchFile(tmp_path).new_block(20 << 20)
+    assert sizes == [8 << 20, 8 << 20, 4 << 20]
 
 
 def during_the_update(monkeypatch, action):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import mmap
 import os
@@ -16,11 +17,11 @@ import numpy as np
 import psutil
 
 from lowtide.errors import ArgumentError, OffloadError
-from lowtide.offload.pages import address_of, drop_pages, memory_at
+from lowtide.offload.pages import address_of, drop_pages, memory_at, new_pages
 from lowtide.offload.store import Block, in_pages
 from lowtide.support.sizes import format_size
 
-_LEAST_SEGMENT = 1 << 20
+_LEAST_SEGMENT, _LARGEST_WRITE_OF_ZEROS = 1 << 20, 8 << 20
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _PRESENT, _SWAPPED, _OF_A_FILE = 4, 2, 1
 """The top three bits of an entry in /proc/self/pagemap."""
@@ -75,11 +76,17 @@ class ScratchFile(DirectFile):
         with self._failing_as(f"add {format_size(size)} to"):
             if self._end + size > self._length:
                 self._add_segment(max(size, in_pages(self._length // 4), _LEAST_SEGMENT))
-            os.posix_fallocate(self._descriptor, self._end, size)
+            if not _fallocate(self._descriptor, self._end, size):
+                self._write_zeros(self._end, size)
         (start, segment), position = self._segments[-1], self._end
         memory = memoryview(segment)[position - start :][:size]
         self._end += size
         return Block(memory, address_of(memory), position)
+
+    def _write_zeros(self, position: int, size: int) -> None:
+        zeros = new_pages(min(size, _LARGEST_WRITE_OF_ZEROS))
+        for done in range(0, size, len(zeros)):
+            self.write(address_of(zeros), position + done, min(len(zeros), size - done))
 
     def _add_segment(self, size: int) -> None:
         os.ftruncate(self._descriptor, self._length + size)
@@ -105,6 +112,17 @@ class ScratchFile(DirectFile):
         for _, segment in self._segments:
             segment.madvise(mmap.MADV_DONTNEED)
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _fallocate(descriptor: int, position: int, size: int) -> bool:
+    """False if the file system cannot. `posix_fallocate` would then write to each page apart."""
+    library = ctypes.CDLL(None, use_errno=True)
+    while library.fallocate64(descriptor, 0, ctypes.c_int64(position), ctypes.c_int64(size)):
+        if (code := ctypes.get_errno()) == errno.EOPNOTSUPP:
+            return False
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return True
 
 
 def _check_is_on_a_disk(folder: Path) -> None:
