@@ -14,3 +14,6 @@ if IS_MOCK:
     importlib.import_module("conformance.mockcuda")
     if FUSE in os.environ:
         importlib.import_module("conformance.mockcuda.interpreter")
+
+# With TF32, eager's convolutions are too coarse to be an oracle for float32.
+importlib.import_module("torch").backends.cudnn.allow_tf32 = False

@@ -25,8 +25,8 @@ MAY_ASK_FOR_THE_DEVICE = {
     "offload/disk.py": "the disk reaches the CPU's tensors directly, and others through a buffer",
     "offload/options.py": "the size of that buffer",
     "record/draws.py": "the layout of each kind of generator's state",
-    "record/on_host.py": "reads that need not wait for an accelerator",
-    "record/seen.py": "copies to the host for Python to read",
+    "record/reading/on_host.py": "reads that need not wait for an accelerator",
+    "record/reading/seen.py": "copies to the host for Python to read",
     "distributed/transport.py": "gloo or NCCL",
 }
 ASKS = re.compile(

@@ -18,7 +18,7 @@ LONG = (
     "or test_cuda_sharding or test_cuda_ranks"
 )
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
+pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="the mock needs a build for CPUs")
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import torch
 
+from lowtide._torch import patches
 from lowtide.fuse import Dialect
 from lowtide.ir import Op
 from lowtide.passes.runner import Pass
@@ -59,6 +60,10 @@ class Backend(ABC):
     @abstractmethod
     def measuring_excess(self, op: Op, nbytes: int, room: float) -> float: ...
 
+    def lost_savings(self, ops: Sequence[Op], is_fused: bool) -> list[str]:
+        """What a step with these ops would save with other libraries or settings, and why."""
+        return []
+
     def kernel_context(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -95,4 +100,5 @@ def kernel_settings() -> tuple[object, ...]:
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
         AllocatorRules.current(),
+        *sorted(patches.overrides.kernels | patches.overrides.others),
     )

@@ -48,6 +48,10 @@ def _patch(op: Op) -> tuple[int, int]:
 def multiplications(op: Op) -> int:
     if op.operator.work in (Work.MATMUL, Work.BLOCKED_MATMUL):
         return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
+    if op.operator.work is Work.GROUPED_MATMUL:
+        left, right = op.args["self"].type, op.args["mat2"].type
+        shares_columns = len(left.shape) > len(right.shape)
+        return left.numel * right.shape[-1] // (left.shape[0] if shares_columns else 1)
     if op.operator.work is Work.CONVOLUTION:
         return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
     if op.operator.work is Work.SLABS:
@@ -82,6 +86,9 @@ def _workspace(op: Op) -> int:
         groups = op.args.get("groups") or op.args["geometry"][-1]
         columns = taps * elements * groups // max(op.args["weight"].type.shape[0], 1)
         return 2 * copies + columns * widest
+    if op.operator.work is Work.GROUPED_MATMUL:  # It takes one matrix of a bank at a time.
+        matrices = (math.prod(value.type.shape[-2:]) for value in (*op.operands, *op.defined))
+        return sum(matrices) * widest + _MIB
     if op.operator.work is Work.BLOCKED_MATMUL:
         return copies + torch.get_num_threads() * _MIB  # Blocks fit a core's cache.
     return copies if op.operator.work is not Work.UNKNOWN else 2 * copies

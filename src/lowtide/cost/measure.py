@@ -50,6 +50,7 @@ def measure(
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
         tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
+        tensors |= {op.args[slot]: dummy for slot, dummy in op.operator.dummies(op.args).items()}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
         costs = [] if only_in_place else [_observe(op, meter, tensors, None, timings)]

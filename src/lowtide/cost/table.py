@@ -26,7 +26,7 @@ from lowtide.cost.measure import MOST_TIMINGS, Meter, measure
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.metering import unprofiled
-from lowtide.ir.operators import Work
+from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target, allocated
@@ -48,6 +48,8 @@ class _Table:
         """Of ops that differ only in size, the largest's work and cost, less `piece_workspace`."""
 
     def learn(self, op: Op, cost: Cost) -> None:
+        if cost.workspace and any(_could_pass_for_a_scalar(value.type) for value in op.operands):
+            return
         pattern, work = _describe(op, _layout), work_seconds(op)
         largest = self.by_pattern.get(pattern)
         if not largest or largest[0] < work:
@@ -62,9 +64,7 @@ class _Table:
 
     def scaled(self, op: Op) -> Cost | None:
         """The cost of `op` scaled from the same op at another size, or None if that is unsafe."""
-        kind = op.operator.work
-        is_blas = kind is Work.MATMUL and op.defined[0].type.dtype.itemsize >= 4
-        if not (kind is Work.STREAM or is_blas):
+        if not _copies_by_layout_alone(op):
             return None
         if not (sibling := self.by_pattern.get(_describe(op, _layout))):
             return None
@@ -74,6 +74,28 @@ class _Table:
             return None
         seconds, in_place = (max(ratio * each, CALL_SECONDS) for each in cost[:2])
         return Cost(seconds, in_place, cost.workspace + piece_workspace(op), typed_result_bytes(op))
+
+
+def _could_pass_for_a_scalar(kind: TensorType) -> bool:
+    return kind.numel > 1 and kind.nbytes <= _SCALAR_BYTES
+
+
+def _copies_by_layout_alone(op: Op) -> bool:
+    """Whether the op's kernel, if it needs no workspace at one size, needs none at any.
+
+    BLAS takes any factor with a unit stride whose rows lie apart. A small product of others goes
+    without BLAS, and a large one copies them. A large matrix is transposed through a buffer.
+    """
+    if op.operator.work is Work.MATMUL:
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        return precision in ("none", "ieee") and all(
+            kind.dtype.itemsize >= 4 and 1 in kind.strides[-2:] and not kind.overlaps
+            for kind in (value.type for value in op.operands[-2:])
+        )
+    types = [value.type for value in (*op.data_operands, *op.defined)]
+    is_transposed = (len(k.shape) == 2 and k.strides[0] == 1 < k.strides[1] for k in types)
+    sorts_if_large = op.operator.name == "aten.embedding_dense_backward"  # On CUDA.
+    return op.operator.work is Work.STREAM and not (sorts_if_large or any(is_transposed))
 
 
 _table_at = lru_cache(maxsize=8)(_Table)
@@ -183,21 +205,25 @@ def _layout(type: TensorType) -> str:
     """All that a kernel could branch on, other than sizes."""
     order = sorted(range(len(type.shape)), key=type.strides.__getitem__)
     axes = [(i, min(type.shape[i], 2), min(type.strides[i], 2)) for i in order]
-    return f"{type[2:]} {axes} {type.is_dense}"
+    return f"{type[2:]} {axes} {type.is_dense} {type.overlaps}"
 
 
 def _describe(op: Op, spell: Callable[[TensorType], str]) -> str:
-    """The cache key of `op`. It omits data scalars, so changing one needs no new measurement."""
+    """The cache key of `op`. It omits data scalars, so changing one needs no new measurement.
+
+    Other floats, such as a norm's order, may choose the kernel.
+    """
     is_power = op.operator.name.startswith("aten.pow")
-    keeps_integers = spell is _spelled and not op.operator.pointwise
+    takes_data = (op.operator.work is Work.STREAM or RNG in op.args) and not is_power
+    omits_integers = (spell is _layout or op.operator.pointwise) and not is_power
 
     def term(arg: Any) -> str:
         if type(arg) is Value:
             return spell(arg.type)
         if type(arg) is tuple:
             return f"[{','.join(map(term, arg))}]"
-        is_data = type(arg) is float or (type(arg) is int and not keeps_integers)
-        return type(arg).__name__ if is_data and not is_power else repr(arg)
+        is_omitted = (type(arg) is float and takes_data) or (type(arg) is int and omits_integers)
+        return type(arg).__name__ if is_omitted else repr(arg)
 
     # Attention runs other kernels with dropout than without.
     terms = (f"{k}={bool(v) if k == 'dropout_p' else term(v)}" for k, v in op.args.items())

@@ -173,8 +173,12 @@ class _Fusion:
         return None
 
     def _is_aligned(self, value: Value) -> bool:
-        starts_alike = all(map(is_reshape, self._views(value)))
-        return starts_alike and self._roots[value] in self._producers
+        """What comes from the host, or from another library's op, may start anywhere."""
+        maker = self._producers.get(self._roots[value])
+        if not maker or maker.operator.effect:
+            return False
+        is_known = maker.operator.name.startswith(("aten.", "lowtide."))
+        return is_known and all(map(is_reshape, self._views(value)))
 
     def _replace(self, regions: dict[Op, Program]) -> Program:
         """Replace each root with a fused op. Other members stay if something still reads them."""

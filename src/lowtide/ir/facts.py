@@ -1,17 +1,20 @@
 """Facts about ATen's operators that their schemas leave out or get wrong.
 
 Each entry sets fields of `Operator` for the overloads that it names, or for all of an op's. The
-conformance suite audits them against the real kernels.
+conformance suite audits them against the real kernels. An `adapter` wraps the kernel instead.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
+from lowtide import _torch
+from lowtide.ir import cudnn
 from lowtide.ir.operators import Arguments, IndexRange, Work
 from lowtide.ir.program import values_in
 from lowtide.ir.types import CPU, TensorType
@@ -84,6 +87,22 @@ def _gru_cell_backward(grad_hy: Any, has_bias: bool, **_: Any) -> tuple[TensorTy
     return gates, gates, grad_hy.type.packed(), *[bias if has_bias else None] * 2
 
 
+def _sums_in_float64_too(args: Arguments, types: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The meta kernel of torch 2.11 gives float32 whatever the queries' dtype."""
+    mixed, sums = types
+    return mixed, sums._replace(dtype=torch.promote_types(mixed.dtype, torch.float32))
+
+
+@cache
+def _fft_s_meta_kernel_is_wrong() -> bool:
+    """Whether it ignores the order in which the kernel lays out the axes, as in torch 2.11."""
+    with _torch.plain_dispatch():
+        signals = [torch.zeros(2, 3, 4, dtype=torch.cfloat, device=d) for d in ("cpu", "meta")]
+        return len({torch.fft.fftn(x.permute(2, 1, 0)).stride() for x in signals}) > 1
+
+
+_declare("_scaled_dot_product_flash_attention_for_cpu", retype=_sums_in_float64_too)
+_declare("_fft_c2c _fft_r2c _fft_c2r", sized_by_kernel=lambda args: _fft_s_meta_kernel_is_wrong())
 _declare("_thnn_fused_gru_cell.default", result_types=_gru_cell)
 _declare("_thnn_fused_gru_cell_backward.default", result_types=_gru_cell_backward)
 _declare("cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", reserve=3)
@@ -201,6 +220,20 @@ _declare(
     takes_zeros=True,
 )
 
+
+def _even_groups(args: Arguments) -> dict[str, torch.Tensor]:
+    """Offsets that share the work evenly, in multiples that keep each group's start aligned."""
+    if not (offsets := args.get("offs")):
+        return {}
+    left, right = args["self"].type.shape, args["mat2"].type.shape
+    total = right[-1] if len(left) == 3 else left[0] if len(right) == 3 else left[1]
+    (groups,), kind = offsets.type.shape, offsets.type
+    ends = [total * (at + 1) // groups // 16 * 16 for at in range(groups)]
+    return {"offs": torch.tensor(ends, dtype=kind.dtype, device=kind.device)}
+
+
+_declare("_grouped_mm", dummies=_even_groups, takes_zeros=True, work=Work.GROUPED_MATMUL)
+
 # Devices
 
 
@@ -219,9 +252,29 @@ _declare("copy_ copy", any_device=("src",))
 _declare("index index_put index_put_ _index_put_impl_", any_device=("indices",))
 
 
+_declare(
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward",
+    adapter=cudnn.with_aligned_operands,
+    more_workspace=cudnn.bytes_of_aligned_copies,
+)
+
+
 def saves_running_statistics(device: torch.device) -> bool:
     """Whether batch norm returns its mean and scale in evaluation too, and not empty tensors."""
     return device.type == "cuda"
+
+
+@cache
+def multiplies_into(wide: torch.dtype, narrow: torch.dtype, device: torch.device) -> bool:
+    """Whether `addmm` has a kernel for `narrow` factors with a `wide` `out_dtype`."""
+    total, factor = (torch.zeros(8, 8, dtype=dtype, device=device) for dtype in (wide, narrow))
+    try:
+        torch.addmm(total, factor, factor, out_dtype=wide, out=total)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 def drops_out_like_bernoulli(device: torch.device) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from itertools import accumulate
 from typing import TypeVar
 
@@ -31,6 +32,14 @@ def unprofiled(work: Callable[[], T], device: torch.device) -> T:
 
     with ThreadPoolExecutor(1, thread_name_prefix="lowtide-measure") as helper:
         return helper.submit(as_the_caller).result()
+
+
+@cache
+def can_meter(device: torch.device) -> bool:
+    """Whether the device's allocator reports to the profiler. `cudaMallocAsync` does not."""
+    with _torch.plain_dispatch():
+        allocate = partial(torch.empty, 1, dtype=torch.uint8, device=device)
+        return unprofiled(lambda: peak_of(allocate, device), device) > 0
 
 
 def peak_of(run: Callable[[], object], device: torch.device) -> int:

@@ -39,10 +39,12 @@ class Work(Enum):
     """The kind of work that a kernel does, which selects the model of its time and workspace."""
 
     STREAM = auto()
-    """One pass over operands and results; it needs a workspace at every size or at none."""
+    """One pass over operands and results; whether it needs a workspace follows from layouts."""
     MATMUL = auto()
     BLOCKED_MATMUL = auto()
     """A matmul whose threads each copy blocks of a factor, at some sizes only."""
+    GROUPED_MATMUL = auto()
+    """A matmul for each group of rows or columns, with a factor of its own."""
     CONVOLUTION = auto()
     SLABS = auto()
     """A convolution, or its backward, computed in `slabs` parts."""
@@ -88,6 +90,8 @@ class Operator:
     """The index operands that the kernel checks, with their valid ranges."""
     takes_zeros: bool = False
     """Zero is valid in every integer operand, so the op can be measured on dummy inputs."""
+    dummies: Callable[[Arguments], dict[str, Any]] = lambda args: {}
+    """By slot, the operands to measure it on where zeros would leave it no work."""
     effect: Effect = Effect.PURE
     accumulates: str | None = None
     """The slot of the totals that the kernel adds into, in place.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,20 @@ def operator(target: Any) -> Operator:
             found = target if isinstance(target, Operator) else operator(_overload(str(target)))
         found = _operators.setdefault(target, found)
     return found
+
+
+@cache
+def without_facts(original: Operator) -> Operator:
+    """An operator whose kernel someone has replaced. No pass knows it, so none bypasses it."""
+    return replace(
+        original, pointwise=False, single_pass=False, rowwise=(), affine=None, work=Work.UNKNOWN
+    )
+
+
+def is_without_facts(target: Operator) -> bool:
+    return isinstance(target.overload, _torch.OpOverload) and target is not operator(
+        target.overload
+    )
 
 
 def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
@@ -121,10 +136,13 @@ def _from_schema(overload: Any) -> Operator:
     facts |= DECLARED.get(str(overload.overloadpacket), {}) | DECLARED.get(str(overload), {})
     if facts["pointwise"]:
         facts["work"] = Work.STREAM
+    kernel, slots = _torch.fast_kernel(overload), tuple(a.name for a in schema.arguments)
+    if adapter := facts.pop("adapter", None):
+        kernel = adapter(kernel, slots)
     return Operator(
         name=str(overload).removesuffix(".default"),
-        kernel=_torch.fast_kernel(overload),
-        slots=tuple(a.name for a in schema.arguments),
+        kernel=kernel,
+        slots=slots,
         positional=sum(not a.kwarg_only for a in schema.arguments),
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         returned_slots=tuple(

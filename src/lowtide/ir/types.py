@@ -65,6 +65,11 @@ class TensorType(NamedTuple):
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it holds floats of less precision than float32, in which kernels sum them."""
+        return self.dtype.is_floating_point and self.dtype.itemsize < 4
+
+    @property
     def overlaps(self) -> bool:
         """Whether two elements may share an address."""
         reach = 0

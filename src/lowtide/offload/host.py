@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from functools import partial
 
@@ -21,6 +22,8 @@ from lowtide.support.sizes import format_size
 def pinned(nbytes: int, device: torch.device) -> memoryview:
     """Exactly so many pinned bytes. PyTorch's own allocator rounds up to a power of two."""
     memory = new_pages(nbytes)
+    # Linux would copy pinned pages at once into each forked process, such as a loader's worker.
+    memory.obj.madvise(mmap.MADV_DONTFORK)  # type: ignore[attr-defined]
     unpin = backend_for(device).pin(address_of(memory), nbytes)
     # The callback holds the mapping, so that it is unpinned before it is unmapped.
     weakref.finalize(memory, lambda mapping: unpin(), memory.obj).atexit = False

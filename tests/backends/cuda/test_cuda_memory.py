@@ -14,6 +14,7 @@ from benchmarks.meter import MIB, device_peaks
 from lowtide.backends import backend_for
 from lowtide.backends.cuda import allocator
 from lowtide.cost import store, table
+from lowtide.ir.metering import can_meter
 from lowtide.target import AllocatorRules, allocated
 
 
@@ -114,6 +115,27 @@ def test_the_budget_holds_under_the_allocator_s_settings(settings):
         torch._C._accelerator_setAllocatorSettings("")
 
 
+def test_a_setting_that_the_allocator_has_not_read_is_ignored(monkeypatch):
+    torch.empty(1, device="cuda")
+    rules = AllocatorRules.current()
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", f"expandable_segments:{rules.has_gaps}")
+    assert AllocatorRules.current() == rules
+
+
+def test_the_budget_holds_with_an_allocator_that_the_profiler_cannot_see(mock, request):
+    model, x = Sandwich(lambda m, h: h.sort(0).values[h[:, 0] > 0]).cuda(), features(2048).cuda()
+    model(x).backward()
+    can_meter.cache_clear()
+    request.addfinalizer(can_meter.cache_clear)
+    with mock.unreported_allocations():
+        step, before = lowtide.train_step(model, "min", fuse=False), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step(x)
+        assert torch.cuda.max_memory_allocated() - before <= step.plan.peak_bytes
+        assert "workspaces are overestimated" in str(step.plan)
+    assert not store.load(store.path_for(backend_for(x.device).target()))
+
+
 def test_the_simulation_runs_out_of_memory_where_the_allocator_does(capacity):
     outcomes, device = set(), "cuda"
     for seed in range(8):
@@ -185,7 +207,7 @@ def test_costs_are_kept_apart_by_what_changes_a_kernel():
     keys = [[table._describe(op, str).partition("rng")[0][:-2] for op in p.ops] for p in programs]
     assert keys[0] != keys[1]
     usual = store.path_for(backend_for(q.device).target())
-    for changed in ({"deterministic": True, "allow_tf32": True}, {"allow_tf32": False}):
+    for changed in ({"deterministic": True, "allow_tf32": False}, {"allow_tf32": True}):
         with torch.backends.cudnn.flags(enabled=True, **changed):
             assert store.path_for(backend_for(q.device).target()) != usual
 

@@ -27,7 +27,7 @@ import lowtide
 from benchmarks.meter import MIB, device_peaks
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
-from lowtide.offload.host import Host
+from lowtide.offload.host import Host, pinned
 from lowtide.planner.transfers import Route
 
 
@@ -159,3 +159,8 @@ def test_a_result_may_view_an_offloaded_weight():
     torch.testing.assert_close([each + 0 for each in results[0][1]], [expected, expected[3]])
     with pytest.raises(lowtide.ArgumentError, match="no longer a view of its weight"):
         step(results[0][1][0])
+
+
+def test_a_forked_worker_gets_no_copy_of_pinned_memory(mock):
+    memory = pinned(MIB, torch.device("cuda", 0))
+    assert sum(mock.pinned.values()) >= len(memory) and not mock.copied_by_a_fork()

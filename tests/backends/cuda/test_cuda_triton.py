@@ -88,3 +88,16 @@ def test_a_fused_step_keeps_to_its_plan():
     step.prepare(x)  # Without a budget, measuring may take more than the step.
     assert device_peaks(lambda: step(x))[0] <= step.plan.peak_bytes
     assert "fused_" in step.plan.code
+
+
+def test_a_gradient_from_autograd_may_start_at_any_address():
+    class Gated(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).tanh() * x.sigmoid()).flatten()
+
+    model, x, gradients = Gated(16, 16).cuda(), features().cuda(), []
+    for forward in (model.forward, lowtide.compile(model.forward, fuse=True)):
+        model.zero_grad()
+        energy(torch.cat([x.new_zeros(1), forward(x)])).backward()
+        gradients.append(model.weight.grad)
+    torch.testing.assert_close(*gradients)

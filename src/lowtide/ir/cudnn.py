@@ -1,0 +1,51 @@
+"""What cuDNN's attention takes for granted, and PyTorch does not check.
+
+Eager passes it whole tensors. A step passes pieces, and may have dropped a copy that eager makes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.ir.kernels import copy_as
+from lowtide.ir.operators import Arguments
+from lowtide.ir.program import values_in
+from lowtide.ir.types import TensorType
+from lowtide.target import allocated
+
+_ALIGNMENT = 16
+_CACHES_WITHOUT_THE_GRADIENT_S_STRIDES = torch.__version__ < "2.14"
+"""The backward's graph is then built for the strides of the first gradient that it meets."""
+
+
+def with_aligned_operands(kernel: Callable[..., Any], slots: tuple[str, ...]) -> Callable[..., Any]:
+    """`kernel`, given copies of the operands that do not start at a multiple of 16 bytes."""
+    restrides = _CACHES_WITHOUT_THE_GRADIENT_S_STRIDES and slots[0] == "grad_out"
+
+    def call(*ordered: Any, **named: Any) -> Any:
+        given = list(ordered)
+        if restrides:
+            like = TensorType.of(given[slots.index("out")])
+            given[0] = given[0] if given[0].stride() == like.strides else copy_as(given[0], like)
+        return kernel(*map(_aligned, given), **named)
+
+    return call
+
+
+def _aligned(item: Any) -> Any:
+    if not isinstance(item, Tensor) or item.storage_offset() * item.itemsize % _ALIGNMENT == 0:
+        return item
+    return copy_as(item, TensorType.of(item))
+
+
+def bytes_of_aligned_copies(args: Arguments) -> int:
+    """Measuring shows no such copy. A piece may need one if its rows are not all aligned."""
+    return sum(
+        allocated(kind.nbytes, kind.device)
+        for kind in (value.type for value in values_in(args.values()))
+        if any(step * kind.dtype.itemsize % _ALIGNMENT for step in kind.strides[:-1])
+    )
