@@ -38,40 +38,46 @@ SMALL = {
 }
 
 
-def _text():
-    mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [7], [4]])).long()
-    ids = torch.randint(1, IMAGE_TOKEN, (BATCH, LENGTH)) * mask
+def _padding(batch, length, kept):
+    """A mask in which the samples keep these shares of `length`, by turns."""
+    lengths = [max(round(kept[at % len(kept)] * length), 2) for at in range(batch)]
+    return (torch.arange(length) < torch.tensor(lengths)[:, None]).long()
+
+
+def _text(batch=BATCH, length=LENGTH):
+    mask = _padding(batch, length, (1, 0.6, 0.35))
+    ids = torch.randint(1, IMAGE_TOKEN, (batch, length)) * mask
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
-def _pixels():
-    return {"pixel_values": torch.randn(BATCH, 3, IMAGE, IMAGE)}
+def _pixels(batch):
+    return {"pixel_values": torch.randn(batch, 3, IMAGE, IMAGE)}
 
 
-def _images():
-    return _pixels() | {"labels": torch.randint(2, (BATCH,))}
+def _images(batch=BATCH, length=LENGTH):
+    return _pixels(batch) | {"labels": torch.randint(2, (batch,))}
 
 
-def _waves():
-    mask = (torch.arange(800) < torch.tensor([[800], [640], [560]])).long()
-    labels = _text()["labels"][:, :5]
-    return {"input_values": torch.randn(BATCH, 800), "attention_mask": mask, "labels": labels}
+def _waves(batch=BATCH, length=LENGTH):
+    mask = _padding(batch, 560 + 20 * length, (1, 0.8, 0.7))
+    labels = _text(batch, length)["labels"][:, :5]
+    return {"input_values": torch.randn(mask.shape), "attention_mask": mask, "labels": labels}
 
 
-def _spectra():
-    return {"input_features": torch.randn(BATCH, 8, 32), "labels": _text()["labels"]}
+def _spectra(batch=BATCH, length=LENGTH):
+    return {"input_features": torch.randn(batch, 8, 32), "labels": _text(batch, length)["labels"]}
 
 
-def _pairs():
-    text = _text()
+def _pairs(batch=BATCH, length=LENGTH):
+    text = _text(batch, length)
     del text["labels"]
-    return text | _pixels() | {"return_loss": True}
+    return text | _pixels(batch) | {"return_loss": True}
 
 
-def _text_around_images():
-    text = _text()
+def _text_around_images(batch=BATCH, length=LENGTH):
+    text = _text(batch, length)
     text["input_ids"][:, :4], text["labels"][:, :4] = IMAGE_TOKEN, -100
-    return text | _pixels()
+    return text | _pixels(batch)
 
 
 def _small(model_type: str, **changes):
@@ -154,8 +160,10 @@ def build(name: str) -> torch.nn.Module:
     return model.to(device()).train()
 
 
-def batch_for(name: str) -> dict[str, object]:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), ARCHITECTURES[name][1]())
+def batch_for(name: str, *sizes: int) -> dict[str, object]:
+    """`sizes` are the number of samples and their length."""
+    batch = ARCHITECTURES[name][1](*sizes)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), batch)
 
 
 def _gradient(parameter):
@@ -165,9 +173,9 @@ def _gradient(parameter):
     return (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).full_tensor()
 
 
-def train(make_model, make_batch, make_step) -> list[object]:
+def train(make_model, make_batch, make_step, steps=2) -> list[object]:
     step, seen = make_step(model := make_model()), []
-    for _ in range(2):
+    for _ in range(steps):
         loss = step(make_batch())
         gradients = {key: _gradient(p) for key, p in model.named_parameters()}
         # Gradients are compared as shares of the largest, which may be far from 1.

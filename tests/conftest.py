@@ -12,3 +12,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreted():
+    """Fused regions run op by op. It is the list of those so far."""
+    from conformance.interpreted import interpreted
+
+    with interpreted() as regions:
+        yield regions

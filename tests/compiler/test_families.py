@@ -11,9 +11,17 @@ from oracle import FORMS, WIDTH, Sandwich, assert_like_eager, energy, features, 
 from torch import nn
 
 import lowtide
+from conformance import served
 from lowtide._torch import inductor
 from lowtide.compiler.families.monomials import Monomials, NoFit
 from lowtide.ir.metering import peak_of
+
+
+@pytest.fixture(autouse=True)
+def compared():
+    """Each size that is served is compiled in full too, and the programs must be equal."""
+    with served.compared() as counts:
+        yield counts
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ explain the difference in the commit.
 
 import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ from lowtide.sizing.batches import recorded
 from lowtide.sizing.subjects import Subject
 
 FILE = Path(__file__).with_name("snapshots.json")
+LOCKED = (Path(__file__).parents[2] / "requirements-dev.lock").read_text().split()
+
+pytestmark = pytest.mark.skipif(
+    any(
+        f"{name}=={version(name).split('+')[0]}" not in LOCKED for name in ("torch", "transformers")
+    ),
+    reason="other versions record other ops",
+)
 
 
 @pytest.fixture

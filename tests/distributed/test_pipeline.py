@@ -39,6 +39,20 @@ def test_shapes_change_and_evaluation_runs_forward_only():
     assert all(p.grad is None for p in model.parameters())
 
 
+@on_ranks(2)
+def test_a_half_precision_sum_may_overflow_in_each_micro_batch():
+    class Signed(Sandwich):
+        def forward(self, x, advantages):
+            total = (self.upper(self.lower(x)).sigmoid() * advantages).sum()
+            return {"loss": (total / 64).float().half(), "total": total}
+
+    model, x = Signed().half(), features(256).half().repeat(2, 1)
+    advantages = torch.tensor([64.0, -63]).repeat_interleave(256)[:, None].half()
+    expected = copy.deepcopy(model)(x, advantages)
+    step = pipelined(model, loss=lambda out: (out["loss"], out["total"]))
+    assert_close(step(x, advantages), (*expected.values(),), rtol=1e-2, atol=0)
+
+
 class Skips(nn.Module):
     def __init__(self):
         super().__init__()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance import Verdict, budgets, operators, pipelines, programs, zoo
+from conformance import Verdict, budgets, families, operators, pipelines, programs, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -14,6 +14,8 @@ SAMPLE = [
     (pipelines, "swin"),
     (programs, "0"),
     *(pytest.param(programs, name, marks=pytest.mark.slow) for name in ("1", "55")),
+    (families, "resnet"),
+    *(pytest.param(families, name, marks=pytest.mark.slow) for name in ("llama", "55")),
     pytest.param(budgets, "unet-exact", marks=pytest.mark.slow),
 ]
 

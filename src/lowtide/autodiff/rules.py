@@ -9,6 +9,7 @@ import torch
 from lowtide.autodiff.templates import GradDtype, Wanted, instantiate
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, Value, loops, operator, primitives, values_in
+from lowtide.ir.provenance import product
 
 Gradients = Sequence[Value | None]
 Rule = Callable[[Builder, Op, Gradients, Wanted], Gradients]
@@ -110,7 +111,7 @@ def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gr
 def _embedding(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gradients:
     if not op.arg("sparse"):
         return instantiate(builder, op, tangents, wanted)
-    rows, padding = op.arg("weight").type.shape[0], op.arg("padding_idx")
+    rows, padding = product(op.arg("weight").type.shape[0]), op.arg("padding_idx")
     return [builder.call(primitives.sparse_rows, tangents[0], op.arg("indices"), rows, padding)]
 
 
@@ -119,7 +120,7 @@ def _bags(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Grad
     if not (op.arg("sparse") and wanted[0]):
         return instantiate(builder, op, tangents, wanted)
     others = instantiate(builder, op, tangents, [None, *wanted[1:]]) if any(wanted[1:]) else [None]
-    rows, bags = op.arg("weight").type.shape[0], (op.arg("offsets"), *op.results[1:])
+    rows, bags = product(op.arg("weight").type.shape[0]), (op.arg("offsets"), *op.results[1:])
     options = (op.arg("mode"), op.arg("per_sample_weights"), op.arg("padding_idx"))
     table = builder.call(
         primitives.sparse_bags, tangents[0], op.arg("indices"), rows, bags, *options

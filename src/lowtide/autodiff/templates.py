@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide._torch import patches
 from lowtide.errors import CaptureError
 from lowtide.ir import (
     Builder,
@@ -26,10 +27,11 @@ from lowtide.ir import (
     operator,
     values_in,
 )
-from lowtide.ir.assumptions import Assumption, assume
+from lowtide.ir.assumptions import Assumption, assume, is_noting
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.outline import given, key_of, wiring
 from lowtide.ir.program import map_values
+from lowtide.ir.provenance import with_origins, without_origins
 from lowtide.record import Tracer
 from lowtide.record.placeholder import non_leaf
 from lowtide.support.caching import BoundedCache
@@ -87,7 +89,9 @@ def instantiate(
 ) -> tuple[Value | None, ...]:
     types = tuple([tangent.type if tangent else None for tangent in tangents])
     template, is_uniform = template_for(op, types, wanted), _is_uniform(op)
-    has_scalars = op.operator.pointwise and not {int, float}.isdisjoint(map(type, op.args.values()))
+    has_scalars = op.operator.pointwise and any(
+        isinstance(a, int | float) for a in op.args.values()
+    )
     if has_scalars or not is_uniform:
         ops = [op, *given(filter(None, types)), *template.ops]
         assume(
@@ -95,6 +99,7 @@ def instantiate(
                 _is_traced_alike, (template, (*map(bool, types),), (*wanted,)), ops, is_uniform
             )
         )
+    template = with_origins(template) if is_noting() else template
     return builder.inline(template, [*op.operands, *op.defined, *tangents])
 
 
@@ -112,10 +117,10 @@ def _is_traced_alike(old: Program, given: Sequence[bool], wanted: Wanted, ops: l
 def template_for(op: Op, tangents: Sequence[TensorType | None], wanted: Wanted) -> Program:
     """The program from an op's operands, its results and their gradients to the operands'."""
     rule = registered_rules.get(op.operator)
-    key = (op.signature, rule, *wanted, *tangents)
+    key = (op.signature, rule, patches.overrides, *wanted, *tangents)
     try:
         return _templates.get(key) or _templates.put(
-            key, _RuleTracer(op).template(rule, tangents, wanted)
+            key, _RuleTracer(without_origins(op)).template(rule, tangents, wanted)
         )
     except (RuntimeError, CaptureError) as error:
         message = f"lowtide cannot differentiate {op.operator.name}, at {op.origin}: {error}"

@@ -14,6 +14,7 @@ from lowtide.fuse import losses, norms, products, upsampling
 from lowtide.ir import Builder, Program, Value, primitives
 from lowtide.ir.assumptions import Assumption, noted_in
 from lowtide.ir.loops import everywhere
+from lowtide.ir.provenance import Audit, with_origins, without_origins
 from lowtide.ir.requests import Publish
 from lowtide.lower import StorageGraph
 from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
@@ -43,6 +44,16 @@ class Variant(NamedTuple):
     added: list[int]
     """Those of them whose gradient the program adds into an input."""
     assumptions: list[Assumption]
+    unexplained: str
+    """If a pass has computed a number whose origin is unknown: which, in words."""
+
+
+class _Built(NamedTuple):
+    """A program, and what its passes have taken from the numbers of the recorded forward."""
+
+    program: Program
+    assumptions: list[Assumption]
+    unexplained: str = ""
 
 
 class StepBuilder:
@@ -51,19 +62,28 @@ class StepBuilder:
     def __init__(self, spec: StepSpec, target: Target, run: Runner = run_passes) -> None:
         self._spec, self._target, self._run = spec, target, run
         self._backend = backend_for(target.device)
-        self._of_reducing: list[Assumption] = []
 
-    @cached_property
+    @property
     def forward(self) -> Program:
         """What is needed of the forward. Its outputs are all that is handed over, then targets."""
-        return self._run(self._spec.forward, [self.keep_what_is_used, *self._backend.exact_passes])
+        return self._needed.program
 
     @cached_property
-    def _reduced(self) -> Program:
+    def _needed(self) -> _Built:
+        recorded = _Built(with_origins(self._spec.forward), [])
+        return self._after(recorded, [self.keep_what_is_used, *self._backend.exact_passes])
+
+    @cached_property
+    def _reduced(self) -> _Built:
         """The forward of fused steps, which does less work and so rounds differently."""
-        with noted_in(self._of_reducing):
-            passes = [self.narrow, products.scale_thin_factors, upsampling.convolve_before_doubling]
-            return self._run(self.forward, passes)
+        passes = [self.narrow, products.scale_thin_factors, upsampling.convolve_before_doubling]
+        return self._after(self._needed, passes)
+
+    def _after(self, start: _Built, passes: Iterable[Pass]) -> _Built:
+        audit, assumptions = Audit(), list(start.assumptions)
+        with noted_in(assumptions):
+            program = self._run(start.program, map(audit.of, passes))
+        return _Built(program, assumptions, start.unexplained or audit.finding)
 
     def keep_what_is_used(self, forward: Program) -> Program:
         handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
@@ -77,9 +97,8 @@ class StepBuilder:
 
     def build(self, strategy: Strategy) -> Variant:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
-        forward = self._reduced if strategy.fusion.is_on else self.forward
-        with noted_in(assumptions := self._of_reducing * strategy.fusion.is_on):
-            program = self._run(forward, passes.all())
+        built = self._after(self._reduced if strategy.fusion.is_on else self._needed, passes.all())
+        program = without_origins(built.program)
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
         storage = StorageGraph(
             program, self._target.device, passes.kept, spec.offloading(passes.totals)
@@ -94,7 +113,8 @@ class StepBuilder:
             passes.can_compact,
             passes.reached,
             passes.added,
-            assumptions,
+            built.assumptions,
+            built.unexplained,
         )
 
 

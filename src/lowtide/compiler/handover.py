@@ -11,7 +11,9 @@ import torch
 
 from lowtide.autodiff.templates import GradDtype
 from lowtide.ir import Builder, Op, Program, TensorType, Value, defined_at, primitives, values_in
+from lowtide.ir.assumptions import decided
 from lowtide.ir.collectives import is_collective
+from lowtide.ir.outline import given
 from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Reduce, Send
 from lowtide.planner.transfers import Route
 from lowtide.target import allocated
@@ -149,8 +151,8 @@ class _Deliveries:
             return
         if receiver.keeps or receiver.route:
             self.kept.append(gradient)
-        size = allocated(gradient.type.nbytes, gradient.type.device)
-        copies = HOOK_COPIES * size * (receiver.has_hooks or is_sparse)
+        is_copied = receiver.has_hooks or is_sparse
+        copies = decided(_bytes_of_copies, *given([gradient.type])) if is_copied else 0
         builder.call(primitives.host, Deliver(index, copies + receiver.step_bytes), (gradient,), ())
 
     def _reduce(self, reduction: Reduction, gradient: Value | None) -> None:
@@ -175,3 +177,8 @@ class _Deliveries:
         if is_ours and is_plain and is_all and self._readers[root] == 1:
             return self.builder.with_strides(gradient, strides)
         return self.builder.call(primitives.restride, gradient, strides)
+
+
+def _bytes_of_copies(gradient: Op) -> int:
+    kind = gradient.defined[0].type
+    return HOOK_COPIES * allocated(kind.nbytes, kind.device)

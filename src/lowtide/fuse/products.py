@@ -13,8 +13,9 @@ import torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.passes.rewrite import Producer, rewrite_chains
+from lowtide.split.adders import add_product
 from lowtide.split.axes import before_reshapes
-from lowtide.split.sums import add_product, is_sum
+from lowtide.split.sums import is_sum
 
 _PRODUCT, _SCALE = operator("aten.mm"), operator("aten.mul.Tensor")
 _LONGEST_INNER, _LEAST_WIDENING = 128, 4
@@ -28,7 +29,7 @@ def scale_thin_factors(forward: Program) -> Program:
 
 
 def _scale_factor(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
-    if op.operator is not _SCALE or type(scale := op.args["other"]) not in (int, float):
+    if op.operator is not _SCALE or type(scale := op.args["other"]) in (Value, bool, complex):
         return None
     (result,), chain = op.defined, _from_thin_product(op.args["self"], sole)
     if not chain or result.type != op.args["self"].type or result.type.dtype not in _WIDE_RANGE:

@@ -16,6 +16,7 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.assumptions import decided
+from lowtide.ir.provenance import product
 from lowtide.passes.rewrite import Producer, keeping_stop, rewrite_chains
 
 _CONVOLUTION, _JOIN = operator("aten.convolution"), operator("aten.cat")
@@ -98,7 +99,7 @@ def _convolved(builder: Builder, op: Op, parts: Sequence[_Part]) -> Value:
         args = {**op.args, "input": image, "weight": weight} | ({"bias": None} if terms else {})
         if part.is_doubled:
             taps = call("aten.flip", call("aten.transpose.int", weight, 0, 1), (2, 3))
-            sums = call("aten.avg_pool2d", taps, (2, 2), (1, 1), (1, 1), False, True, 1)
+            sums = call("aten.avg_pool2d", taps, (product(2),) * 2, (1, 1), (1, 1), False, True, 1)
             args |= {"weight": sums, "stride": (2, 2), "transposed": True}
         terms += builder.append(_CONVOLUTION, args).defined
     return reduce(partial(call, "aten.add.Tensor"), terms)

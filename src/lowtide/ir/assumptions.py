@@ -1,7 +1,8 @@
 """What passes take from the sizes and scalars of ops. A family checks it again at another size.
 
-A pass may copy and multiply such numbers freely. If it computes anything else from them, or if its
-rewrite is right only for some, it must go through `decided`.
+A pass may copy such numbers, and multiply sizes. If it computes anything else from them, or if its
+rewrite is right only for some, it must go through `decided`. `provenance` enforces the first, and
+the conformance suite `families` looks for breaches of the second.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lowtide.ir.outline import GIVEN
 from lowtide.ir.program import Op
+from lowtide.ir.provenance import with_origins, without_origins
 
 T = TypeVar("T")
 
@@ -39,6 +41,10 @@ def noted_in(assumptions: list[Assumption]) -> Iterator[None]:
         _noted.reset(token)
 
 
+def is_noting() -> bool:
+    return _noted.get() is not None
+
+
 def assume(assumption: Assumption) -> None:
     if (noted := _noted.get()) is not None:
         noted.append(assumption)
@@ -46,9 +52,16 @@ def assume(assumption: Assumption) -> None:
 
 def decided(function: Callable[..., T], *ops: Op) -> T:
     """`function(*ops)`, which gives an attribute, such as a number, a flag or a tuple of those."""
-    answer = function(*ops)
-    assume(Assumption(_gives, (function,), [*ops, Op(GIVEN, {"answer": answer}, ())]))
-    return answer
+    answer = without_origins(function(*ops))
+    if not is_noting():
+        return answer
+    assume(Assumption(_gives, (function,), [*ops, holding(answer)]))
+    return with_origins(answer)
+
+
+def holding(answer: Any) -> Op:
+    """An op that only holds an attribute, whose numbers a family then fits like any others."""
+    return Op(GIVEN, {"answer": answer}, ())
 
 
 def _gives(function: Callable[..., Any], ops: Sequence[Op]) -> bool:

@@ -62,7 +62,11 @@ def given(types: Iterable[TensorType]) -> list[Op]:
 def all_ops(program: Program) -> list[Op]:
     """Ops for the inputs, the program's own, and then those of the programs that they hold."""
     inputs = given([value.type for value in values_in(program.inputs)])
-    return [*inputs, *program.ops, *[op for inner in _inner(program.ops) for op in all_ops(inner)]]
+    return [
+        *inputs,
+        *program.ops,
+        *[op for inner in inner_programs(program.ops) for op in all_ops(inner)],
+    ]
 
 
 def wiring(program: Program) -> Hashable:
@@ -73,12 +77,12 @@ def wiring(program: Program) -> Hashable:
         tuple([value.stop_gradient for value in values]),
         tuple([(op.operator, op.scope.region, *map(number, op.operands)) for op in program.ops]),
         map_values(number, (program.inputs, program.outputs, tuple(program.writes.items()))),
-        *map(wiring, _inner(program.ops)),
+        *map(wiring, inner_programs(program.ops)),
     )
     return HashedKey(parts)
 
 
-def _inner(ops: Sequence[Op]) -> Iterator[Program]:
+def inner_programs(ops: Sequence[Op]) -> Iterator[Program]:
     for op in [op for op in ops if op.operator.overload is None]:
         for arg in op.args.values():
             yield from (

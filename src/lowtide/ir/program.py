@@ -111,8 +111,8 @@ def _frozen(arg: Any) -> Hashable:
         return arg.type
     if kind is tuple:
         return tuple([each if type(each) is int else _frozen(each) for each in arg])
-    if kind is float or kind is bool or kind is complex:
-        return (kind.__name__, repr(arg))  # In Python, 1 == 1.0 == True and 0.0 == -0.0.
+    if isinstance(arg, (float, bool, complex)):
+        return repr(arg), None  # In Python, 1 == 1.0 == True and 0.0 == -0.0.
     return arg.key() if kind is Program else arg
 
 
@@ -226,11 +226,14 @@ def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
     """Each of `ops` once, at its first place, with the ops that it needs moved ahead of it."""
     unplaced = {value: op for op in ops for value in op.defined}
     placed: dict[Op, None] = {}
-    pending = list(reversed(ops))
+    pending, waiting = list(reversed(ops)), set[Op]()
     while pending:
         if (op := pending[-1]) in placed:
             pending.pop()
         elif needed := [unplaced[value] for value in op.operands if value in unplaced]:
+            if op in waiting:
+                raise IRError(f"{op.operator.name} at {op.origin} needs its own result")
+            waiting.add(op)
             pending += reversed(needed)
         else:
             placed[op] = None

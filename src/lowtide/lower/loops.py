@@ -12,7 +12,7 @@ from lowtide.ir import Builder, Op, Program, TensorType, Value, loops, substitut
 from lowtide.ir.loops import Loop
 from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
-from lowtide.split.sums import sink, sink_copy
+from lowtide.split.adders import sink, sink_copy
 
 
 @primitive(result_types=lambda types, **_: (types,), work=Work.NONE, leaves_unset=True)

@@ -210,7 +210,7 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: i
     counts = target.long() != ignored
     classes, axis = torch.where(counts, target, 0).long(), min(1, x.dim() - 1)
     picked = widened(x.gather(axis, classes.unsqueeze(axis)).squeeze(axis))
-    weights = (counts if weight is None else weight.take(classes) * counts).to(picked.dtype)
+    weights = (counts if weight is None else weight.take(classes).where(counts, 0)).to(picked.dtype)
     losses, total = torch.where(counts, -picked * weights, 0), weights.sum()
     if reduction == 0:
         return [losses, total * (x.dim() == 1)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Builder, Program, TensorType, Value
+from lowtide.ir.provenance import product
 from lowtide.ir.registry import primitive
 
 
@@ -47,5 +48,7 @@ def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
         builder.follow(op)
         for checked in op.operator.index_range(op.args) if op.operator.index_range else ():
             if checked.indices.type.numel and checked.indices not in costly:
-                receipts.append(builder.call(check_indices, *checked))
+                indices, low, high, ignored = checked
+                bounds = product(low), product(high)  # Each is zero or a size, perhaps negated.
+                receipts.append(builder.call(check_indices, indices, *bounds, ignored))
     return program.with_ops(builder.ops), receipts

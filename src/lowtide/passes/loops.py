@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from lowtide.errors import IRError
 from lowtide.ir import Builder, Op, Program, Value, loops
 from lowtide.ir.loops import ENTRIES, EXITS, Loop
 from lowtide.ir.program import NEVER_AGAIN, in_dependency_order
@@ -57,13 +58,35 @@ class _Level:
             self._late.update(op.defined)
 
     def closed(self) -> list[Op]:
+        try:
+            return self._with_a_loop_for_each(self._fewest_groups())
+        except IRError:  # Two loops each need a result of the other's.
+            return self._with_a_loop_for_each(self._groups_by_depth())
+
+    def _with_a_loop_for_each(self, groups: Iterable[list[Op]]) -> list[Op]:
         closing: dict[Op, Op] = {}
+        for exits in filter(None, groups):
+            closing |= dict.fromkeys(exits, self._loop(exits))
+        return in_dependency_order([closing.get(op, op) for op in self._outer])
+
+    def _fewest_groups(self) -> Iterator[list[Op]]:
         for forward, backward in self._exits.values():
             waits_for = self._late.intersection(self._cone(backward)[1].values())
             can_merge = waits_for.issubset(self._cone(forward)[1].values())
-            for exits in [forward + backward] if can_merge else [forward, backward]:
-                closing |= dict.fromkeys(exits, self._loop(exits)) if exits else {}
-        return in_dependency_order([closing.get(op, op) for op in self._outer])
+            yield from [forward + backward] if can_merge else [forward, backward]
+
+    def _groups_by_depth(self) -> Iterable[list[Op]]:
+        """A loop's exits, apart by how many loops must have ended before each. None can then wait
+        for itself, but each group computes again what it shares with another."""
+        depths: dict[Value, int] = {}
+        groups: dict[tuple[int, bool, int], list[Op]] = defaultdict(list)
+        exits = {op for both in self._exits.values() for each in both for op in each}
+        for op in self._position:
+            depth = max((depths.get(value, 0) for value in op.operands), default=0)
+            if op in exits:
+                groups[op.args["loop"], op.defined[0] in self._forward, depth].append(op)
+            depths.update(dict.fromkeys(op.defined, depth + (op in exits)))
+        return groups.values()
 
     def _cone(self, exits: Sequence[Op]) -> tuple[list[Op], dict[Value, Value]]:
         """The ops of the body behind `exits`, and for each value that enters it, its source."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Operator, Value
+from lowtide.ir.assumptions import Assumption, assume, holding
 from lowtide.ir.operators import RNG
 from lowtide.split.axes import Labels, axes_of, is_reshape
 from lowtide.support.caching import BoundedCache
@@ -57,6 +58,22 @@ def op_cuts(op: Op, position: int, cut: Cut, draws: bool = False) -> OpCuts | No
         return None
     key = (op.signature, position, cut)
     return (_known.get(key) or _known.put(key, (_find(op, position, cut),)))[0]
+
+
+def assume_cuts(op: Op, cuts: OpCuts) -> None:
+    """Have a family find these cuts again at each size: a fact may hold for some sizes only."""
+    assume(Assumption(_has_cuts, (), [op, holding(_as_attribute(cuts))]))
+
+
+def _as_attribute(cuts: OpCuts) -> tuple[tuple[int, ...] | None, ...]:
+    return tuple([cut and (*cut,) for cut in (*cuts.operands, *cuts.results)])
+
+
+def _has_cuts(ops: Sequence[Op]) -> bool:
+    op, wanted = ops[0], ops[1].args["answer"]
+    position = next(at for at, cut in enumerate(wanted) if cut)
+    found = op_cuts(op, position, Cut(*wanted[position]), draws=True)
+    return found is not None and _as_attribute(found) == wanted
 
 
 def by_cuts(target: Operator) -> Callable[[CutRule], CutRule]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from lowtide.ir import Op, Program, Value, primitives
 from lowtide.ir.facts import SUM
 from lowtide.ir.outline import GIVEN
@@ -66,11 +68,17 @@ def _is_linear(op: Op, sums: set[Value]) -> bool:
     ):
         return True
     if name == "aten._to_copy":
-        return op.defined[0].type.is_inexact
+        return op.defined[0].type.is_inexact and _keeps_the_range(op)
     if name in ("aten.add.Tensor", "aten.sub.Tensor"):
         return terms == [True, True]
     is_divided = name == "aten.div.Tensor" and op.args["self"] in sums
     return (name == "aten.mul.Tensor" or is_divided) and sum(terms) == 1
+
+
+def _keeps_the_range(cast: Op) -> bool:
+    """In float16 or float8, a term could overflow or vanish where the sum does not."""
+    source, result = cast.operands[0].type.dtype, cast.defined[0].type.dtype
+    return result in (source, torch.bfloat16) or result.itemsize >= 4
 
 
 @by_cuts(primitives.custom)

@@ -15,6 +15,7 @@ from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator, values_in
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.program import map_values
+from lowtide.ir.provenance import product
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.axes import axes_of, is_reshape
 from lowtide.split.pieces import reshape
@@ -71,7 +72,7 @@ def _indices(op: Op) -> Sequence[Value] | None:
 
 
 def _numbers(builder: Builder, like: Value, axes: int, rows: int) -> Value:
-    numbers = builder.call("aten.arange", rows, dtype=torch.int64, device=like.type.device)
+    numbers = builder.call("aten.arange", product(rows), dtype=torch.int64, device=like.type.device)
     return builder.call("aten.view", numbers, like.type.shape[:axes])
 
 

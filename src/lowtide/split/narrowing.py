@@ -88,18 +88,21 @@ def _members(program: Program, watched: Collection[Value]) -> Members:
 def _narrowed(ops: Sequence[Op], members: Members) -> list[Op]:
     """`ops` with members that compute only the part that is read. Other values keep their types."""
     builder, pieces = Builder(), dict[Value, Value]()
+    narrowed = {value for op in members for value in op.defined}
+    picks = {op: picked for op in ops if (picked := _picked(op)) and op.operands[0] in narrowed}
+    bounds = {units: slice(*decided(_bounds, op) or ()) for op, (_, units) in picks.items()}
     for op in ops:
         builder.follow(op)
         if op in members:
             cuts, units = members[op]
             operands = [
-                pieces.get(value) or take(builder, value, cut, units) if cut else value
+                pieces.get(value) or take(builder, value, cut, bounds[units]) if cut else value
                 for value, cut in zip(op.operands, cuts.operands)
             ]
             pieces.update(zip(op.defined, piece_of(builder, op, cuts, len(units), operands)))
-        elif (picked := _picked(op)) and (piece := pieces.get(op.operands[0])):
-            decided(_bounds, op)
-            pick = (_SELECT, piece, picked[0].dim, 0) if op.operator is _SELECT else (_ALIAS, piece)
+        elif op in picks:
+            piece, dim = pieces[op.operands[0]], picks[op][0].dim
+            pick = (_SELECT, piece, dim, 0) if op.operator is _SELECT else (_ALIAS, piece)
             define_as(builder, op.defined[0], builder.call(*pick))
         else:
             builder.ops.append(op)

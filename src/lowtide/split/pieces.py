@@ -19,7 +19,7 @@ from lowtide.ir import (
 )
 from lowtide.ir.operators import Work
 from lowtide.ir.program import map_values
-from lowtide.split.analysis import Cut, OpCuts
+from lowtide.split.analysis import Cut, OpCuts, assume_cuts
 from lowtide.split.axes import declared, is_reshape
 from lowtide.split.functions import backward_cuts
 
@@ -34,6 +34,8 @@ def piece_of(
 ) -> Sequence[Value]:
     """Append a copy of `op` that computes a piece of `units` units from its operands' pieces."""
     pieces = iter(operands)
+    if op.operator is not primitives.custom:  # Its backward's ops come here themselves.
+        assume_cuts(op, cuts)
     takes_gaps = op.operator.view_of or op.operator.work in (Work.STREAM, Work.MATMUL)
 
     def operand(value: Value) -> Value:
@@ -63,6 +65,16 @@ def piece_of(
     return results
 
 
+def in_float32(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Op, list[Value]]:
+    """A half-precision op that sums, and its operands, such that the sum is left in float32.
+
+    Eager rounds the whole sum once. A piece's could overflow, or round away all that remains.
+    """
+    if "dtype" in op.operator.slots:
+        return op.replace(op.operator, {**op.args, "dtype": torch.float32}), list(operands)
+    return op, [builder.cast(v, torch.float32) if v.type.is_narrow else v for v in operands]
+
+
 def _piece_of_backward(op: Op, cuts: OpCuts, units: int, saved: Sequence[Value]) -> Program:
     """The backward of a `custom` op for one piece, given the pieces of what it has saved."""
     body, builder, seed = op.args["backward"].pruned(), Builder(), cuts.results[0]
@@ -86,12 +98,12 @@ def _piece_of_backward(op: Op, cuts: OpCuts, units: int, saved: Sequence[Value])
     return Program(substitute(body.inputs, new), builder.ops, substitute(body.outputs, new))
 
 
-def take(builder: Builder, value: Value, cut: Cut, units: range | Value) -> Value:
-    """The piece of `value` with these units: a range, or indices known only at run time."""
+def take(builder: Builder, value: Value, cut: Cut, units: slice | Value) -> Value:
+    """The piece of `value` with these units: a slice, or indices known only at run time."""
     shape, (dim, outer, count) = value.type.shape, cut
     apart = (*shape[:dim], outer, count, shape[dim] // outer // count, *shape[dim + 1 :])
     whole = reshape(builder, value, apart)
-    if isinstance(units, range):
+    if isinstance(units, slice):
         piece = builder.call("aten.slice.Tensor", whole, dim + 1, units.start, units.stop)
     else:
         if units.type.device != value.type.device:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from lowtide.ir import Builder, Op, Program, Value, operator
+from lowtide.ir.assumptions import decided
 from lowtide.ir.facts import MEAN, NO_REDUCTION, SUM
+from lowtide.ir.provenance import product
 from lowtide.passes.bits import packed
 from lowtide.passes.cleanup import filled_with
 from lowtide.passes.rewrite import keeping_stop, rewrite
@@ -53,20 +55,24 @@ def is_mean_of_picked_losses(op: Op) -> bool:
 
 
 def _sum_then_divide(builder: Builder, op: Op) -> Sequence[Value] | None:
-    """Turn a mean NLL loss into sum / label count, so that no piece's backward waits for others."""
-    if not is_mean_of_picked_losses(op):
+    """Turn a mean NLL loss into sum / label count, so that no piece's backward waits for others.
+
+    In half precision the rows' losses are summed apart, as the kernel's own sum could overflow.
+    """
+    if op.operator not in _PICKED_LOSSES or op.args["reduction"] == NO_REDUCTION:
         return None
-    call = builder.call
-    loss, total = op.defined
+    call, (loss, total), is_mean = builder.call, op.defined, op.args["reduction"] == MEAN
+    if not (is_mean or loss.type.is_narrow):
+        return None
     divisor = label_count(builder, op)
-    if loss.type.dtype.itemsize < 4:  # The kernel's own sum could overflow.
+    if loss.type.is_narrow:
         each = builder.append(op.operator, {**op.args, "reduction": NO_REDUCTION}).defined[0]
         summed = call("aten.sum", each, dtype=torch.float32)
     else:
-        summed = builder.append(op.operator, {**op.args, "reduction": SUM}).defined[0]
-    mean = builder.cast(call("aten.div.Tensor", summed, divisor), loss.type.dtype)
-    count = builder.cast(divisor, total.type.dtype)
-    return [keeping_stop(builder, loss, mean), keeping_stop(builder, total, count)]
+        summed = builder.append(op.operator, {**op.args, "reduction": product(SUM)}).defined[0]
+    wide = call("aten.div.Tensor", summed, divisor) if is_mean else summed
+    result, count = builder.cast(wide, loss.type.dtype), builder.cast(divisor, total.type.dtype)
+    return [keeping_stop(builder, loss, result), keeping_stop(builder, total, count)]
 
 
 def label_count(builder: Builder, op: Op) -> Value:
@@ -77,7 +83,8 @@ def label_count(builder: Builder, op: Op) -> Value:
     counted = call("aten.ne.Scalar", target, op.args["ignore_index"])
     if weight is not None:
         classes = call("aten.mul.Tensor", target, counted)
-        counted = call("aten.mul.Tensor", call("aten.take", weight, classes), counted)
+        ignored = call("aten.logical_not", counted)  # Class 0 stands in, and may weigh infinitely.
+        counted = call("aten.masked_fill.Scalar", call("aten.take", weight, classes), ignored, 0)
     wide = torch.promote_types(op.defined[0].type.dtype, torch.float32)
     count = call("aten.sum", counted, dtype=wide)
     count.stop_gradient = True
@@ -119,7 +126,11 @@ def draw_masks_apart(forward: Program, least_bytes: int) -> Program:
         ).results
         mask = packed(builder, mask)(builder)
         kept = builder.call("aten.mul.Tensor", source, mask)
-        scaled = builder.call("aten.mul.Tensor", kept, 1 / (1 - chance))
+        scaled = builder.call("aten.mul.Tensor", kept, decided(_scale_of_the_kept, op))
         return [keeping_stop(builder, result, scaled), keeping_stop(builder, old_mask, mask), state]
 
     return rewrite(forward, apart)
+
+
+def _scale_of_the_kept(dropout: Op) -> float:
+    return 1 / (1 - dropout.args["p"])

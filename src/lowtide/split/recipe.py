@@ -136,6 +136,7 @@ class _Splitter:
             if op.operator is operator("aten._to_copy") and op.operands[0] in self._inputs
             if (result := op.defined[0]) not in self.watched
             if result.differentiable == op.operands[0].differentiable
+            if result.type.dtype.itemsize > 1  # Float8 would round each piece's gradient away.
         }
 
     def _settle_minor_ops(self) -> None:

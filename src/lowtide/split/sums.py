@@ -7,89 +7,37 @@ computes a term also adds it, so the term is never allocated.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import wraps
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from lowtide.ir import (
     Builder,
     Op,
     Operator,
     Program,
-    TensorType,
     Value,
     defined_at,
     operator,
+    substitute,
 )
-from lowtide.ir.in_place import rows_per_piece
 from lowtide.ir.loops import Loop, loop
-from lowtide.ir.operators import Work
 from lowtide.ir.program import NEVER_AGAIN, in_dependency_order
-from lowtide.ir.registry import primitive
 from lowtide.passes.rewrite import Producer, rewrite_chains
+from lowtide.split.adders import SINKS, add_narrow_product, add_product, add_rows, settled, sink
+from lowtide.split.axes import before_reshapes
+from lowtide.split.pieces import in_float32, reshape
 
-_INTO_TOTAL: dict[str, Any] = {
-    "writes": ("total",),
-    "returned_slots": ("total",),
-    "result_types": lambda total, **_: (total.type,),
-}
-
-
-@primitive(**_INTO_TOTAL, work=Work.MATMUL)
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return total.addmm_(left, right)
-
-
-@primitive(**_INTO_TOTAL, work=Work.MATMUL)
-def add_narrow_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add a product into a total of a wider dtype. No kernel does that, so go by blocks of rows."""
-    step = rows_per_piece(total)
-    for rows, factor in zip(total.split(step), left.split(step)):
-        rows.add_(factor @ right)
-    return total
-
-
-@primitive(**_INTO_TOTAL)
-def add_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tensor:
-    """Adds the gradient of an embedding."""
-    rows, indices = grad.reshape(-1, total.shape[1]).to(total.dtype), indices.flatten()
-    if padding >= 0:
-        rows = rows.masked_fill((indices == padding)[:, None], 0)
-    return total.index_add_(0, indices, rows)
-
-
-def _sink(adder: Callable[..., Tensor], name: str, work: Work) -> Operator:
-    """A variant of `adder` that changes its total, and returns an empty tensor, the receipt.
-
-    Whatever reads the total takes the receipts too, so no sink is dropped or comes late.
-    """
-
-    @wraps(adder)
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        return adder(*args, **kwargs).new_empty(0)
-
-    def receipt(total: Value, **_: Any) -> tuple[TensorType]:
-        return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
-
-    kernel.__name__ = name
-    return primitive(accumulates="total", result_types=receipt, work=work)(kernel)
-
-
-sink = _sink(lambda total, term: total.add_(term), "sink", Work.STREAM)
-sink_copy = _sink(lambda total, term: total.copy_(term), "sink_copy", Work.STREAM)
-_SINKS = {
-    adder: _sink(adder.kernel, adder.kernel.__name__.replace("add", "sink"), adder.work)
-    for adder in (add_product, add_narrow_product, add_rows)
-}
-
-
-@primitive(**_INTO_TOTAL, work=Work.NONE)
-def settled(total: Tensor, receipts: Sequence[Tensor]) -> Tensor:
-    """`total`, once all its terms are in."""
-    return total
+_SUMS_AND_WEIGHT_GRADIENTS = frozenset(
+    f"aten.{name}"
+    for name in (
+        *("sum", "sum.dim_IntList", "mm", "bmm", "mv", "dot", "convolution_backward"),
+        *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
+        "_fused_rms_norm_backward",
+    )
+)
 
 
 class _Term(NamedTuple):
@@ -118,6 +66,32 @@ class _Term(NamedTuple):
             return add_rows, (*op.operands, op.args["padding_idx"])
         return None
 
+    def addend(self, builder: Builder, total: Value, sole: Producer) -> Value:
+        """The term as a tensor. If `total` is wider, so is the term, where its kernel allows."""
+        value = self.value
+        if value.type.is_narrow and not total.type.is_narrow:
+            value = _unrounded(builder, value, sole)
+        return builder.call("aten.t", value) if self.is_transposed else value
+
+
+def _unrounded(builder: Builder, term: Value, sole: Producer) -> Value:
+    """A half-precision term that sums over a piece, computed in float32. Or else `term` itself.
+
+    Only `sum` does that for free. Other kernels run again in float32 for float16 alone, in which
+    one piece's term can overflow though the total does not.
+    """
+    value, reshapes = before_reshapes(term, sole)
+    op = sole(value)
+    if not op or op.operator.name not in _SUMS_AND_WEIGHT_GRADIENTS:
+        return term
+    if "dtype" not in op.operator.slots and value.type.dtype != torch.float16:
+        return term
+    op, operands = in_float32(builder, op, op.operands)
+    wider = dict(zip(op.operands, operands))
+    results = builder.append(op.operator, {k: substitute(v, wider) for k, v in op.args.items()})
+    wide = results.defined[op.defined.index(value)]
+    return reshape(builder, wide, term.type.shape) if reshapes else wide
+
 
 def accumulate_in_place(program: Program) -> Program:
     """Merge each addition into a running total with the kernel that makes its term."""
@@ -130,9 +104,14 @@ def _accumulate(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | N
     (total, term), (result,) = op.operands, op.defined
     if total.type.packed() != result.type.packed() or not total.type.is_dense or total.type.conj:
         return None
-    if not (found := _Term.of(term, False, sole).adder(builder, total)):
+    whole = _Term.of(term, False, sole)
+    if found := whole.adder(builder, total):
+        summed = builder.call(found[0], total, *found[1])
+    elif (addend := whole.addend(builder, total, sole)).type.dtype != term.type.dtype:
+        summed = builder.call(op.operator, total, addend)
+    else:
         return None
-    return [builder.with_strides(builder.call(found[0], total, *found[1]), result.type.strides)]
+    return [builder.with_strides(summed, result.type.strides)]
 
 
 def into_totals(program: Program, totals: Mapping[int, Value], earliest: int = 0) -> Program:
@@ -223,7 +202,7 @@ class _Sinks:
         if op.operator is not operator("aten._to_copy") or not _keeps_shape(op):
             return False
         source, result = op.operands[0].type.dtype, op.defined[0].type.dtype
-        if not (source.is_floating_point and result.is_floating_point):
+        if not all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (source, result)):
             return False
         maker = self.sole(op.operands[0])
         is_total = maker is not None and (maker.operator is loop or is_sum(maker))
@@ -237,10 +216,9 @@ class _Sinks:
 
     def _add(self, builder: Builder, term: _Term, total: Value) -> None:
         if found := term.adder(builder, total):
-            receipt = builder.call(_SINKS[found[0]], total, *found[1])
+            receipt = builder.call(SINKS[found[0]], total, *found[1])
         else:
-            addend = builder.call("aten.t", term.value) if term.is_transposed else term.value
-            receipt = builder.call(sink, total, addend)
+            receipt = builder.call(sink, total, term.addend(builder, total, self.sole))
         self.receipts[total].append(receipt)
 
     def _sinking(self, op: Op) -> Op:

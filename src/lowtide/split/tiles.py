@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import torch
-
 from lowtide.ir import Builder, Op, Value, loops, operator, primitives
 from lowtide.ir.facts import MEAN
 from lowtide.ir.program import Scope
+from lowtide.ir.provenance import product
 from lowtide.split.analysis import Cut, OpCuts
 from lowtide.split.gaps import define_as
-from lowtide.split.pieces import Copy, join, piece_of, split
+from lowtide.split.pieces import Copy, in_float32, join, piece_of, split
 from lowtide.split.regions import Region
 
 TRANSPOSES = frozenset(operator(f"aten.{name}") for name in ("t", "transpose.int"))
@@ -69,6 +68,8 @@ class Tiler:
         pairs = zip(op.operands, cuts.operands)
         operands = [self._operand(value, cut, number, op.scope, scope) for value, cut in pairs]
         self._builder.scope = scope
+        if cuts.reduction and op.defined[0].type.is_narrow:
+            op, operands = in_float32(self._builder, op, operands)
         results = piece_of(self._builder, op, cuts, self._copies[number].units, operands)
         for old, new in zip(op.defined, results):
             self._pieces[old].append(new)
@@ -95,8 +96,7 @@ class Tiler:
         while value in self._redone and value not in self._pieces:
             redone.append(self._redone[value])
             value = redone[-1].args["self"]
-        is_narrow = value.differentiable and value.type.dtype in (torch.float16, torch.bfloat16)
-        if is_narrow:
+        if value.differentiable and value.type.is_narrow:
             if value not in self._shared:
                 builder.scope = outer
                 self._shared[value] = builder.call(primitives.shared, value)
@@ -114,15 +114,16 @@ class Tiler:
             builder.scope = _unmarked(op.scope)
         if cut:
             return join(builder, zip(pieces, self._copies), cut, value.type.shape)
-        dtype, total = value.type.dtype, None
-        wide = torch.promote_types(dtype, torch.float32) if value.type.is_inexact else dtype
+        is_mean, total = self._region.members[op].reduction == MEAN, None
         for piece, copy in zip(pieces, self._copies):
-            term = copy.across(builder, loops.summed, builder.cast(piece, wide))
-            if self._region.members[op].reduction == MEAN:
-                term = builder.call("aten.mul.Tensor", term, copy.units / self._region.units)
+            term = copy.across(builder, loops.summed, piece)
+            if is_mean:
+                term = builder.call("aten.mul.Tensor", term, product(copy.units))
             total = builder.call("aten.add.Tensor", total, term) if total else term
         assert total
-        return builder.cast(total, dtype)
+        if is_mean:
+            total = builder.call("aten.div.Tensor", total, product(self._region.units))
+        return builder.cast(total, value.type.dtype)
 
 
 def _unmarked(scope: Scope) -> Scope:

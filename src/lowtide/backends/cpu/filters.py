@@ -11,6 +11,7 @@ from itertools import product
 import torch
 
 from lowtide.ir import Builder, Op, Program, TensorType, Value, operator, primitives
+from lowtide.ir.assumptions import decided
 from lowtide.passes.rewrite import rewrite
 
 _BACKWARD = operator("aten.convolution_backward")
@@ -51,7 +52,7 @@ def _as_products(builder: Builder, op: Op) -> Sequence[Value]:
 
 def _windows(builder: Builder, op: Op, grad: TensorType) -> list[Value]:
     """For each tap, a view of the input pixels that it multiplies."""
-    stride, padding, dilation = ((*op.args[s],) * 2 for s in ("stride", "padding", "dilation"))
+    stride, padding = _pair(op, "stride"), _pair(op, "padding")
     image = builder.call("aten.permute", op.args["input"], _CHANNELS_LAST)
     if any(padding):
         margins = (0, 0, padding[1], padding[1], padding[0], padding[0])
@@ -59,9 +60,19 @@ def _windows(builder: Builder, op: Op, grad: TensorType) -> list[Value]:
     sample, row, column, channel = image.type.strides
     shape = (*grad.shape[:3], image.type.shape[3])
     strides = (sample, row * stride[0], column * stride[1], channel)
-    taps = product(*map(range, op.args["weight"].type.shape[2:]))
-    offsets = [i * dilation[0] * row + j * dilation[1] * column for i, j in taps]
+    offsets = decided(_offsets, op, builder.ops[-1])
     return [builder.call(primitives.window, image, shape, strides, each) for each in offsets]
+
+
+def _offsets(op: Op, padding: Op) -> tuple[int, ...]:
+    """Where each tap's first pixel lies in the image that `padding` gives."""
+    (_, row, column, _), dilation = padding.defined[0].type.strides, _pair(op, "dilation")
+    taps = product(*map(range, op.args["weight"].type.shape[2:]))
+    return tuple(i * dilation[0] * row + j * dilation[1] * column for i, j in taps)
+
+
+def _pair(op: Op, slot: str) -> tuple[int, ...]:
+    return (op.args[slot] * 2)[:2]
 
 
 def _as_rows(builder: Builder, pixels: Value) -> Value:

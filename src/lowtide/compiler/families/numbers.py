@@ -14,9 +14,9 @@ from lowtide import _torch
 from lowtide.compiler.families.monomials import NoFit
 from lowtide.ir import Op, Operator, Program, TensorType, Value
 from lowtide.ir.outline import Outline
+from lowtide.ir.provenance import AXES
 
 _LARGEST = 1 << 40
-_AXES = frozenset(["dim", "dims", "axis", "axes", "joins"])
 
 
 class Numbers(NamedTuple):
@@ -76,13 +76,18 @@ class _Type(NamedTuple):
     """The shape, the strides, and the bytes if it is sparse."""
     rank: int
     rest: tuple[Any, ...]
+    layout: tuple[Any, ...]
+    """What follows from comparing strides: the order of the axes, and whether they overlap."""
 
 
 @lru_cache(maxsize=1024)
 def _stripped(kind: TensorType) -> tuple[_Type, list[int]]:
     sizes = (*kind.shape, *kind.strides, *[kind.sparse_bytes or 0] * kind.is_sparse)
     skeleton = tuple([None if size > 1 else size for size in sizes])
-    return _Type(skeleton, len(kind.shape), kind[2:-1]), [size for size in sizes if size > 1]
+    axes = [axis for axis, size in enumerate(kind.shape) if size > 1]
+    layout = (*sorted(axes, key=kind.strides.__getitem__), kind.overlaps)
+    numbers = [size for size in sizes if size > 1]
+    return _Type(skeleton, len(kind.shape), kind[2:-1], layout), numbers
 
 
 def _fill(part: Any, integers: Iterator[int], floats: Iterator[float]) -> Any:
@@ -104,7 +109,7 @@ def _fill(part: Any, integers: Iterator[int], floats: Iterator[float]) -> Any:
 def _fixed_slots(operator: Operator) -> frozenset[str]:
     """The slots for axes and modes. A schema gives a size or a scalar another type than `int`."""
     arguments = _torch.schema(operator.overload).arguments if operator.overload else ()
-    return _AXES.union(a.name for a in arguments if "int" in a.real_type.str())
+    return AXES.union(a.name for a in arguments if "int" in a.real_type.str())
 
 
 class Table:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowtide.compiler.families.monomials import Monomials, NoFit
-from lowtide.compiler.families.numbers import Numbers, Table
+from lowtide.compiler.families.numbers import Table
 from lowtide.compiler.families.sample import Evidence, Sample
 from lowtide.ir import Op, Value, primitives
 from lowtide.ir.assumptions import Assumption
@@ -20,12 +20,16 @@ from lowtide.split.recipe import Piece
 
 _MORE_PIECES = 16
 """How many more pieces than it needs a split may get, so that it keeps its form."""
+_UNTYPED = (GIVEN, primitives.fused)
+"""The first has no operands, and the second's region is typed op by op."""
 
 
 class Predictor:
     """A fit to `samples`, the last of which is the base. Raises `NoFit`."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
+        if unexplained := next(filter(None, (each.unexplained for each in samples)), None):
+            raise NoFit(unexplained)
         self._forward = Table([each.forward for each in samples])
         self.table = Table([each.compiled for each in samples])
         _, self._atoms, self._copies = np.unique(self._forward.integers, True, True, axis=1)
@@ -49,8 +53,8 @@ class Predictor:
             if len(set(column)) > 1 and column not in source:
                 raise NoFit("a scalar changes, and is none of the forward's")
             self._floats.append((source.get(column), float(column[0])))
-        sampled = ([row[number] for row in self.table.models] for number in self.table.varying)
-        self._to_type = [n for n, ops in zip(self.table.varying, sampled) if _needs_typing(ops)]
+        base = self.table.models[-1]
+        self._to_type = [n for n in self.table.varying if base[n].operator not in _UNTYPED]
         self._assumptions = self._worth_checking(samples[-1].evidence)
 
     def _worth_checking(self, evidence: Sequence[Evidence]) -> list[tuple[Assumption, list[int]]]:
@@ -98,8 +102,6 @@ class _Split:
     """One region's pieces in each sample. Their sizes are atoms too: rounding is no product."""
 
     def __init__(self, pieces: Sequence[Piece], atoms: np.ndarray) -> None:
-        if not all(each.elements for each in pieces):
-            raise NoFit("a convolution is cut into slabs")
         self._base = pieces[-1]
         self._sizes = Monomials(atoms, [(each.units, each.elements) for each in pieces])
         self.atoms = np.array([_atoms(each) for each in pieces], np.int64)
@@ -134,19 +136,6 @@ def _atoms(piece: Piece) -> np.ndarray:
 
 def _attributes(op: Op) -> str:
     return repr([arg for arg in op.args.values() if type(arg) is not Value])
-
-
-def _needs_typing(ops: Sequence[Op]) -> bool:
-    """Whether to infer the types of an op, given as it was in each sample.
-
-    Generated code checks what each kernel returns, but not views. And a result whose sizes are all
-    among the op's own arguments can hardly be predicted wrongly.
-    """
-    if ops[0].operator in (GIVEN, primitives.fused) or ops[0].operator.view_of:
-        return bool(ops[0].operator.view_of)
-    sizes = zip(*([size for value in op.defined for size in value.type.shape] for op in ops))
-    known = {*zip(*(Numbers.of(op.replace(op.operator, op.args, ())).integers for op in ops))}
-    return any(len(set(column)) > 1 and column not in known for column in sizes)
 
 
 def _check_types(op: Op) -> None:

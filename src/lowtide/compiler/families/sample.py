@@ -12,6 +12,7 @@ from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op, primitives
 from lowtide.ir.assumptions import Assumption
 from lowtide.ir.outline import Outline, all_ops, wiring
+from lowtide.ir.provenance import without_origins
 from lowtide.ir.requests import Deliver
 from lowtide.split.recipe import Piece, storage_bytes
 from lowtide.support.caching import HashedKey
@@ -44,6 +45,7 @@ class Sample(NamedTuple):
     evidence: list[Evidence]
     regions: list[Region]
     pieces: list[Piece]
+    unexplained: str
 
     @staticmethod
     def of(forward: Outline, variant: Variant) -> Sample:
@@ -58,14 +60,15 @@ class Sample(NamedTuple):
                 args = {"operands": tuple(op.operands), "region": f"at {regions[kernel].caller}"}
                 ops[at] = op.replace(primitives.fused, args)
         for each in variant.assumptions:
-            ops += map(_anonymous, each.ops)
+            ops += map(_anonymous, map(without_origins, each.ops))
             evidence.append(Evidence(each, len(ops) - len(each.ops), len(ops)))
         names = tuple([(op.args.get("loop"), op.request) for op in program.ops])
         rules = tuple([(each.holds, len(each.ops)) for each in variant.assumptions])
         kernels = [(wiring(each.region), each.overwritten, *each.aligned) for each in regions]
         plain = program.with_ops(ops[len(program.inputs) :][: len(program.ops)])
         key = HashedKey((wiring(plain), names, rules, len(variant.pieces), *kernels))
-        return Sample(forward, Outline.of(ops), key, evidence, [*regions.values()], variant.pieces)
+        found = (evidence, [*regions.values()], variant.pieces, variant.unexplained)
+        return Sample(forward, Outline.of(ops), key, *found)
 
     def is_alike(self, other: Sample) -> bool:
         pairs = ((self.forward, other.forward), (self.compiled, other.compiled))

@@ -84,7 +84,7 @@ class Results:
         first, *others = self._batch.parts[-1].returned
         make_real(first, TensorType.of(first).packed().empty().fill_(loss).detach())
         for position, placeholder in enumerate(others, 1):
-            make_real(placeholder, self._joined(position).detach())
+            make_real(placeholder, self._joined(position).to(placeholder.dtype).detach())
 
     def _joined(self, position: int) -> Tensor:
         micro_batches = self._batch.micro_batches
@@ -94,7 +94,8 @@ class Results:
             return torch.cat(pieces, join)
         if join == "same":
             return pieces[0]
-        total = torch.zeros_like(pieces[0])
+        is_narrow = TensorType.of(pieces[0]).is_narrow
+        total = torch.zeros_like(pieces[0], dtype=torch.float32 if is_narrow else None)
         whole = sum(each.share for each in micro_batches)
         for piece, each in zip(pieces, micro_batches):
             if each.share:

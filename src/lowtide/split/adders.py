@@ -1,0 +1,91 @@
+"""The kernels that compute a term of a gradient and add it into a total, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.ir import Operator, TensorType, Value
+from lowtide.ir.facts import multiplies_into
+from lowtide.ir.in_place import rows_per_piece
+from lowtide.ir.operators import Work
+from lowtide.ir.registry import primitive
+
+_LEAST_BLOCKS = 4
+"""In so many blocks, a factor's copy in float32 is half as large as the factor."""
+
+_INTO_TOTAL: dict[str, Any] = {
+    "writes": ("total",),
+    "returned_slots": ("total",),
+    "result_types": lambda total, **_: (total.type,),
+}
+
+
+@primitive(**_INTO_TOTAL, work=Work.MATMUL)
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return total.addmm_(left, right)
+
+
+@primitive(**_INTO_TOTAL, work=Work.MATMUL)
+def add_narrow_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add a product into a total of a wider dtype, without rounding it to its factors' first."""
+    if multiplies_into(total.dtype, left.dtype, left.device):
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    target = total
+    if left.numel() < right.numel():
+        target, left, right = total.t(), right.t(), left.t()
+    step = max(min(rows_per_piece(left), -(-len(left) // _LEAST_BLOCKS)), 1)
+    wide = right.to(total.dtype)
+    for rows, factor in zip(target.split(step), left.split(step)):
+        rows.addmm_(factor.to(total.dtype), wide)
+    return total
+
+
+@primitive(**_INTO_TOTAL)
+def add_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tensor:
+    """Adds the gradient of an embedding."""
+    wide = torch.promote_types(total.dtype, torch.float32)
+    rows, indices = grad.reshape(-1, total.shape[1]).to(wide), indices.flatten()
+    if padding >= 0:
+        rows = rows.masked_fill((indices == padding)[:, None], 0)
+    if total.dtype != wide:
+        # CUDA's `index_add_` rounds after each row. So the first of equal indices gets their sum.
+        ordered = indices.sort().values
+        firsts = torch.searchsorted(ordered, indices.contiguous())
+        rows, indices = torch.zeros_like(rows).index_add_(0, firsts, rows), ordered
+    return total.index_add_(0, indices, rows.to(total.dtype))
+
+
+def _sink(adder: Callable[..., Tensor], name: str, work: Work) -> Operator:
+    """A variant of `adder` that changes its total, and returns an empty tensor, the receipt.
+
+    Whatever reads the total takes the receipts too, so no sink is dropped or comes late.
+    """
+
+    @wraps(adder)
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        return adder(*args, **kwargs).new_empty(0)
+
+    def receipt(total: Value, **_: Any) -> tuple[TensorType]:
+        return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
+
+    kernel.__name__ = name
+    return primitive(accumulates="total", result_types=receipt, work=work)(kernel)
+
+
+sink = _sink(lambda total, term: total.add_(term), "sink", Work.STREAM)
+sink_copy = _sink(lambda total, term: total.copy_(term), "sink_copy", Work.STREAM)
+SINKS = {
+    adder: _sink(adder.kernel, adder.kernel.__name__.replace("add", "sink"), adder.work)
+    for adder in (add_product, add_narrow_product, add_rows)
+}
+
+
+@primitive(**_INTO_TOTAL, work=Work.NONE)
+def settled(total: Tensor, receipts: Sequence[Tensor]) -> Tensor:
+    """`total`, once all its terms are in."""
+    return total
