@@ -295,7 +295,7 @@ def test_only_a_step_sends():
         lowtide.train_step(reading).prepare(features())
     with pytest.raises(lowtide.CaptureError, match=r"c10d\.send.*ves.py:\d+"):
         lowtide.train_step(Sandwich(lambda m, h: dist.group.WORLD.send([h], 0, 0)))(features())
-    premultiplied = partial(dist.all_reduce, op=dist.ReduceOp.PREMUL_SUM(0.5))
+    premultiplied = partial(dist.all_reduce, op=dist._make_nccl_premul_sum(0.5))
     with pytest.raises(lowtide.CaptureError, match="PREMUL_SUM"):
         lowtide.train_step(Sandwich(lambda m, h: premultiplied(h.detach())))(features())
     assert sent() == 0

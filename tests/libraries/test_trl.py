@@ -1,7 +1,9 @@
-"""TRL's trainers log and learn the same with lowtide. `make libraries` runs this."""
+"""TRL's trainers log and learn the same with lowtide. `make test-newest` runs this."""
 
 import os
 import random
+import sys
+from functools import wraps
 
 import datasets
 import peft
@@ -103,6 +105,7 @@ CASES = {
     "sft": ("SFT", {"gradient_accumulation_steps": 2}),
     "sft, packed": ("SFT", {"packing": True, "max_length": 128, "per_device_train_batch_size": 2}),
     "sft, 4-bit": ("SFT", {"base": "4bit"}),
+    "sft, offloaded activations": ("SFT", {"activation_offloading": True}),
     "dpo": ("DPO", {"gradient_accumulation_steps": 2}),
     "dpo, a reference model": ("DPO", {"base": "reference", "budget": 3 << 20}),
     "dpo, precomputed": ("DPO", {"precompute_ref_log_probs": True}),
@@ -122,6 +125,24 @@ def test_logs_and_weights_are_trl_s(case, tmp_path, caplog):
         lean.plan.peak_bytes <= options.get("budget", BUDGET)
         and "over the budget" not in caplog.text
     )
+
+
+def test_an_output_layer_that_computes_something_new_is_left_to_trl(tmp_path, monkeypatch):
+    class Sharper(trl.kernels.ChunkedLogProbFunction):
+        @staticmethod
+        @wraps(original := trl.kernels.ChunkedLogProbFunction.forward)
+        def forward(ctx, hidden, *args, original=original, **kwargs):
+            log_probs, *others = original(ctx, hidden, *args, **kwargs)
+            return 2 * log_probs, *others
+
+    for module in [each for name, each in sys.modules.items() if name.startswith("trl.")]:
+        if "ChunkedLogProbFunction" in vars(module):
+            monkeypatch.setattr(module, "ChunkedLogProbFunction", Sharper)
+    expected = outcome(trainer(trl, "SFT", tmp_path / "plain"))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    lean = trainer(lowtide.hf, "SFT", tmp_path / "lean", budget="1GiB")
+    assert_close(outcome(lean), expected, rtol=1e-3, atol=1e-4)
+    assert "the output layer is not tiled, but left to TRL" in str(lean.plan)
 
 
 def test_evaluation_and_the_reference_pass_keep_the_budget(tmp_path):

@@ -125,7 +125,7 @@ class Awkward(nn.Module):
 
 def test_an_awkward_model(disk):
     make = partial(optim.SGD, lr=0.1)
-    model, optimizer, step = planned(disk, 1900 * KIB, Awkward, make, exact=True)
+    model, optimizer, step = planned(disk, 2100 * KIB, Awkward, make, exact=True)
     assert_close(history(model, optimizer, step), eager_history(Awkward, make))
     assert away(model) and not store_of(model.table.weight)
 

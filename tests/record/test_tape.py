@@ -137,6 +137,7 @@ ON_A_TAPE = [
 ]
 ON_NO_TAPE = [
     lambda m, a, b: Twice.apply(a),
+    lambda m, a, b, apply=Twice.apply: apply(a),
     lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
     lambda m, a, b: torch.vmap(torch.softmax, (0, None))(a, 0),
     lambda m, a, b: torch.func.grad(lambda x: x.sin().sum())(a),

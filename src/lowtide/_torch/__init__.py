@@ -122,7 +122,6 @@ KERNEL_CHOICES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 """The getter and setter of each setting by which a function chooses the ops that it dispatches."""
 
 UNSEEN_BY_FUNCTION_MODES = [
-    (torch.autograd.graph.saved_tensors_hooks, "__enter__"),
     (torch.inference_mode, "__enter__"),
     (TorchDispatchMode, "__enter__"),
     (_C.ScriptFunction, "__call__"),
@@ -288,8 +287,13 @@ def generator_id(generator: Any) -> int:
 # Autograd
 
 PythonNode = torch.autograd.function.BackwardCFunction
-FunctionBase = torch.autograd.function._SingleLevelFunction
-"""The base whose `apply` every `Function.apply` calls, even one that was looked up earlier."""
+FUNCTION_BASES = (torch.autograd.Function, torch.autograd.function._SingleLevelFunction)
+"""Before torch 2.14 the first's `apply` calls the second's, even if it was looked up earlier."""
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that a node is the backward of."""
+    return type(node)._forward_cls
 
 
 def enclosing_transform() -> str | None:
@@ -317,11 +321,21 @@ def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> 
             _C._autograd._saved_tensors_hooks_disable(message)
 
 
+def innermost_saved_tensor_hooks() -> Any:
+    """The pack and the unpack hook, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def replace_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
 @contextmanager
 def without_mode_hooks() -> Iterator[None]:
     """Temporarily remove the innermost saved-tensor hooks, if they are a recorder's."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    if not (hooks and isinstance(getattr(hooks[0], "__self__", None), DispatchMode)):
+    hooks = innermost_saved_tensor_hooks()
+    if not (hooks and isinstance(getattr(hooks[1], "__self__", None), DispatchMode)):
         yield
         return
     _C._autograd._pop_saved_tensors_default_hooks()

@@ -78,7 +78,7 @@ class Compiler:
         """Records a call of the model, with what help there is from earlier calls."""
         self._log = partial(_log.log, logging.DEBUG if is_for_reads else logging.INFO)
         self._subject = "value read" if is_for_reads else "step"
-        self._steps: BoundedCache[Executable] = BoundedCache(256 if is_for_reads else 16)
+        self.steps: BoundedCache[Executable] = BoundedCache(256 if is_for_reads else 16)
         self._last: PlanInputs | None = None
         measured, families = self.context.costs, 32 if is_for_reads else 8
         if not isinstance(measured, Measured):
@@ -94,8 +94,9 @@ class Compiler:
             settings = (kernel_settings(), *registered_rules.values(), *map(id, declared.values()))
             resident = self.device.resident and self.device.resident.total
             key = (shape, *flags, held, recording_peak, resident, fusions[0], settings)
-            if known := self._steps.get(key):
+            if known := self.steps.get(key):
                 return known
+            _torch.snapshot_s_settings.cache_clear()
             library = self.context.costs.library_bytes(
                 spec.trace.outline.models, not spec.is_seeded
             )
@@ -159,7 +160,7 @@ class Compiler:
     def _keep(self, key: Hashable, executable: Executable) -> Executable:
         if self.device.resident:
             executable = replace(executable, plan=replace(executable.plan, _device=self.device))
-        return self._steps.put(key, executable)
+        return self.steps.put(key, executable)
 
     def _resolved(
         self, search: Search[Candidate], limits: Limits, library: int

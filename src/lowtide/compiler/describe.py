@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.ir import Origin
+from lowtide.backends import backend_for
+from lowtide.compiler.build import Variant
+from lowtide.ir import Op, Origin
+from lowtide.ir.registry import is_without_facts
 from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.schedule import Timeline
@@ -147,3 +150,13 @@ def as_lines(rows: Sequence[Alive]) -> str:
         f"  {format_size(nbytes):>10}  {what}" + f" at {line} (in {module})" * bool(line)
         for nbytes, what, module, line in shortened(rows, MOST_ROWS + 2)
     )
+
+
+def lost_savings(forward: Sequence[Op], variant: Variant) -> list[str]:
+    """The savings that are off for a reason outside the model, such as a library's version."""
+    replaced = sorted({op.operator.name for op in forward if is_without_facts(op.operator)})
+    backend = backend_for(variant.storage.device)
+    return [
+        *(f"{name} is not split or fused, as its kernel is not PyTorch's" for name in replaced),
+        *backend.lost_savings(forward, variant.strategy.fusion.is_on),
+    ]

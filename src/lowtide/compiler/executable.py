@@ -102,6 +102,7 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
     is_plain = len(schedule.order) == len(graph)
     computing = float(graph.cost[schedule.order].sum()) if schedule.transfers else schedule.cost
     plain_peak = fit.plain_peak if is_split else Schedule.plain(graph).peak
+    forward, noted = spec.trace.outline.models, spec.trace.lost_savings  # A spec may hold tensors.
 
     def details() -> Details:
         return Details(
@@ -110,6 +111,7 @@ def _plan(spec: StepSpec, fit: Fit[Candidate], limits: Limits, code: Code) -> Pl
             alive=describe.at_the_peak(variant.storage, graph, schedule, limits.held)[1],
             transfers=describe.transfers(graph, schedule),
             blockers=decision.blockers,
+            lost_savings=[*noted, *describe.lost_savings(forward, variant)],
             code=code,
             graph=graph,
             schedule=schedule,

@@ -41,6 +41,7 @@ class Details(NamedTuple):
     alive: list[Alive]
     transfers: list[str]
     blockers: list[str]
+    lost_savings: list[str]
     code: Code
     graph: Graph
     schedule: Schedule
@@ -106,7 +107,8 @@ class Plan:
         lines = [" ".join(row) for row in self._summary()]
         lines += [*listed("split", self._details.split), *listed("recomputed", reruns)]
         lines += listed("moved in each step", self._details.transfers)
-        return "\n".join([*lines, *listed("in the way of splitting", self._details.blockers)])
+        lines += listed("in the way of splitting", self._details.blockers)
+        return "\n".join([*lines, *listed("savings that are off", self._details.lost_savings)])
 
     def _summary(self) -> list[tuple[str, str]]:
         peak, plain = format_size(self.peak_bytes), format_size(self.plain_peak_bytes)
@@ -187,5 +189,6 @@ def describe_on(page: Page, plan: Plan) -> None:
     page.table("Split", (), [[row] for row in details.split])
     page.table("Moved in each step", (), [[row] for row in details.transfers])
     page.table("In the way of splitting", (), [[row] for row in details.blockers])
+    page.table("Savings that are off", (), [[row] for row in details.lost_savings])
     reruns = [(f"{1e3 * seconds:.1f} ms", ops, name) for name, ops, seconds in details.recomputed]
     page.table("Recomputed", ("Time", "Ops", "Module"), reruns[:_MOST_ROWS_ON_A_PAGE])

@@ -7,7 +7,7 @@ its other sizes.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _LOWEST, _AMPLE = Budget(), Budget(1 << 60)
 _NOT_WORTH_PLANNING = 512 << 10
+_WITH_EASE = 8
 _ROOM_BITS = 6
 """What `device_memory=` leaves changes with the batch. Rounded, it needs few compilers."""
 
@@ -42,15 +43,16 @@ class Reader:
     def __init__(self, new_compiler: Callable[[Budget], Compiler]) -> None:
         self._new_compiler = new_compiler
         self._compilers: BoundedCache[Compiler] = BoundedCache(4)
+        self.keeps_all_pins = False
 
-    def compile(self, spec: StepSpec, tensors: Tensors, budget: Budget, held: int) -> Executable:
-        compiler = self._compilers.get(budget)
-        compiler = compiler or self._compilers.put(budget, self._new_compiler(budget))
-        return compiler.step(spec, tensors, held, 0)
+    def compiler(self, budget: Budget) -> Compiler:
+        return self._compilers.get(budget) or self._compilers.put(
+            budget, self._new_compiler(budget)
+        )
 
 
 class Reading:
-    """The reads of one recording; see `record.reads.Evaluator`.
+    """The reads of one recording; see `record.reading.reads.Evaluator`.
 
     Until a share has become bytes, or what is resident is known, reads take the lowest peak, as
     they do under "min". A read that cannot fit still runs. The step will then fail, but it must be
@@ -62,6 +64,15 @@ class Reading:
         self.peers = compiler.peers
         self.peak = 0
         """The highest so far, without libraries' bytes."""
+        self._count = 0
+
+    @property
+    def keeps_all_pins(self) -> bool:
+        return self._compiler.reader.keeps_all_pins
+
+    @keeps_all_pins.setter
+    def keeps_all_pins(self, keeps: bool) -> None:
+        self._compiler.reader.keeps_all_pins = keeps
 
     def room(self, device: torch.device) -> int | None:
         if self._budget.is_auto:
@@ -80,23 +91,44 @@ class Reading:
     ) -> Executable:
         """The code for a spec without a backward, within the budget or in so much `room`."""
         outline = spec.trace.outline
-        room = room or self.room(result_device(v.type for op in outline.models for v in op.defined))
+        room = room or self._room_for(spec)
         is_small = outline.total(storage_bytes) <= _NOT_WORTH_PLANNING
         budget = Budget(room) if room else _AMPLE if is_small else _LOWEST
-        return self._compiler.reader.compile(spec, tensors, budget, held)
+        compiler, self._count = self._compiler.reader.compiler(budget), self._count + 1
+        compiler.steps.reserve(self._count)  # Or each of many reads would evict the next.
+        return compiler.step(spec, tensors, held, 0)
+
+    def _room_for(self, spec: StepSpec) -> int | None:
+        models = spec.trace.outline.models
+        return self.room(result_device(value.type for op in models for value in op.defined))
 
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
         spec, held = replace(spec, away=routes_of(program.state)), held + self.peers.held_bytes
         try:
-            executable = self.compile(spec, program.state, held + (spare or 0))
+            executable, taken = self._compile_beside(spec, program.state, held + (spare or 0))
         except BudgetError as error:
             if spare is not None:
                 return None
-            executable = self.compile(spec, program.state, held, error.minimum_bytes)
+            executable, taken = self.compile(spec, program.state, held, error.minimum_bytes), held
         code, inputs = executable.code, [program.state[value] for value in program.inputs]
         with self.peers.reading(code, inputs), closing(Run(code, inputs)) as run:
             _, handed = run.resume()
         library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
-        self.peak = max(self.peak, executable.plan.peak_bytes - library - (spare or 0))
+        self.peak = max(self.peak, executable.plan.peak_bytes - library - taken + held)
         return [tensor.detach() for tensor in handed[: len(program.outputs)]]
+
+    def _compile_beside(
+        self, spec: StepSpec, tensors: Tensors, held: int
+    ) -> tuple[Executable, int]:
+        """Code that fits beside `held` bytes, and the bytes that it was planned beside.
+
+        Those are rounded where there is room to spare, so that like reads share their code.
+        """
+        room = self._room_for(spec)
+        if not room:
+            return self.compile(spec, tensors, 0), 0
+        if max(held, _WITH_EASE * spec.trace.outline.total(storage_bytes)) <= room // 2:
+            with suppress(BudgetError):
+                return self.compile(spec, tensors, room // 2), room // 2
+        return self.compile(spec, tensors, held), held

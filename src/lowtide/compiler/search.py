@@ -259,6 +259,10 @@ class Search(Generic[C]):
             cause += "\nexact=True rules out splitting, which reaches lower peaks."
         if blockers := self._blockers(lowest):
             cause += "\nIn the way of splitting:\n" + "\n".join(f"  {row}" for row in blockers)
+        trace = self.variants[0].spec.trace
+        lost = describe.lost_savings(trace.outline.models, lowest[0].variant)
+        if lost := [*trace.lost_savings, *lost]:
+            cause += "\nSavings that are off:\n" + "\n".join(f"  {row}" for row in lost)
         return DoesNotFit(limits.budget.bytes, peak, cause)
 
     def _blockers(self, chosen: Sequence[C]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,18 +13,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
 from lowtide.record.process import is_recording
+from lowtide.support.patching import replaced
 
 _GATHERS = ("gather", "gather_for_metrics", "reduce")
-
-
-@contextmanager
-def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    own = [vars(owner)[name]] if name in vars(owner) else []
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, *own) if own else delattr(owner, name)
 
 
 @contextmanager
@@ -35,6 +26,12 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
             if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
                 stack.enter_context(replaced(module, "gradient_checkpointing", False))
         yield
+
+
+def without_offloaded_activations(args: object) -> AbstractContextManager[None]:
+    """Hide TRL's hooks, which lose nothing but need real tensors, behind some that do not run."""
+    is_on = getattr(args, "activation_offloading", False)
+    return torch.autograd.graph.save_on_cpu() if is_on else nullcontext()
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from lowtide.api.step import TrainStep
 from lowtide.compiler.compiler import Compiler
 from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.errors import ArgumentError
-from lowtide.hf.patching import replaced
 from lowtide.runtime.loss import default_loss
+from lowtide.support.patching import replaced
 
 _FOLDER = "lowtide"
 """In a checkpoint: the shards of the weights and of the optimizer's state."""

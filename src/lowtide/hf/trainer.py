@@ -17,13 +17,19 @@ from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.errors import ArgumentError
-from lowtide.hf.patching import gathering_at_once, replaced, without_checkpointing
+from lowtide.hf.patching import (
+    gathering_at_once,
+    without_checkpointing,
+    without_offloaded_activations,
+)
 from lowtide.hf.sharded import ShardedTrainer, unwrapped_optimizer
 from lowtide.hf.trl import plain_output_layer
 from lowtide.record.process import is_recording
 from lowtide.runtime.loss import default_loss
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.placement import Placement, residents_for
+from lowtide.support.interrupts import cleanly_interruptible
+from lowtide.support.patching import replaced
 
 OPTIONS: dict[str, Any] = {
     "memory": "auto",
@@ -86,6 +92,7 @@ class Trainer(ShardedTrainer):
         """The plan of the latest step, or None before the first."""
         return self._lowtide_step.plan if self._lowtide_step else None
 
+    @cleanly_interruptible
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
@@ -111,6 +118,7 @@ class Trainer(ShardedTrainer):
         inputs = self._prepare_inputs(inputs)
         with (
             without_checkpointing(model),
+            without_offloaded_activations(self.args),
             plain_output_layer(),
             gathering_at_once(self.accelerator, self._lowtide_compiler),
         ):

@@ -5,21 +5,28 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowtide.hf.patching import replaced
+from lowtide import _torch
+from lowtide.record.recorder import note_lost_saving
+from lowtide.support.patching import replaced
 
-_KNOWN_ARGUMENTS = (
-    *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
-    *("final_logit_softcapping", "logit_scale", "outputs", "support_ids", "score_ids"),
+_STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_UNDERSTOOD = frozenset(
+    [
+        *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
+        *("final_logit_softcapping", "logit_scale", "outputs", "vocab_size"),
+    ]
 )
+"""The arguments of TRL's function that `_token_statistics` follows."""
 
 
 def with_lowtide(name: str) -> type:
@@ -43,24 +50,62 @@ def plain_output_layer() -> Iterator[None]:
     """Have TRL compute its log-probabilities in plain ops, which lowtide tiles to fit the budget.
 
     TRL's own function works in tiles of a fixed size, which it overwrites, so nothing can split it.
-    A version of it with other arguments is recorded as it is.
+    Where the plain ops might not do what it does, it is recorded as it is, and the plan says so.
     """
     chunked: Any = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
-    is_known = chunked and (*inspect.signature(chunked.forward).parameters,) == _KNOWN_ARGUMENTS
-    with (
-        replaced(chunked, "apply", partial(_apply, chunked, chunked.apply))
-        if is_known
-        else nullcontext()
-    ):
+    if not chunked:
+        yield
+        return
+    with replaced(chunked, "apply", partial(_apply, chunked, chunked.apply, _agrees(chunked))):
         yield
 
 
-def _apply(chunked: Any, theirs: Any, *args: Any) -> Any:
-    given = inspect.signature(chunked.forward).bind(None, *args)
+def _apply(chunked: Any, theirs: Any, agrees: bool, *args: Any, **kwargs: Any) -> Any:
+    signature = inspect.signature(chunked.forward)
+    given = signature.bind(None, *args, **kwargs)
     given.apply_defaults()
-    if any(given.arguments[name] is not None for name in ("support_ids", "score_ids")):
-        return theirs(*args)
-    return _token_statistics(*given.args[1:-2])
+    others = [
+        name
+        for name, item in given.arguments.items()
+        if name not in _UNDERSTOOD and item is not signature.parameters[name].default
+    ]
+    if agrees:
+        others += [name for name in given.arguments["outputs"] if name not in _STATISTICS]
+    if agrees and not others:
+        return _token_statistics(**given.arguments)
+    reason = (
+        f"it is given {others[0]}" if agrees else "it computes something that is new to lowtide"
+    )
+    note_lost_saving(
+        f"the output layer is not tiled, but left to TRL {version('trl')}, as {reason}"
+    )
+    return theirs(*args, **kwargs)
+
+
+@cache
+def _agrees(chunked: Any) -> bool:
+    """Whether TRL's function gives the plain ops' results and gradients, with each option on."""
+    with _torch.plain_dispatch(), torch.enable_grad():
+        ramp = torch.arange(44.0, dtype=torch.float32, device="cpu").square().sin()
+        parts = [part.clone().requires_grad_() for part in ramp.split([12, 24, 8])]
+        tensors = {"hidden": parts[0].view(4, 3), "weight": parts[1].view(8, 3), "bias": parts[2]}
+        options = {"temperature": 0.7, "chunk_size": 3, "final_logit_softcapping": 1.5}
+        options |= {"logit_scale": 1.3, "targets": torch.arange(4, device="cpu")}  # type: ignore[dict-item]
+        given: dict[str, Any] = {**tensors, **options, "outputs": _STATISTICS, "vocab_size": 7}
+
+        def outcome(results: Sequence[Any]) -> list[Any]:
+            return [*results, *torch.autograd.grad((results[0] + 0.3 * results[1]).sum(), parts)]
+
+        try:
+            signature = inspect.signature(chunked.forward)
+            known = {name: item for name, item in given.items() if name in signature.parameters}
+            bound = signature.bind(None, **known)
+            bound.apply_defaults()
+            theirs, ours = chunked.apply(*bound.args[1:]), _token_statistics(**bound.arguments)
+            torch.testing.assert_close(outcome(ours), outcome(theirs), rtol=1e-4, atol=1e-5)
+        except Exception:  # Whatever has changed, its own function can still be recorded.
+            return False
+    return True
 
 
 def _token_statistics(
@@ -69,16 +114,18 @@ def _token_statistics(
     bias: Tensor | None,
     targets: Tensor,
     temperature: float,
-    chunk_size: int,
-    softcap: float | None,
-    scale: float,
-    wanted: tuple[str, ...],
+    final_logit_softcapping: float | None,
+    logit_scale: float,
+    outputs: tuple[str, ...],
+    vocab_size: int | None = None,
+    **_: Any,
 ) -> tuple[Tensor | None, ...]:
-    """For each token: its target's log-probability, and the `wanted` statistics of the logits."""
+    """For each token: its target's log-probability, and the statistics named in `outputs`."""
+    if vocab_size not in (None, len(weight)):
+        weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
     cast = None if torch.is_autocast_enabled(hidden.device.type) else hidden.dtype
-    logits = (
-        F.linear(hidden, weight.to(cast), None if bias is None else bias.to(cast)).float() * scale
-    )
+    logits = F.linear(hidden, weight.to(cast), None if bias is None else bias.to(cast))
+    logits, softcap = logits.float() * logit_scale, final_logit_softcapping
     logits = (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
     log_probs, fixed = logits.log_softmax(-1), logits.detach()
     statistics = {
@@ -88,8 +135,4 @@ def _token_statistics(
         "is_top1": lambda: fixed.argmax(-1) == targets,
     }
     chosen = -F.nll_loss(log_probs, targets, reduction="none")
-    return (
-        chosen,
-        *(compute() if name in wanted else None for name, compute in statistics.items()),
-        None,
-    )
+    return chosen, *(statistics[name]() if name in outputs else None for name in _STATISTICS), None

@@ -4,16 +4,21 @@ No dispatch mode sees `manual_seed` or `fork_rng`. So each recorded draw sets th
 a unique state, a token that stands for "the state after this draw". Whatever Python then saves,
 restores or seeds, the state found at the next draw identifies where that draw starts.
 
+A tensor that holds a token, from `get_state`, is taken to be overwritten with the true state, as
+soon as an op reads it or else if it outlives the forward.
+
 Another thread, such as a data loader's, may use the same generator meanwhile. It draws from the
 token states, and no generator is ever reset to a state from which that thread has drawn.
 """
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -81,6 +86,8 @@ class _Stream:
     """The state value that each token stands for. None means the live state during a backward."""
     ahead: deque[tuple[bytes, bytes]] = field(default_factory=deque)
     """The claims that were made for draws that have not been recorded yet."""
+    claimed: set[bytes] = field(default_factory=set)
+    """All its tokens. The keys of `tokens` include true states that a draw has started from."""
 
     @property
     def initial(self) -> bytes:
@@ -92,6 +99,7 @@ class _Stream:
         with _torch.plain_dispatch():
             state = state_bytes(start)
         self.home = self.home or self.without_our_changes(state)
+        self.claimed.add(token)
         return state, token
 
     def is_just_seeded(self, state: bytes) -> bool:
@@ -118,8 +126,10 @@ class _Stream:
 class Draws:
     """Tracks the generators that a recording draws from, and maps their states to IR values."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Inputs, held: Sequence[torch.Generator]) -> None:
+        self._held = held
+        """The generators that the model and its arguments are known to hold."""
+        self._inputs, self._collections = inputs, gc.get_count()[1:]
         self._streams: dict[int, _Stream] = {}
         self._stream(torch.default_generator)
         if torch.cuda.is_initialized():
@@ -141,8 +151,44 @@ class Draws:
         stream = self._stream(generator)
         state, token = stream.ahead.popleft() if stream.ahead else stream.claim()
         self._has_read_states = True
-        stream.tokens[token] = start = stream.tokens.get(state) or self._start(stream, state)
+        known = stream.tokens.get(state) or self._value_of(state)
+        stream.tokens[token] = start = known or self._start(stream, state)
         return start, lambda end: stream.tokens.update({token: end})
+
+    def _value_of(self, state: bytes) -> Value | None:
+        """What `state` stands for, if it is a token. It may have been set on another generator."""
+        streams = (stream for stream in self._streams.values() if state in stream.claimed)
+        return next((stream.tokens.get(state) for stream in streams), None)
+
+    def true_state(self, tensor: Tensor) -> Value | None:
+        """The state that a real tensor would hold in eager, if it holds a token instead."""
+        return self._value_of(state) if (state := self._as_a_state(tensor)) else None
+
+    def is_like_a_state(self, tensor: Tensor) -> bool:
+        """Whether it is real, no op has used it, and it could be a drawing generator's state."""
+        with _torch.no_torch_function():
+            return bool(self._as_a_state(tensor)) and not self._inputs.known(tensor)
+
+    def _as_a_state(self, tensor: Tensor) -> bytes:
+        """The tensor's bytes, if it is like the state of a generator that has been drawn from."""
+        if not (tensor.dtype is torch.uint8 and type(tensor) is Tensor and tensor.is_cpu):
+            return b""
+        shapes = {(len(next(iter(s.claimed))),) for s in self._streams.values() if s.claimed}
+        if tensor.layout is not torch.strided or tensor.shape not in shapes:
+            return b""
+        with _torch.plain_dispatch():
+            return state_bytes(tensor)
+
+    def copies_of_tokens(self) -> list[weakref.ref[Tensor]]:
+        """The tensors that hold a token. No mode sees `get_state`, but the collector does."""
+        tokens = set[bytes]().union(*(stream.claimed for stream in self._streams.values()))
+        if not tokens:
+            return []
+        is_all_young = gc.get_count()[1:] == self._collections
+        objects = gc.get_objects(0) if is_all_young else gc.get_objects()
+        with _torch.no_torch_function():
+            tensors = [each for each in objects if type(each) is Tensor]
+            return [weakref.ref(each) for each in tensors if self._as_a_state(each) in tokens]
 
     def claim_ahead(self, generator: torch.Generator) -> bool:
         """Claim for a draw that may be recorded later. True if it starts where the last ended."""
@@ -154,7 +200,8 @@ class Draws:
     def is_as_claimed(self) -> bool:
         """Whether the generators are where the last claims ahead have left them."""
         streams = (stream for stream in self._streams.values() if stream.ahead)
-        return all(_state_of(stream.generator) == stream.ahead[-1][1] for stream in streams)
+        is_left = all(_state_of(stream.generator) == stream.ahead[-1][1] for stream in streams)
+        return is_left and not self._set_to_another_s_token()
 
     def initial_state(self, generator: torch.Generator) -> Tensor:
         with _torch.plain_dispatch():
@@ -181,7 +228,17 @@ class Draws:
         ends = {
             stream.generator: stream.tokens.get(_state_of(stream.generator)) for stream in streams
         }
+        ends |= {each: self._value_of(_state_of(each)) for each in self._set_to_another_s_token()}
         return {generator: end for generator, end in ends.items() if end}
+
+    def _set_to_another_s_token(self) -> list[torch.Generator]:
+        claimed = {key: stream.claimed for key, stream in self._streams.items() if stream.claimed}
+        return [
+            generator
+            for generator in (*(stream.generator for stream in self._streams.values()), *self._held)
+            for key, tokens in claimed.items()
+            if key != _torch.generator_id(generator) and _state_of(generator) in tokens
+        ]
 
     @property
     def scratch(self) -> int:
@@ -195,6 +252,8 @@ class Draws:
     def can_be_replayed(self) -> bool:
         """Whether a replay, given the start and end states, would reproduce all generator use."""
         self._has_read_states = True
+        if self._set_to_another_s_token():
+            return False
         for stream in self._streams.values():
             state = _state_of(stream.generator)
             if stream.tokens and not stream.tokens.get(state):

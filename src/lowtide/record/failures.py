@@ -31,6 +31,13 @@ def caused_by_a_placeholder(error: BaseException) -> CaptureError | None:
         return CaptureError(changed_class(_place(error)))
     if not any(words in text for words in _NO_MEMORY):
         return None
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_code.co_name == "set_rng_state" for frame, _ in frames):
+        return CaptureError(
+            "lowtide cannot capture a generator that is set to the result of an op, at "
+            f"{_place(error)}. Keep what get_rng_state() returns as it is, in a variable or an "
+            "attribute, without a copy or save_for_backward."
+        )
     return CaptureError(
         "lowtide cannot capture a function that reads a tensor's memory without dispatching an "
         f"op, at {_place(error)}. A tensor has no memory while its step is recorded. Pass "

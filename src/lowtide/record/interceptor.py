@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _torch
+from lowtide._torch import patches
 from lowtide.ir import Origin, TensorType, Value, primitives
 from lowtide.record import memory_readers
 from lowtide.record.origins import refusal
@@ -35,6 +36,8 @@ class Interceptor(TorchFunctionMode):
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not patches.is_pytorchs(func):
+            func = checked_callee(patches.really_called(func))
         if func in memory_readers.TAKE_LISTS:
             args, kwargs = memory_readers.with_lists_read(self._recorder, func, args, kwargs)
         handle = _HANDLERS.get(func)
@@ -69,6 +72,9 @@ class Interceptor(TorchFunctionMode):
     def _deepcopy(self, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
         if not tensor.is_leaf:
             return func(tensor, memo)  # Raises PyTorch's own error.
+        if self._recorder.draws.is_like_a_state(tensor):  # A copy of a generator is set to it.
+            with _torch.plain_dispatch():
+                return func(tensor, memo)
         memo[id(tensor)] = duplicate = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         if not isinstance(tensor, Placeholder):
             vars(duplicate).update(copy.deepcopy(vars(tensor), memo))
@@ -209,6 +215,15 @@ class Interceptor(TorchFunctionMode):
             while test(*carried, *constant):
                 carried = body(*carried, *constant)
         return tuple(carried)
+
+
+def checked_callee(func: Any) -> Any:
+    if func is None:
+        raise refusal(
+            "a wrapper that took the place of a compiled function of PyTorch's, which is now lost",
+            "Patch it after calling lowtide.train_step or lowtide.compile.",
+        )
+    return func
 
 
 def _is_same_memory(recorder: Recorder, tensor: Tensor, other: Tensor) -> bool:

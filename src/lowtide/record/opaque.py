@@ -14,7 +14,7 @@ from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
 from lowtide.ir.requests import Callback
-from lowtide.record.process import CONSTANT_RESULTS, MATERIALIZES
+from lowtide.record.process import MATERIALIZES, RESULT_TYPES
 from lowtide.record.recorder import Recorder
 
 _MOST_RESULTS_FOR_ALL_CASES = 3
@@ -25,7 +25,7 @@ def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
 
     The recorder's modes must be active. A missing backward fails only if a gradient reaches it.
     """
-    constant = getattr(node, CONSTANT_RESULTS, {})
+    constant = _constant_results(node, unfinished)
     positions = [i for i in range(len(unfinished.defined)) if i not in constant]
     by_case = len(positions) > 1 and not getattr(node, MATERIALIZES, True)
     try:
@@ -36,6 +36,16 @@ def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
         return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
     args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
     return [unfinished.replace(primitives.custom, {**unfinished.args, **args})]
+
+
+def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]:
+    """The type of each result that can get no gradient, or None if it is no tensor.
+
+    The node has a float32 scalar in the place of those. A result of just that type passes for
+    differentiable, and gets what the others do: zeros or None.
+    """
+    pairs = enumerate(zip(getattr(node, RESULT_TYPES, ()), unfinished.defined))
+    return {position: kind for position, (kind, carrier) in pairs if kind != carrier.type}
 
 
 def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
@@ -98,7 +108,7 @@ def _record_backward(
     def tangent(position: int) -> Tensor | None:
         if position in given:
             return recorder.placeholder(tangents[position])
-        kind = getattr(node, CONSTANT_RESULTS, {}).get(position)
+        kind = _constant_results(node, unfinished).get(position)
         gets_zeros = getattr(node, MATERIALIZES, True) and _torch.zeros_for_constant_results(node)
         return recorder.placeholder(builder.full(kind, 0)) if kind and gets_zeros else None
 

@@ -21,6 +21,7 @@ _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "typing_extensions.py"),
     os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "triton") + os.sep,
 )
 

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any, Protocol
 
 import torch
@@ -14,16 +15,18 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from lowtide import _torch
 from lowtide.ir import TensorType
+from lowtide.record import saved_hooks
 from lowtide.record.launches import launchers, recorded
 from lowtide.record.origins import refusal
 from lowtide.support.collector import collection_paused
+from lowtide.support.patching import replaced
 
 _lock = threading.Lock()
 _threads: set[int] = set()
 _settings = ExitStack()
 
-CONSTANT_RESULTS = "_lowtide_constant_results"
-"""Attribute of a Function's node: each non-differentiable result's type (None if no tensor)."""
+RESULT_TYPES = "_lowtide_result_types"
+"""Attribute of a Function's node: the type of each of several results (None if no tensor)."""
 MATERIALIZES = "_lowtide_materializes"
 """Attribute of a Function's node: the value passed to `set_materialize_grads`."""
 
@@ -43,6 +46,8 @@ class Watcher(Protocol):
 
 class _Watching(threading.local):
     watcher: Watcher | None = None
+    node: Any = None
+    """The node of the Function whose forward is about to run."""
 
 
 _watching = _Watching()
@@ -84,11 +89,7 @@ def recording_settings() -> Iterator[None]:
 
 def _apply(stack: ExitStack) -> None:
     def patch(owner: Any, name: str, replacement: Any) -> None:
-        if name in vars(owner):
-            stack.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            stack.callback(delattr, owner, name)
-        setattr(owner, name, replacement)
+        stack.enter_context(replaced(owner, name, replacement))
 
     # With collection off, all of a recording's garbage is young, and quick to collect at its end.
     stack.enter_context(collection_paused())
@@ -96,10 +97,13 @@ def _apply(stack: ExitStack) -> None:
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
     patch(CheckpointFunction, "apply", _plain_call_or(CheckpointFunction.apply))
+    for base in _torch.FUNCTION_BASES:
+        patch(base, "apply", _announced_class_method(inspect.getattr_static(base, "apply")))
     # A Function's node does not say what its backward is given for a result without a gradient.
-    patch(_torch.FunctionBase, "apply", classmethod(_apply_noting_results))
+    patch(_torch.PythonNode, "__init__", _expect_forward)
     patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
     patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
+    patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _announced(saved_hooks.enter))
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
     for launcher in launchers():
         patch(launcher, "run", _announced(recorded(launcher.run)))
@@ -116,26 +120,51 @@ def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
     return announce_and_call
 
 
+def _announced_class_method(method: Any) -> Any:
+    return classmethod(_announced(lambda cls, /, *a, **k: method.__get__(None, cls)(*a, **k)))
+
+
 def _clear_casts() -> None:
     _CLEAR_CASTS()
     if watcher := _watching.watcher:
         watcher.after_clearing_casts()
 
 
-def _apply_noting_results(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    before_unseen()
-    returned = super(_torch.FunctionBase, function).apply(*args, **kwargs)
-    if isinstance(returned, tuple) and is_recording():
-        with _torch.no_torch_function():
-            tensors = [each if isinstance(each, Tensor) else None for each in returned]
-            nodes = [None if tensor is None else tensor.grad_fn for tensor in tensors]
-            if isinstance(node := next(filter(None, nodes), None), _torch.PythonNode):
-                vars(node)[CONSTANT_RESULTS] = {
-                    i: None if tensor is None else TensorType.of(tensor).packed()
-                    for i, tensor in enumerate(tensors)
-                    if nodes[i] is None
-                }
-    return returned
+def _expect_forward(node: Any) -> None:
+    """Every `apply` makes its node first. It may have been looked up earlier, and be compiled."""
+    if not is_recording():
+        return
+    function, _watching.node = _torch.function_of(node), node
+    with _lock:
+        if not isinstance(forward := inspect.getattr_static(function, "forward"), _NotingForward):
+            _settings.enter_context(replaced(function, "forward", _NotingForward(forward)))
+
+
+class _NotingForward:
+    """Stands in for a Function's `forward`, which may be a class method that others inherit."""
+
+    def __init__(self, forward: Any) -> None:
+        self._forward = forward if hasattr(forward, "__get__") else staticmethod(forward)
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        return _noting_results(self._forward.__get__(instance, owner))
+
+
+def _noting_results(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        node, _watching.node = _watching.node, None
+        before_unseen((args, kwargs))
+        returned = forward(*args, **kwargs)
+        if node is not None and isinstance(returned, tuple):
+            with _torch.no_torch_function():
+                vars(node)[RESULT_TYPES] = [
+                    TensorType.of(each).packed() if isinstance(each, Tensor) else None
+                    for each in returned
+                ]
+        return returned
+
+    return call
 
 
 def _note_materializing(node: Any, materializes: bool) -> None:

@@ -20,7 +20,6 @@ from lowtide.ir.placement import default_generator
 from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope
 from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
-from lowtide.record.at_once import AtOnce
 from lowtide.record.collectives import record_collective
 from lowtide.record.draws import DRAW_SCRATCH, Draws
 from lowtide.record.failures import own_fault
@@ -30,9 +29,10 @@ from lowtide.record.modules import refuse_placements
 from lowtide.record.origins import PathOf, current_origin, refusal
 from lowtide.record.placeholder import Binding, Placeholder, Storage, start_of
 from lowtide.record.process import before_unseen
-from lowtide.record.reads import Evaluator, Reads
+from lowtide.record.reading.at_once import AtOnce
+from lowtide.record.reading.reads import Evaluator, Reads
+from lowtide.record.reading.seen import HASHED_BYTES, check_unchanged
 from lowtide.record.rollback import Rollback
-from lowtide.record.seen import HASHED_BYTES, check_unchanged
 from lowtide.record.tracer import Handler, Tracer
 from lowtide.record.windows import cut, paste
 
@@ -54,7 +54,7 @@ class Recorder(Tracer):
         self._for_replay = for_replay
         self.rollback = rollback
         self.inputs = Inputs(self.builder)
-        self.draws = Draws(self.inputs)
+        self.draws = Draws(self.inputs, rollback.torch_generators)
         self.gradients = Gradients(self, lambda t: self.inputs.add(t, TensorType.of(t)))
         scratch = DRAW_SCRATCH + HASHED_BYTES * for_replay
         self.reads = Reads(self.builder, self.inputs, evaluate, self.values_in_use, scratch)
@@ -67,6 +67,7 @@ class Recorder(Tracer):
         self.at_once = AtOnce(self, takes_fingerprints=for_replay)
         self.side_effects: list[str] = []
         """Descriptions of what the forward did outside the program, which a replay would miss."""
+        self.lost_savings: dict[str, None] = {}
         self.stand_ins: set[int] = set()
         """The ids of the placeholders that replace arguments with a `grad_fn`."""
         self._path_of = path_of
@@ -175,7 +176,7 @@ class Recorder(Tracer):
 
     def values_in_use(self) -> list[Value]:
         held = [tensor.binding.storage.value for tensor in self.live_placeholders()]
-        return held + list(self.draws.drawn().values())
+        return [*held, *self.draws.drawn().values(), *self.inputs.write_backs().values()]
 
     def known(self, tensor: Tensor) -> Binding | None:
         """The binding of `tensor`, unless it is a real one that no op has used."""
@@ -190,6 +191,9 @@ class Recorder(Tracer):
         binding = self.inputs.bind(tensor)
         if tensor.requires_grad:
             self.gradients.receive(tensor, binding.value)
+        elif state := self.draws.true_state(tensor):
+            self.side_effects.append("the model keeps or reads a generator's state")
+            self.write(tensor, state, is_result=False)
         return binding
 
     def data(self, tensor: Tensor) -> Value:
@@ -405,6 +409,12 @@ class Recorder(Tracer):
         if self.journal is not None and isinstance(reason, NoMetaKernel):
             return super().emit_untyped(target, given, args, reason)
         return self.at_once.run_for_its_results(target, given, args)
+
+
+def note_lost_saving(reason: str) -> None:
+    """Have the plan of the step that is being recorded say that a saving is off, and why."""
+    if isinstance(recorder := _torch.innermost_dispatch_mode(), Recorder):
+        recorder.lost_savings[reason] = None
 
 
 @cache

@@ -7,15 +7,18 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide._torch import patches
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_marks
+from lowtide.record import saved_hooks
 from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.modules import Modules
@@ -23,10 +26,10 @@ from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.process import is_recording, recording_settings, watched_by
-from lowtide.record.reads import Evaluator
+from lowtide.record.reading.reads import Evaluator
+from lowtide.record.reading.seen import Read, check_unchanged
 from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
-from lowtide.record.seen import check_unchanged
 from lowtide.record.tape import Restart, Tapes, Taping
 from lowtide.record.trace import Bindings, Recording, Trace
 from lowtide.record.tracer import traceable_autograd
@@ -59,26 +62,36 @@ def record(
             rollback.watch([*args, *kwargs.values()])
             with closing(Recorder(evaluate, rollback, modules.path, for_replay)) as recorder:
                 sent = recorder.reads.outbox.sent
-                return _record(function, args, kwargs, recorder, tapes)
-    except Restart:
-        assert tapes
-        rollback.run()
-        tapes.are_usable = False
-        if sent:
+                recording = _record(function, args, kwargs, recorder, tapes)
+        kept_all = evaluate.keeps_all_pins
+        evaluate.keeps_all_pins |= recording.lacks_pins()
+        if recording.compute_pins():
+            return recording
+        del recording
+        reason = "its Python computes with a value that it read off a large tensor"
+        blames_the_tape, evaluate.keeps_all_pins = kept_all, True
+        if blames_the_tape and not tapes:
             raise refusal(
-                "a forward that begins to pass activations to compiled code after a collective",
-                "Run the step again, on every rank.",
-            ) from None
-        _log.warning(
-            "the forward runs twice in this step, as it has begun to pass activations to compiled "
-            "code of its own. From now on every step is recorded in full, which is slower."
-        )
+                "a read of a value that only the backward of an autograd.Function uses again",
+                "Keep the tensor in a variable until it has been read.",
+            )
+    except Restart:
+        reason = "it has begun to pass activations to compiled code of its own"
+        blames_the_tape = True
     except BaseException as error:
         rollback.run()
         if cause := caused_by_a_placeholder(error):
             raise cause from error
         raise
-    return record(function, args, kwargs, evaluate, model)
+    rollback.run()
+    if tapes and blames_the_tape:
+        tapes.are_usable = False
+    if sent:
+        what = f"a forward that has sent a collective and must be recorded again, as {reason}"
+        raise refusal(what, "Run the step again, on every rank.")
+    slower = " From now on every step is recorded in full, which is slower." * blames_the_tape
+    _log.warning("the forward runs twice in this step, as %s.%s", reason, slower)
+    return record(function, args, kwargs, evaluate, model, for_replay)
 
 
 def _record(
@@ -89,8 +102,10 @@ def _record(
     tapes: Tapes | None,
 ) -> Recording:
     stand_ins = _StandIns(recorder, (args, kwargs))
-    is_usual = not (recorder.inputs.sources or _torch.has_modes())
-    if not (tapes and is_usual and tapes.is_worth_trying()):
+    overrides = patches.find_overrides()
+    recorder.side_effects += [f"{name} is overridden in Python" for name in overrides.others]
+    is_usual = not (recorder.inputs.sources or _torch.has_modes() or saved_hooks.foreign())
+    if not (tapes and is_usual and tapes.is_worth_trying(overrides)):
         return _run(function, args, kwargs, recorder, stand_ins, Interceptor(recorder), None)
     with closing(Taping(recorder, tapes)) as taping:
         recording = _run(function, args, kwargs, recorder, stand_ins, taping, taping)
@@ -111,7 +126,7 @@ def _run(
     try:
         with (
             traceable_autograd(),
-            _torch.saved_tensor_hooks(recorder.pack, recorder.unpack),
+            saved_hooks.saving_through(recorder),
             interceptor,
             recorder,
         ):
@@ -133,8 +148,7 @@ def _run(
                 with _torch.plain_dispatch():
                     recorder.reads.outbox.finish(recorder.reads)
             generator_ends = recorder.draws.drawn()
-            writes = recorder.inputs.write_backs()
-            computed, ops = recorder.reads.products(), _with_backwards(recorder)
+            computed, (ops, reads) = recorder.reads.products(), _with_backwards(recorder)
     finally:
         torch.clear_autocast_cache()
     _check_unseen_changes(interceptor)
@@ -142,7 +156,12 @@ def _run(
     targets = [tensor for tensor, _ in rewritten]
     del rewritten
 
+    states = recorder.draws.copies_of_tokens()
     escaped = _escaped(recorder)
+    with _torch.no_torch_function():
+        for state in [state for reference in states if (state := reference()) is not None]:
+            recorder.binding(state)  # The step will write the true state over it.
+    writes = recorder.inputs.write_backs()
     if not all(id(tensor) in candidates for tensor in escaped):
         raise refusal("an autograd.Function whose backward leaves a tensor behind", "Use a hook.")
     receivers = recorder.gradients.receivers
@@ -155,8 +174,9 @@ def _run(
         constants=recorder.inputs.constants(),
         born_bytes=recorder.inputs.born_bytes,
         peak_bytes=recorder.peak_bytes(),
-        reads=recorder.at_once.seen,
+        reads=reads,
         side_effects=side_effects,
+        lost_savings=tuple(recorder.lost_savings),
     )
     bindings = Bindings(
         inputs=sources,
@@ -171,6 +191,7 @@ def _run(
         modules=recorder.rollback.modules,
         undo=recorder.rollback.run,
         computed=computed,
+        pinned=recorder.reads.pinned(),
     )
     return Recording(trace, bindings)
 
@@ -225,16 +246,18 @@ def _read_off_placeholders(
     return values, leaves, frozenset(histories)
 
 
-def _with_backwards(recorder: Recorder) -> list[Op]:
-    """The recorded ops, with every `custom` op complete, and no collective that has been sent."""
-    ops = recorder.builder.ops
+def _with_backwards(recorder: Recorder) -> tuple[list[Op], list[Read]]:
+    """The ops and the reads, with every `custom` op complete, and no collective that was sent."""
+    ops, reads = recorder.builder.ops, recorder.at_once.seen
     recorder.reads.forget(len(ops))
     opaque = recorder.gradients.opaque
     if not (opaque or recorder.reads.outbox.sent):
-        return ops
+        return ops, reads
     as_in_eager = sorted(opaque, key=lambda pair: -_torch.sequence_number(pair[0]))
     finished = {op: finish(recorder, node, op) for node, op in as_in_eager}
     finished |= {op: [] for op in recorder.reads.outbox.sent}
+    moved = [0, *accumulate(len(finished.get(op, [op])) for op in ops)]
+    reads = [read._replace(position=moved[min(read.position, len(ops))]) for read in reads]
     ops = [each for op in ops for each in finished.get(op, [op])]
     defined = set(recorder.inputs.sources)
     for op in ops:
@@ -244,7 +267,7 @@ def _with_backwards(recorder: Recorder) -> list[Op]:
                 f"was made or changed after its result was used, at {op.origin}."
             )
         defined.update(op.defined)
-    return ops
+    return ops, reads
 
 
 def _check_unseen_changes(interceptor: Interceptor) -> None:

@@ -16,14 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
-from lowtide.ir import TensorType, Value, values_in
+from lowtide._torch import patches
+from lowtide.ir import Program, TensorType, Value, substitute, values_in
+from lowtide.record import saved_hooks
 from lowtide.record.draws import claim, set_state, state_bytes
 from lowtide.record.placeholder import Placeholder, blank, start_of
-from lowtide.record.reads import Evaluator
+from lowtide.record.reading.reads import Evaluator
+from lowtide.record.reading.seen import Read, raw_bytes
 from lowtide.record.recording import record
-from lowtide.record.seen import raw_bytes
 from lowtide.record.trace import Recording
 from lowtide.support.caching import BoundedCache
+from lowtide.target import allocated
 
 _log = logging.getLogger("lowtide")
 _ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -130,7 +133,15 @@ def _settings() -> list[Hashable]:
         cuda.cudnn_sdp_enabled(),
     )
     libraries = (torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled)
-    return [*casts, attention, libraries, torch.is_grad_enabled(), torch.get_default_dtype()]
+    others = (patches.find_overrides(), saved_hooks.foreign())
+    return [
+        *casts,
+        attention,
+        libraries,
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        others,
+    ]
 
 
 def _obstacle(recording: Recording) -> str | None:
@@ -158,7 +169,7 @@ class _Replay:
 
     def __init__(self, recording: Recording, leaves: Sequence[Any]) -> None:
         trace, bindings = recording
-        program, position = trace.program, {id(leaf): i for i, leaf in enumerate(leaves)}
+        position = {id(leaf): i for i, leaf in enumerate(leaves)}
         self._modules = bindings.modules
         self._members = self._members_now()
         self._arguments = {
@@ -177,7 +188,7 @@ class _Replay:
             if value not in ours
         }
         self._receivers = list(bindings.receivers)
-        self._reads = [(read, program.cone(values_in(read.args.values()))) for read in trace.reads]
+        self._reads = _reads_with_pins(recording)
 
         returned, self._layout = _torch.tree_flatten(bindings.result)
         index = {id(tensor): i for i, tensor in enumerate(bindings.escaped)}
@@ -191,6 +202,7 @@ class _Replay:
             receivers={},
             undo=lambda: None,
             computed={},
+            pinned={},
         )
         self._surroundings = self._describe(self._tensors(leaves))
 
@@ -247,13 +259,13 @@ class _Replay:
             for generator, state in states.items():
                 set_state(generator, state)
 
-        reads_hold = False
+        pinned = None
         try:
-            reads_hold = self._reads_hold(sources, evaluate)
+            pinned = self._pins_if_reads_hold(sources, evaluate)
         finally:
-            if not reads_hold:
+            if pinned is None:
                 undo()
-        if not reads_hold:
+        if pinned is None:
             return None
         sources |= self._made(self._constants)
         torch.autograd.graph.increment_version([sources[value] for value in program.writes])
@@ -266,6 +278,7 @@ class _Replay:
             escaped=escaped,
             receivers={value: sources[value] for value in self._receivers},
             undo=undo,
+            pinned={**pinned},
         )
         return Recording(self._trace, bindings)
 
@@ -273,15 +286,39 @@ class _Replay:
         """Rebuild the constants among `values`. A read gets only those it needs, as recorded."""
         return {v: _from_bytes(self._constants[v], v) for v in values if v in self._constants}
 
-    def _reads_hold(self, sources: Mapping[Value, Tensor], evaluate: Evaluator) -> bool:
-        states = sum(value.type.nbytes for value in self._bindings.generator_starts)
+    def _pins_if_reads_hold(
+        self, sources: Mapping[Value, Tensor], evaluate: Evaluator
+    ) -> dict[Value, Tensor] | None:
+        states, pinned = self._bindings.generator_starts, dict[Value, Tensor]()
         for read, cone in self._reads:
-            made = self._made(cone.inputs)
+            made = pinned | self._made(cone.inputs)
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
-            operands = evaluate(cone, sum(value.type.nbytes for value in made) + states, None) or []
-            if not read.holds_for(dict(zip(cone.outputs, operands))):
-                return False
-        return True
+            held = sum(allocated(v.type.nbytes, v.type.device) for v in (*made, *states))
+            results = [*zip(cone.outputs, evaluate(cone, held, None) or [])]
+            if not read.holds_for(dict(results)):
+                return None
+            pinned.update(results[len(values_in(read.args.values())) :])
+        return pinned
+
+
+def _reads_with_pins(recording: Recording) -> list[tuple[Read, Program]]:
+    """Each read, and a program for its operands and then its pins, which takes earlier pins."""
+    trace, kept = recording.trace, recording.bindings.pinned
+    program, chosen, found = trace.program, set(trace.chosen_pins(kept) if kept else ()), []
+    for at, read in enumerate(trace.reads):
+        pins = [value for value in trace.pins[at].values if value in chosen] if chosen else []
+        found.append((read, program.cone([*values_in(read.args.values()), *pins])))
+        if pins:
+            chosen.difference_update(pins)
+            unread = {pin: Value(pin.type) for pin in pins}
+            ops = [
+                op.replace(op.operator, op.args, substitute(op.results, unread))
+                if not unread.keys().isdisjoint(op.defined)
+                else op
+                for op in program.ops
+            ]
+            program = replace(program, inputs=(*program.inputs, *pins), ops=ops)
+    return found
 
 
 def _reference(tensor: Tensor, is_owned: bool) -> Callable[[], Tensor | None]:

@@ -34,6 +34,7 @@ class Rollback:
 
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
+        self.torch_generators: list[torch.Generator] = []
         self._actions: list[Callable[[], object]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._empty: list[dict[Any, Any]] = []
@@ -75,6 +76,8 @@ class Rollback:
                 continue
             elif isinstance(item, random.Random | np.random.RandomState | np.random.Generator):
                 self._watch_generator(item)
+            elif type(item) is torch.Generator:
+                self.torch_generators.append(item)
             elif objects and depth and hasattr(item, "__dict__") and not callable(item):
                 # Objects held by objects tend to be shared machinery, such as loggers.
                 self.watch([vars(item)], depth, objects=False)

@@ -17,7 +17,7 @@ from lowtide.record.origins import refusal
 from lowtide.target import allocated
 
 if TYPE_CHECKING:
-    from lowtide.record.reads import Reads
+    from lowtide.record.reading.reads import Reads
 
 
 class Sending(Enum):

@@ -1,7 +1,9 @@
 """The result of recording: a reusable `Trace`, and the `Bindings` to one call's tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,8 +13,19 @@ from torch import Tensor, nn
 from lowtide.ir import Program, Value, primitives
 from lowtide.ir.outline import Outline, all_ops, wiring
 from lowtide.ir.program import map_values
-from lowtide.record.seen import Read
-from lowtide.support.caching import HashedKey
+from lowtide.record.reading.pins import (
+    SHARE_OF_THE_ACTIVATIONS,
+    Pinned,
+    Pins,
+    made_bytes,
+    pins_of,
+    with_pins,
+)
+from lowtide.record.reading.seen import Read
+from lowtide.support.caching import BoundedCache, HashedKey
+from lowtide.target import allocated
+
+_WORTH_A_WORD = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +44,8 @@ class Trace:
     reads: Sequence[Read] = ()
     side_effects: Sequence[str] = ()
     """Effects of the forward that a replay would miss. Empty unless recorded for replay."""
+    lost_savings: Sequence[str] = ()
+    """Why a library's code was recorded in a form that takes more memory or time."""
 
     @cached_property
     def wiring(self) -> Hashable:
@@ -57,6 +72,47 @@ class Trace:
     def key(self) -> Hashable:
         """Equal for traces that differ only in names and source lines."""
         return HashedKey((self.wiring, self.outline.classes.tobytes(), self.outline.keys))
+
+    @cached_property
+    def pins(self) -> list[Pins]:
+        """For each read, the values that the step should take from it."""
+        return pins_of(self.program, self.reads, self.constants)
+
+    @cached_property
+    def _most_pinned_bytes(self) -> float:
+        """The most that one read may pin if the step does not need it."""
+        return SHARE_OF_THE_ACTIVATIONS * self.outline.total(made_bytes) / len(self.reads)
+
+    def chosen_pins(self, kept: Mapping[Value, Pinned]) -> tuple[Value, ...]:
+        """The pins that are needed, and those of other reads that are small and were `kept`."""
+        chosen: list[Value] = []
+        for values, are_needed in self.pins:
+            is_small = sum(value.type.nbytes for value in values) <= self._most_pinned_bytes
+            if are_needed or (is_small and all(torch.is_tensor(kept.get(v)) for v in values)):
+                chosen += values
+        return tuple(dict.fromkeys(chosen))
+
+    def pinning(self, pins: tuple[Value, ...]) -> Trace:
+        """This trace with `pins` as its last inputs."""
+        if known := self._pinning.get(pins):
+            return known
+        program = with_pins(self.program, pins)
+        nbytes = sum(allocated(value.type.nbytes, value.type.device) for value in pins)
+        constants = self.constants.union(program.inputs[len(self.program.inputs) :])
+        rest = (self.born_bytes + nbytes, self.peak_bytes, self.reads, self.side_effects)
+        largest = max(pins, key=lambda value: value.type.nbytes)
+        lost = [*self.lost_savings]
+        if largest.type.nbytes > max(self._most_pinned_bytes, _WORTH_A_WORD):
+            lost.append(
+                f"the tensor from {self.program.producers()[largest].origin} is kept whole, as "
+                "Python may compute with a value that it read off it: read that after the loss"
+            )
+        pinning = Trace(program, self.overwritten, constants, *rest, lost)
+        return self._pinning.put(pins, pinning)
+
+    @cached_property
+    def _pinning(self) -> BoundedCache[Trace]:
+        return BoundedCache(1)
 
     def numbered(self, values: Any) -> Any:
         """Replace the values in nested tuples with numbers that agree between equal-key traces."""
@@ -94,6 +150,8 @@ class Bindings:
     """Puts the model and its arguments back as they were before the call."""
     computed: dict[Value, Tensor] = field(default_factory=dict)
     """Results that value reads have computed, and that the step may take as they are."""
+    pinned: dict[Value, Pinned] = field(default_factory=dict)
+    """Those that it may have to take; see `pins`."""
 
 
 class Recording(NamedTuple):
@@ -101,3 +159,32 @@ class Recording(NamedTuple):
 
     trace: Trace
     bindings: Bindings
+
+    def compute_pins(self) -> bool:
+        """Get the needed pins that reads have not kept. False if Python has seen other bits."""
+        pinned = self.bindings.pinned
+        for pin in self.trace.chosen_pins(pinned) if pinned else ():
+            tensor = compute() if callable(compute := pinned.get(pin)) else compute
+            if tensor is None:
+                return False
+            pinned[pin] = tensor
+        return True
+
+    def lacks_pins(self) -> bool:
+        pinned = self.bindings.pinned
+        return bool(pinned) and any(
+            callable(pinned.get(pin)) for pin in self.trace.chosen_pins(pinned)
+        )
+
+    def with_pins(self) -> Recording:
+        """The recording of a step that takes its pins as inputs. The others are let go."""
+        trace, bindings = self
+        if not bindings.pinned:
+            return self
+        pins, kept = trace.chosen_pins(bindings.pinned), bindings.pinned
+        trace = trace.pinning(pins) if pins else trace
+        tensors: list[Any] = [*bindings.inputs.values(), *map(kept.get, pins)]
+        kept.clear()
+        for pin in pins:
+            bindings.computed.pop(pin, None)
+        return Recording(trace, replace(bindings, inputs=dict(zip(trace.program.inputs, tensors))))

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide._torch import patches
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operator, primitives
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_from_zeros, new_values
 from lowtide.ir.operators import RNG, Arguments, Effect
 from lowtide.ir.placement import fix_device_arguments, result_device
 from lowtide.ir.program import map_values, signature, values_in
-from lowtide.ir.registry import functional_variant
+from lowtide.ir.registry import functional_variant, without_facts
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import (
     Binding,
@@ -152,7 +153,9 @@ class Tracer(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         known = self._handlers.get(func)
         if known is None:
-            known = self._handlers[func] = (operator(func), self.handler(func))
+            is_replaced = func.name() in patches.overrides.kernels and not func.is_view
+            target = without_facts(operator(func)) if is_replaced else operator(func)
+            known = self._handlers[func] = (target, self.handler(func))
         target, handle = known
         given = dict(zip(target.slots, args))
         if kwargs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.outputs import Outputs
 from lowtide.split.recipe import storage_bytes
+from lowtide.support.interrupts import interrupts_held
 from lowtide.target import allocated
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
@@ -66,7 +67,8 @@ class Call:
         self.reading = Reading(compiler, sending)
         if residents := compiler.residents:
             residents.estimate((args, kwargs))
-        self.trace, self.bindings = compiler.record(function, args, kwargs, self.reading, model)
+        recording = compiler.record(function, args, kwargs, self.reading, model)
+        self.trace, self.bindings = recording.with_pins()
         if residents:
             residents.count(self.bindings)
         if not takes_computed:
@@ -210,8 +212,12 @@ class Call:
 
     def publish(self, execution: Execution, attach: Attach) -> None:
         """Run the forward, carry out its writes, and make every escaped placeholder real."""
-        bindings, program = self.bindings, self.trace.program
         handed = iter(execution.forward())
+        with interrupts_held():
+            self._hand_over(handed, attach)
+
+    def _hand_over(self, handed: Iterator[Tensor], attach: Attach) -> None:
+        bindings, program = self.bindings, self.trace.program
         bases = {value: next(handed).detach() for value in self.outputs.bases}
         if self._has_stand_ins:
             self._note_copies_of_weights(bases)

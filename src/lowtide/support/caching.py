@@ -33,6 +33,10 @@ class BoundedCache(Generic[T]):
                 self._entries.popitem(last=False)
         return entry
 
+    def reserve(self, count: int) -> None:
+        """Make room for at least so many entries."""
+        self._capacity = max(self._capacity, count)
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

@@ -25,7 +25,7 @@ from lowtide.ir.placement import result_device
 from lowtide.offload.absent import Absent
 from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
-from lowtide.record.seen import digest
+from lowtide.record.reading.seen import digest
 from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked

@@ -32,7 +32,7 @@ from lowtide.ir.outline import Outline
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.record.seen import HASHED_BYTES
+from lowtide.record.reading.seen import HASHED_BYTES
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.simulation import simulate
 from lowtide.support.caching import BoundedCache

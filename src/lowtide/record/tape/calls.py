@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide._torch import patches
 from lowtide.ir.program import Scope
 from lowtide.record.interceptor import is_handled_apart
+from lowtide.record.tape.callees import Callees, callees_of
 
 
 class OffTape(Exception):
@@ -107,12 +109,6 @@ UNLISTED = frozenset(
 )
 """Functions that only tell a type or set the grad mode. Later calls show what came of it."""
 
-_COMPILED = (
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.MethodWrapperType,
-    types.WrapperDescriptorType,
-)
 _MODULES = ("torch.nn.functional", "torch.functional", Tensor.split.__module__, "torch")
 _SEE_MORE_THAN_A_TYPE = ("as_strided", "detach_", "resize", "set_")
 
@@ -120,12 +116,17 @@ _SEE_MORE_THAN_A_TYPE = ("as_strided", "detach_", "resize", "set_")
 def is_tapeable(func: Any) -> bool:
     """Whether the ops of `func` follow from its pattern, its operands' types and the `State`."""
     is_pytorchs = (
-        isinstance(func, _COMPILED)
-        or (isinstance(func, types.FunctionType) and func.__module__ in _MODULES)
+        type(func) in patches.COMPILED
+        or (type(func) is types.FunctionType and _runs_pytorch_alone(func))
         or _torch.is_aten(func)
     )
     name = getattr(func, "__name__", "")
     return is_pytorchs and not name.startswith(_SEE_MORE_THAN_A_TYPE) and not is_handled_apart(func)
+
+
+def _runs_pytorch_alone(func: types.FunctionType) -> bool:
+    is_known = func.__module__ in _MODULES and patches.is_pytorchs(func)
+    return is_known and callees_of(func).are_pytorchs
 
 
 # The settings that decide which ops a call dispatches
@@ -142,6 +143,8 @@ class State(NamedTuple):
     """Autocast's settings if it is on, then how often its cache has been cleared."""
     kernels: tuple[Any, ...]
     """The values of `_torch.KERNEL_CHOICES`. Left out where a function reads none."""
+    callees: Callees | None
+    """For a function that is written in Python."""
 
 
 _HAVE_ONE_KERNEL = frozenset(
@@ -187,6 +190,9 @@ class States:
             ()
             if type(func) is types.MethodDescriptorType or func in _HAVE_ONE_KERNEL
             else tuple([get() for get, _ in _torch.KERNEL_CHOICES]),
+            callees_of(func)
+            if type(func) is types.FunctionType and patches.is_pytorchs(func)
+            else None,
         )
 
     @contextmanager
@@ -199,6 +205,8 @@ class States:
             *zip(_torch.KERNEL_CHOICES, state.kernels),
         ]
         with ExitStack() as stack:
+            if state.callees:
+                stack.enter_context(state.callees.restored())
             if state.accelerator is not None:
                 stack.enter_context(torch.accelerator.device_index(state.accelerator))
             for (get, put), wanted in settings:

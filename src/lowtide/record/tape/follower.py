@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from lowtide import _torch
 from lowtide.ir import TensorType, Value
 from lowtide.ir.program import map_values
 from lowtide.record.placeholder import Placeholder, blank
+from lowtide.record.reading.reads import Reads
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
@@ -26,6 +27,8 @@ from lowtide.record.tape.scratch import Scratch
 from lowtide.record.tape.tape import END, Entry, Tape, Tapes
 from lowtide.record.tape.writer import is_plain_leaf
 from lowtide.record.trace import Bindings, Recording, Trace
+
+T = TypeVar("T")
 
 _ONLY_IN_A_LIST = (lambda items: sys.getrefcount(items[0]))([object()])
 
@@ -139,6 +142,8 @@ class Follower:
 
     def _switch(self, suits: Callable[[Entry], bool]) -> Entry:
         """Go over to a tape that agrees with the calls so far, and whose next entry `suits`."""
+        if self._scratch and self._scratch.reads.pinned():  # Those are values of this tape.
+            raise OffTape
         at = len(self._outcomes)
         for tape in self._tapes.tapes:
             if (
@@ -242,6 +247,8 @@ class Follower:
     # The end
 
     def finish(self, result: Any) -> Recording:
+        if self._recorder.draws.copies_of_tokens():
+            raise OffTape
         alive = self.let_go()
 
         def is_the_end(entry: Entry) -> bool:
@@ -274,7 +281,8 @@ class Follower:
             callbacks=[],
             modules=recorder.rollback.modules,
             undo=recorder.rollback.run,
-            computed=self._computed(trace),
+            computed=self._of_reads(trace, Reads.products),
+            pinned=self._of_reads(trace, Reads.pinned),
         )
         return Recording(trace, bindings)
 
@@ -299,13 +307,13 @@ class Follower:
         trace = ResizedTrace(program, written, made, born, peak, reads, resizer=resizer)
         return tape.traces.put(key, (trace, {each: new(end) for each, end in tape.ends.items()}))
 
-    def _computed(self, trace: Trace) -> dict[Value, Tensor]:
-        """What reads have kept for the step, by the values of `trace`."""
+    def _of_reads(self, trace: Trace, kept: Callable[[Reads], dict[Value, T]]) -> dict[Value, T]:
+        """What reads have `kept` for the step, by the values of `trace`."""
         if not (self._scratch and self._resizer):
             return {}
-        old, products = self._resizer.originals, self._scratch.reads.products()
+        old, tensors = self._resizer.originals, kept(self._scratch.reads)
         new = trace.resizer.value if isinstance(trace, ResizedTrace) else lambda value: value
-        return {new(old[value]): tensor for value, tensor in products.items() if value in old}
+        return {new(old[value]): tensor for value, tensor in tensors.items() if value in old}
 
     def close(self) -> int:
         """Free what reads have kept. Returns the bytes of the constants made so far."""

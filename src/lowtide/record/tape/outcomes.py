@@ -38,7 +38,7 @@ class Form(NamedTuple):
     sources: tuple[Hashable, ...]
     """Where the value of each fresh member comes from."""
     requires_grad: tuple[bool, ...]
-    """For each tensor among the members."""
+    """For each tensor among the members, and then for each operand as the call has left it."""
     draws: tuple[torch.Generator, ...]
     constants: int
     """How many inputs the call made from Python's data, or by computing them at once."""
@@ -96,12 +96,13 @@ class Observation:
         draws = tuple([default_generator(device_of(op)) for op in ops if RNG in op.args])
         if draws and is_live:
             raise OffTape
+        tensors = [e for e in (*members_of(result), *self._operands) if isinstance(e, Tensor)]
         form = Form(
             tuple([_wiring(op, places) for op in ops]),
             container,
             members,
             tuple([places.get(each.binding.value) for each in fresh]),
-            tuple([each.requires_grad for each in members_of(result) if isinstance(each, Tensor)]),
+            tuple([each.requires_grad for each in tensors]),
             draws,
             len(self.constants),
             reads,

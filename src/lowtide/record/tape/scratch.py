@@ -14,7 +14,7 @@ from lowtide.ir import Operator, TensorType, Value, operator
 from lowtide.ir.placement import default_generator
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.placeholder import non_leaf
-from lowtide.record.reads import Evaluator
+from lowtide.record.reading.reads import Evaluator
 from lowtide.record.recorder import Recorder
 from lowtide.record.rollback import Rollback
 from lowtide.record.tape.calls import Pattern, thawed

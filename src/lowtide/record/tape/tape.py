@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowtide._torch.patches import Overrides
 from lowtide.ir import Op, Origin, Value
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.trace import Trace
@@ -113,10 +114,14 @@ class Tapes:
         self.outcomes: dict[Hashable, Outcome] = {}
         """By an entry's context and a key, and by content."""
         self.are_usable = True
-        self._misses = 0
+        self._misses, self._overrides = 0, Overrides()
 
-    def is_worth_trying(self) -> bool:
+    def is_worth_trying(self, overrides: Overrides) -> bool:
         """Each call counts as a forward that left its tape, unless `followed` comes after it."""
+        if overrides != self._overrides:
+            self.tapes, self.outcomes, self._overrides = [], {}, overrides
+        if overrides.others:
+            return False
         self._misses += 1
         return self.are_usable and (self._misses <= _PATIENCE or not self._misses % _PATIENCE)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.record.interceptor import Interceptor
+from lowtide._torch import patches
+from lowtide.record.interceptor import Interceptor, checked_callee
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, UNLISTED, OffTape, State, States, thawed
@@ -39,6 +40,8 @@ class Taping(Interceptor):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in UNLISTED or (func == REQUIRES_GRAD and type(args[0]) is not Placeholder):
             return func(*args, **kwargs) if kwargs else func(*args)
+        if not patches.is_pytorchs(func):
+            func = checked_callee(patches.really_called(func))
         if self._is_in_call:
             return super().__torch_function__(func, types, args, kwargs)
         self._is_in_call = True

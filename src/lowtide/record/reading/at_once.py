@@ -14,7 +14,7 @@ from lowtide.ir.operators import Arguments
 from lowtide.record.fingerprints import FINGERPRINT_BYTES, Fingerprints
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import Placeholder, start_of
-from lowtide.record.seen import Read, measured_run, run_at_once
+from lowtide.record.reading.seen import Read, measured_run, run_at_once
 
 if TYPE_CHECKING:
     from lowtide.record.recorder import Recorder
@@ -40,9 +40,8 @@ class AtOnce:
             if is_foreign or tensor.layout != torch.strided:
                 return tensor
             value = self._recorder.data(tensor)
-            reads = self._recorder.reads
-            real = reads.fetch_anywhere(value) if anywhere else reads.fetch([value])[0]
-        self._note(Read(_ITSELF, {"self": value}, True), [real])
+            (real,) = self._recorder.reads.show([value], anywhere=anywhere)
+        self._note(self._read(_ITSELF, {"self": value}, True), [real])
         return real
 
     def without_tensor_result(self, target: Operator, given: dict[str, Any]) -> Any:
@@ -68,7 +67,7 @@ class AtOnce:
         recorder.side_effects.append(f"the model calls {target.name}, which has a side effect")
         recorder.reads.send_all()  # The op may communicate too.
         operands = values_in(args.values())
-        fetched = recorder.reads.fetch(operands, sum(value.type.nbytes for value in operands))
+        fetched = recorder.reads.show(operands, sum(value.type.nbytes for value in operands))
         with _torch.plain_dispatch():
             copies = [tensor.clone() for tensor in fetched]
             fingerprints = Fingerprints(copies)
@@ -79,17 +78,15 @@ class AtOnce:
                     "Name that argument in mutates_args.",
                 )
         recorder.reads.note_work(fetched, sum(t.nbytes + 3 * FINGERPRINT_BYTES for t in copies))
-        self.seen.append(Read(target, args, True))
+        self.seen.append(self._read(target, args, True))
         return self._as_constants(results)
 
     def run_for_its_results(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
         """Run an op whose result or output shape depends on the values of its operands."""
         recorder, operands = self._recorder, values_in(args.values())
         spare = _USUAL_BYTES_AN_ELEMENT * sum(value.type.numel for value in operands)
-        if target.name == "aten._local_scalar_dense":
-            real = {operands[0]: recorder.reads.fetch_anywhere(operands[0], spare)}
-        else:
-            real = dict(zip(operands, recorder.reads.fetch(operands, spare)))
+        is_number = target.name == "aten._local_scalar_dense"
+        real = dict(zip(operands, recorder.reads.show(operands, spare, anywhere=is_number)))
         with _torch.plain_dispatch():
             results, peak = measured_run(target, args, real)
             try:
@@ -102,7 +99,7 @@ class AtOnce:
         needs_rule = recorder.wanted and is_inexact
         is_constant = not (needs_rule or target.writes or (target.view_of and tensors))
         if operands:
-            self._note(Read(target, args, is_constant), results)
+            self._note(self._read(target, args, is_constant), results)
         if is_constant:
             return self._as_constants(results)
         op = recorder.builder.define(target, args, new_values(types))
@@ -115,6 +112,9 @@ class AtOnce:
     def _data(self, given: dict[str, Any]) -> Arguments:
         recorder = self._recorder
         return {slot: recorder.convert(arg, recorder.data) for slot, arg in given.items()}
+
+    def _read(self, target: Operator, args: Arguments, sees_contents: bool) -> Read:
+        return Read(target, args, sees_contents, len(self._recorder.builder.ops))
 
     def _note(self, read: Read, results: Any) -> None:
         self.seen.append(read.with_fingerprint(results) if self._takes_fingerprints else read)

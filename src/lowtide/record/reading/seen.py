@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Operator, Value, kernels, substitute
-from lowtide.ir.metering import metered
+from lowtide.ir.metering import can_meter, metered
 from lowtide.ir.operators import Arguments
 from lowtide.ir.placement import result_device
 from lowtide.record.origins import refusal
@@ -28,6 +28,8 @@ class Read(NamedTuple):
     args: Arguments
     sees_contents: bool
     """Whether Python used the results' contents, and not only their shapes."""
+    position: int
+    """How many ops had been recorded by then."""
     fingerprint: str = ""
     """A digest of the results. Taken only if the recording may be replayed."""
 
@@ -73,9 +75,8 @@ def measured_run(
     """Call `run_at_once`, and also return its peak allocation, which can depend on the data."""
     elements = sum(value.type.numel for value in real)
     device = result_device([value.type for value in real])
-    if elements > _FEW_ELEMENTS or (
-        device.type != "cpu" and target.name != "aten._local_scalar_dense"
-    ):
+    is_bounded = device.type == "cpu" or target.name == "aten._local_scalar_dense"
+    if (elements > _FEW_ELEMENTS or not is_bounded) and can_meter(device):
         return metered(lambda: run_at_once(target, args, real), device)
     results = run_at_once(target, args, real)
     tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
