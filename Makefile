@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test lint pytest test-slow demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
+.PHONY: test lint pytest test-slow test-newest test-oldest demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(MAKE) --jobs 2 lint pytest
@@ -18,6 +18,11 @@ pytest: $(READY)
 
 test-slow: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
+
+# The tests that need no mock, TRL's included, on other versions. TESTS=... picks some.
+TESTS := tests
+test-newest test-oldest: test-%: .venv-%/ready
+	OMP_NUM_THREADS=1 .venv-$*/bin/pytest --numprocesses 2 $(TESTS)
 
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)
@@ -65,9 +70,8 @@ conformance: $(READY)
 
 # timm stays out of the others' way: beside PyTorch's CPU build, its torchvision fails to import.
 libraries: $(READY)
-	$(BIN)/pip install --quiet --constraint requirements-dev.lock trl==1.20.0 diffusers==0.43.0 datasets==5.2.0
+	$(BIN)/pip install --quiet --constraint requirements-dev.lock trl==1.21.0 diffusers==0.43.0 datasets==5.2.0
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision timm==1.0.32 torchvision==0.28.0
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/libraries/test_trl.py
 	PYTHONPATH=.venv/vision $(BIN)/python -m conformance libraries
 	$(BIN)/python -m examples.diffusion
 	$(BIN)/python -m examples.sft
@@ -86,5 +90,10 @@ $(READY): pyproject.toml requirements-dev.lock
 	$(BIN)/python -m benchmarks.planning --compile-only
 	touch $@
 
+.venv-%/ready: pyproject.toml requirements-%.lock
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint requirements-$*.lock --editable '.[dev,trl]'
+	touch $@
+
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache
