@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 import trl
 from accelerate.state import AcceleratorState
+from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 
 import lowtide.hf
@@ -105,7 +106,6 @@ CASES = {
     "sft": ("SFT", {"gradient_accumulation_steps": 2}),
     "sft, packed": ("SFT", {"packing": True, "max_length": 128, "per_device_train_batch_size": 2}),
     "sft, 4-bit": ("SFT", {"base": "4bit"}),
-    "sft, offloaded activations": ("SFT", {"activation_offloading": True}),
     "dpo": ("DPO", {"gradient_accumulation_steps": 2}),
     "dpo, a reference model": ("DPO", {"base": "reference", "budget": 3 << 20}),
     "dpo, precomputed": ("DPO", {"precompute_ref_log_probs": True}),
@@ -143,6 +143,14 @@ def test_an_output_layer_that_computes_something_new_is_left_to_trl(tmp_path, mo
     lean = trainer(lowtide.hf, "SFT", tmp_path / "lean", budget="1GiB")
     assert_close(outcome(lean), expected, rtol=1e-3, atol=1e-4)
     assert "the output layer is not tiled, but left to TRL" in str(lean.plan)
+
+
+def test_trl_s_hooks_for_offloading_activations_do_not_run(tmp_path):
+    """Its own need a GPU."""
+    lean = trainer(lowtide.hf, "SFT", tmp_path, max_steps=1)
+    lean.args.activation_offloading = True
+    lean.maybe_activation_offload_context = saved_tensors_hooks(pytest.fail, pytest.fail)
+    assert lean.train().training_loss > 0
 
 
 def test_evaluation_and_the_reference_pass_keep_the_budget(tmp_path):

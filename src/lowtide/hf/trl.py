@@ -20,6 +20,7 @@ from lowtide.record.recorder import note_lost_saving
 from lowtide.support.patching import replaced
 
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_OUTPUTS = ("log_probs", *_STATISTICS)
 _UNDERSTOOD = frozenset(
     [
         *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
@@ -70,7 +71,7 @@ def _apply(chunked: Any, theirs: Any, agrees: bool, *args: Any, **kwargs: Any) -
         if name not in _UNDERSTOOD and item is not signature.parameters[name].default
     ]
     if agrees:
-        others += [name for name in given.arguments["outputs"] if name not in _STATISTICS]
+        others += [name for name in given.arguments["outputs"] if name not in _OUTPUTS]
     if agrees and not others:
         return _token_statistics(**given.arguments)
     reason = (
@@ -91,7 +92,7 @@ def _agrees(chunked: Any) -> bool:
         tensors = {"hidden": parts[0].view(4, 3), "weight": parts[1].view(8, 3), "bias": parts[2]}
         options = {"temperature": 0.7, "chunk_size": 3, "final_logit_softcapping": 1.5}
         options |= {"logit_scale": 1.3, "targets": torch.arange(4, device="cpu")}  # type: ignore[dict-item]
-        given: dict[str, Any] = {**tensors, **options, "outputs": _STATISTICS, "vocab_size": 7}
+        given: dict[str, Any] = {**tensors, **options, "outputs": _OUTPUTS, "vocab_size": 7}
 
         def outcome(results: Sequence[Any]) -> list[Any]:
             return [*results, *torch.autograd.grad((results[0] + 0.3 * results[1]).sum(), parts)]
