@@ -2,8 +2,7 @@
 
 import os
 import random
-import sys
-from functools import wraps
+from functools import cache, wraps
 
 import datasets
 import peft
@@ -15,8 +14,9 @@ import trl
 from accelerate.state import AcceleratorState
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
+from trl.kernels import ChunkedLogProbFunction
 
-import lowtide.hf
+import lowtide.hf.trl
 from conformance.ranks import on_ranks
 from lowtide.ir.metering import peak_of
 
@@ -128,16 +128,13 @@ def test_logs_and_weights_are_trl_s(case, tmp_path, caplog):
 
 
 def test_an_output_layer_that_computes_something_new_is_left_to_trl(tmp_path, monkeypatch):
-    class Sharper(trl.kernels.ChunkedLogProbFunction):
-        @staticmethod
-        @wraps(original := trl.kernels.ChunkedLogProbFunction.forward)
-        def forward(ctx, hidden, *args, original=original, **kwargs):
-            log_probs, *others = original(ctx, hidden, *args, **kwargs)
-            return 2 * log_probs, *others
+    @wraps(original := ChunkedLogProbFunction.forward)
+    def doubled(*args, **kwargs):
+        log_probs, *others = original(*args, **kwargs)
+        return 2 * log_probs, *others
 
-    for module in [each for name, each in sys.modules.items() if name.startswith("trl.")]:
-        if "ChunkedLogProbFunction" in vars(module):
-            monkeypatch.setattr(module, "ChunkedLogProbFunction", Sharper)
+    monkeypatch.setattr(ChunkedLogProbFunction, "forward", staticmethod(doubled))
+    monkeypatch.setattr(lowtide.hf.trl, "_agrees", cache(lowtide.hf.trl._agrees.__wrapped__))
     expected = outcome(trainer(trl, "SFT", tmp_path / "plain"))
     AcceleratorState._reset_state(reset_partial_state=True)
     lean = trainer(lowtide.hf, "SFT", tmp_path / "lean", budget="1GiB")

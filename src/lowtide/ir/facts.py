@@ -101,8 +101,15 @@ def _fft_s_meta_kernel_is_wrong() -> bool:
         return len({torch.fft.fftn(x.permute(2, 1, 0)).stride() for x in signals}) > 1
 
 
+def _fft_may_be_mistyped(args: Arguments) -> bool:
+    """Along the last axis of a contiguous signal, the result is contiguous too."""
+    signal = args["self"].type
+    is_plain = signal.is_contiguous and tuple(args["dim"]) == (len(signal.shape) - 1,)
+    return not is_plain and _fft_s_meta_kernel_is_wrong()
+
+
 _declare("_scaled_dot_product_flash_attention_for_cpu", retype=_sums_in_float64_too)
-_declare("_fft_c2c _fft_r2c _fft_c2r", sized_by_kernel=lambda args: _fft_s_meta_kernel_is_wrong())
+_declare("_fft_c2c _fft_r2c _fft_c2r", sized_by_kernel=_fft_may_be_mistyped)
 _declare("_thnn_fused_gru_cell.default", result_types=_gru_cell)
 _declare("_thnn_fused_gru_cell_backward.default", result_types=_gru_cell_backward)
 _declare("cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", reserve=3)
