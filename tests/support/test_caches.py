@@ -13,6 +13,16 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
 
 
+def test_a_file_that_another_user_could_have_written_is_not_read(monkeypatch):
+    disk.write(path := disk.path_for("region", 1), "print(1)")
+    assert disk.read(path) and not path.stat().st_mode & 0o077
+    path.chmod(0o620)
+    assert disk.read(path) is None
+    path.chmod(0o600)
+    monkeypatch.setattr("os.geteuid", lambda: path.stat().st_uid + 1)
+    assert disk.read(path) is None
+
+
 def test_a_damaged_or_misplaced_file_is_not_read():
     path, other = disk.path_for("costs", 1), disk.path_for("costs", 2)
     disk.write(path, "é 123")

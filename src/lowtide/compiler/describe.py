@@ -54,7 +54,7 @@ def _place(origin: Origin) -> str:
 
 
 def _line(origin: Origin) -> str:
-    return str(Origin(re.sub(r".*site-packages[/\\]", "", origin.file), origin.line))
+    return str(origin.without_folders()._replace(module=""))
 
 
 def split(pieces: Sequence[Piece]) -> list[str]:

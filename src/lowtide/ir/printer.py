@@ -44,7 +44,7 @@ class Printer:
         if op.results:
             text = f"{', '.join(map(self._definition, op.results))} = {text}"
         if op.origin.file or op.origin.module:
-            file, line, module = op.origin
+            file, line, module = op.origin.without_folders()
             text += f" at {json.dumps(file)}:{line}" + f" in {json.dumps(module)}" * bool(module)
         return text
 

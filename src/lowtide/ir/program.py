@@ -6,6 +6,7 @@ as an operand, a result, an input or an output. It has no identity and copies no
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,6 +61,11 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown line"
         return f"{place} (in {self.module})" if self.module else place
+
+    def without_folders(self) -> Origin:
+        """For text that is passed on. A library's file keeps its path within the library."""
+        _, is_installed, within = self.file.rpartition(f"site-packages{os.sep}")
+        return self._replace(file=within if is_installed else os.path.basename(self.file))
 
 
 class Scope(NamedTuple):

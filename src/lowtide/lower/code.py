@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import copy
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType
@@ -89,7 +88,7 @@ class Code:
             if place and place[1] != shown and place[1].file:
                 shown = place[1]
                 indent = line.removesuffix(line.lstrip())
-                lines.append(f"{indent}# {shown._replace(file=os.path.basename(shown.file))}")
+                lines.append(f"{indent}# {shown.without_folders()}")
             lines.append(line)
         return "\n".join(lines)
 

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import stat
 import time
 import uuid
 from collections.abc import Callable
@@ -30,9 +31,14 @@ def path_for(kind: str, identity: object) -> Path:
 
 
 def read(path: Path) -> str | None:
+    """A file that another user owns or may write is ignored: some hold Python source."""
     try:
-        digest, _, body = path.read_bytes().partition(b"\n")
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            digest, _, body = file.read().partition(b"\n")
     except OSError:
+        return None
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return None
     if digest != _digest(path, body):
         return None
@@ -45,6 +51,7 @@ def write(path: Path, text: str) -> None:
     body, draft = text.encode(), path.with_name(f"draft-{uuid.uuid4().hex}{_SUFFIX}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.touch(mode=0o600)
         draft.write_bytes(_digest(path, body) + b"\n" + body)
         draft.replace(path)
         _trim(path.parent)
