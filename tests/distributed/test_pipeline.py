@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.ranks import on_ranks, run_ranks
+from lowtide.distributed.pipeline import weighting
 from lowtide.schedules.orders import SCHEDULES
 
 
@@ -51,6 +52,29 @@ def test_a_half_precision_sum_may_overflow_in_each_micro_batch():
     expected = copy.deepcopy(model)(x, advantages)
     step = pipelined(model, loss=lambda out: (out["loss"], out["total"]))
     assert_close(step(x, advantages), (*expected.values(),), rtol=1e-2, atol=0)
+
+
+@on_ranks(2)
+def test_a_forward_that_seeds_its_draws_is_refused():
+    def projected(model, h):
+        return h @ torch.randn(16, 16, generator=torch.Generator().manual_seed(7))
+
+    def reseeded(model, h):
+        return h + torch.randn(16, generator=model.generator.manual_seed(7))
+
+    for middle in (projected, reseeded):
+        step = pipelined(Sandwich(middle, generator=torch.Generator()))
+        with pytest.raises(lowtide.LowtideError, match="a generator that the forward seeds"):
+            step(features())
+    held = torch.Generator().manual_seed(7)
+    pipelined(Sandwich(lambda m, h: h + torch.randn(16, generator=m.held), held=held))(features())
+
+
+def test_replicas_whose_means_have_other_counts_are_refused():
+    even, uneven = [[4.0, 64], [4.0, 64]], [[4.0, 64], [1.0, 64]]
+    assert weighting.shares(even, [4, 4], may_differ=False) == [0.5, 0.5]
+    with pytest.raises(lowtide.CaptureError, match="means over the same elements"):
+        weighting.shares(uneven, [4, 4], may_differ=False)
 
 
 class Skips(nn.Module):

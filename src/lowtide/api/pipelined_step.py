@@ -186,7 +186,8 @@ class PipelinedStep:
     ) -> None:
         links, ownership, start = self._links, self._ownership, time.perf_counter()
         firsts = reports[:: len(links.pipeline)]
-        shares = weighting.shares(*([each[key] for each in firsts] for key in ("terms", "samples")))
+        terms, samples = ([each[key] for each in firsts] for key in ("terms", "samples"))
+        shares = weighting.shares(terms, samples, self._model.options.per_micro_batch)
         trained = {
             n: ownership.weights.tensors[n] for n in ownership.held if n in executable.reached
         }

@@ -134,7 +134,9 @@ class Draws:
         self._stream(torch.default_generator)
         if torch.cuda.is_initialized():
             self._stream(torch.cuda.default_generators[torch.cuda.current_device()])
-        self._defaults, self._has_read_states = list(self._streams.values()), False
+        for generator in held:
+            self._stream(generator)
+        self._known_before, self._has_read_states = list(self._streams.values()), False
         self._set_states: list[tuple[_Stream, bytes]] = []
         """Start states of draws that are neither initial nor left by a draw, as after seeding."""
         self.read_live: Callable[[torch.Generator, TensorType], Value] | None = None
@@ -249,6 +251,11 @@ class Draws:
         """The inputs that are a generator's state from before the step."""
         return {s.input: s.generator for s in self._streams.values() if s.input}
 
+    def has_seeded(self) -> bool:
+        """Whether a draw starts from a seed that the forward itself has set, or may have."""
+        late = [(s, s.initial) for s in self._streams.values() if s not in self._known_before]
+        return any(stream.is_just_seeded(state) for stream, state in (*self._set_states, *late))
+
     def can_be_replayed(self) -> bool:
         """Whether a replay, given the start and end states, would reproduce all generator use."""
         self._has_read_states = True
@@ -261,7 +268,7 @@ class Draws:
             if not stream.tokens and stream.without_our_changes(state) != state:
                 return False
             # This generator was first seen at its draw, so the forward may have seeded it.
-            if stream not in self._defaults and stream.is_just_seeded(stream.initial):
+            if stream not in self._known_before and stream.is_just_seeded(stream.initial):
                 return False
         return all(stream.is_just_seeded(state) for stream, state in self._set_states)
 

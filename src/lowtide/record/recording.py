@@ -176,6 +176,7 @@ def _run(
         peak_bytes=recorder.peak_bytes(),
         reads=reads,
         side_effects=side_effects,
+        has_seeded=recorder.draws.has_seeded(),
         lost_savings=tuple(recorder.lost_savings),
     )
     bindings = Bindings(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 import random
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, filterfalse
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -78,7 +81,12 @@ class Rollback:
                 self._watch_generator(item)
             elif type(item) is torch.Generator:
                 self.torch_generators.append(item)
-            elif objects and depth and hasattr(item, "__dict__") and not callable(item):
+            elif (
+                (objects or _is_plain_data(item))
+                and depth
+                and hasattr(item, "__dict__")
+                and not callable(item)
+            ):
                 # Objects held by objects tend to be shared machinery, such as loggers.
                 self.watch([vars(item)], depth, objects=False)
 
@@ -126,6 +134,10 @@ class Rollback:
         for table in filter(None, self._empty):
             table.clear()
         self._copies, self._empty = {}, []
+
+
+def _is_plain_data(item: object) -> bool:
+    return isinstance(item, SimpleNamespace | Namespace) or dataclasses.is_dataclass(item)
 
 
 def _unchanged(container: Any, copy: Any) -> bool:

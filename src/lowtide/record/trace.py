@@ -44,6 +44,8 @@ class Trace:
     reads: Sequence[Read] = ()
     side_effects: Sequence[str] = ()
     """Effects of the forward that a replay would miss. Empty unless recorded for replay."""
+    has_seeded: bool = False
+    """Whether the forward draws from a seed of its own, and so alike in each step."""
     lost_savings: Sequence[str] = ()
     """Why a library's code was recorded in a form that takes more memory or time."""
 
@@ -103,11 +105,12 @@ class Trace:
         largest = max(pins, key=lambda value: value.type.nbytes)
         lost = [*self.lost_savings]
         if largest.type.nbytes > max(self._most_pinned_bytes, _WORTH_A_WORD):
+            origin = self.program.producers()[largest].origin.without_folders()
             lost.append(
-                f"the tensor from {self.program.producers()[largest].origin} is kept whole, as "
-                "Python may compute with a value that it read off it: read that after the loss"
+                f"the tensor from {origin} is kept whole, as Python may compute with a "
+                "value that it read off it: read that after the loss"
             )
-        pinning = Trace(program, self.overwritten, constants, *rest, lost)
+        pinning = Trace(program, self.overwritten, constants, *rest, self.has_seeded, lost)
         return self._pinning.put(pins, pinning)
 
     @cached_property

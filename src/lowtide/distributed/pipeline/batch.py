@@ -144,7 +144,7 @@ class Batch:
         for start, end in pairwise([0, *accumulate(sizes)]):
             part = self._record([t[start:end] if id(t) in batched else t for t in self._leaves])
             _refuse_stale(part.trace, part.bindings)
-        weights = weighting.shares([self._terms(part) for part in self.parts], sizes)
+        weights = weighting.shares([self._terms(part) for part in self.parts], sizes, True)
         is_sampled = tuple(
             i > 0 and all(_rows(part.returned[i]) == size for part, size in zip(self.parts, sizes))
             for i in range(len(self.parts[0].returned))
@@ -270,6 +270,12 @@ def _refuse_unfit(trace: Trace, bindings: Bindings, leaves: Sequence[Any]) -> No
             raise _refusal("a gradient for an argument or an activation", [])
         if _torch.tensor_hooks(tensor) or _torch.has_accumulation_hooks(tensor):
             raise _refusal("a hook on a parameter's gradient", [])
+    if trace.has_seeded:
+        raise CaptureError(
+            "a pipeline cannot draw from a generator that the forward seeds: it gives each random "
+            "op a seed of its own. Draw such a tensor once, and keep it in a buffer. If the "
+            "generator is seeded only once, make it an attribute of a module."
+        )
     if bindings.rewritten:
         raise _refusal("a write of something with a gradient into a buffer", [])
     # A rank's copies of the other ranks' weights are out of date, or have no data.

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import MEAN, SUM
 from lowtide.passes.rewrite import keeping_stop, rewrite
@@ -120,8 +121,10 @@ def merged(parts: Sequence[Sequence[Term]]) -> list[Term]:
     return [each[0] if isinstance(each[0], str) else sum(each) for each in zip(*parts)]
 
 
-def shares(parts: Sequence[Sequence[Term]], samples: Sequence[int]) -> list[float]:
-    """The weight of each part's loss."""
+def shares(
+    parts: Sequence[Sequence[Term]], samples: Sequence[int], may_differ: bool
+) -> list[float]:
+    """The weight of each part's loss. With `may_differ`, they need not give the whole batch's."""
     totals = merged(parts)
     if len(parts) == 1 or set(totals) == {ADDED}:
         return [1.0] * len(parts)
@@ -134,6 +137,12 @@ def shares(parts: Sequence[Sequence[Term]], samples: Sequence[int]) -> list[floa
     agree = all(all(map(math.isclose, mean, means[0])) for mean in means)
     if agree and ADDED not in totals and UNKNOWN not in totals:
         return means[0]
+    if not may_differ:
+        raise CaptureError(
+            "the replicas' losses cannot be weighted to give the whole batch's: the loss is "
+            "neither a sum nor made of means over the same elements. Take all its means over the "
+            "same tokens, or pass Pipeline(per_micro_batch=True) to average by sample count."
+        )
     warnings.warn(
         "the loss is neither a sum nor made of means over the same elements. The losses of "
         "replicas or separately run micro-batches are averaged by sample count, which may not "
