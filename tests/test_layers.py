@@ -27,6 +27,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "record/draws.py": "the layout of each kind of generator's state",
     "record/reading/on_host.py": "reads that need not wait for an accelerator",
     "record/reading/seen.py": "copies to the host for Python to read",
+    "distributed/state/whole.py": "a `state_dict` is on the CPU, and copied if it is not there",
     "distributed/transport.py": "gloo or NCCL",
 }
 ASKS = re.compile(

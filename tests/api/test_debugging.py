@@ -1,5 +1,6 @@
 import io
 import logging
+import os
 import sys
 import time
 from functools import partial
@@ -10,6 +11,7 @@ from oracle import FORMS, Sandwich, assert_like_eager, features, mlp, state_of
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import lowtide
 from benchmarks.meter import peak_bytes
@@ -141,12 +143,21 @@ class CosineForSine(TorchDispatchMode):
         return (torch.cos if func is torch.ops.aten.sin.default else func)(*args, **kwargs or {})
 
 
-def test_a_dispatch_mode_holds_inside_the_model_and_is_warned_of_around_it():
+def test_a_dispatch_mode_holds_inside_the_model_and_is_refused_around_it():
     def under_mode(self, h):
         with CosineForSine():
             return h + h.detach().sin()
 
     assert_like_eager(lambda: Sandwich(under_mode))
     for form in FORMS:
-        with CosineForSine(), pytest.warns(UserWarning, match="CosineForSine misses ops"):
+        with CosineForSine(), pytest.raises(lowtide.CaptureError, match="mode CosineForSine"):
             form(Sandwich())(features())
+        with FlopCounterMode(display=False), pytest.warns(UserWarning, match="misses ops"):
+            form(Sandwich())(features())
+
+
+def test_text_that_is_passed_on_names_no_folder(tmp_path):
+    model, x = Sandwich(), features(256)
+    lowtide.train_step(model, "min").prepare(x).save_html(tmp_path / "plan.html")
+    for text in ((tmp_path / "plan.html").read_text(), str(lowtide.capture(model, x))):
+        assert "oracle.py" in text and os.path.dirname(os.path.dirname(__file__)) not in text

@@ -60,7 +60,7 @@ def test_training_resumes_on_another_number_of_ranks(tmp_path):
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
     assert others == [{}, {}]
     Language().load_state_dict(actual)
-    assert len(list((tmp_path / "resumed").iterdir())) == 2
+    assert len(list((tmp_path / "resumed").glob("save-*"))) == 1
 
 
 class Counting(Language):
@@ -101,6 +101,7 @@ def test_a_failed_save_leaves_the_last_one_and_bad_files_are_named(tmp_path):
     manifest = json.loads((tmp_path / "lowtide.json").read_text())
     dist.barrier()
     (tmp_path / manifest["folder"] / "rank-0/.metadata").write_bytes(pickle.dumps(print))
+    (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"files": []}))
     dist.barrier()
     fails(step, tmp_path, r"refers to builtins\.print")
     (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"version": 99}))

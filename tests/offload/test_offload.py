@@ -236,7 +236,8 @@ def test_trainer_clips_accumulates_and_evaluates(disk, tmp_path, mixins, parts):
 
 def test_a_view_that_a_moved_weight_has_left_behind_is_refused(disk):
     model, _, step = planned(disk, BUDGET, partial(stack, 3), loss=lambda y: energy(y @ views[0].T))
-    views = [model[2][1].weight.detach()]
+    model.register_buffer("table", torch.ones_like(model[2][1].weight).repeat(16, 1))
+    views = [model.table[:8]]
     with pytest.raises(lowtide.ArgumentError, match="Take the view in the forward"):
         step(batch(0)), step(batch(0))
 

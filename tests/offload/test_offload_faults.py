@@ -109,7 +109,7 @@ def test_half_an_update_is_neither_trained_on_nor_saved(new, monkeypatch, tmp_pa
         during_the_update(patch, lambda: patch.setattr(os, "preadv", failing(None, errno.EIO, 0)))
         with pytest.raises(lowtide.OffloadError, match="cannot read"):
             step(batch(0))
-    step.load(tmp_path / "good")  # The optimizer's state is still in between.
+    step.load(tmp_path / "good", weights_only=True)  # The optimizer's state is still in between.
     for action in (partial(step, batch(0)), partial(step.save, tmp_path / "good")):
         with pytest.raises(lowtide.OffloadError, match=r"failed halfway.*step\.load"):
             action()

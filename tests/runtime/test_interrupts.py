@@ -1,4 +1,4 @@
-"""Wherever Ctrl-C lands, PyTorch works as before, and each weight is wholly old or wholly new."""
+"""Wherever Ctrl-C lands, PyTorch works as before, and the weights are all old or all new."""
 
 import copy
 import random
@@ -59,14 +59,17 @@ def test_no_mode_or_patch_outlives_the_step(form):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("has_masters", [False, True])
-def test_a_large_weight_is_updated_with_its_state_or_not_at_all(has_masters):
+def test_all_weights_are_updated_with_their_state_or_none(has_masters):
     dtype = torch.bfloat16 if has_masters else torch.float32
-    model, x = nn.Linear(1536, 1024, bias=False, dtype=dtype), features(2, 1536).to(dtype)
+    model, x = nn.Linear(1536, 1024, dtype=dtype), features(2, 1536).to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
     options = {"optimizer": optimizer, "master_weights": has_masters, "exact": True}
     step = lowtide.train_step(model, loss=energy, **options)
     step(x), step(x)
-    tensors = lambda: [model.weight.detach(), *optimizer.state[model.weight].values()]  # noqa: E731
+
+    def tensors():
+        return [t.detach() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+
     old, chosen = copy.deepcopy(tensors()), moments(lambda: step(x), 40)
     new = copy.deepcopy(tensors())
     for moment in chosen:

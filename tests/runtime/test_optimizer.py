@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import peak_bytes
 from lowtide.runtime import optimizer as prompt
+from lowtide.runtime.independence import ELEMENTWISE, Independence, independence_of
 
 
 class Squashed(optim.Optimizer):
@@ -26,9 +27,69 @@ class Squashed(optim.Optimizer):
                 p -= group["lr"] / group["steps"] * p.grad.tanh()
 
 
+def variant(update):
+    """An optimizer whose step is `update(optimizer, group, weights)`, and that warms up."""
+
+    class Variant(optim.Optimizer):
+        def __init__(self, groups):
+            super().__init__(groups, {"lr": 0.0, "size": 1e-12})
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                update(self, group, [p for p in group["params"] if p.grad is not None])
+
+    return Variant
+
+
+def each(change):
+    return variant(lambda o, g, ps: [p.sub_(g["lr"] * change(p, ps)) for p in ps])
+
+
+def growing(optimizer, group, weights):
+    group["size"] = min(3 * group["size"], 1e-3) if group["lr"] else group["size"]
+
+
+def counting(optimizer, group, weights):
+    optimizer.state.setdefault("count", torch.zeros(())).add_(1)
+
+
+def by_lists(optimizer, group, weights):
+    torch._foreach_add_(weights, torch._foreach_sign([p.grad for p in weights]), alpha=-group["lr"])
+
+
+INDEPENDENCE = [
+    (each(lambda p, ps: p.grad.sign()), Independence.ELEMENT),
+    (variant(by_lists), Independence.ELEMENT),
+    (type("Named", (optim.AdamW,), {}), Independence.ELEMENT),
+    (each(lambda p, ps: p.grad / p.grad.norm().clamp(min=1e9)), Independence.WEIGHT),
+    (optim.Adafactor, Independence.WEIGHT),
+    (each(lambda p, ps: p.grad + 1e-30 * ps[0].grad.sum()), Independence.NONE),
+    (each(lambda p, ps: p.grad * min(p.grad.norm().item(), 1e-9)), Independence.NONE),
+    (each(lambda p, ps: p.grad / len(ps)), Independence.NONE),
+    (each(lambda p, ps: p.grad + 0 * torch.rand_like(p)), Independence.NONE),
+    *((variant(update), Independence.NONE) for update in (growing, counting)),
+]
+
+
+@pytest.mark.parametrize(("make", "independence"), INDEPENDENCE)
+def test_only_what_a_recorded_step_shows_is_believed(make, independence):
+    assert independence_of(make(mlp().parameters())) is independence
+
+
+def hooked(groups):
+    optimizer = optim.SGD(groups, 0.1)
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(weights, 0.01) and None)
+    return optimizer
+
+
 OPTIMIZERS = [
     Squashed,
-    *(partial(kind, lr=0.01) for kind in prompt._ELEMENTWISE),
+    partial(Squashed, norm=0.01),
+    partial(Squashed, counts=True),
+    hooked,
+    *(partial(kind, lr=0.01) for kind in ELEMENTWISE),
     partial(optim.SGD, lr=0.01, momentum=0.9, dampening=0.5, weight_decay=0.1),
     partial(optim.AdamW, amsgrad=True, foreach=True),
     partial(optim.AdamW, fused=True),
@@ -84,22 +145,19 @@ def test_a_step_takes_less_memory_than_the_gradients():
     assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
 
 
-def test_what_needs_all_gradients_is_refused():
-    model = Shared()
-    clipping, hooked = (
-        optim.SGD([{"params": model.parameters(), "max_grad_norm": 1}]),
-        optim.SGD(model.parameters()),
-    )
-    hooked.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 1))
-    for optimizer, name in (
-        (clipping, "global-norm clipping"),
-        (hooked, "global-norm clipping"),
-        (optim.LBFGS(model.parameters()), "LBFGS"),
-        (Squashed(model.parameters(), norm=1.0), "Squashed, whose update"),
-        (Squashed(model.parameters(), counts=True), "Squashed, whose update"),
-    ):
-        with pytest.raises(lowtide.ArgumentError, match=name):
-            lowtide.train_step(model, optimizer=optimizer)
+def test_an_optimizer_that_needs_a_closure_is_refused():
+    with pytest.raises(lowtide.ArgumentError, match="LBFGS"):
+        lowtide.train_step(model := Shared(), optimizer=optim.LBFGS(model.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_ordinary_step_after_the_backward_stays_within_the_plan(dtype):
+    model, x = mlp(4, 64).to(dtype), features(8, 64).to(dtype)
+    optimizer = optim.Adam(model.parameters(), foreach=True, weight_decay=0.1)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    step = lowtide.train_step(model, "min", loss=energy, optimizer=optimizer, master_weights=True)
+    step(x)
+    assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
 
 
 @pytest.mark.parametrize("reader", ["hook", "history"])
@@ -141,20 +199,34 @@ def test_updates_from_gradients_that_the_step_did_not_make_count(is_reached):
 
 
 @pytest.mark.parametrize("updates", [0, 2, 11])
-def test_an_interrupted_update_leaves_no_gradient_for_the_next_step(updates, monkeypatch):
+def test_after_a_failed_update_only_a_load_helps(updates, monkeypatch, tmp_path):
     model, x = mlp(), features()
-    optimizer, left = optim.SGD(model.parameters(), 0.1), iter(range(updates))
+    optimizer, left = optim.SGD(model.parameters(), 0.1, momentum=0.9), iter(range(updates))
     step = lowtide.train_step(model, loss=energy, optimizer=optimizer)
+    step(x), step.save(tmp_path)
+    expected = [step(x), step(x)]
 
-    def interrupted(update=optimizer.step):
+    def failing(update=optimizer.step):
         if next(left, None) is None:
-            raise KeyboardInterrupt
+            raise MemoryError
         update()
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(optimizer, "step", interrupted)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(optimizer, "step", failing)
         step(x)
-    gradients = torch.autograd.grad(energy(model(x)), list(model.parameters()))
-    expected = [p.detach() - 0.1 * gradient for p, gradient in zip(model.parameters(), gradients)]
-    step(x)
-    assert_close(list(model.parameters()), expected)
+    for refused in (lambda: step(x), lambda: step.save(tmp_path)):
+        with pytest.raises(lowtide.LowtideError, match="failed halfway"):
+            refused()
+    step.load(tmp_path)
+    assert_close([step(x), step(x)], expected)
+
+
+def test_a_failure_says_that_it_has_dropped_earlier_gradients():
+    model = mlp()
+    step = lowtide.train_step(model, loss=energy, optimizer=optim.SGD(model.parameters(), 0.1))
+    with step.accumulate():
+        step(features())
+        model[0][0].weight.register_hook(lambda gradient: 1 / 0)
+        with pytest.raises(ZeroDivisionError) as caught:
+            step(features())
+    assert "earlier calls were dropped" in caught.value.__notes__[-1]

@@ -88,9 +88,6 @@ def test_master_weights_are_those_of_an_optimizer_on_float32_copies(monkeypatch,
         [ours.state[p][masters.KEY] for p in model.parameters()], copies, rtol=0, atol=1e-7
     )
     assert_close(model.state_dict(), reference.state_dict())
-    ours.load_state_dict(ours.state_dict())
-    with pytest.warns(UserWarning, match="rounded the master weights"):
-        step(x)
 
 
 @pytest.mark.parametrize("master_weights", [False, True])

@@ -103,11 +103,22 @@ def test_gradients_that_cannot_be_totals_are_delivered(force):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
 
 
-def test_a_failure_in_a_late_slice_says_that_gradients_have_changed(force):
+def test_a_bad_index_in_a_late_slice_leaves_the_gradients_as_they_were(force):
     force(4)
     model, ids = nn.Sequential(nn.Embedding(9, 16), mlp()), torch.randint(9, (8, 5))
     step = lowtide.train_step(model, "min", loss=energy)
     step(ids)
-    ids[-1] = 9
-    with pytest.raises(IndexError, match="Zero it"):
+    ids[-1], before = 9, [p.grad.clone() for p in model.parameters()]
+    with pytest.raises(IndexError):
         step(ids)
+    assert_close([p.grad for p in model.parameters()], before, rtol=0, atol=0)
+
+
+def test_another_failure_in_a_late_slice_says_that_gradients_have_changed(force):
+    force(4)
+    table, x = nn.Sequential(nn.Embedding(9, 16), mlp()), torch.rand(8, 5)
+    step = lowtide.train_step(lambda x: energy(table(x.long())), "min")
+    step(x)
+    x[-1] = 9
+    with pytest.raises(IndexError, match="Zero it"):
+        step(x)

@@ -179,6 +179,10 @@ class DispatchMode(TorchDispatchMode):
         return False  # Its guard costs time on every op, and Dynamo is off while we record.
 
 
+def dispatch_modes() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
 def innermost_dispatch_mode() -> TorchDispatchMode | None:
     return _get_current_dispatch_mode()
 
@@ -268,6 +272,12 @@ def version(tensor: Tensor) -> int:
 
 def set_version(tensor: Tensor, count: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor shares its storage. The storage's Python object counts as a user."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -425,8 +435,11 @@ def global_module_hooks() -> list[Any]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether any but lowtide's own run around its `step`."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    modules = [getattr(hook, "__module__", "") for hook in _global_optimizer_post_hooks.values()]
+    is_foreign = any(not module.startswith("lowtide.") for module in modules)
+    return bool(own or _global_optimizer_pre_hooks or is_foreign)
 
 
 # Accelerators

@@ -57,6 +57,11 @@ class Unit:
     def is_taken_over(self) -> bool:
         return "_pre_forward" in vars(self.state)
 
+    @property
+    def syncs_gradients(self) -> bool:
+        """False under `set_requires_gradient_sync(False)` or `set_requires_all_reduce(False)`."""
+        return any(group.reduce_grads and group.all_reduce_grads for group in self._groups)
+
     def managed(self) -> list[Managed]:
         return [Managed(each, group) for group in self._groups for each in group.fsdp_params]
 

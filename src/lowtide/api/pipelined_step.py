@@ -6,14 +6,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.api.step import Path
+from lowtide.api.step import Path, chosen_optimizer
 from lowtide.compiler.compiler import Compiler
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.batch import Batch, Model
@@ -22,8 +22,9 @@ from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan, save_trace
 from lowtide.distributed.pipeline.planner import Planner, RankExecutable
 from lowtide.distributed.pipeline.runtime import Runtime
+from lowtide.distributed.pipeline.stale import Copies
 from lowtide.distributed.pipeline.totals import Totals
-from lowtide.distributed.state import checkpoints
+from lowtide.distributed.state import loading, manifest, saving
 from lowtide.distributed.state.ownership import Ownership
 from lowtide.distributed.transport import Links, grid_of
 from lowtide.errors import ArgumentError, PipelineError
@@ -54,6 +55,8 @@ class PipelinedStep:
     ) -> None:
         self._model = Model.of(model, loss, compiler, pipeline)
         self._optimizer = optimizer
+        if optimizer:
+            optimizer.check_is_per_weight("in a pipeline")
         self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
         pipeline.candidates(len(links.pipeline))
         memory = partial(rank_memory, links, self._model.weights, pipeline.device_bytes)
@@ -76,14 +79,18 @@ class PipelinedStep:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad` of this rank's parameters. Under `no_grad`, evaluate."""
         batch, reports, executable = self._plan("step", args, kwargs)
-        try:
-            self._ownership.make_ready()
-            optimizer = self._optimizer if torch.is_grad_enabled() else None
-            with _torch.plain_dispatch(), torch.no_grad():
-                self._run(batch, reports, executable, optimizer)
-        except BaseException:
-            batch.undo()
-            raise
+        optimizer = self._optimizer if torch.is_grad_enabled() else None
+        with optimizer.all_or_none() if optimizer else nullcontext():
+            try:
+                self._ownership.make_ready()
+                with _torch.plain_dispatch(), torch.no_grad():
+                    self._run(batch, reports, executable, optimizer)
+            except BaseException:
+                batch.undo()
+                raise
+            self._copies.drop_if_written()
+            if optimizer and not optimizer.is_paused:
+                self._copies.drop()
         return batch.parts[-1].bindings.result
 
     @cleanly_interruptible
@@ -118,14 +125,31 @@ class PipelinedStep:
         return self._ownership.gather()
 
     def save(
-        self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+        self,
+        path: Path,
+        optimizer: torch.optim.Optimizer | None = None,
+        extra: Any = None,
+        *,
+        weights_only: bool = False,
     ) -> None:
-        """Write a checkpoint into a folder that all ranks see. `extra` is any JSON value."""
-        checkpoints.save(self._ownership, path, optimizer, extra)
+        """Write a checkpoint into a folder that all ranks see; see `TrainStep.save`."""
+        optimizer = chosen_optimizer(optimizer, self._optimizer, weights_only)
+        saving.save(self._ownership, path, optimizer, extra, self._optimizer)
 
-    def load(self, path: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        """Read this rank's share from safetensors or a checkpoint. Returns the saved `extra`."""
-        return checkpoints.load(self._ownership, path, optimizer)
+    def load(
+        self,
+        path: Path,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        weights_only: bool = False,
+        strict: bool = True,
+    ) -> Any:
+        """Read this rank's share from safetensors or a checkpoint; see `TrainStep.load`."""
+        own = None if manifest.read(path).get("optimizer") is None else self._optimizer
+        optimizer = chosen_optimizer(optimizer, own, weights_only)
+        extra = loading.load(self._ownership, path, optimizer, self._optimizer, strict)
+        self._copies.drop(frozen_too=True)
+        return extra
 
     def save_trace(self, path: Path) -> None:
         """Write the last step as a Chrome trace. One rank may call this alone."""
@@ -145,6 +169,10 @@ class PipelinedStep:
             self._known_ownership = Ownership(weights, holders, layout.placement, self._links)
         return self._known_ownership
 
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies(self._ownership)
+
     def _plan(
         self, purpose: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Batch, list[Any], RankExecutable]:
@@ -154,7 +182,10 @@ class PipelinedStep:
         def record(position: int) -> dict[str, Any]:
             checked_scale(self.loss_scale, self._optimizer is not None)
             if self._optimizer:
+                self._optimizer.check_is_whole()
                 self._optimizer.refresh()
+                self._optimizer.check_is_ready()
+                self._optimizer.check_is_per_weight("in a pipeline")
             batches.append(batch := Batch(self._model, args, kwargs, links.grid))
             chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
             mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
@@ -205,12 +236,14 @@ class PipelinedStep:
                 runtime.run()
                 # No weight changes unless every rank has got this far.
                 losses = links.each("running its last jobs", lambda _: runtime.results.loss())
+                if optimizer and not optimizer.is_paused:
+                    optimizer.is_torn = True  # Other ranks may update, whatever happens here.
                 if executable.reached:
                     self._update(runtime, totals)
                 if optimizer and optimizer.waits:
                     optimizer.finish(ownership.clip)
-        except BaseException:
-            totals.discard()
+        except BaseException as error:
+            totals.discard(error)
             raise
         found = [loss for loss in losses if loss is not None]
         with links.running(lambda: "sharing the step's results"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
 from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.distributed.sharding.team import Team
-from lowtide.errors import ArgumentError, OffloadError
+from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
@@ -67,7 +68,10 @@ class TrainStep:
         self._placement = compiler.residents if isinstance(compiler.residents, Placement) else None
         if self._placement and self._replicas:
             self._placement.keeps_trained = True
-        self._called: Sequence[torch.nn.Module] = ()
+        if self._placement and optimizer and optimizer.coupling:
+            self._placement.keeps_trained = True
+        self._last_called: Sequence[torch.nn.Module] = ()
+        self._called = WeakValueDictionary[int, torch.nn.Module]()
         self.loss_scale: float | Tensor = 1.0
         """Multiplies the gradients, not the returned loss."""
         self.tolerance: float | None = None
@@ -105,7 +109,8 @@ class TrainStep:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
         args, kwargs = self._replicas.begin(args, kwargs)
         run = partial(self._run, args, kwargs, self._optimizer, self._replicas)
-        return self._sharding.around(run, self._optimizer)
+        with nullcontext() if self._sharding.syncs_gradients else self.accumulate():
+            return self._sharding.around(run, self._optimizer)
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -122,19 +127,27 @@ class TrainStep:
         return self._optimizer.grad_norm if self._optimizer else None
 
     def state_dict(self) -> dict[str, Any]:
-        """The model's state on the CPU. Tensors that are there already are not copied.
+        """The model's state on the CPU. If it is all there already, it is not copied.
 
         All ranks of a sharded model call it. The first gets the state, and the others nothing.
         """
-        with self._state(None) as state:
+        with self._state(None, None) as state:
             return state.state_dict()
 
     def save(
-        self, path: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+        self,
+        path: Path,
+        optimizer: torch.optim.Optimizer | None = None,
+        extra: Any = None,
+        *,
+        weights_only: bool = False,
     ) -> None:
-        """Write a checkpoint into a folder. `extra` is any JSON value. All ranks call it."""
-        self._check_is_whole()
-        with self._state(optimizer) as state:
+        """Write a checkpoint into a folder. `extra` is any JSON value. All ranks call it.
+
+        It has the state of `optimizer`, by default of the step's own, unless `weights_only`.
+        """
+        optimizer = chosen_optimizer(optimizer, self._optimizer, weights_only)
+        with self._state(optimizer, self._roots()) as state:
             state.save(path, extra)
 
     def load(
@@ -143,34 +156,48 @@ class TrainStep:
         optimizer: torch.optim.Optimizer | None = None,
         *,
         device: torch.device | str | None = None,
+        weights_only: bool = False,
+        strict: bool = True,
     ) -> Any:
         """Read safetensors or a checkpoint, and return the saved `extra`.
 
-        Tensors on the meta device move to `device`: by default that of the other weights, or else
-        the current accelerator if there is one.
+        It restores `optimizer`, by default the step's own if one was saved, unless `weights_only`.
+        With `strict`, a stored tensor for which the model has no place is an error. Tensors on the
+        meta device move to `device`: by default that of the other weights, or else the current
+        accelerator if there is one.
         """
-        with self._state(optimizer) as state:
-            extra = state.load(path, device, self._placement)
-        if self._optimizer:
-            self._optimizer.is_torn &= optimizer is None and self._optimizer.has_state
-            self._optimizer.forget_meta_state()
-        return extra
+        from lowtide.distributed.state import manifest
 
-    def _check_is_whole(self) -> None:
-        if self._optimizer and self._optimizer.is_torn:
-            raise OffloadError(
-                "an earlier update failed halfway, and left offloaded weights in between. Go back "
-                "to a checkpoint with step.load(path, optimizer)."
-            )
+        saved = manifest.read(path)
+        own = None if saved.get("optimizer") is None else self._optimizer
+        optimizer = chosen_optimizer(optimizer, own, weights_only)
+        roots = self._roots() if saved.get("roots") else None
+        if roots and "" in roots and not optimizer:  # A model's weights need no loss's state.
+            roots = {key: root for key, root in roots.items() if not key or key in saved["roots"]}
+        with self._state(optimizer, roots) as state:
+            return state.load(path, device, strict, self._placement)
+
+    def _roots(self) -> dict[str, torch.nn.Module]:
+        from lowtide.distributed.state.roots import roots_of
+
+        return roots_of(self._model, self._loss, [*self._called.values()], self._last_called)
 
     @contextmanager
-    def _state(self, optimizer: torch.optim.Optimizer | None) -> Iterator[WholeState]:
-        from lowtide.distributed.state import whole  # Its checkpoints take a second to import.
+    def _state(
+        self, optimizer: torch.optim.Optimizer | None, roots: dict[str, torch.nn.Module] | None
+    ) -> Iterator[WholeState]:
+        """Without `roots`, a function's modules are named by its last call, as a pipeline's are."""
+        from lowtide.distributed.state import weights, whole  # They take a second to import.
 
-        sharding, ranks = self._sharding, self._replicas.ranks
-        sharding.add([getattr(self._model, "__self__", self._model)])
+        sharding, named = self._sharding, weights.Weights(self._model)
+        sharding.add((named.roots if roots is None else roots).values())
         with sharding.as_shards(optimizer):
-            yield whole.WholeState(self._model, self._called, optimizer, ranks, sharding.weights)
+            if roots is not None:
+                named.roots, named.has_lasting_names = roots, True
+            elif not named.roots:
+                named.include(self._last_called, ())
+            ranks = self._replicas.ranks
+            yield whole.WholeState(named, optimizer, self._optimizer, ranks, sharding.weights)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run one step here and one in eager, which takes eager's memory, and undo both.
@@ -207,7 +234,8 @@ class TrainStep:
         replicas: Replicas,
         team: Team | None,
     ) -> Any:
-        self._check_is_whole()
+        if self._optimizer:
+            self._optimizer.check_is_whole()
         call = Call(self._compiler, self._model, self._forward, args, kwargs, True, Sending.AS_READ)
         execution = None
         try:
@@ -217,6 +245,8 @@ class TrainStep:
                     spec, executable = self._compile(call, optimizer, team)
                     seed = self._seed(spec.targets[0])
                     totals: list[Any] = [call.tensors[i].grad for i in executable.added]
+                    if totals and not team:
+                        call.check_indices(spec)
                     inputs = [*call.inputs(), seed, *call.bindings.computed.values(), *totals]
                     stores = self._placement.stores if self._placement else ()
                     sender = Sender(call.tensors, _fresh_norms(call, optimizer))
@@ -233,7 +263,11 @@ class TrainStep:
                 ends = [*map(_without_history, call.tensors)] if team else call.tensors
                 (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable.deliveries)
             # On autograd's own thread, cuBLAS would take a second workspace.
-            with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
+            with (
+                optimizer.all_or_none() if optimizer else nullcontext(),
+                _torch.no_autocast(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 try:
                     replicas.expect_backward(end).backward(seed)
                     if team:
@@ -244,10 +278,10 @@ class TrainStep:
                         self._sharding.end_backward(team, outer, optimizer)
                     if optimizer:
                         optimizer.finish()
-                except BaseException:
+                except BaseException as error:
                     execution.close()  # Gradients may still be on their way out.
                     if optimizer:
-                        optimizer.discard()
+                        optimizer.discard(error)
                     raise
         finally:
             if execution:
@@ -265,6 +299,7 @@ class TrainStep:
     def _spec(self, call: Call, optimizer: InStepOptimizer | None, team: Team | None) -> StepSpec:
         if optimizer:
             optimizer.refresh()
+            optimizer.check_is_ready()
             if self._placement:
                 optimizer.part_bytes = self._placement.part_bytes(call)
         loss = call.value_of(scalar_in(call.bindings.result))
@@ -281,7 +316,10 @@ class TrainStep:
             spec, executable = self._placement.fit(call, make_spec)
         else:
             executable = call.compile(spec := call.with_computed(make_spec()))
-        self.plan, self._called = executable.plan, call.bindings.modules
+        self.plan, modules = executable.plan, call.bindings.modules
+        if modules != self._last_called:
+            self._called.update({id(module): module for module in modules})
+            self._last_called = modules
         return spec, executable
 
     def _seed(self, loss: Value) -> Tensor:
@@ -290,6 +328,15 @@ class TrainStep:
         return (
             seed.copy_(scale.detach().view(())) if isinstance(scale, Tensor) else seed.fill_(scale)
         )
+
+
+def chosen_optimizer(
+    given: torch.optim.Optimizer | None, own: InStepOptimizer | None, weights_only: bool
+) -> torch.optim.Optimizer | None:
+    """The optimizer to save or load."""
+    if given and weights_only:
+        raise ArgumentError("weights_only=True leaves the optimizer out: pass only one of them")
+    return given or (own.wrapped if own and not weights_only else None)
 
 
 def _without_history(tensor: Tensor) -> Tensor:

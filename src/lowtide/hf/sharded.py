@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME
@@ -64,6 +66,8 @@ class ShardedTrainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         save: Callable[..., None] = self._save
+        if _internal_call and output_dir and self.args.should_save:  # An earlier run's, if any.
+            shutil.rmtree(Path(output_dir, _FOLDER), ignore_errors=True)
         if self._is_sharded_by_hand:
             save = partial(save, state_dict=self._state().state_dict())
         with replaced(self, "_save", save):
@@ -94,7 +98,7 @@ class ShardedTrainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if not (checkpoint and Path(checkpoint, OPTIMIZER_NAME).exists()):
             return super()._load_optimizer_and_scheduler(checkpoint)
-        if (shards := Path(checkpoint, _FOLDER)).is_dir():
+        if (shards := Path(checkpoint, _FOLDER)).is_dir() and _is_empty(checkpoint):
             self._state().load(shards, unwrapped_optimizer(self))
             with replaced(self.optimizer, "load_state_dict", lambda _: None):
                 return super()._load_optimizer_and_scheduler(checkpoint)
@@ -104,6 +108,11 @@ class ShardedTrainer(transformers.Trainer):
                 "from its weights, load them before fully_shard, and do not resume."
             )
         return super()._load_optimizer_and_scheduler(checkpoint)
+
+
+def _is_empty(checkpoint: str) -> bool:
+    """Whether Trainer's own file leaves the optimizer's state to the shards beside it."""
+    return not torch.load(Path(checkpoint, OPTIMIZER_NAME), "meta", weights_only=True, mmap=True)
 
 
 def unwrapped_optimizer(trainer: transformers.Trainer) -> Any:

@@ -147,12 +147,18 @@ class Trainer(ShardedTrainer):
             placement.keeps_trained = True
             return None
         updates = InStepOptimizer(optimizer)
+        if updates.coupling and not sharding:
+            placement.keeps_trained = True
+            return None
         updates.is_called_for, updates.is_exact = True, self._lowtide_compiler.context.exact
         own_step = optimizer.step
 
         def clip(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
             with sharding.as_shards(optimizer):
-                return updates.clip(updates.parameters() if sharding else parameters, max_norm)
+                norm = updates.clip(updates.parameters() if sharding else parameters, max_norm)
+                if any(map(_looks_before_the_update, self.callback_handler.callbacks)):
+                    updates.scale_now()
+                return norm
 
         @wraps(own_step)  # A scheduler looks for its own marks there.
         def step(closure: None = None) -> None:
@@ -179,6 +185,11 @@ class Trainer(ShardedTrainer):
         ):
             super().training_step(model, inputs, num_items_in_batch)
         return losses.pop()
+
+
+def _looks_before_the_update(callback: Any) -> bool:
+    usual = transformers.TrainerCallback.on_pre_optimizer_step
+    return getattr(callback.on_pre_optimizer_step, "__func__", None) is not usual
 
 
 def _keep_passes_within_the_budget(kind: type[Trainer]) -> None:

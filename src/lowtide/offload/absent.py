@@ -29,13 +29,21 @@ class Absent(Tensor):
             func is aten.view.default and args[0].shape == (*args[1],)
         ):
             return absent(TensorType.of(args[0]))
-        raise ArgumentError(
-            f"{func} reads a model tensor that has no data on this rank: it was built on the meta "
-            "device, and either step.load has not run yet or it belongs to another rank"
-        )
+        raise _without_data(f"{func} reads")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise _without_data("cannot save")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Absent({TensorType.of(self)})"
+
+
+def _without_data(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"{what} a model tensor that has no data on this rank. Either it was built on the meta "
+        "device and step.load has not run yet, or it belongs to another rank of a pipeline: use "
+        "step.evaluate, step.state_dict and step.save."
+    )
 
 
 def absent(kind: TensorType) -> Absent:

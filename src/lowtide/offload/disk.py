@@ -6,7 +6,7 @@ import ctypes
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -79,6 +79,9 @@ class Disk(Store):
         self._borrowed[storage] = found[0]
         release_mapped(address, kind.nbytes)
         return self._claim(typed(storage, kind), Block(None, address, found[1]))
+
+    def borrowed_files(self) -> set[MappedFile]:
+        return set(self._borrowed.values())
 
     def is_borrowed(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._borrowed
@@ -228,3 +231,10 @@ def _settle(future: futures.Future[None], job: Callable[[], None]) -> None:
             future.set_exception(error)
         else:
             future.set_result(None)
+
+
+def check_sources(stores: Iterable[Store | None]) -> None:
+    """Raise if a file whose mapping stands for frozen weights has been overwritten."""
+    for disk in (store for store in stores if isinstance(store, Disk)):
+        for file in disk.borrowed_files():
+            file.check_unchanged()

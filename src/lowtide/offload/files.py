@@ -160,6 +160,9 @@ class MappedFile(DirectFile):
 
     def read(self, address: int, position: int, nbytes: int) -> None:
         super().read(address, position, nbytes)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
         if _stamp(os.fstat(self._descriptor)) != self._stamp:
             raise OffloadError(
                 f"{self._name} was overwritten while frozen weights were read from it. Load the "

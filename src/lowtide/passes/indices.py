@@ -1,4 +1,4 @@
-"""Keeps the index checks of ops whose results nothing reads.
+"""Checks indices apart from their ops: those that do not run, and those that would run too late.
 
 Eager fails on a token beyond the vocabulary even if its embedding is never used, and that failure
 is how people find bad data.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Builder, Program, TensorType, Value
+from lowtide.ir import Builder, Op, Program, TensorType, Value
 from lowtide.ir.provenance import product
 from lowtide.ir.registry import primitive
 
@@ -33,17 +33,26 @@ def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> 
 def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
     """Add an index check after each dead op that has one. Returns the checks' results too.
 
-    A check runs only if the caller keeps its result. Indices that dead ops compute from floats, as
-    `argmax` does, are not checked: computing them costs too much.
+    A check runs only if the caller keeps its result.
     """
-    live, builder = set(program.pruned().ops), Builder()
-    costly: set[Value] = set()
-    receipts = []
+    return _with_checks(program, set(program.pruned().ops))
+
+
+def index_checks(program: Program) -> Program:
+    """A program that only checks the indices of this one's ops."""
+    checked, receipts = _with_checks(program, set())
+    return checked.cone(receipts)
+
+
+def _with_checks(program: Program, exempt: set[Op]) -> tuple[Program, list[Value]]:
+    """Indices that other ops than the `exempt` compute from floats, as `argmax` does, or get from
+    a collective, are not checked: computing them costs too much."""
+    builder, costly, receipts = Builder(), set[Value](), []
     for op in program.ops:
         builder.ops.append(op)
-        if op in live:
+        if op in exempt:
             continue
-        if any(value.type.is_inexact or value in costly for value in op.data_operands):
+        if op.operator.effect or any(v.type.is_inexact or v in costly for v in op.data_operands):
             costly.update(op.defined)
         builder.follow(op)
         for checked in op.operator.index_range(op.args) if op.operator.index_range else ():

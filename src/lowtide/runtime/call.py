@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,11 +20,13 @@ from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.reader import Reading
 from lowtide.compiler.spec import StepSpec, routes_of
-from lowtide.ir import TensorType, Value, kernels
+from lowtide.ir import Program, TensorType, Value, kernels
 from lowtide.ir.placement import result_device
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.offload import store_of
 from lowtide.offload.remote import source_of
+from lowtide.passes.indices import index_checks
+from lowtide.record import Trace
 from lowtide.record.failures import own_faults_named
 from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
@@ -37,6 +40,8 @@ from lowtide.runtime.outputs import Outputs
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.interrupts import interrupts_held
 from lowtide.target import allocated
+
+_index_checks: WeakKeyDictionary[Trace, Program] = WeakKeyDictionary()
 
 Attach = Callable[[dict[Value, Tensor]], Mapping[Value, Tensor]]
 """A function that connects the outputs' base tensors to autograd's graph."""
@@ -57,7 +62,7 @@ class Call:
         takes_computed: bool = False,
         sending: Sending = Sending.NONE,
     ) -> None:
-        _warn_of_dispatch_mode()
+        _check_dispatch_modes()
         if transform := _torch.enclosing_transform():
             raise refusal(
                 f"a step inside {transform}",
@@ -202,6 +207,14 @@ class Call:
             spec, self.bindings.inputs, self.held(spec), self.recording_peak
         )
 
+    def check_indices(self, spec: StepSpec) -> None:
+        """Fail now on a bad index, which a sliced step would meet after it has changed `.grad`."""
+        if (checks := _index_checks.get(self.trace)) is None:
+            checks = _index_checks[self.trace] = index_checks(self.trace.program)
+        if checks.ops:
+            state = {value: self.bindings.inputs[value] for value in checks.inputs}
+            self.reading(replace(checks, state=state), self.held(spec), None)
+
     def inputs(self) -> list[Tensor]:
         """The step's inputs. Those it overwrites are copied, so the backward can recompute."""
         overwritten = self.trace.overwritten
@@ -274,11 +287,11 @@ def _grad_dtype(tensor: Tensor) -> GradDtype | None:
     return tensor.grad_dtype or "any"
 
 
-def _warn_of_dispatch_mode() -> None:
-    mode = _torch.innermost_dispatch_mode()
-    if mode is not None and not isinstance(mode, _torch.DispatchMode):
-        warnings.warn(
-            f"the dispatch mode {type(mode).__name__} misses ops of a lowtide step, so what it "
-            "counts or changes differs from eager. Enter it inside the model's forward.",
-            stacklevel=2,
-        )
+def _check_dispatch_modes() -> None:
+    """A mode around a step would miss its ops. PyTorch's counter of operations changes none."""
+    for mode in _torch.dispatch_modes():
+        kind, advice = type(mode), "Enter it inside the model's forward."
+        if kind.__module__ == "torch.utils.flop_counter":
+            warnings.warn(f"FlopCounterMode misses ops of a lowtide step. {advice}", stacklevel=2)
+        elif not isinstance(mode, _torch.DispatchMode):
+            raise refusal(f"a step under the dispatch mode {kind.__name__}", advice)

@@ -5,13 +5,15 @@ An update that is small beside its weight is lost when it is rounded to bf16. A 
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+
+from lowtide.errors import ArgumentError
 
 KEY, DTYPE = "master_weight", torch.float32
 _HALVES = (torch.bfloat16, torch.float16)
@@ -24,6 +26,37 @@ def is_due(parameter: Tensor, state: Mapping[str, Any], is_asked_for: bool) -> b
 
 def is_in(state: Mapping[str, Any]) -> bool:
     return KEY in state and state[KEY].dtype == DTYPE
+
+
+def keep_through_loading(optimizer: Optimizer) -> None:
+    """Keep `optimizer.load_state_dict` from rounding masters and their state to half precision."""
+    kept: dict[Tensor, dict[str, Tensor]] = {}
+
+    def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        keys = (key for group in saved["param_groups"] for key in group["params"])
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        kept.clear()
+        for key, parameter in zip(keys, parameters):
+            state = saved["state"].get(key, {}) if parameter.dtype in _HALVES else {}
+            kept[parameter] = {k: t for k, t in state.items() if getattr(t, "dtype", 0) == DTYPE}
+
+    def after(optimizer: Optimizer) -> None:
+        while kept:
+            parameter, wide = kept.popitem()
+            for key, tensor in wide.items():
+                state = optimizer.state[parameter]
+                state[key] = tensor.to(state[key].device, copy=True)
+
+    optimizer.register_load_state_dict_pre_hook(before)
+    optimizer.register_load_state_dict_post_hook(after)
+
+
+def check_unrounded(states: Iterable[Any]) -> None:
+    if any(type(each) is dict and KEY in each and each[KEY].dtype in _HALVES for each in states):
+        raise ArgumentError(
+            "optimizer.load_state_dict has rounded the master weights and their state to half "
+            "precision. Call it after train_step(..., master_weights=True), which prevents that."
+        )
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -46,12 +79,6 @@ def standing_in(
     if is_in(state):
         _follow(state[KEY], weight)
     else:
-        if KEY in state:
-            warnings.warn(
-                "optimizer.load_state_dict has rounded the master weights and their state to half "
-                "precision. step.save and step.load keep them whole.",
-                stacklevel=2,
-            )
         state[KEY] = weight
         state |= {k: widened(t) for k, t in state.items() if getattr(t, "dtype", None) in _HALVES}
     state[KEY].grad = widened(parameter.grad)  # This may run out of memory, so it comes first.

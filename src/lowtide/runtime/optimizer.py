@@ -5,32 +5,29 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from lowtide import _torch
-from lowtide.errors import ArgumentError
+from lowtide.errors import ArgumentError, LowtideError, OffloadError
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
 from lowtide.offload.disk import Disk
 from lowtide.offload.host import Host
 from lowtide.offload.policy import part_bytes
 from lowtide.runtime import masters, parts
-from lowtide.runtime.probe import is_elementwise, is_per_parameter
+from lowtide.runtime.independence import Independence, independence_of, is_known_elementwise
 from lowtide.support.interrupts import interrupts_held
+from lowtide.support.patching import replaced
 from lowtide.target import allocated, piece_bytes
 
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
-)
-"""Optimizers with elementwise updates, which can update a large parameter in slices."""
 _TEMPORARIES = 6
 """The assumed maximum number of parameter-sized temporaries in one update."""
+_TEMPORARIES_OF_LISTS = 2
+"""And that of all parameters together in an ordinary `step()`, which may work on whole lists."""
 _SCALAR_BYTES, _NORM_CHUNK = 64, 1 << 16
 """On a GPU, the norm of many tensors takes a partial sum for each chunk of so many elements."""
 _CLIPPING_EPSILON = 1e-6
@@ -38,13 +35,17 @@ _LARGEST_AWAY_PIECES = 2
 _SECONDS_PER_BYTE_ON_A_THREAD, _PASSES_ON_HOST, _PASSES_INWARD = 2.5e-10, 7, 4
 """Adam reads four tensors and writes three. On the link, the writes hide behind the reads."""
 _GLOBAL_OPTIONS = ("max_grad_norm", "clip_grad_norm", "max_norm")
+DROPPED = "The gradients of earlier calls were dropped too. Begin this accumulation again."
 
 Clip = Callable[[list[Tensor], float], Tensor]
 """Clips these parameters' gradients to a norm, and returns the norm that they had."""
 
 
 class InStepOptimizer:
-    """Steps the user's optimizer one parameter at a time, as each gradient is complete."""
+    """Steps the user's optimizer one parameter at a time, as each gradient is complete.
+
+    One that does not allow that gets a single ordinary `step()` after the backward.
+    """
 
     def __init__(
         self,
@@ -59,13 +60,19 @@ class InStepOptimizer:
             raise ArgumentError(f"max_grad_norm={max_grad_norm!r} must be a positive number")
         if not isinstance(master_weights, bool):
             raise ArgumentError(f"master_weights={master_weights!r} must be True or False")
+        if isinstance(optimizer, optim.LBFGS):
+            raise ArgumentError(
+                "optimizer= cannot honour LBFGS, which runs the step again itself. Call the step "
+                "in the closure that you pass to optimizer.step."
+            )
         self.wrapped, self._max_grad_norm = optimizer, max_grad_norm
-        self._has_masters, self._has_accumulated = master_weights, False
+        self.has_masters, self._has_accumulated = master_weights, False
         self.is_paused = False
         self.is_called_for = False
         """Whether the caller runs `clip` and `update` itself, after the step."""
         self.is_torn = False
-        """Whether a failed transfer has left an update half done."""
+        """Whether updates have begun and not ended. Between steps, a failure has cut them short."""
+        self._is_in_step = False
         self.is_exact, self.part_bytes = False, part_bytes(0)
         self.norms: dict[int, Tensor] = {}
         """The norms of gradients that have left the device in this step, by their weights' ids."""
@@ -75,17 +82,18 @@ class InStepOptimizer:
         self.whole_norm: Callable[[Tensor], Tensor] = lambda norm: norm
         """The norm of all ranks' gradients, given that of this rank's."""
         self._groups: dict[int, dict[str, Any]] = {}
+        self._is_known_elementwise = is_known_elementwise(optimizer)
+        self._independence, self._group_count = Independence.NONE, 0
+        self.coupling = ""
+        """Why the optimizer needs all gradients at once, if it may."""
         self.refresh()
-        if not is_per_parameter(optimizer):
-            raise _refusal(
-                f"{type(optimizer).__name__}, whose update of one parameter depends on the "
-                "others, as with global-norm clipping or a shared counter"
-            )
+        if master_weights:
+            masters.keep_through_loading(optimizer)
 
     @property
     def waits(self) -> bool:
         """Whether updates wait for `finish`. After accumulating, sooner would lower no peak."""
-        return self.may_clip or self.is_paused or self._has_accumulated
+        return self.may_clip or self.is_paused or self._has_accumulated or bool(self.coupling)
 
     @property
     def may_clip(self) -> bool:
@@ -93,7 +101,7 @@ class InStepOptimizer:
 
     @property
     def has_state(self) -> bool:
-        return any(self.wrapped.state.values())
+        return any(not isinstance(each, dict) or each for each in self.wrapped.state.values())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -104,25 +112,51 @@ class InStepOptimizer:
             self.is_paused = was_paused
 
     def refresh(self) -> None:
-        """Reread the parameter groups, and reject options that need all gradients at once."""
-        optimizer = self.wrapped
-        options = [
-            key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in optimizer.param_groups)
-        ]
-        if options:
-            raise _refusal(f"the optimizer's own global-norm clipping ({options[0]})")
-        if _torch.has_step_hooks(optimizer):
-            raise _refusal("a hook on the optimizer's step, as for global-norm clipping")
-        self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        """Reread the parameter groups, and whether the update needs all gradients at once."""
+        optimizer, groups = self.wrapped, self.wrapped.param_groups
+        if len(groups) != self._group_count:
+            self._independence, self._group_count = independence_of(optimizer), len(groups)
+        self._groups = {id(p): group for group in groups for p in group["params"]}
+        self.coupling = ""
+        if options := [key for key in _GLOBAL_OPTIONS if any(g.get(key) for g in groups)]:
+            self.coupling = f"the optimizer's own global-norm clipping ({options[0]})"
+        elif _torch.has_step_hooks(optimizer):
+            self.coupling = "a hook on the optimizer's step, as for global-norm clipping,"
+        elif self._independence is Independence.NONE:
+            name = type(optimizer).__name__
+            self.coupling = f"{name}, whose update of one parameter may depend on the others,"
+
+    def check_is_ready(self) -> None:
+        """Refuse an update that would go wrong, before the step that leads to it."""
+        masters.check_unrounded(self.wrapped.state.values())
+        if self.coupling and any(p.requires_grad and store_of(p) for p in self.parameters()):
+            self.check_is_per_weight("once trained weights have been offloaded")
+
+    def check_is_per_weight(self, where: str) -> None:
+        if self.coupling:
+            raise ArgumentError(
+                f"optimizer= cannot honour {self.coupling} {where}: that needs all weights and "
+                "gradients at once. To clip, pass max_grad_norm= to train_step."
+            )
+
+    def check_is_whole(self) -> None:
+        if self.is_torn:
+            kind = OffloadError if any(map(store_of, self.parameters())) else LowtideError
+            raise kind(
+                "an earlier update or load failed halfway, so the weights are not all of one step. "
+                "Go back to a checkpoint with step.load(path)."
+            )
 
     def check_for_shards(self, sharded: Collection[int]) -> None:
         """Refuse what cannot be done on each rank's shards alone. `sharded` has their ids."""
-        if not self._is_elementwise:
+        self.refresh()
+        if self._independence is not Independence.ELEMENT:
             raise ArgumentError(
                 f"optimizer= cannot honour {type(self.wrapped).__name__} on a sharded model: its "
-                "update of one element depends on others, which other ranks hold. Step the "
+                "update of one element may depend on others, which other ranks hold. Step the "
                 "optimizer after the call."
             )
+        self.check_is_per_weight("on a sharded model")
         if self.may_clip and any(
             p.requires_grad and id(p) not in sharded for p in self.parameters()
         ):
@@ -131,13 +165,9 @@ class InStepOptimizer:
                 "no rank averages those, so there is no one norm. Shard the root module too."
             )
 
-    @cached_property
-    def _is_elementwise(self) -> bool:
-        return type(self.wrapped) in _ELEMENTWISE or is_elementwise(self.wrapped)
-
     def forget_meta_state(self) -> None:
         """Drop state that was made for weights on the meta device. An update makes it anew."""
-        for state in self.wrapped.state.values():
+        for state in (each for each in self.wrapped.state.values() if isinstance(each, dict)):
             if any(isinstance(entry, Tensor) and entry.is_meta for entry in state.values()):
                 state.clear()
 
@@ -158,9 +188,17 @@ class InStepOptimizer:
         """The workspace of `finish`. With `is_prompt`, it gets only what that leaves out."""
         if self.is_paused:
             return 0
+        if self.coupling:
+            return max(self.clipping_bytes(), self._ordinary_workspace())
         left = [p for p in self.parameters() if not is_prompt or p.grad is not None or store_of(p)]
         sizes = (self.workspace(each) or 0 for each in left if each.requires_grad)
         return max([self.clipping_bytes(), *sizes])
+
+    def _ordinary_workspace(self) -> int:
+        trained = [p for p in self.parameters() if p.requires_grad]
+        sizes = [allocated(self._updated_bytes(p) + _SCALAR_BYTES, p.device) for p in trained]
+        widened = sum(size for size, p in zip(sizes, trained) if self._has_master(p))
+        return _TEMPORARIES * max(sizes, default=0) + _TEMPORARIES_OF_LISTS * sum(sizes) + widened
 
     def clipping_bytes(self) -> int:
         if not self.may_clip or not (parameters := self.parameters()):
@@ -175,7 +213,7 @@ class InStepOptimizer:
 
     def _has_master(self, parameter: Tensor) -> bool:
         state = self.wrapped.state.get(parameter, {})
-        return masters.is_due(parameter, state, self._has_masters)
+        return masters.is_due(parameter, state, self.has_masters)
 
     def _updated_bytes(self, parameter: Tensor) -> int:
         is_wide = self._has_master(parameter)
@@ -184,7 +222,7 @@ class InStepOptimizer:
     def _is_fused(self, parameter: Tensor) -> bool:
         """Whether the update is one kernel of PyTorch's that works in place."""
         is_asked_for = self._groups[id(parameter)].get("fused") and not self._has_master(parameter)
-        return bool(is_asked_for) and type(self.wrapped) in _ELEMENTWISE
+        return bool(is_asked_for) and self._is_known_elementwise
 
     def _elements_per_part(self, parameter: Tensor) -> int | None:
         """None if the parameter is updated in one piece."""
@@ -196,7 +234,7 @@ class InStepOptimizer:
         kind, state = TensorType.of(parameter), self.wrapped.state.get(parameter, {})
         entries = filter(parts.is_elementwise, state.values())
         is_flat = kind.is_dense and all(parts.has_layout(each, kind) for each in entries)
-        can_be_cut = is_flat and type(self.wrapped) in _ELEMENTWISE
+        can_be_cut = is_flat and self._is_known_elementwise
         return most * kind.numel // size if can_be_cut else None
 
     def _is_cheaper_on_host(self, parameter: Tensor) -> bool:
@@ -239,23 +277,55 @@ class InStepOptimizer:
             self._scale = (max_norm / (norm + _CLIPPING_EPSILON)).clamp(max=1.0)
         return norm
 
-    def discard(self) -> None:
+    def scale_now(self) -> None:
+        """Finish clipping the gradients that are not on the device, for someone who reads them."""
+        scale, self._scale = self._scale, None
+        for gradient in (parameter.grad for parameter in self.parameters()):
+            if scale is not None and gradient is not None and store_of(gradient):
+                parts.scale_in_parts(gradient, scale, self.part_bytes // gradient.itemsize)
+
+    def discard(self, error: BaseException) -> None:
         """Drop the remaining gradients after a failure, so the next step does not add to them."""
+        if self._has_accumulated:
+            error.add_note(DROPPED)
         self._has_accumulated, self._scale = False, None
         for parameter in self.parameters():
             parameter.grad = None
 
-    def update(self, parameters: Iterable[Tensor]) -> None:
-        due = [p for p in parameters if id(p) in self._groups and p.grad is not None]
-        if not due:
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Around one step's updates. Once they begin Ctrl-C waits, and a failure is remembered."""
+        if self._is_in_step:
+            yield
             return
-        with interrupts_held():
-            if not any(store_of(p) or store_of(p.grad) for p in due):
-                self._update(due)
-                return
-            self.is_torn = True
-            self._update(due)
-            self.is_torn, self._scale, self.norms = False, None, {}
+        self.check_is_whole()
+        with interrupts_held(when=lambda: self.is_torn), replaced(self, "_is_in_step", True):
+            yield
+            if self.is_torn:
+                self.is_torn, self._scale, self.norms = False, None, {}
+
+    def update(self, parameters: Iterable[Tensor]) -> None:
+        if due := [p for p in parameters if id(p) in self._groups and p.grad is not None]:
+            with self.all_or_none():
+                self.is_torn = True
+                if self.coupling:
+                    self._update_at_once(due)
+                else:
+                    self._update(due)
+
+    def _update_at_once(self, parameters: list[Tensor]) -> None:
+        optimizer, states = self.wrapped, self.wrapped.state
+        with ExitStack() as stack:
+            updated = {
+                id(p): stack.enter_context(masters.standing_in(p, states, self.has_masters))
+                for p in parameters
+            }
+            for members in (group["params"] for group in optimizer.param_groups):
+                stack.callback(members.__setitem__, slice(None), list(members))
+                members[:] = [updated.get(id(p), p) for p in members]
+            optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
 
     def _update(self, parameters: list[Tensor]) -> None:
         states, streamed = self.wrapped.state, []
@@ -284,7 +354,7 @@ class InStepOptimizer:
 
     def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
         optimizer = self.wrapped
-        with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
+        with masters.standing_in(parameter, optimizer.state, self.has_masters) as updated:
             if type(optimizer) is optim.Adagrad and not optimizer.state[updated]:
                 # In torch 2.11, only its constructor makes state.
                 start = group["initial_accumulator_value"]
@@ -309,11 +379,3 @@ def _on_one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _refusal(what: str) -> ArgumentError:
-    return ArgumentError(
-        f"optimizer= cannot honour {what}: that needs all gradients at once, and each is used and "
-        "freed as soon as it exists. To clip, pass max_grad_norm= to train_step. Otherwise step "
-        "the optimizer after the call."
-    )

@@ -178,3 +178,12 @@ def norm_in_parts(gradient: Tensor, elements: int) -> Tensor:
             mover.load(0, part)
             squares += torch.linalg.vector_norm(mover.wait(0)).double() ** 2
     return squares.sqrt().to(gradient.dtype.to_real())
+
+
+def scale_in_parts(gradient: Tensor, scale: Tensor, elements: int) -> None:
+    """Multiply a dense gradient that is not on the device."""
+    with closing(Mover()) as mover:
+        for part in gradient.as_strided([gradient.numel()], [1]).split(elements):
+            mover.load(0, part)
+            mover.send(1, mover.wait(0).mul_(scale), part)
+            mover.wait(1)

@@ -160,6 +160,12 @@ class Placement(Residents):
         return sum(claim.on_device for unit, claim in pairs if not store_of(unit.weight))
 
     def _explained(self, error: BudgetError) -> BudgetError:
+        if watched := sum(t.nbytes for t in self._weights() if self._is_watched(t)):
+            note = (
+                f"{format_size(watched)} of trained weights stay, as other tensors share their "
+                "memory, as a state_dict's do. Take those after the first step, or drop them."
+            )
+            error = BudgetError(f"{error}\n{note}", error.minimum_bytes)
         if not (staying := self._staying()):
             return error
         advice = "Offload has no room for them: raise host=, or add disk=."
@@ -252,6 +258,7 @@ class Placement(Residents):
             and sharers[_torch.storage_id(tensor)] == 1
             and id(tensor) in registered
             and is_bulky(tensor)
+            and not self._is_watched(tensor)
             and not (tensor.requires_grad and self._must_stay(tensor))
         ]
         states = self.optimizer.state if self.optimizer else {}
@@ -261,6 +268,12 @@ class Placement(Residents):
             state = [t.nbytes for t in states.get(weight, {}).values() if is_bulky(t)]
             coming = [size for size in future.get(id(weight), ()) if size >= policy.LEAST_BYTES]
             yield _Unit(weight, weight.nbytes * weight.requires_grad, state, coming)
+
+    def _is_watched(self, weight: Tensor) -> bool:
+        """Whether the user has an alias of it, as in a `state_dict`, which would miss updates."""
+        is_here = weight.device == self._device and not store_of(weight)
+        is_own = type(weight) is nn.Parameter and weight.requires_grad and is_here
+        return is_own and relocation.IS_SHARD not in vars(weight) and _torch.has_aliases(weight)
 
     def _must_stay(self, trained: Tensor) -> bool:
         is_unmoved = is_hooked(trained) and not store_of(trained)

@@ -19,6 +19,8 @@ from lowtide.offload.stored import become, home_of
 from lowtide.support.interrupts import interrupts_held
 
 _LEFT_BEHIND = "_lowtide_left_behind"
+IS_SHARD = "_lowtide_is_shard"
+"""Attribute of a weight that FSDP has aliases of. Those are set anew when it has moved."""
 
 
 def is_plain(tensor: Tensor) -> bool:

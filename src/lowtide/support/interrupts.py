@@ -25,13 +25,20 @@ def _handler() -> Any:
 
 
 @contextmanager
-def interrupts_held() -> Iterator[None]:
-    """Deliver a Ctrl-C only once the block has ended."""
+def interrupts_held(when: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Deliver a Ctrl-C only once the block has ended, if `when` holds as it comes."""
     if not (handler := _handler()):
         yield
         return
     came: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: came.append(number))
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if when():
+            came.append(number)
+        else:
+            handler(number, frame)
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowtide.ir import TensorType, kernels
+from lowtide.runtime.optimizer import DROPPED
 from lowtide.target import allocated
 
 
@@ -33,6 +34,7 @@ class Totals:
 
     def __init__(self, weights: Mapping[int, Tensor], leads: Mapping[int, bool]) -> None:
         self._weights = weights
+        self._had_gradients = any(weight.grad is not None for weight in weights.values())
         self.tensors: dict[int, Tensor] = {}
         for number, weight in weights.items():
             kind, earlier = total_type(TensorType.of(weight)), weight.grad
@@ -51,7 +53,9 @@ class Totals:
         else:
             weight.grad = total.to(weight.grad_dtype or weight.dtype)
 
-    def discard(self) -> None:
+    def discard(self, error: BaseException) -> None:
         """Clear the gradients after a failure, so that no partial sum passes for a whole one."""
+        if self._had_gradients:
+            error.add_note(DROPPED)
         for weight in self._weights.values():
             weight.grad = None

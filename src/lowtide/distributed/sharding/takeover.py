@@ -77,6 +77,10 @@ class Sharding:
     def _may_offload(self) -> bool:
         return bool(self._compiler.residents and self._compiler.residents.may_move)
 
+    @property
+    def syncs_gradients(self) -> bool:
+        return not self or any(unit.syncs_gradients for unit in self._units)
+
     def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()

@@ -22,6 +22,7 @@ from lowtide.offload import store_of
 from lowtide.offload.absent import Absent
 from lowtide.offload.remote import remote
 from lowtide.offload.store import Source, Wait
+from lowtide.runtime.relocation import IS_SHARD
 
 State = MutableMapping[str, Any]
 
@@ -70,6 +71,7 @@ class ShardedWeight(Source):
             managed.divisor or len(grid) * len(grid[0]),
         )
         self.shard = nn.Parameter(padded, parameter.requires_grad)
+        vars(self.shard)[IS_SHARD] = True
         self.shard.grad, parameter.grad = self._padded(parameter.grad), None
         self._storage = None if is_movable else _torch.storage_id(padded)
         if is_movable:

@@ -38,8 +38,10 @@ class Ownership:
         first_replica = sharded[0].grid()[0] if sharded else []
 
         def leaders(number: int) -> Sequence[int]:
-            is_sharded = id(weights.tensors[number]) in self.sharded
-            return first_replica if is_sharded else self.sharers[number][:1]
+            if id(tensor := weights.tensors[number]) in self.sharded:
+                return first_replica
+            is_own = sharded and tensor.requires_grad  # No rank averages its gradients.
+            return self.sharers[number] if is_own else self.sharers[number][:1]
 
         self.led = [number for number in self.held if links.rank in leaders(number)]
         self._is_ready = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lowtide.errors import ArgumentError
 from lowtide.offload import Store, store_of
+from lowtide.offload.disk import check_sources
 from lowtide.offload.stored import home_of
 
 _METADATA = ".metadata"
@@ -116,7 +117,9 @@ def index(path: Path) -> dict[str, Entry]:
     """The tensors in a safetensors file, a folder of them, or a distributed checkpoint."""
     with reading(path):
         if (path / _METADATA).is_file():
-            records = _Reader(path).read_metadata().state_dict_metadata.items()
+            metadata = _Reader(path).read_metadata()
+            _check_lengths(path, metadata.storage_data.values())
+            records = metadata.state_dict_metadata.items()
             tensors = [
                 (k, each) for k, each in records if isinstance(each, dcp.TensorStorageMetadata)
             ]
@@ -129,6 +132,13 @@ def index(path: Path) -> dict[str, Entry]:
                 for key in opened.keys():  # noqa: SIM118
                     entries[key] = Entry(file, key, tuple(opened.get_slice(key).get_shape()))
         return entries
+
+
+def _check_lengths(folder: Path, places: Iterable[Any]) -> None:
+    ends = dict(sorted((each.relative_path, each.offset + each.length) for each in places))
+    for name, end in ends.items():
+        if (folder / name).stat().st_size < end:
+            raise ArgumentError(f"cannot read {folder / name}: it is cut short")
 
 
 def _safetensors_files(path: Path) -> list[Path]:
@@ -174,7 +184,9 @@ def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             homes = {name: home_of(tensor) for name, tensor in tensors.items()}
-            planner = _Releasing({store for each in tensors.values() if (store := store_of(each))})
-            dcp.save(homes, checkpoint_id=folder, planner=planner, no_dist=True)
+            used = {store for each in tensors.values() if (store := store_of(each))}
+            check_sources(used)
+            dcp.save(homes, checkpoint_id=folder, planner=_Releasing(used), no_dist=True)
+            check_sources(used)
     except dcp.CheckpointException as error:  # Not a subclass of `Exception`.
         raise next(iter(error.failures.values()))[0] from None

@@ -28,6 +28,8 @@ class Weights:
         """Each tensor's number, by its `id`."""
         self.from_meta: list[Tensor] = []
         self.is_final = False
+        self.has_lasting_names = False
+        """Whether the `roots` are named by `roots_of`, and not by the order of one call."""
 
     def leave_meta(self, device: torch.device) -> None:
         """Make the tensors on the meta device `Absent`."""

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowtide.distributed.sharding.weights import ShardedWeight
-from lowtide.distributed.state import checkpoints
+from lowtide.distributed.state import loading, saving
 from lowtide.distributed.state.ownership import Ownership
 from lowtide.distributed.state.weights import Weights
 from lowtide.distributed.transport import Links
 from lowtide.errors import ArgumentError
 from lowtide.ir.placement import result_device
+from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
+from lowtide.offload.disk import check_sources
 from lowtide.offload.stored import home_of
+from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.placement import Placement
 
 _WAIT_SECONDS = 1800
@@ -28,16 +31,16 @@ class WholeState:
 
     def __init__(
         self,
-        model: object,
-        called: Sequence[nn.Module],
+        weights: Weights,
         optimizer: Optimizer | None,
+        updates: InStepOptimizer | None,
         ranks: Sequence[int],
         sharded: Sequence[ShardedWeight] = (),
     ) -> None:
-        """A model that is a function is known only by the modules that it `called`."""
-        self._weights, self._optimizer = Weights(model), optimizer
-        trained = [p for g in optimizer.param_groups for p in g["params"]] if optimizer else []
-        self._weights.include(() if self._weights.roots else called, trained)
+        """`optimizer` is saved or loaded, and `updates` is the step's own."""
+        self._weights, self._optimizer, self._updates = weights, optimizer, updates
+        groups = optimizer.param_groups if optimizer else []
+        weights.include((), [parameter for group in groups for parameter in group["params"]])
         if not self._weights.roots:
             raise ArgumentError(
                 "the model is a function, and no module that it calls is known yet: call "
@@ -49,13 +52,17 @@ class WholeState:
         self._ownership = Ownership(self._weights, holders, [0], links, True, sharded)
 
     def state_dict(self) -> dict[str, Any]:
+        """Either all its tensors are the model's own, or all that can change are copies."""
         entries = self._weights.entries()
         tensors = {id(each): each for each in entries.values() if isinstance(each, Tensor)}
         links, sharded, on_host = self._ownership.links, self._ownership.sharded, {}
         if sharded:
             links.each("gathering the weights", lambda _: check_present(tensors.values(), False))
+        check_sources(set(map(store_of, tensors.values())))
+        is_live = not sharded and all(home_of(tensor).is_cpu for tensor in tensors.values())
         for key, tensor in tensors.items():
-            own = home_of(tensor).detach().cpu()
+            is_constant = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            own = home_of(tensor).detach().to("cpu", copy=not (is_live or is_constant))
             on_host[key] = self._gathered(sharded[key], own) if key in sharded else own
         if sharded and links.rank != links.everyone[0]:
             return {}
@@ -77,10 +84,14 @@ class WholeState:
     def save(self, path: Any, extra: Any) -> None:
         if any(tensor.is_meta for tensor in self._weights.tensors):
             raise ArgumentError("the model is on the meta device, and has no weights to save")
-        checkpoints.save(self._ownership, path, self._optimizer, extra)
+        saving.save(self._ownership, path, self._optimizer, extra, self._updates)
 
     def load(
-        self, path: Any, device: torch.device | str | None, placement: Placement | None
+        self,
+        path: Any,
+        device: torch.device | str | None,
+        is_strict: bool,
+        placement: Placement | None,
     ) -> Any:
         real = [tensor for tensor in self._weights.tensors if not tensor.is_meta]
         if self._sharded:
@@ -92,4 +103,5 @@ class WholeState:
         if placement:
             placement.add(self._weights.roots.values())
             placement.settle(device)
-        return checkpoints.load(self._ownership, path, self._optimizer, placement)
+        optimizers = self._optimizer, self._updates
+        return loading.load(self._ownership, path, *optimizers, is_strict, placement)
