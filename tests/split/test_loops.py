@@ -38,6 +38,18 @@ def test_any_slices_and_tiles_give_eager_s_results(force, seed):
     assert "for i" in code_of(Language(), *tokens(batch, length))
 
 
+def test_two_loops_that_each_need_a_result_of_the_other(force):
+    class Crossed(nn.ModuleList):
+        def forward(self, x, y):
+            first, second = self[0](x).tanh(), self[1](y).tanh()
+            means = first.mean(), second.mean()
+            return energy(first * means[1]) + energy(second * means[0])
+
+    force(1, 4 << 10)
+    build = lambda: Crossed(nn.Linear(16, 256) for _ in range(2))  # noqa: E731
+    assert_like_eager(build, lambda: (features(64), features(48)), steps=1)
+
+
 def test_the_code_does_not_grow_with_the_pieces(force):
     lengths = []
     for slices in (4, 512):
