@@ -64,6 +64,8 @@ class Origin(NamedTuple):
 
     def without_folders(self) -> Origin:
         """For text that is passed on. A library's file keeps its path within the library."""
+        if not os.path.isabs(self.file):
+            return self
         _, is_installed, within = self.file.rpartition(f"site-packages{os.sep}")
         return self._replace(file=within if is_installed else os.path.basename(self.file))
 
