@@ -59,10 +59,10 @@ def test_a_model_on_the_meta_device_is_filled_and_is_then_an_ordinary_one(tmp_pa
 
 def test_a_function_is_known_by_the_modules_that_it_called(tmp_path):
     model = Language(depth=1)
-    step, before = lowtide.train_step(lambda *batch: model(*batch)), model.embed.weight.clone()
+    step, before = lowtide.train_step(lambda m, *batch: m(*batch)), model.embed.weight.clone()
     with pytest.raises(lowtide.ArgumentError, match=r"step\.prepare"):
         step.save(tmp_path)
-    step.prepare(*tokens())
+    step.prepare(model, *tokens())
     step.save(tmp_path)
     model.embed.weight.data.zero_()
     step.load(tmp_path)

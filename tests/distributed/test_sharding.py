@@ -97,7 +97,7 @@ def test_a_sliced_step_reduces_each_gradient_once():
         return words((32, 2)[dist.get_rank()] * (turn + 2), 64, turn)
 
     step = assert_like_fsdp(batch=batch, memory="700KiB", steps=3, fuse=False)
-    assert dist.get_rank() or "for i0 in range(64)" in step.plan.code
+    assert dist.get_rank() or ("64 tiles" in str(step.plan) and "for i0" in step.plan.code)
     assert step.plan.code.count("yield Reduce(") == 5
 
 

@@ -43,10 +43,8 @@ def test_two_ranks_save_and_three_or_one_resume(tmp_path):
     expected = train([0, 1, 2])
     run_ranks(2, train, [0, 1], target=two)
     train([0, 1], target=one)
-    assert [json.loads((each / "lowtide.json").read_text())["version"] for each in (one, two)] == [
-        1,
-        2,
-    ]
+    shards = [json.loads((each / "lowtide.json").read_text())["shards"] for each in (one, two)]
+    assert [*map(bool, shards)] == [False, True]
     assert_close(train([2], two), expected, rtol=1e-4, atol=1e-5)
     for source, dim in ((two, 0), (two, 1), (one, 0)):
         first, *others = run_ranks(3, train, [2], source, dim=dim)

@@ -87,7 +87,9 @@ def test_a_failure_after_the_last_transfer_is_one_of_the_same_call_on_all(place)
     with pytest.raises(lowtide.RankError, match=r"rank 1 failed.*FloatingPointError"):
         step(words())
     assert not optimizer.state
-    step(words())
+    is_torn = pytest.raises(lowtide.LowtideError, match="failed halfway")
+    with is_torn if place == "update" else nullcontext():
+        step(words())
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ from lowtide.runtime.loss import checked, checked_scale, scalar_in
 from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.placement import Placement
 from lowtide.runtime.sending import Sender
+from lowtide.support.interrupts import cleanly_interruptible
 
 if TYPE_CHECKING:
     from lowtide.distributed.state.whole import WholeState
@@ -105,11 +106,15 @@ class TrainStep:
 
         return self._sharding.around(points, self._optimizer)
 
+    @cleanly_interruptible
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad`. Returns what the loss function did, detached."""
         args, kwargs = self._replicas.begin(args, kwargs)
         run = partial(self._run, args, kwargs, self._optimizer, self._replicas)
-        with nullcontext() if self._sharding.syncs_gradients else self.accumulate():
+        with (
+            nullcontext() if self._sharding.syncs_gradients else self.accumulate(),
+            self._optimizer.all_or_none() if self._optimizer else nullcontext(),
+        ):
             return self._sharding.around(run, self._optimizer)
 
     @contextmanager
@@ -263,11 +268,7 @@ class TrainStep:
                 ends = [*map(_without_history, call.tensors)] if team else call.tensors
                 (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable.deliveries)
             # On autograd's own thread, cuBLAS would take a second workspace.
-            with (
-                optimizer.all_or_none() if optimizer else nullcontext(),
-                _torch.no_autocast(),
-                torch.autograd.set_multithreading_enabled(False),
-            ):
+            with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
                 try:
                     replicas.expect_backward(end).backward(seed)
                     if team:

@@ -294,11 +294,13 @@ class InStepOptimizer:
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
-        """Around one step's updates. Once they begin Ctrl-C waits, and a failure is remembered."""
+        """Around one step's updates. Once they begin Ctrl-C waits, and a failure is remembered.
+
+        The block must `check_is_whole` first, in a way that all ranks hear of.
+        """
         if self._is_in_step:
             yield
             return
-        self.check_is_whole()
         with interrupts_held(when=lambda: self.is_torn), replaced(self, "_is_in_step", True):
             yield
             if self.is_torn:
@@ -306,6 +308,8 @@ class InStepOptimizer:
 
     def update(self, parameters: Iterable[Tensor]) -> None:
         if due := [p for p in parameters if id(p) in self._groups and p.grad is not None]:
+            if not self._is_in_step:
+                self.check_is_whole()
             with self.all_or_none():
                 self.is_torn = True
                 if self.coupling:
