@@ -10,6 +10,7 @@ from typing import Any
 from lowtide.ir import Op, Program, Value
 from lowtide.ir.outline import Outline, given
 from lowtide.ir.program import map_values
+from lowtide.record.reading.pins import Pins, pins_of
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.tape.tape import Tape
 from lowtide.record.trace import Trace
@@ -81,6 +82,14 @@ class ResizedTrace(Trace):
     @cached_property
     def wiring(self) -> Hashable:
         return self.resizer.tape.trace.wiring
+
+    @cached_property
+    def pins(self) -> list[Pins]:
+        """Whether a read shares a value with the step follows from the wiring."""
+        own = self.resizer.tape.trace.pins
+        if any(each.values for each in own):
+            return pins_of(self.program, self.reads, self.constants)
+        return own
 
     @cached_property
     def aliasing(self) -> Program:

@@ -40,7 +40,7 @@ class Taping(Interceptor):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in UNLISTED or (func == REQUIRES_GRAD and type(args[0]) is not Placeholder):
             return func(*args, **kwargs) if kwargs else func(*args)
-        if not patches.is_pytorchs(func):
+        if not (type(func) in patches.COMPILED or patches.is_pytorchs(func)):
             func = checked_callee(patches.really_called(func))
         if self._is_in_call:
             return super().__torch_function__(func, types, args, kwargs)
