@@ -4,7 +4,7 @@ import copy
 import random
 import signal
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -16,9 +16,8 @@ import lowtide
 from lowtide import _torch
 
 
-@contextmanager
-def ctrl_c_at(moment):
-    """At that call of a Python function, counted from 0. Gives the counter."""
+def interrupted(run, moment):
+    """Ctrl-C comes at that call of a Python function, counted from 0. Returns their number."""
     calls = count()
 
     def profile(frame, event, arg):
@@ -29,15 +28,14 @@ def ctrl_c_at(moment):
     with suppress(KeyboardInterrupt):
         sys.setprofile(profile)
         try:
-            yield calls
+            run()
         finally:
             sys.setprofile(None)
+    return next(calls)
 
 
 def moments(run, most):
-    with ctrl_c_at(-1) as calls:
-        run()
-    total = next(calls)
+    total = interrupted(run, -1)
     return sorted(random.Random(0).sample(range(total), min(most, total)))
 
 
@@ -49,8 +47,7 @@ def test_no_mode_or_patch_outlives_the_step(form):
     handler, enter = signal.getsignal(signal.SIGINT), torch.autocast.__enter__
     step(x), step(x)
     for moment in moments(lambda: step(x), 150):
-        with ctrl_c_at(moment):
-            step(x)
+        interrupted(lambda: step(x), moment)
         assert not _torch.has_modes() and not _torch.innermost_saved_tensor_hooks(), moment
         assert torch.is_grad_enabled() and torch.autocast.__enter__ is enter, moment
         assert signal.getsignal(signal.SIGINT) is handler, moment
@@ -76,6 +73,28 @@ def test_all_weights_are_updated_with_their_state_or_none(has_masters):
         for tensor, start in zip(tensors(), old, strict=True):
             tensor.copy_(start)
         model.zero_grad()
-        with ctrl_c_at(moment):
-            step(x)
+        interrupted(lambda: step(x), moment)
         assert any(all(map(torch.equal, tensors(), each)) for each in (old, new)), moment
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_an_interrupt_that_the_optimizer_raises_waits_too_if_it_can(has_written):
+    model, x, calls = Sandwich(), features(), count()
+    twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    twin(x).backward(), torch.optim.SGD(twin.parameters(), 0.1).step()
+
+    def raising(update=optimizer.step):
+        is_now = next(calls) == 3
+        if has_written or not is_now:
+            update()
+        if is_now:
+            raise KeyboardInterrupt
+
+    optimizer.step, step = raising, lowtide.train_step(model, optimizer=optimizer)
+    with pytest.raises(KeyboardInterrupt):
+        step(x)
+    if has_written:
+        with pytest.raises(lowtide.LowtideError, match="failed halfway"):
+            step(x)
+    else:
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())

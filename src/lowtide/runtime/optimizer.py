@@ -19,7 +19,12 @@ from lowtide.offload.disk import Disk
 from lowtide.offload.host import Host
 from lowtide.offload.policy import part_bytes
 from lowtide.runtime import masters, parts
-from lowtide.runtime.independence import Independence, independence_of, is_known_elementwise
+from lowtide.runtime.independence import (
+    ELEMENTWISE,
+    Independence,
+    independence_of,
+    is_known_elementwise,
+)
 from lowtide.support.interrupts import interrupts_held
 from lowtide.support.patching import replaced
 from lowtide.target import allocated, piece_bytes
@@ -73,6 +78,7 @@ class InStepOptimizer:
         self.is_torn = False
         """Whether updates have begun and not ended. Between steps, a failure has cut them short."""
         self._is_in_step = False
+        self._interrupt: KeyboardInterrupt | None = None
         self.is_exact, self.part_bytes = False, part_bytes(0)
         self.norms: dict[int, Tensor] = {}
         """The norms of gradients that have left the device in this step, by their weights' ids."""
@@ -301,10 +307,13 @@ class InStepOptimizer:
         if self._is_in_step:
             yield
             return
+        self._interrupt = None
         with interrupts_held(when=lambda: self.is_torn), replaced(self, "_is_in_step", True):
             yield
             if self.is_torn:
                 self.is_torn, self._scale, self.norms = False, None, {}
+        if self._interrupt:
+            raise self._interrupt
 
     def update(self, parameters: Iterable[Tensor]) -> None:
         if due := [p for p in parameters if id(p) in self._groups and p.grad is not None]:
@@ -369,9 +378,30 @@ class InStepOptimizer:
             groups, members = optimizer.param_groups, group["params"]
             try:
                 optimizer.param_groups, group["params"] = [group], [updated]
-                optimizer.step()
+                self._step_despite_an_interrupt(updated, group)
             finally:
                 optimizer.param_groups, group["params"] = groups, members
+
+    def _step_despite_an_interrupt(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        """Put off a `KeyboardInterrupt` that no signal has brought, if nothing was written yet.
+
+        Only PyTorch's unfused updates are known to show all their writes in versions.
+        """
+        optimizer = self.wrapped
+
+        def versions() -> list[int]:
+            tensors = (parameter, *optimizer.state.get(parameter, {}).values())
+            return [_torch.version(each) for each in tensors if torch.is_tensor(each)]
+
+        shows_writes = isinstance(optimizer, ELEMENTWISE) and not group.get("fused")
+        before = versions() if shows_writes else None
+        try:
+            optimizer.step()
+        except KeyboardInterrupt as interrupt:
+            if versions() != before:
+                raise
+            self._interrupt = interrupt
+            optimizer.step()
 
 
 @contextmanager
