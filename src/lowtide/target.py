@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowtide import _torch
+from lowtide._torch.allocator import allocator_settings
 from lowtide.errors import ArgumentError
 from lowtide.planner.transfers import Route
 from lowtide.schedules import Link
@@ -130,7 +130,7 @@ class AllocatorRules(NamedTuple):
 
     @staticmethod
     def current() -> AllocatorRules:
-        return _parsed(_torch.allocator_settings())
+        return _parsed(allocator_settings())
 
     def rounded(self, nbytes: int) -> int:
         power = max(nbytes, 1).bit_length() - 1

@@ -6,7 +6,6 @@ import importlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -443,26 +442,6 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 # Accelerators
-
-
-def allocator_settings() -> str:
-    """The settings that the allocator has read. The environment may have changed since."""
-    if hasattr(_C, "_accelerator_getAllocatorSettings"):
-        return _C._accelerator_getAllocatorSettings()
-    return snapshot_s_settings() if torch.cuda.is_initialized() else ""
-
-
-# The getter parses the environment itself if nothing has, so it must not come later than CUDA.
-if hasattr(_C, "_accelerator_getAllocatorSettings"):
-    torch.cuda._lazy_call(allocator_settings)
-
-
-@cache
-def snapshot_s_settings() -> str:
-    """Torch 2.11 tells them only in a snapshot of all blocks, which is too slow to take often."""
-    if (backend := torch.cuda.get_allocator_backend()) != "native":
-        return f"backend:{backend}"
-    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
 
 
 def memory_fraction(device: torch.device) -> float:

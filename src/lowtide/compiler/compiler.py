@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lowtide import _torch
+from lowtide._torch.allocator import snapshot_s_settings
 from lowtide.autodiff.templates import registered_rules
 from lowtide.backends import backend_for
 from lowtide.backends.base import kernel_settings
@@ -96,7 +97,7 @@ class Compiler:
             key = (shape, *flags, held, recording_peak, resident, fusions[0], settings)
             if known := self.steps.get(key):
                 return known
-            _torch.snapshot_s_settings.cache_clear()
+            snapshot_s_settings.cache_clear()
             library = self.context.costs.library_bytes(
                 spec.trace.outline.models, not spec.is_seeded
             )
