@@ -106,7 +106,7 @@ def test_a_large_pin_is_found_without_running_the_python_twice(form, caplog):
     assert "runs twice" not in caplog.text
 
 
-def test_the_forward_is_recorded_again_if_a_read_cannot_be_repeated(monkeypatch, caplog):
+def test_a_read_that_cannot_be_repeated_is_refused_once(monkeypatch):
     evaluate = Reading.__call__
 
     def rounding_by_outputs(self, program, *rest):
@@ -114,8 +114,14 @@ def test_the_forward_is_recorded_again_if_a_read_cannot_be_repeated(monkeypatch,
 
     monkeypatch.setattr(Reading, "__call__", rounding_by_outputs)
     build = lambda: Sandwich(lambda m, h: (h - h.min().item()).pow(1.5))  # noqa: E731
-    assert_like_eager(build, lambda: [features(8192)], [whole_step], 1e-4)
-    assert caplog.text.count("the forward runs twice") == 1
+
+    def after_a_refusal(model):
+        step = whole_step(model)
+        with pytest.raises(lowtide.CaptureError, match=r"too large to keep.*Run the step again"):
+            step(features(8192))
+        return step
+
+    assert_like_eager(build, lambda: [features(8192)], [after_a_refusal], 1e-4)
 
 
 LOGGED = {

@@ -63,35 +63,47 @@ def record(
             with closing(Recorder(evaluate, rollback, modules.path, for_replay)) as recorder:
                 sent = recorder.reads.outbox.sent
                 recording = _record(function, args, kwargs, recorder, tapes)
-        kept_all = evaluate.keeps_all_pins
-        evaluate.keeps_all_pins |= recording.lacks_pins()
-        if recording.compute_pins():
-            return recording
-        del recording
-        reason = "its Python computes with a value that it read off a large tensor"
-        blames_the_tape, evaluate.keeps_all_pins = kept_all, True
-        if blames_the_tape and not tapes:
-            raise refusal(
-                "a read of a value that only the backward of an autograd.Function uses again",
-                "Keep the tensor in a variable until it has been read.",
-            )
+        _compute_pins(recording, evaluate, tapes)
+        return recording
     except Restart:
-        reason = "it has begun to pass activations to compiled code of its own"
-        blames_the_tape = True
+        assert tapes
+        rollback.run()
+        tapes.are_usable = False
+        if sent:
+            raise refusal(
+                "a forward that begins to pass activations to compiled code after a collective",
+                "Run the step again, on every rank.",
+            ) from None
+        _log.warning(
+            "the forward runs twice in this step, as it has begun to pass activations to compiled "
+            "code of its own. From now on every step is recorded in full, which is slower."
+        )
     except BaseException as error:
         rollback.run()
         if cause := caused_by_a_placeholder(error):
             raise cause from error
         raise
-    rollback.run()
-    if tapes and blames_the_tape:
+    return record(function, args, kwargs, evaluate, model)
+
+
+def _compute_pins(recording: Recording, evaluate: Evaluator, tapes: Tapes | None) -> None:
+    """Running the Python again would get them too, but might advance state that nothing undoes."""
+    kept_all = evaluate.keeps_all_pins
+    evaluate.keeps_all_pins |= recording.lacks_pins()
+    if recording.compute_pins():
+        return
+    evaluate.keeps_all_pins = True
+    if kept_all and not (tapes and tapes.are_usable):
+        raise refusal(
+            "a read of a value that only the backward of an autograd.Function uses again",
+            "Keep the tensor in a variable until it has been read.",
+        )
+    if kept_all and tapes:
         tapes.are_usable = False
-    if sent:
-        what = f"a forward that has sent a collective and must be recorded again, as {reason}"
-        raise refusal(what, "Run the step again, on every rank.")
-    slower = " From now on every step is recorded in full, which is slower." * blames_the_tape
-    _log.warning("the forward runs twice in this step, as %s.%s", reason, slower)
-    return record(function, args, kwargs, evaluate, model, for_replay)
+    raise refusal(
+        "arithmetic with a value that Python has read off a tensor that was too large to keep",
+        "Run the step again, which keeps it. Or compute with tensors, as in x - x.min().detach().",
+    )
 
 
 def _record(
