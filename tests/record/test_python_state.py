@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import random
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -163,3 +164,24 @@ def test_a_step_frees_its_trace_without_the_garbage_collector():
     with collection_paused():
         step(features())
         assert ops() == before
+
+
+DRAWS = {"Python": lambda: random.getrandbits(62), "NumPy": lambda: np.random.randint(2**62)}
+
+
+@pytest.mark.parametrize("library", DRAWS)
+@pytest.mark.parametrize(("model_draws", "loader_draws"), [(1, 0), (0, 1), (1, 1)])
+def test_prepare_sets_a_shared_generator_back_only_past_its_own_draws(
+    library, model_draws, loader_draws
+):
+    draw, seen = DRAWS[library], []
+
+    def middle(model, h):
+        seen.extend(draw() for _ in range(model_draws))
+        seen.extend(loader.submit(draw).result() for _ in range(loader_draws))
+        return h
+
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+        lowtide.train_step(Sandwich(middle)).prepare(features())
+        assert seen and (draw() == seen[0]) == (not loader_draws)

@@ -50,6 +50,8 @@ def record(
     if is_recording():
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
+    for generator in rollback.shared_generators:
+        generator.follow_draws()
     modules = Modules(rollback)
     try:
         with (

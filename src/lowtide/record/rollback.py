@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, filterfalse
 from operator import itemgetter
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lowtide import _torch
+from lowtide.record.shared_generators import SharedGenerator
 
 _TABLES_OF = itemgetter(*_torch.MODULE_TABLES, *_torch.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ATOMS = (bool, int, float, str, type(None))
 _EXACT_ATOMS = frozenset(_ATOMS)
 _CONTAINERS = (dict, list, set, deque, tuple)
+_NOT_FOLLOWED = (*_ATOMS, torch.Tensor, nn.Module, ModuleType)
 _DEPTH = 3
 """How far containers and plain objects are followed from a module or an argument."""
 _LARGEST = 10_000
@@ -43,8 +45,8 @@ class Rollback:
         self._empty: list[dict[Any, Any]] = []
         """The modules' tables that hold nothing, as most do."""
         self._generators: list[tuple[Callable[[], Any], Any]] = []
-        self._watch_generator(random)
-        self._watch_generator(np.random)
+        self.shared_generators = [SharedGenerator(random), SharedGenerator(np.random)]
+        self._actions += [generator.undo for generator in self.shared_generators]
 
     def add(self, action: Callable[[], object]) -> None:
         self._actions.append(action)
@@ -75,7 +77,7 @@ class Rollback:
                 is_plain = _EXACT_ATOMS.issuperset(map(type, members))
                 if depth and not is_plain and len(item) <= _LARGEST:
                     self.watch(members, depth - 1, objects)
-            elif isinstance(item, (*_ATOMS, torch.Tensor, nn.Module)) or id(item) in self._copies:
+            elif isinstance(item, _NOT_FOLLOWED) or id(item) in self._copies:
                 continue
             elif isinstance(item, random.Random | np.random.RandomState | np.random.Generator):
                 self._watch_generator(item)
@@ -105,7 +107,8 @@ class Rollback:
 
     def carried_state(self) -> str | None:
         """Describe a change by this forward that the next one may read, if there is one."""
-        if any(pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators):
+        own = (pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators)
+        if any(own) or any(generator.has_changed() for generator in self.shared_generators):
             return "the model draws from Python's or NumPy's generator"
         if any(self._empty):
             return "the model changes an attribute of a module"
