@@ -105,6 +105,54 @@ def test_a_run_that_fails_and_resumes_equals_the_unbroken_eager_one(seed, tmp_pa
     assert_close(run(1), reference.state_dict(), rtol=10 * tolerance, atol=tolerance)
 
 
+def fail_and_resume_on_ranks(folder, mode, seed):
+    draw, batches = random.Random(seed), features(5 * 8).chunk(5)
+    make, failing_rank = draw.choice(OPTIMIZERS[:3]), draw.randrange(2)
+
+    def begin(seed):
+        seed_all(seed)
+        model = mlp(4)
+        return fully_shard(model) if mode == "shards" and seed else model
+
+    def warm_up(optimizer, done):
+        optimizer.param_groups[0]["lr"] = 0.01 * min(done, 2)
+
+    optimizer = make((reference := begin(0)).parameters(), lr=0.0)
+    save_file(reference.state_dict(), start := f"{folder}/start{dist.get_rank()}.safetensors")
+    for done, x in enumerate(batches):
+        warm_up(optimizer, done)
+        energy(reference(x)).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    def run(seed, source, failing=None):
+        optimizer = make((model := begin(seed)).parameters(), lr=0.0)
+        form = pipelined if mode == "stages" else lowtide.train_step
+        step = form(model, loss=energy, optimizer=optimizer)
+        step.prepare(batches[0])
+        for done in range(step.load(source) or 0, len(batches)):
+            warm_up(optimizer, done)
+            if done == failing and dist.get_rank() == failing_rank:
+                optimizer.step = partial(fail_after, optimizer.step, False)
+            try:
+                step(batches[done])
+            except lowtide.LowtideError:
+                with pytest.raises(lowtide.LowtideError, match="halfway"):
+                    step.save(f"{folder}/run", extra=done + 1)
+                return None
+            step.save(f"{folder}/run", extra=done + 1)
+        return step.state_dict()
+
+    assert run(1, start, failing=draw.randint(1, 3)) is None
+    if resumed := run(2, f"{folder}/run"):
+        assert_close(resumed, reference.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["shards", "stages"])
+@pytest.mark.parametrize("seed", range(2))
+def test_so_does_one_that_fails_on_one_of_its_ranks(mode, seed, tmp_path):
+    run_ranks(2, fail_and_resume_on_ranks, str(tmp_path), mode, seed)
+
+
 def fail_after(update, is_ctrl_c):
     update()
     if not is_ctrl_c:
