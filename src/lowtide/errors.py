@@ -40,7 +40,10 @@ class VerificationError(LowtideError):
 
 
 class BudgetError(LowtideError):
-    """No plan was found within the budget. `minimum_bytes` is a budget that works."""
+    """No plan was found within the budget. `minimum_bytes` is a budget that works.
+
+    If a value that the model's Python reads does not fit, it is the budget that computes that.
+    """
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message, minimum_bytes)

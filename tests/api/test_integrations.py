@@ -244,11 +244,14 @@ def test_a_subclass_prepares_each_batch_once(tmp_path):
     assert_close(outcome(trainer(Lean, tmp_path / "lean")), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_evaluation_keeps_the_budget_and_predictions_stay_whole(tmp_path, caplog):
+def test_evaluation_keeps_the_budget_or_is_refused(tmp_path):
     plain = trainer(hf.Trainer, tmp_path)
     lean = trainer(lowtide.hf.Trainer, tmp_path, memory="300KiB")  # The logits take 830 KiB.
     assert_close(lean.evaluate()["eval_loss"], plain.evaluate()["eval_loss"], rtol=1e-5, atol=0)
-    assert peak_of(lean.evaluate, torch.device("cpu")) < 310 << 10 and not caplog.text
+    assert peak_of(lean.evaluate, torch.device("cpu")) < 310 << 10
     rows = plain.eval_dataset
-    assert_close(lean.predict(rows).predictions, plain.predict(rows).predictions)
-    assert "goes over the budget" in caplog.text
+    with pytest.raises(lowtide.BudgetError) as refused:
+        lean.predict(rows)
+    for memory in (refused.value.minimum_bytes, "10%"):
+        lean = trainer(lowtide.hf.Trainer, tmp_path, memory=memory)
+        assert_close(lean.predict(rows).predictions, plain.predict(rows).predictions)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lowtide
-from benchmarks.meter import MIB, peak_bytes
+from benchmarks.meter import MIB, peak_bytes, resident_growth
 from lowtide.backends import cpu
 from lowtide.compiler.budget import Budget
 
@@ -178,7 +178,7 @@ def test_workspaces_that_depend_on_values_count(name, static):
 
 def test_the_minimum_is_not_that_of_a_kernel_too_large_to_measure(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu, "_ALWAYS_MEASURED_BYTES", 0)
+    monkeypatch.setattr(cpu, "LEEWAY_BYTES", 0)
     head, x = nn.Linear(16, 512), features(256)
 
     def loss(x):
@@ -209,3 +209,32 @@ def test_the_peak_with_no_saving_is_never_under_the_plan_s(memory, tmp_path, mon
     x = torch.randn(1, 4, 16, 16, 16)
     plan, whole = (lowtide.train_step(model, m, loss=energy).prepare(x) for m in (memory, "1GiB"))
     assert plan.peak_bytes <= plan.plain_peak_bytes == pytest.approx(whole.peak_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_refusal_takes_no_more_than_the_budget(reads):
+    weight, budget = torch.ones(4096, requires_grad=True), 20 << 20
+
+    def forward(x):
+        large = torch.outer(x, weight).sin()
+        return large.sum() * (large.sum().item() if reads else 1)
+
+    def refused():
+        with pytest.raises(lowtide.BudgetError, match="is read after" if reads else "works"):
+            lowtide.train_step(forward, budget, exact=True).prepare(torch.ones(16384))
+
+    assert resident_growth(refused) < 3 * budget  # One tensor is 256 MiB.
+
+
+def test_the_minimum_works_and_is_tight_though_its_kernels_were_not_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    head, x, ids = nn.Linear(16, 4096), features(2048), torch.randint(4096, (2048, 1))
+
+    def loss(x):
+        logits = head(x)  # 32 MiB
+        return (logits.gather(1, ids)[:, 0] - logits.logsumexp(1)).mean()
+
+    with pytest.raises(lowtide.BudgetError) as caught:
+        lowtide.train_step(loss, "4MiB", exact=True).prepare(x)
+    least = caught.value.minimum_bytes
+    assert least <= 1.05 * lowtide.train_step(loss, least, exact=True).prepare(x).peak_bytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,17 +15,16 @@ from lowtide.record.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 
-_log = logging.getLogger("lowtide")
-
 
 def without_gradients(
     compiler: Compiler,
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    may_leave: bool,
     team: Team | None = None,
 ) -> Any:
-    """Call `function` under `no_grad`. If its results cannot fit, warn, and take the least more."""
+    """Call `function` under `no_grad`. Results that `may_leave` go to the host if they must."""
     call = Call(compiler, function, function, args, kwargs, sending=Sending.AS_READ)
     try:
         with _torch.plain_dispatch():
@@ -37,8 +35,12 @@ def without_gradients(
             try:
                 executable = call.reading.compile(spec, inputs, held)
             except BudgetError as error:
-                _log.warning("a pass without gradients goes over the budget: %s", error)
-                executable = call.reading.compile(spec, inputs, held, error.minimum_bytes)
+                if compiler.is_share and not compiler.residents:  # It is a training step's.
+                    executable = call.reading.compile(spec, inputs, held, error.minimum_bytes)
+                elif may_leave:
+                    executable = call.reading.compile(spec.with_outputs_on_the_host(), inputs, held)
+                else:
+                    raise
             with closing(Execution(executable, call.inputs(), (), peers=team)) as execution:
                 if team:
                     team.depart(executable, call)

@@ -15,6 +15,7 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.api.step import Path, chosen_optimizer
 from lowtide.compiler.compiler import Compiler
+from lowtide.cost import foreign
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.memory import rank_memory
@@ -233,7 +234,8 @@ class PipelinedStep:
         )
         try:
             with links.running(lambda: str(runtime.job)):
-                runtime.run()
+                with foreign.repeating():
+                    runtime.run()
                 # No weight changes unless every rank has got this far.
                 losses = links.each("running its last jobs", lambda _: runtime.results.loss())
                 if optimizer and not optimizer.is_paused:

@@ -31,6 +31,7 @@ from lowtide.compiler.scheduler import searched_frontier
 from lowtide.compiler.search import Context, Depth, Search
 from lowtide.compiler.spec import UNFUSED, Fusion, StepSpec
 from lowtide.compiler.variants import Variants
+from lowtide.cost import foreign
 from lowtide.ir.placement import main_device
 from lowtide.planner import Schedule
 from lowtide.planner.routing import fastest_within
@@ -68,6 +69,7 @@ class Compiler:
     ) -> None:
         self.budget = budget
         """The first step that is planned turns a share, or "auto", into bytes."""
+        self.is_share = budget.share is not None
         self.device = DeviceBudget()
         self.residents: Any = None
         """Under `device_memory=`, the `runtime.residents.Residents` that keep `device` current."""
@@ -82,6 +84,8 @@ class Compiler:
         self.steps: BoundedCache[Executable] = BoundedCache(256 if is_for_reads else 16)
         self._last: PlanInputs | None = None
         measured, families = self.context.costs, 32 if is_for_reads else 8
+        self.measures = isinstance(measured, Measured)
+        """False for a forecast, which runs no kernel."""
         if not isinstance(measured, Measured):
             measured, families = Measured(), 0
         self._families = Families(measured, find_nan, families) if families else None
@@ -92,7 +96,7 @@ class Compiler:
         shape, *flags = spec.key
         with _torch.plain_dispatch(), collection_paused(), own_faults_named():
             fusions = self.fusing.choices(shape, [spec.trace.outline])
-            settings = (kernel_settings(), *registered_rules.values(), *map(id, declared.values()))
+            settings = compilation_settings()
             resident = self.device.resident and self.device.resident.total
             key = (shape, *flags, held, recording_peak, resident, fusions[0], settings)
             if known := self.steps.get(key):
@@ -213,6 +217,12 @@ class Compiler:
         ops = len(fit.chosen[0].variant.storage.program.ops)
         self._log("planned a %s of %d ops: %r", self._subject, ops, executable.plan)
         return executable
+
+
+def compilation_settings() -> tuple[object, ...]:
+    """All that is process-wide and that a compiled step depends on."""
+    rules = (*registered_rules.values(), *map(id, declared.values()))
+    return kernel_settings(), foreign.surprises, *rules
 
 
 def _leaves_room_for_gaps(chosen: Candidate, reservable: int) -> bool:

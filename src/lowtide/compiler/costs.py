@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowtide.backends import backend_for
-from lowtide.cost import Cost, known_costs, op_costs
+from lowtide.cost import Cost, extrapolated_costs, known_costs, op_costs
 from lowtide.cost.estimate import likely
 from lowtide.fuse import build_kernels
 from lowtide.ir import Op, Value
@@ -32,9 +32,6 @@ class CostModel(Protocol):
 
     def known(self, storage: StorageGraph) -> StepGraph:
         """The best graph to be had without running a kernel. No plan may rest on it."""
-
-    def room_after_failure(self, device: torch.device) -> float:
-        """What measuring may allocate once a step is certain not to fit."""
 
     def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         """All that libraries such as cuBLAS keep, once they are ready to run `ops`."""
@@ -74,8 +71,10 @@ class Measured:
     def known(self, storage: StorageGraph) -> StepGraph:
         return storage.graph(known_costs(storage.nodes, self.target(storage.device)))
 
-    def room_after_failure(self, device: torch.device) -> float:
-        return backend_for(device).free_bytes() / 4
+    def extrapolated(self, storage: StorageGraph, room: float) -> StepGraph:
+        """The graph that more `room` to measure in would likely give. No plan may rest on it."""
+        target = self.target(storage.device)
+        return storage.graph(extrapolated_costs(storage.nodes, target, backend_for, room))
 
     def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         allocate = backend_for(
@@ -101,9 +100,6 @@ class Estimated:
 
     def known(self, storage: StorageGraph) -> StepGraph:
         return storage.estimated(self.target(storage.device).rates)
-
-    def room_after_failure(self, device: torch.device) -> float:
-        return 0
 
     def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         return 0

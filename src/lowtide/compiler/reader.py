@@ -18,6 +18,7 @@ from lowtide.compiler.budget import Budget
 from lowtide.compiler.costs import Tensors
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.spec import StepSpec, routes_of
+from lowtide.cost import foreign
 from lowtide.errors import BudgetError
 from lowtide.ir import Program
 from lowtide.ir.placement import result_device
@@ -26,6 +27,8 @@ from lowtide.record import Trace
 from lowtide.record.sending import Sending
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
+from lowtide.support.sizes import format_size
+from lowtide.target import LEEWAY_BYTES
 
 if TYPE_CHECKING:
     from lowtide.compiler.compiler import Compiler
@@ -55,8 +58,8 @@ class Reading:
     """The reads of one recording; see `record.reading.reads.Evaluator`.
 
     Until a share has become bytes, or what is resident is known, reads take the lowest peak, as
-    they do under "min". A read that cannot fit still runs. The step will then fail, but it must be
-    recorded to its end to tell which budget would work.
+    they do under "min". A small read that cannot fit still runs. The step will then fail, but it
+    must be recorded to its end to tell which budget would work.
     """
 
     def __init__(self, compiler: Compiler, sending: Sending) -> None:
@@ -102,7 +105,10 @@ class Reading:
         models = spec.trace.outline.models
         return self.room(result_device(value.type for op in models for value in op.defined))
 
-    def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
+    def __call__(
+        self, program: Program, held: int, spare: int | None, guessed: int = 0
+    ) -> list[Tensor] | None:
+        """`guessed` bytes of the program's peak are a workspace that it may not need."""
         spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
         spec, held = replace(spec, away=routes_of(program.state)), held + self.peers.held_bytes
         try:
@@ -110,13 +116,30 @@ class Reading:
         except BudgetError as error:
             if spare is not None:
                 return None
+            if error.minimum_bytes - guessed > max(self._room_for(spec) or 0, LEEWAY_BYTES):
+                raise self._too_large(program, error.minimum_bytes) from None
             executable, taken = self.compile(spec, program.state, held, error.minimum_bytes), held
         code, inputs = executable.code, [program.state[value] for value in program.inputs]
-        with self.peers.reading(code, inputs), closing(Run(code, inputs)) as run:
+        with (
+            self.peers.reading(code, inputs),
+            closing(Run(code, inputs)) as run,
+            foreign.repeating(),
+        ):
             _, handed = run.resume()
         library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
-        self.peak = max(self.peak, executable.plan.peak_bytes - library - taken + held)
+        self.peak = max(self.peak, executable.plan.peak_bytes - library - taken + held - guessed)
         return [tensor.detach() for tensor in handed[: len(program.outputs)]]
+
+    def _too_large(self, program: Program, least: int) -> BudgetError:
+        whole, name = self._compiler.device, "memory"
+        if whole.resident and whole.cap < self._budget.most:
+            least, name = least + whole.resident.total, "device_memory"
+        return BudgetError(
+            f"the step does not fit: its forward needs {name}={least} ({format_size(least)}) to "
+            f"compute a value that is read after {program.ops[-1].origin.without_folders()}. "
+            "The rest of the step, which cannot be recorded without that value, may need more.",
+            least,
+        )
 
     def _compile_beside(
         self, spec: StepSpec, tensors: Tensors, held: int

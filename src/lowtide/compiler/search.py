@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Budget, DoesNotFit, Limits
 from lowtide.compiler.build import Variant
-from lowtide.compiler.costs import CostModel, Tensors
+from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.ledger import C, Ledger
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Effort, Scheduler
 from lowtide.compiler.spec import Fusion, StepSpec, Strategy
@@ -24,6 +24,7 @@ from lowtide.lower import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.split import WHOLE, Split
 from lowtide.support.caching import BoundedCache
+from lowtide.target import LEEWAY_BYTES
 
 MOST_GROWTH = 1.25
 """A step this much larger than the one that a split was chosen for gets a choice of its own."""
@@ -134,10 +135,9 @@ class Search(Generic[C]):
         self._context.decisions.put(self._key, decision)
         return Fit(chosen, decision, decision.plain_peak)
 
-    def price(self, limits: Limits, quick: bool = False, least_room: float = -math.inf) -> Price:
+    def price(self, limits: Limits, quick: bool = False) -> Price:
         """Costs that are measured within the limits, once for each program."""
-        room = max(limits.measuring_room(self.device), least_room)
-        graph = self._context.costs.graph
+        room, graph = limits.measuring_room(self.device), self._context.costs.graph
         return cache(partial(graph, tensors=self._tensors, room=room, quick=quick))
 
     def plain_peak(self, price: Price) -> int:
@@ -242,12 +242,12 @@ class Search(Generic[C]):
         return chosen
 
     def _failure(self, lowest: list[C], limits: Limits) -> DoesNotFit:
-        """Measures again with more room, as unmeasured kernels are estimated far too high."""
+        """Kernels that were too large to measure have estimates that are far too high."""
         assert limits.budget.bytes is not None and limits.room is not None
-        room = self._context.costs.room_after_failure(self.device)
-        if room > max(limits.measuring_room(self.device), 0):
+        if isinstance(costs := self._context.costs, Measured):
+            room = max(limits.measuring_room(self.device), LEEWAY_BYTES)
             attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
-            price = self.price(limits, least_room=room)
+            price = cache(partial(costs.extrapolated, room=room))
             again = self._first_that_fits([attempt], price, limits.room)
             lowest = min(lowest, again, key=self._ledger.peak)
         peak = max(limits.peak(self._ledger.peak(lowest)), limits.budget.bytes + 1)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lowtide.compiler.handover import Receiver, Reduction, with_handovers
-from lowtide.ir import Program, Value, values_in
+from lowtide.ir import Builder, Program, Value, values_in
 from lowtide.ir.requests import Deliver, Reduce, Request
+from lowtide.ir.types import CPU
 from lowtide.lower.traffic import Offloading
 from lowtide.offload.remote import source_of
 from lowtide.planner.transfers import Route
@@ -104,6 +105,18 @@ class StepSpec:
         kept = [receiver.value for receiver in self.receivers if receiver.keeps]
         shards = sum(each.kept_bytes for each in self.reductions)
         return shards + sum(value.type.nbytes for value in (*self.outputs, *kept))
+
+    def with_outputs_on_the_host(self) -> "StepSpec":
+        """This step with all outputs but scalars copied to the CPU, which tiles can do in turn."""
+        program = self.trace.program
+        builder, producers, copies = Builder(program.ops), program.producers(), {}
+        for value in self.outputs:
+            if value.type.numel > 1 and value in producers:
+                builder.follow(producers[value])
+                copies[value] = builder.call("aten._to_copy", value, device=CPU)
+        outputs = tuple(copies.get(value, value) for value in self.outputs)
+        trace = replace(self.trace, program=replace(program, ops=builder.ops, outputs=outputs))
+        return replace(self, trace=trace, outputs=outputs)
 
     def reducing(self, reductions: Sequence[Reduction], final_bytes: int) -> "StepSpec":
         """This step with some gradients summed over ranks, and not kept whole."""

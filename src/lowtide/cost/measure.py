@@ -103,7 +103,7 @@ def _observe(
     def timed() -> None:
         stop = meter.stopwatch() if most else float
         with _torch.below_autograd():
-            sizes[:] = map(_storage_bytes, _run(op, tensors, reused))
+            sizes[:] = map(storage_bytes, _run(op, tensors, reused))
         timings.append(stop())
 
     if meter.warms_up:
@@ -117,7 +117,7 @@ def _observe(
     return Cost(min(timings), min(timings), max(peak - new_bytes, 0), tuple(sizes))
 
 
-def _storage_bytes(tensor: Tensor | None) -> int:
+def storage_bytes(tensor: Tensor | None) -> int:
     if tensor is None or tensor.layout != torch.strided:
         return 0
     return allocated(tensor.untyped_storage().nbytes(), tensor.device)

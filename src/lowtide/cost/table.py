@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.cost import store
+from lowtide.cost import foreign, store
 from lowtide.cost.estimate import (
     CALL_SECONDS,
     LAUNCH_SECONDS,
@@ -23,11 +24,13 @@ from lowtide.cost.estimate import (
     work_seconds,
 )
 from lowtide.cost.measure import MOST_TIMINGS, Meter, measure
+from lowtide.cost.shrinking import shrunk
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
 from lowtide.ir.metering import unprofiled
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
+from lowtide.ir.registry import is_foreign
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target, allocated
 
@@ -123,6 +126,8 @@ def op_costs(
         for signature, op in distinct.items():
             if op.operator.effect or op.operator.work is Work.NONE:
                 costs[signature] = estimate(op)
+            elif is_foreign(op.operator):
+                costs[signature] = foreign.cost_of(op)
             elif cost := table.measured.get(key := _describe(op, _spelled)):
                 costs[signature] = cost
                 table.learn(op, cost)
@@ -142,6 +147,32 @@ def op_costs(
                 store.add(path, new)
     if target.rates.is_asynchronous:
         costs = {signature: _with_launch(cost) for signature, cost in costs.items()}
+    return [costs[op.signature] for op in ops]
+
+
+def extrapolated_costs(
+    ops: Sequence[Op], target: Target, meters: Callable[[torch.device], Meter], room: float
+) -> list[Cost]:
+    """`op_costs`, with workspaces scaled up from small ops where `room` is too little.
+
+    They say what budget to try, and no plan may rest on them.
+    """
+
+    def measured(op: Op) -> Cost | None:
+        (cost,) = op_costs([op], target, meters, room, lambda op: {})
+        return None if cost.workspace == estimate(op).workspace else cost
+
+    def cost_of(op: Op) -> Cost:
+        if cost := measured(op):
+            return cost
+        small = None if op.operator.effect or is_foreign(op.operator) else shrunk(op, room / 4)
+        if not (small and (cost := measured(small[0]))):
+            return estimate(op)
+        fixed = max(cost.workspace - piece_workspace(small[0]), 0)
+        growing = math.ceil(fixed * small[1]) if fixed > _SCALAR_BYTES else fixed
+        return estimate(op)._replace(workspace=growing + piece_workspace(op))
+
+    costs = {key: cost_of(op) for key, op in {op.signature: op for op in ops}.items()}
     return [costs[op.signature] for op in ops]
 
 

@@ -215,9 +215,11 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
             return (result[0], {}) if is_unwanted else result
 
         compiler = self._lowtide_compiler
+        # Trainer gathers the ranks' predictions on their devices.
+        may_leave = bool(kwargs.get("return_outputs")) and self.args.world_size == 1
         with torch.no_grad(), plain_output_layer(), gathering_at_once(self.accelerator, compiler):
             return self._lowtide_sharding.around(
-                partial(without_gradients, compiler, forward, args, kwargs)
+                partial(without_gradients, compiler, forward, args, kwargs, may_leave)
             )
 
     return method

@@ -14,6 +14,7 @@ from lowtide.ir import kernels, shortcuts
 from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import result_device
 from lowtide.ir.program import Value, map_values, values_in
+from lowtide.ir.registry import is_foreign
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import BoundedCache
 
@@ -70,7 +71,8 @@ def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred
     except Exception as error:
         if "no fake impl" in str(error):
             raise NoMetaKernel from error
-        if sum(value.type.nbytes for value in values_in(args.values())) > _SECOND_OPINION_BYTES:
+        nbytes = sum(value.type.nbytes for value in values_in(args.values()))
+        if nbytes > _SECOND_OPINION_BYTES or is_foreign(operator):
             raise
     # Meta kernels reject some operands that real kernels accept, and word errors differently.
     return infer_from_zeros(operator, args, signature)

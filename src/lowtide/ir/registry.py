@@ -16,6 +16,10 @@ from lowtide.ir.facts import COLLECTIVE_NAMESPACES, DECLARED
 from lowtide.ir.operators import Effect, Operator, Work
 
 _operators: dict[Any, Operator] = {}
+trusted = {"aten", "prims", "bitsandbytes"}
+"""The namespaces and operators whose kernels are known to depend on their arguments alone."""
+seen_to_draw: set[Operator] = set()
+"""The foreign operators that have used the default generator in this process."""
 
 
 def operator(target: Any) -> Operator:
@@ -42,6 +46,14 @@ def is_without_facts(target: Operator) -> bool:
     return isinstance(target.overload, _torch.OpOverload) and target is not operator(
         target.overload
     )
+
+
+def is_foreign(target: Operator) -> bool:
+    """Whether the kernel is someone else's, and so may draw, keep state or need any workspace."""
+    if not isinstance(target.overload, _torch.OpOverload) or target.effect:
+        return False
+    is_known = target.overload.namespace in trusted or target.name in trusted
+    return not is_known or is_without_facts(target)
 
 
 def primitive(**facts: Any) -> Callable[[Callable[..., Any]], Operator]:
@@ -131,6 +143,8 @@ def _from_schema(overload: Any) -> Operator:
         "pointwise": torch.Tag.pointwise in overload.tags,
         "effect": Effect.COLLECTIVE if overload.namespace in COLLECTIVE_NAMESPACES else Effect.PURE,
     }
+    if overload.namespace not in trusted:
+        facts["draws"] |= any(a.name == "generator" for a in schema.arguments)
     if facts["draws"]:
         facts["seeded_kernel"] = _seeded_kernel(overload)
     facts |= DECLARED.get(str(overload.overloadpacket), {}) | DECLARED.get(str(overload), {})

@@ -18,6 +18,7 @@ from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import misplaced_operands
 from lowtide.ir.printer import Printer
 from lowtide.ir.program import Op, Program, Value, map_values, signature, values_in
+from lowtide.ir.registry import is_foreign
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import BoundedCache
 
@@ -83,7 +84,8 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
         return f"{op.operator.name} has no slot {min(unknown)}"
     _verify_nested(op.args.values())
     try:
-        if op.operator.is_random(op.args) != (RNG in op.args):
+        may_draw = RNG in op.args and is_foreign(op.operator)
+        if op.operator.is_random(op.args) != (RNG in op.args) and not may_draw:
             return f"random ops, and no others, must take a generator state in `{RNG}`"
         if not _gives_tensors(op):  # It would be run for its effect alone.
             return f"{op.operator.name} gives no tensor" if op.defined else None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.backends import backend_for
-from lowtide.errors import KernelError, OffloadError, RankError
+from lowtide.errors import CaptureError, KernelError, OffloadError, RankError
 from lowtide.ir import Op
 from lowtide.ir.collectives import Collective
 from lowtide.ir.program import NOWHERE
@@ -118,7 +118,7 @@ class Run:
                 self._code.backend.kernel_context(),
             ):
                 return self._steps.send(answer)
-        except (OffloadError, RankError):
+        except (CaptureError, OffloadError, RankError):
             raise
         except Exception as error:
             raise self._code.explain(error) from error

@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from lowtide.backends import backend_for
 from lowtide.backends.cpu.resident import STRIDE, Gaps
+from lowtide.cost.foreign import observed
 from lowtide.ir import Op, Operator, TensorType, Value, kernels, loops, values_in
 from lowtide.ir.in_place import into_given, overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
+from lowtide.ir.registry import is_foreign
 from lowtide.ir.requests import REQUESTS
 from lowtide.lower.calling import binding, gives_its_type
 from lowtide.lower.code import Code
@@ -284,19 +287,19 @@ class _Writer:
             return f"{self._names[whole]}.narrow({dim}, i{loop} * {length}, {length})"
         terms = {slot: spelled.get(slot) or self._argument(op, planned, slot) for slot in op.args}
         ordered, named = op.operator.split(terms)
-        kernel = op.operator.name.replace(".", "_")
+        operator, kernel = op.operator, op.operator.name.replace(".", "_")
+        if is_foreign(operator):
+            operator = observed(operator, backend_for(device_of(op)), device_of(op))
         if name := self._parameters.of_kernel(planned):
             kernel = name
-        elif function := binding(op):
+        elif operator is op.operator and (function := binding(op)):
             kernel = self._constant(function, kernel)
         else:
-            self._constants.setdefault(op.operator, kernel)
+            kernel = self._constants.setdefault(operator, kernel)
         if RNG in named:
-            operator = self._constant(op.operator, f"{kernel}_operator")
-            kernel, ordered = (
-                "draw",
-                [operator, self._constant(device_of(op)), named.pop(RNG), *ordered],
-            )
+            drawing = self._constant(operator, f"{kernel}_operator")
+            kernel = "draw"
+            ordered = [drawing, self._constant(device_of(op)), named.pop(RNG), *ordered]
         pairs = [
             f"**{{{k!r}: {v}}}" if keyword.iskeyword(k) else f"{k}={v}" for k, v in named.items()
         ]

@@ -51,6 +51,10 @@ def absent(kind: TensorType) -> Absent:
     return _torch.make_wrapper(Absent, kind.shape, **options)
 
 
+def has_data(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, Absent))
+
+
 def check_present(tensors: Collection[Tensor], allows_meta: bool = True) -> None:
     """Refuse to train on tensors without data. A dry run, with all of them on meta, may go on."""
     on_meta = sum(tensor.is_meta for tensor in tensors)

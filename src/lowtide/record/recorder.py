@@ -14,10 +14,11 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Op, Operator, Origin, TensorType, Value, kernels, operator, primitives
-from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel
+from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer
 from lowtide.ir.operators import Arguments, Effect
 from lowtide.ir.placement import default_generator
-from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope
+from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope, signature
+from lowtide.ir.registry import is_foreign, seen_to_draw
 from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
 from lowtide.record.collectives import record_collective
@@ -220,6 +221,16 @@ class Recorder(Tracer):
         if self.wanted:
             self.gradients.expect_node(tensor, tensor.binding.value, self.wanted)
         return tensor
+
+    def may_draw(self, target: Operator, args: Arguments) -> bool:
+        """A foreign op in the forward may be recomputed, and must then draw what it drew before.
+
+        One in a backward runs once, on the real generator, and in its turn if it is known to draw.
+        """
+        if not is_foreign(target) or target.view_of:
+            return False
+        infer(target, args, signature(target, args))  # Without a fake kernel, it is run at once.
+        return self.journal is None or target in seen_to_draw
 
     def begin_draw(
         self, target: Operator, generator: Any, device: torch.device

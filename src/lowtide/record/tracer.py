@@ -17,7 +17,7 @@ from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_fro
 from lowtide.ir.operators import RNG, Arguments, Effect
 from lowtide.ir.placement import fix_device_arguments, result_device
 from lowtide.ir.program import map_values, signature, values_in
-from lowtide.ir.registry import functional_variant, without_facts
+from lowtide.ir.registry import functional_variant, is_foreign, without_facts
 from lowtide.record.origins import refusal
 from lowtide.record.placeholder import (
     Binding,
@@ -194,6 +194,8 @@ class Tracer(_torch.DispatchMode):
         if target.draws and target.is_random(args):
             return self._emit_draw(target, given, args, generator)
         try:
+            if self.may_draw(target, args):
+                return self._emit_draw(target, given, args, generator)
             op, inferred = self.append(target, args)
         except NeedsData as reason:
             return self.emit_untyped(target, given, args, reason)
@@ -217,6 +219,11 @@ class Tracer(_torch.DispatchMode):
         """Emit an op whose result types cannot be inferred. Gradient rules have no real data."""
         if not isinstance(reason, NoMetaKernel):
             raise CaptureError(f"the output shape of {target.name} depends on a tensor's values")
+        if is_foreign(target):
+            raise refusal(
+                f"{target.name} in a backward, where nothing tells the shape of its result",
+                "Give it a fake kernel with torch.library.register_fake.",
+            )
         inferred = infer_from_zeros(target, args, signature(target, args))
         op = self.builder.define(target, args, new_values(inferred.types))
         return self.deliver(target, given, op.results, inferred.offsets)
@@ -263,6 +270,10 @@ class Tracer(_torch.DispatchMode):
         )
 
     # Draws
+
+    def may_draw(self, target: Operator, args: Arguments) -> bool:
+        """Whether an op that is not known to be random gets a generator's state all the same."""
+        return False
 
     def _emit_draw(
         self, target: Operator, given: dict[str, Any], args: dict[str, Any], generator: Any

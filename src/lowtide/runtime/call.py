@@ -20,10 +20,14 @@ from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
 from lowtide.compiler.reader import Reading
 from lowtide.compiler.spec import StepSpec, routes_of
-from lowtide.ir import Program, TensorType, Value, kernels
+from lowtide.cost import foreign
+from lowtide.ir import Op, Program, TensorType, Value, kernels
+from lowtide.ir.operators import RNG
 from lowtide.ir.placement import result_device
+from lowtide.ir.registry import is_foreign
 from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.offload import store_of
+from lowtide.offload.absent import has_data
 from lowtide.offload.remote import source_of
 from lowtide.passes.indices import index_checks
 from lowtide.record import Trace
@@ -143,18 +147,18 @@ class Call:
 
     def with_computed(self, spec: StepSpec) -> StepSpec:
         """`spec` given what reads have computed, if the step surely has room to hold that too."""
-        computed, device = (
-            self.bindings.computed,
-            result_device(v.type for v in self.bindings.inputs),
-        )
+        computed = self.bindings.computed
         given = replace(spec, given=tuple(computed))
-        if computed and not self.compiler.find_nan and (room := self.reading.room(device)):
-            gradients = sum(value.type.nbytes for value in spec.wrt)
-            most = _AMPLE * (self.trace.outline.total(storage_bytes) + gradients)
-            if self.held(given) + most <= room:
-                return given
+        if computed and not self.compiler.find_nan and self._fits_with_ease(given):
+            return given
         computed.clear()
         return spec
+
+    def _fits_with_ease(self, spec: StepSpec) -> bool:
+        room = self.reading.room(result_device(value.type for value in self.bindings.inputs))
+        gradients = sum(value.type.nbytes for value in spec.wrt)
+        most = _AMPLE * (self.trace.outline.total(storage_bytes) + gradients)
+        return room is not None and self.held(spec) + most <= room
 
     def value_of(self, placeholder: Tensor) -> Value:
         pairs = zip(self.bindings.escaped, self.trace.program.outputs)
@@ -200,7 +204,30 @@ class Call:
         return max(self.reading.peak, working, peers.opening_bytes)
 
     def compile(self, spec: StepSpec) -> Executable:
+        self._try_foreign_ops(spec)
         return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)
+
+    def _try_foreign_ops(self, spec: StepSpec) -> None:
+        """Where the budget is tight, run the forward as far as the last foreign op that is new.
+
+        That measures them on real data, in eager's order, and shows that they can be recomputed.
+        """
+        if not any(map(_is_untried, self.trace.outline.models)) or self._fits_with_ease(spec):
+            return
+        inputs, program = self.bindings.inputs, self.trace.program
+        if not self.compiler.measures or not all(map(has_data, inputs.values())):
+            return
+        known, untried = set(program.inputs), list[Op]()
+        for op in program.ops:  # What follows from a collective cannot be run ahead.
+            if not op.operator.effect and known.issuperset(op.operands):
+                known.update(op.defined)
+                if _is_untried(op):
+                    untried.append(op)
+        if untried:
+            trial = program.cone(op.defined[-1] for op in untried)
+            state = {value: inputs[value] for value in trial.inputs}
+            guessed = max(foreign.cost_of(op).workspace for op in untried)
+            self.reading(replace(trial, state=state), self.held(spec), None, guessed)
 
     def frontier(self, spec: StepSpec) -> list[Point]:
         return self.compiler.frontier(
@@ -272,6 +299,10 @@ class Call:
             if id(placeholder) not in leaves:
                 make_real(placeholder, tensor)
         return tensors[len(bindings.escaped) :]
+
+
+def _is_untried(op: Op) -> bool:
+    return RNG in op.args and is_foreign(op.operator) and not foreign.is_repeatable(op)
 
 
 def _can_follow(weight: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowtide.errors import ArgumentError
 from lowtide.ir import Op, Value, operator
+from lowtide.ir.registry import trusted
 from lowtide.split import analysis, axes
 from lowtide.split.axes import Axes, Labels, by_slot, leading, rank
 
@@ -20,11 +21,14 @@ def declare_axes(target: Any, /, returns: str, **operands: str) -> None:
     Each pattern names the axes of one tensor argument. Cutting all axes of one name must give the
     matching part of the results, whose patterns are in `returns`, with commas between. `_` is an
     axis that cannot be cut, and `...` stands for any leading axes. Other arguments stay whole.
+
+    The op's results must follow from its arguments alone. It is measured on made-up ones.
     """
     found = operator(target)
     if unknown := operands.keys() - found.slots:
         raise ArgumentError(f"{found.name} has no argument {min(unknown)!r}, only {found.slots}")
     _declare(found.name, returns, **operands)
+    trusted.add(found.name)
     analysis.forget_cuts()
 
 

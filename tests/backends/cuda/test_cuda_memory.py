@@ -11,8 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 
 import lowtide
 from benchmarks.meter import MIB, device_peaks
+from lowtide.api.forward import without_gradients
 from lowtide.backends import backend_for
 from lowtide.backends.cuda import allocator
+from lowtide.compiler.budget import Budget
+from lowtide.compiler.compiler import Compiler
 from lowtide.cost import store, table
 from lowtide.ir.metering import can_meter
 from lowtide.target import AllocatorRules, allocated
@@ -238,3 +241,15 @@ def test_device_memory_bounds_weights_state_and_update():
     train("min")  # It also makes cuBLAS take its workspace.
     budget = plans[0].device_peak_bytes
     assert device_peaks(lambda: train(budget))[0] <= plans[1].device_peak_bytes <= budget
+
+
+def test_predictions_that_do_not_fit_leave_the_device_in_pieces():
+    model, x, budget = nn.Linear(64, 8192).cuda(), features(1024, 64).cuda(), 12 * MIB
+    expected, found = model(x).cpu(), []
+
+    def predict():
+        with torch.no_grad():
+            found.append(without_gradients(Compiler(Budget(budget)), model, (x,), {}, True))
+
+    assert device_peaks(predict)[0] <= budget < expected.nbytes
+    torch.testing.assert_close(found[0], expected)

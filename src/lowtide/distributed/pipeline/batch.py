@@ -22,7 +22,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.ir.collectives import is_collective
 from lowtide.ir.placement import result_device
-from lowtide.offload.absent import Absent
+from lowtide.offload.absent import Absent, has_data
 from lowtide.record import Bindings, Trace
 from lowtide.record.placeholder import Placeholder
 from lowtide.record.reading.seen import digest
@@ -216,7 +216,7 @@ class Batch:
                 states = {position for position, _ in part.forward.roots}
                 for position, tensor in enumerate(part.bindings.inputs.values()):
                     is_data = position not in states and id(tensor) not in resident
-                    if is_data and not (tensor.is_meta or isinstance(tensor, Absent)):
+                    if is_data and has_data(tensor):
                         contents = _checksum(tensor, contents)
         return {
             "batch shapes": ", ".join(str(list(tensor.shape)) for tensor in tensors),

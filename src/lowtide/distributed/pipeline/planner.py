@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from lowtide import _torch
-from lowtide.autodiff.templates import registered_rules
-from lowtide.backends.base import kernel_settings
 from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DoesNotFit, Limits
+from lowtide.compiler.compiler import compilation_settings
 from lowtide.compiler.search import Search
 from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.distributed.pipeline.batch import Batch, Model
@@ -157,7 +156,7 @@ class Planner:
         reading = max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
         held = born + NAN_CHECK_BYTES * compiler.find_nan
         given = Limits(compiler.budget, held, born + reading + HASHED_BYTES)
-        settings = (fusions[0], kernel_settings(), *registered_rules.values())
+        settings = (fusions[0], *compilation_settings())
         key = (repr(layout), *bodies, held, given.recording_peak, *settings)
 
         def trial() -> Trial:  # Made inside `each`, so that an error reaches every rank.
