@@ -11,7 +11,8 @@ WITHOUT_TORCH = ["errors", "support", "planner", "schedules", "report"]
 ORDER = [
     *WITHOUT_TORCH,
     *("_torch", "marks", "target", "ir", "record", "autodiff", "passes", "cost", "split", "fuse"),
-    *("backends", "offload", "lower", "compiler", "runtime", "distributed", "api", "sizing"),
+    *("backends", "offload", "lower", "compiler", "ranks", "parameters", "runtime"),
+    *("distributed", "api", "sizing"),
     *("driver", "hf", "cli", "__main__", "__init__"),
 ]
 MAY_ASK_FOR_THE_DEVICE = {
@@ -25,11 +26,11 @@ MAY_ASK_FOR_THE_DEVICE = {
     "ir/types.py": "the text of a type leaves out the CPU",
     "offload/disk.py": "the disk reaches the CPU's tensors directly, and others through a buffer",
     "offload/options.py": "the size of that buffer",
-    "record/draws.py": "the layout of each kind of generator's state",
+    "record/state/draws.py": "the layout of each kind of generator's state",
     "record/reading/on_host.py": "reads that need not wait for an accelerator",
     "record/reading/seen.py": "copies to the host for Python to read",
-    "distributed/state/whole.py": "a `state_dict` is on the CPU, and copied if it is not there",
-    "distributed/transport.py": "gloo or NCCL",
+    "parameters/checkpoints/state_dict.py": "a `state_dict` is on the CPU",
+    "ranks/transport.py": "gloo or NCCL",
 }
 ASKS = re.compile(
     r"""\.type (?:[!=]=|in|not in) \(?"|\.is_(?:cpu|cuda)\b|torch\.cuda\.|[!=]= _?CPU\b"""

@@ -44,7 +44,7 @@ class Target:
 def usual_routes(device: torch.device) -> dict[str, Route]:
     """The usual speeds to each kind of memory that is slower than the device's."""
     if device.type == "cpu":
-        return {"disk": Route("disk", 2e-4, 5e-10, toll=2e-10, padding=2 * PAGESIZE)}
+        return {"disk": Route("disk", 2e-4, 5e-10, compute_per_byte=2e-10, padding=2 * PAGESIZE)}
     host = Route("host", 2e-5, 5e-11, padding=PAGESIZE)
     return {"host": host, "disk": Route("disk", 2e-4, 5e-10, padding=PAGESIZE)}
 

@@ -8,7 +8,7 @@ import torch
 from oracle import energy, features, mlp
 
 import lowtide
-from lowtide.compiler.reader import Reading
+from lowtide.runtime.reading import Reading
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import lowtide
 from conformance.ranks import on_ranks, run_ranks
-from lowtide.distributed.state import stores
+from lowtide.parameters.checkpoints import stores
 
 
 def llama_config():

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import lowtide
 from conformance.ranks import on_ranks
 from lowtide._torch import c10d
-from lowtide.distributed.sharding.team import Team
+from lowtide.parameters.fsdp.run import Team
 
 
 def in_the_backward(rank, fault):
@@ -87,8 +87,8 @@ def test_a_failure_after_the_last_transfer_is_one_of_the_same_call_on_all(place)
     with pytest.raises(lowtide.RankError, match=r"rank 1 failed.*FloatingPointError"):
         step(words())
     assert not optimizer.state
-    is_torn = pytest.raises(lowtide.LowtideError, match="failed halfway")
-    with is_torn if place == "update" else nullcontext():
+    is_half_updated = pytest.raises(lowtide.LowtideError, match="failed halfway")
+    with is_half_updated if place == "update" else nullcontext():
         step(words())
 
 

@@ -15,7 +15,7 @@ from benchmarks.meter import peak_bytes
 from conformance import FUSE, Verdict, programs, zoo
 from conformance.ranks import on_ranks
 from lowtide._torch import inductor
-from lowtide.backends.cpu import curves, products, twister
+from lowtide.backends.cpu import curves, dropout_masks, products
 from lowtide.compiler import fusing
 from lowtide.cost.estimate import estimate
 
@@ -150,14 +150,16 @@ def test_tanh_is_within_four_units_of_the_last_place():
     assert_close(curves.tanh(x), x.double().tanh().float(), rtol=2**-21, atol=0, equal_nan=True)
 
 
-@pytest.mark.skipif(not twister.matches_aten(), reason="this build of PyTorch draws otherwise")
+@pytest.mark.skipif(
+    not dropout_masks.matches_aten(), reason="this build of PyTorch draws otherwise"
+)
 @pytest.mark.parametrize("p", [0.0, 0.1, 0.9, 1.0])
 def test_bits_are_drawn_as_aten_draws_them(p):
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     for skipped, count in ((0, 39), (1, 1), (622, 2500)):
         for generator in (ours, theirs):
             torch.rand(skipped, generator=generator)
-        bits = twister.draw_bits.kernel([count], p, ours)
+        bits = dropout_masks.draw_bits.kernel([count], p, ours)
         mask = torch.empty(count, 8).bernoulli_(p, generator=theirs)
         assert torch.equal(mask @ 2.0 ** torch.arange(8), bits.float())
         assert torch.equal(ours.get_state(), theirs.get_state())

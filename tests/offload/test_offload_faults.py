@@ -13,7 +13,7 @@ from offloaded import KIB, assert_close, batch, contents, planned, stack
 
 import lowtide
 from lowtide.offload import files, store_of
-from lowtide.runtime import parts
+from lowtide.parameters.optimizer import parts
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from lowtide.planner import Graph, Node, Schedule
 from lowtide.planner.hazards import verify_transfers
 from lowtide.planner.routing import fastest_within, routed
 from lowtide.planner.search import NO_SEARCH, frontier
-from lowtide.planner.transfers import Cargo, Kind, Route, Traffic, spilled_bytes
+from lowtide.planner.transfers import Kind, RemoteBuffer, Route, Traffic, spilled_bytes
 
 UNIT = 1 << 16
 FAST = Route("disk", 0.0, 0.2 / UNIT, padding=64, room=float("inf"))
@@ -42,9 +42,12 @@ def training(seed, route=FAST, depth=12):
     last = saved[-1]
     for weight in reversed(range(1, depth)):
         last = layer([last, saved[weight - 1]], weight)
-        sends[len(nodes)] = Cargo(UNIT, route)
+        sends[len(nodes)] = RemoteBuffer(UNIT, route)
         nodes.append(Node(0, [0], [last], once=True)), rounds.append(1)
-    graph, sources = Graph(nodes), [Cargo(draw.randint(1, 2) * UNIT, route) for _ in range(depth)]
+    graph, sources = (
+        Graph(nodes),
+        [RemoteBuffer(draw.randint(1, 2) * UNIT, route) for _ in range(depth)],
+    )
     can_spill = ~np.isin(np.arange(len(nodes)), filling)
     graph.traffic = Traffic(sources, uses, sends, [route], can_spill, rounds)
     graph.workspace += graph.traffic.used_bytes()

@@ -11,8 +11,8 @@ from torch import nn
 import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.programs import RandomModel
-from lowtide.compiler.reader import Reading
 from lowtide.ir import operator
+from lowtide.runtime.reading import Reading
 
 
 def through_views(model, h):

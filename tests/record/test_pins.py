@@ -11,9 +11,9 @@ from oracle import FORMS, WIDTH, Sandwich, assert_like_eager, energy, features, 
 from torch import nn
 
 import lowtide
-from lowtide.compiler.reader import Reading
 from lowtide.compiler.variants import Variants
 from lowtide.ir.metering import peak_of
+from lowtide.runtime.reading import Reading
 from lowtide.split import Split
 
 

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import lowtide
-from lowtide.record.fingerprints import Fingerprints
+from lowtide.record.tensors.fingerprints import Fingerprints
 
 
 def fused_update(weight, x):

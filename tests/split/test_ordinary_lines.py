@@ -7,8 +7,8 @@ from oracle import WIDTH, Sandwich, assert_like_eager, energy, features, mlp, wh
 from torch import nn
 
 import lowtide
-from lowtide.compiler.reader import Reading
 from lowtide.ir.metering import peak_of
+from lowtide.runtime.reading import Reading
 from lowtide.split import analysis, axes, narrow
 
 WORDS = 2048

@@ -21,9 +21,9 @@ from lowtide.distributed.pipeline.bodies import sample_count
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.simulation import pipeline_plan
-from lowtide.distributed.sharding.simulation import layouts_of, sharded_plan
 from lowtide.errors import ArgumentError, BudgetError, CaptureError
 from lowtide.ir.placement import result_device
+from lowtide.parameters.fsdp.simulation import layouts_of, sharded_plan
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import scalar_in
 from lowtide.support.collector import collection_paused
@@ -97,7 +97,7 @@ def _adam(weight: Tensor) -> int:
     return OPTIMIZER_COPIES * weight.nbytes
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """A model, the batch of all ranks together, and how it is trained."""
 
     model: nn.Module
@@ -122,20 +122,20 @@ class Job(NamedTuple):
 
 
 class Cluster:
-    """A job on so many ranks. Those that share a stage's weights are neighbours."""
+    """A workload on so many ranks. Those that share a stage's weights are neighbours."""
 
     def __init__(
-        self, job: Job, ranks: int, hardware: Hardware, device_bytes: int, step_bytes: int
+        self, workload: Workload, ranks: int, hardware: Hardware, device_bytes: int, step_bytes: int
     ) -> None:
-        self._job, self._ranks, self._hardware = job, ranks, hardware
+        self._workload, self._ranks, self._hardware = workload, ranks, hardware
         self._device_bytes, self._step_bytes = device_bytes, step_bytes
-        trained = [weight for weight in job.model.parameters() if weight.requires_grad]
-        self._weights = sum(weight.nbytes for weight in job.model.parameters())
-        self._buffers = sum(buffer.nbytes for buffer in job.model.buffers())
+        trained = [weight for weight in workload.model.parameters() if weight.requires_grad]
+        self._weights = sum(weight.nbytes for weight in workload.model.parameters())
+        self._buffers = sum(buffer.nbytes for buffer in workload.model.buffers())
         self._gradients = sum(weight.nbytes for weight in trained)
         self._totals = sum(weight.numel() * max(weight.itemsize, 4) for weight in trained)
         """A pipeline sums half-precision gradients in float32."""
-        self._state = sum(map(job.state_of, trained))
+        self._state = sum(map(workload.state_of, trained))
 
     def compare(self) -> Arrangements:
         """Shards on all ranks and within each node, a pipeline with replicas, and one of shards."""
@@ -171,10 +171,12 @@ class Cluster:
             self._device_bytes - found.weight_bytes - found.optimizer_bytes, self._step_bytes
         )
         compiler = Compiler(Budget(max(room, 1)), costs=Estimated(hardware), depth=SHALLOW)
-        return Model.of(self._job.model, self._job.loss, compiler, self._job.pipeline)
+        return Model.of(
+            self._workload.model, self._workload.loss, compiler, self._workload.pipeline
+        )
 
     def _sharded(self, found: Arrangement) -> Arrangement:
-        hardware, (args, kwargs) = self._hardware, self._job.share(self._ranks)
+        hardware, (args, kwargs) = self._hardware, self._workload.share(self._ranks)
         model = self._model(found, hardware)
         model.weights.leave_meta(
             result_device(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
@@ -185,7 +187,7 @@ class Cluster:
             try:
                 with _torch.plain_dispatch(), collection_paused():
                     spec = call.spec([call.value_of(scalar_in(call.bindings.result))], True)
-                    layouts = layouts_of(self._job.model.parameters(), found.shards)
+                    layouts = layouts_of(self._workload.model.parameters(), found.shards)
                     plan = sharded_plan(call, spec, layouts, hardware)
             finally:
                 call.bindings.undo()
@@ -216,7 +218,7 @@ class Cluster:
         for _ in range(_PROBES):
             try:
                 plan = pipeline_plan(
-                    self._model(found, hardware), *self._job.share(width), found.stages
+                    self._model(found, hardware), *self._workload.share(width), found.stages
                 )
             except BudgetError as error:
                 return found._replace(step_bytes=error.minimum_bytes)

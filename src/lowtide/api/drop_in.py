@@ -15,8 +15,8 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
-from lowtide.record.process import is_recording
-from lowtide.record.sending import Sending
+from lowtide.record.external.sending import Sending
+from lowtide.record.state.process import is_recording
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
 from lowtide.support.interrupts import cleanly_interruptible

@@ -9,9 +9,9 @@ from typing import Any
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
-from lowtide.distributed.sharding.team import Team
 from lowtide.errors import BudgetError
-from lowtide.record.sending import Sending
+from lowtide.parameters.fsdp.run import Team
+from lowtide.record.external.sending import Sending
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 

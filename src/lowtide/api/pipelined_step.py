@@ -25,12 +25,12 @@ from lowtide.distributed.pipeline.planner import Planner, RankExecutable
 from lowtide.distributed.pipeline.runtime import Runtime
 from lowtide.distributed.pipeline.stale import Copies
 from lowtide.distributed.pipeline.totals import Totals
-from lowtide.distributed.state import loading, manifest, saving
-from lowtide.distributed.state.ownership import Ownership
-from lowtide.distributed.transport import Links, grid_of
 from lowtide.errors import ArgumentError, PipelineError
+from lowtide.parameters.checkpoints import loading, manifest, saving
+from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.ranks.transport import Links, grid_of
 from lowtide.runtime.loss import checked_scale
-from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.jobs import UPDATE, Job
 from lowtide.schedules.simulation import JobTimes, Span
 from lowtide.support.interrupts import cleanly_interruptible
@@ -239,7 +239,9 @@ class PipelinedStep:
                 # No weight changes unless every rank has got this far.
                 losses = links.each("running its last jobs", lambda _: runtime.results.loss())
                 if optimizer and not optimizer.is_paused:
-                    optimizer.is_torn = True  # Other ranks may update, whatever happens here.
+                    optimizer.is_half_updated = (
+                        True  # Other ranks may update, whatever happens here.
+                    )
                 if executable.reached:
                     self._update(runtime, totals)
                 if optimizer and optimizer.waits:

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import nn
 
-from lowtide.api.arrangements import Arrangements, Cluster, Job
+from lowtide.api.arrangements import Arrangements, Cluster, Workload
 from lowtide.compiler.budget import Budget
 from lowtide.compiler.costs import Estimated
 from lowtide.compiler.options import Options
@@ -82,9 +82,9 @@ def simulate(
         raise ArgumentError(f'shards={shards!r} must be "auto", or divide the {ranks} ranks')
     if not isinstance(model, nn.Module):
         raise ArgumentError("shards= needs the model as a module, to find its weights")
-    job = Job(model, args, kwargs, loss, pipeline or Pipeline("1f1b"))
+    workload = Workload(model, args, kwargs, loss, pipeline or Pipeline("1f1b"))
     cluster = Cluster(
-        job, ranks, hardware, _bytes(device_memory, "device_memory"), _bytes(memory, "memory")
+        workload, ranks, hardware, _bytes(device_memory, "device_memory"), _bytes(memory, "memory")
     )
     if shards == "auto":
         return cluster.compare()

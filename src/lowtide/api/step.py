@@ -20,24 +20,24 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.plan import Plan, Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
-from lowtide.distributed.sharding.takeover import Sharding
-from lowtide.distributed.sharding.team import Team
 from lowtide.errors import ArgumentError
 from lowtide.ir import Value
 from lowtide.offload import store_of
 from lowtide.offload.absent import check_present
-from lowtide.record.sending import Sending
+from lowtide.parameters.fsdp.run import Team
+from lowtide.parameters.fsdp.takeover import Sharding
+from lowtide.parameters.gradients import Sender
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.parameters.placement import Placement
+from lowtide.record.external.sending import Sending
 from lowtide.runtime import chain
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.loss import checked, checked_scale, scalar_in
-from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.runtime.placement import Placement
-from lowtide.runtime.sending import Sender
 from lowtide.support.interrupts import cleanly_interruptible
 
 if TYPE_CHECKING:
-    from lowtide.distributed.state.whole import WholeState
+    from lowtide.parameters.checkpoints.whole import WholeState
 
 Path = str | os.PathLike[str]
 
@@ -171,7 +171,7 @@ class TrainStep:
         meta device move to `device`: by default that of the other weights, or else the current
         accelerator if there is one.
         """
-        from lowtide.distributed.state import manifest
+        from lowtide.parameters.checkpoints import manifest
 
         saved = manifest.read(path)
         own = None if saved.get("optimizer") is None else self._optimizer
@@ -183,7 +183,7 @@ class TrainStep:
             return state.load(path, device, strict, self._placement)
 
     def _roots(self) -> dict[str, torch.nn.Module]:
-        from lowtide.distributed.state.roots import roots_of
+        from lowtide.parameters.checkpoints.roots import roots_of
 
         return roots_of(self._model, self._loss, [*self._called.values()], self._last_called)
 
@@ -192,9 +192,10 @@ class TrainStep:
         self, optimizer: torch.optim.Optimizer | None, roots: dict[str, torch.nn.Module] | None
     ) -> Iterator[WholeState]:
         """Without `roots`, a function's modules are named by its last call, as a pipeline's are."""
-        from lowtide.distributed.state import weights, whole  # They take a second to import.
+        from lowtide.parameters import table
+        from lowtide.parameters.checkpoints import whole  # They take a second to import.
 
-        sharding, named = self._sharding, weights.Weights(self._model)
+        sharding, named = self._sharding, table.Weights(self._model)
         sharding.add((named.roots if roots is None else roots).values())
         with sharding.as_shards(optimizer):
             if roots is not None:
@@ -263,7 +264,7 @@ class TrainStep:
                 except BaseException:
                     call.bindings.undo()
                     raise
-                prompt = optimizer if call.is_prompt(optimizer) else None
+                prompt = optimizer if call.updates_early(optimizer) else None
                 backward = _SeededBackward(execution, call.tensors, prompt)
                 ends = [*map(_without_history, call.tensors)] if team else call.tensors
                 (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable.deliveries)
@@ -349,7 +350,7 @@ def _fresh_norms(call: Call, optimizer: InStepOptimizer | None) -> dict[int, Ten
     if not (optimizer and optimizer.may_clip):
         return None
     optimizer.norms = {}
-    are_final = not (optimizer.is_paused or optimizer.is_called_for) and call.is_foreseen()
+    are_final = not (optimizer.is_paused or optimizer.caller_updates) and call.owns_backward()
     return optimizer.norms if are_final else None
 
 

@@ -12,9 +12,9 @@ from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
 from lowtide.offload import Offload
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.parameters.placement import residents_for
 from lowtide.runtime.loss import default_loss
-from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.runtime.placement import residents_for
 
 if TYPE_CHECKING:
     from lowtide.api.pipelined_step import PipelinedStep

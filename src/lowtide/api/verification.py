@@ -15,8 +15,8 @@ from lowtide.errors import VerificationError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
 from lowtide.record import Bindings, Trace
-from lowtide.record.placeholder import Placeholder
-from lowtide.record.rollback import Rollback
+from lowtide.record.state.rollback import Rollback
+from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.runtime.loss import scalar_in
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-3, torch.float64: 1e-8}

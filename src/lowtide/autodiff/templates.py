@@ -33,7 +33,7 @@ from lowtide.ir.outline import given, key_of, wiring
 from lowtide.ir.program import map_values
 from lowtide.ir.provenance import with_origins, without_origins
 from lowtide.record import Tracer
-from lowtide.record.placeholder import non_leaf
+from lowtide.record.tensors.placeholder import non_leaf
 from lowtide.support.caching import BoundedCache
 
 F = TypeVar("F", bound=Callable[..., Any])

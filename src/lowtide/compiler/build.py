@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lowtide import fuse, split
 from lowtide.autodiff import backpropagate
 from lowtide.backends import backend_for
-from lowtide.compiler.handover import publication
+from lowtide.compiler.deliveries import publication
 from lowtide.compiler.spec import StepSpec, Strategy
 from lowtide.fuse import losses, norms, products, upsampling
 from lowtide.ir import Builder, Program, Value, primitives
@@ -17,7 +17,14 @@ from lowtide.ir.loops import everywhere
 from lowtide.ir.provenance import Audit, with_origins, without_origins
 from lowtide.ir.requests import Publish
 from lowtide.lower import StorageGraph
-from lowtide.passes import cleanup, insert_copies, keeps, lean, marked, run_passes
+from lowtide.passes import (
+    backward_memory,
+    cleanup,
+    insert_copies,
+    marked,
+    run_passes,
+    saved_tensors,
+)
 from lowtide.passes.collectives import order_collectives
 from lowtide.passes.indices import check_unread_indices
 from lowtide.passes.loops import close_loops
@@ -151,8 +158,8 @@ class _Passes:
             cleanup.simplify_arithmetic,
             cleanup.fold_constants,
             cleanup.eliminate_common_subexpressions,
-            lean.merge_cross_entropy_backward,
-            lean.halve_convolution_backward,
+            backward_memory.merge_cross_entropy_backward,
+            backward_memory.halve_convolution_backward,
             cleanup.eliminate_dead_code,
             *[self.losses_from_logits] * is_fused,
             *[self.convolve_in_slabs] * is_split,
@@ -204,15 +211,15 @@ class _Passes:
         return program
 
     def read_the_side_that_is_kept(self, program: Program) -> Program:
-        return keeps.read_the_side_that_is_kept(program, _forward_values(program))
+        return saved_tensors.read_the_side_that_is_kept(program, _forward_values(program))
 
     def recompute_marked(self, program: Program) -> Program:
         return marked.recompute_marked(program, _forward_values(program))
 
     def compact(self, program: Program) -> Program:
-        sites = keeps.compactable(program, _forward_values(program))
+        sites = saved_tensors.compactable(program, _forward_values(program))
         self.can_compact = bool(sites)
-        return keeps.compact(program, sites) if self._strategy.compact else program
+        return saved_tensors.compact(program, sites) if self._strategy.compact else program
 
     def order_pieces(self, program: Program) -> Program:
         """Bring each piece's backward to its forward: unrolled pieces, and then loops."""

@@ -23,16 +23,15 @@ from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.executable import Executable, lower, recording_seconds
 from lowtide.compiler.families import Families
 from lowtide.compiler.fusing import Fusing
-from lowtide.compiler.ledger import Candidate, SingleRun
-from lowtide.compiler.peers import Peers
+from lowtide.compiler.memory_model import Candidate, SingleRun
 from lowtide.compiler.plan import Point
-from lowtide.compiler.reader import Reader
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.compiler.search import Context, Depth, Search
 from lowtide.compiler.spec import UNFUSED, Fusion, StepSpec
 from lowtide.compiler.variants import Variants
 from lowtide.cost import foreign
 from lowtide.ir.placement import main_device
+from lowtide.parameters.run import Peers
 from lowtide.planner import Schedule
 from lowtide.planner.routing import fastest_within
 from lowtide.planner.schedule import allocation_trace, pareto
@@ -40,6 +39,7 @@ from lowtide.record import record
 from lowtide.record.failures import own_faults_named
 from lowtide.record.replay import Replays
 from lowtide.record.tape import Tapes
+from lowtide.runtime.reading import Reader
 from lowtide.split import WHOLE
 from lowtide.split.axes import declared
 from lowtide.support.caching import BoundedCache
@@ -72,7 +72,7 @@ class Compiler:
         self.is_share = budget.share is not None
         self.device = DeviceBudget()
         self.residents: Any = None
-        """Under `device_memory=`, the `runtime.residents.Residents` that keep `device` current."""
+        """Under `device_memory=`, the `Residents` that keep `device` current."""
         self.peers = Peers()
         """Those of the call in hand."""
         self.context = Context(costs or Measured(), exact, depth or Depth())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowtide.backends import backend_for
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Limits
-from lowtide.compiler.ledger import Candidate
+from lowtide.compiler.memory_model import Candidate
 from lowtide.compiler.plan import Details, Plan
 from lowtide.compiler.search import Fit
 from lowtide.compiler.spec import StepSpec
@@ -15,7 +15,7 @@ from lowtide.ir import values_in
 from lowtide.ir.requests import Deliver, Publish
 from lowtide.lower import Code, generate
 from lowtide.lower.codegen import bound
-from lowtide.lower.parameters import FIXED, Parameters
+from lowtide.lower.parameters import FIXED, CodeParameters
 from lowtide.planner import Schedule
 from lowtide.split import WHOLE
 
@@ -37,7 +37,7 @@ class Executable:
     late_outputs: frozenset[int]
 
 
-class Source(NamedTuple):
+class OrderCode(NamedTuple):
     """The code for one order of a program, with what `Executable` says of it at any size."""
 
     code: Code
@@ -48,8 +48,12 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(
-        spec: StepSpec, chosen: Candidate, limits: Limits, find_nan: bool, parameters: Parameters
-    ) -> "Source":
+        spec: StepSpec,
+        chosen: Candidate,
+        limits: Limits,
+        find_nan: bool,
+        parameters: CodeParameters,
+    ) -> "OrderCode":
         storage, order = chosen.variant.storage, chosen.schedule.order
         # Fresh pages take time, which a fused step is asked to spend only if it offloads.
         is_fused = chosen.variant.strategy.fusion.is_on
@@ -65,7 +69,7 @@ class Source(NamedTuple):
         late = {storage.roots[value] for op in ops[published + 1 :] for value in op.data_operands}
         added, inputs = tuple(chosen.variant.added), values_in(storage.program.inputs)
         handed = ops[published].args["operands"][: len(spec.outputs)]
-        return Source(
+        return OrderCode(
             code,
             (*(request.receiver for request in requests if type(request) is Deliver), *added),
             added,
@@ -84,7 +88,7 @@ class Source(NamedTuple):
 
 def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:
     """Generate the code for the candidate that the search chose. The result holds no program."""
-    source = Source.of(spec, fit.chosen[0], limits, find_nan, FIXED)
+    source = OrderCode.of(spec, fit.chosen[0], limits, find_nan, FIXED)
     executable = source.executable(spec, fit, limits, {})
     details = executable.plan._details
     return replace(executable, plan=replace(executable.plan, _describe=lambda: details))

@@ -1,6 +1,6 @@
 """The search for the fastest splits and schedules with which some specs fit one budget.
 
-A step on one device is one spec. A pipeline rank passes its stages, and a ledger of its own.
+A step on one device is one spec. A pipeline rank passes its stages, and a memory model of its own.
 Splits change rounding, so estimates rank them. Measured costs choose the schedules, and tell
 whether a split fits.
 """
@@ -15,7 +15,7 @@ from lowtide.compiler import describe
 from lowtide.compiler.budget import Budget, DoesNotFit, Limits
 from lowtide.compiler.build import Variant
 from lowtide.compiler.costs import CostModel, Measured, Tensors
-from lowtide.compiler.ledger import C, Ledger
+from lowtide.compiler.memory_model import C, MemoryModel
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Effort, Scheduler
 from lowtide.compiler.spec import Fusion, StepSpec, Strategy
 from lowtide.compiler.variants import Variants
@@ -86,29 +86,31 @@ class Search(Generic[C]):
     def __init__(
         self,
         specs: Sequence[StepSpec],
-        ledger: Ledger[C],
+        memory_model: MemoryModel[C],
         fusion: Fusion,
         tensors: Tensors,
         context: Context,
     ) -> None:
-        self._ledger, self._tensors, self._context = ledger, tensors, context
+        self._memory_model, self._tensors, self._context = memory_model, tensors, context
         self.device = main_device(specs[0].forward)
         target = context.costs.target(self.device)
         self.variants = [Variants(spec, target, fusion, context.depth.most_ops) for spec in specs]
         self._activation_bytes = sum(each.activation_bytes for each in self.variants)
         kinds = ((spec.forward.structure(), bool(spec.receivers)) for spec in specs)
-        self._key = (ledger.key, fusion, *kinds)
+        self._key = (memory_model.key, fusion, *kinds)
         self._efforts = context.depth.efforts
-        if specs[0].away and specs[0].spills:  # Spills do better than what local search would add.
+        if (
+            specs[0].remote and specs[0].spills
+        ):  # Spills do better than what local search would add.
             self._efforts = tuple(dict.fromkeys([Effort.SEEDED, *self._efforts]))
-        self._is_shared = len(specs) > 1 or ledger.concurrency > 1
+        self._is_shared = len(specs) > 1 or memory_model.concurrency > 1
         """Whether several runs hold memory at once. On the last rank of 1F1B they do not."""
 
     def fit(self, limits: Limits) -> Fit[C]:
         """The fastest candidates found within the limits. Raises `DoesNotFit`."""
         if decision := self._context.decisions.get(self._key):
             chosen = self._as_decided(decision, limits)
-            if chosen and limits.allow(self._ledger.peak(chosen)):
+            if chosen and limits.allow(self._memory_model.peak(chosen)):
                 return Fit(chosen, decision, self._likely_plain_peak(decision))
         return self.fit_afresh(limits)
 
@@ -117,11 +119,13 @@ class Search(Generic[C]):
         price = self.price(limits)
         if limits.room is None:
             chosen = self._lowest(price)
-            if not limits.allow(self._ledger.peak(chosen)):  # A slower step may be lower still.
+            if not limits.allow(
+                self._memory_model.peak(chosen)
+            ):  # A slower step may be lower still.
                 return self.fit_afresh(limits._replace(budget=Budget(int(limits.budget.cap))))
         else:
             chosen = self._first_that_fits(self._attempts(limits.room), price, limits.room)
-        if not limits.allow(self._ledger.peak(chosen)):
+        if not limits.allow(self._memory_model.peak(chosen)):
             raise self._failure(chosen, limits)
         strategies = [each.variant.strategy for each in chosen]
         decision = Decision(
@@ -130,7 +134,7 @@ class Search(Generic[C]):
             [each.estimated(WHOLE) for each in self.variants],
             self._activation_bytes,
             plain_peak := self.plain_peak(self._context.costs.known),
-            self._blockers(chosen) if self._ledger.peak(chosen) < plain_peak else [],
+            self._blockers(chosen) if self._memory_model.peak(chosen) < plain_peak else [],
         )
         self._context.decisions.put(self._key, decision)
         return Fit(chosen, decision, decision.plain_peak)
@@ -143,11 +147,11 @@ class Search(Generic[C]):
     def plain_peak(self, price: Price) -> int:
         """The peak with nothing split or recomputed."""
         offers = self._offers([[each.get(WHOLE)] for each in self.variants], Effort.PLAIN, price)
-        return self._ledger.peak(self._ledger.choose(offers, math.inf))
+        return self._memory_model.peak(self._memory_model.choose(offers, math.inf))
 
     def _likely_plain_peak(self, decision: Decision) -> int:
         """An estimate of `plain_peak` that builds no program."""
-        growing = decision.plain_peak - (base := self._ledger.base_bytes)
+        growing = decision.plain_peak - (base := self._memory_model.base_bytes)
         return base + growing * self._activation_bytes // decision.activation_bytes
 
     def _as_decided(self, decision: Decision, limits: Limits) -> list[C] | None:
@@ -189,23 +193,25 @@ class Search(Generic[C]):
         if self._is_shared:
             yield [[split] for split in self._shared_splits(room)]
         else:
-            ranked = self.variants[0].ranked(room - self._ledger.base_bytes)
+            ranked = self.variants[0].ranked(room - self._memory_model.base_bytes)
             yield from ([[split]] for split in ranked)
         yield [list(dict.fromkeys([WHOLE, each.lowest])) for each in self.variants]
 
     def _shared_splits(self, room: int) -> list[Split]:
-        """The ledger's choice among each spec's best splits for all the room, and for a share."""
+        """The best choice among each spec's splits for all the room, and for a share of it."""
         if self.plain_peak(lambda storage: storage.estimated(self.variants[0].rates)) <= room:
             return [WHOLE] * len(self.variants)
         offers: list[list[C]] = []
-        free = room - self._ledger.base_bytes
+        free = room - self._memory_model.base_bytes
         for each in self.variants:
-            best = [each.ranked(share)[0] for share in (free, free / self._ledger.concurrency)]
+            best = [
+                each.ranked(share)[0] for share in (free, free / self._memory_model.concurrency)
+            ]
             offers.append([])
             for split in dict.fromkeys([WHOLE, *best]):
                 variant, graph = each.get(split), each.estimated(split)
                 offers[-1] += self._candidates(variant, graph, each.outlook(split), recomputes=True)
-        return [each.variant.strategy.split for each in self._ledger.choose(offers, room)]
+        return [each.variant.strategy.split for each in self._memory_model.choose(offers, room)]
 
     def _lowest_variants(self) -> list[list[Variant]]:
         """The variants with the lowest peaks. Where runs overlap, the whole one may be lower."""
@@ -229,15 +235,15 @@ class Search(Generic[C]):
             return bool(offer.schedule.cost <= most * offer.graph.cost.sum())
 
         allowed = [[c for c in own if is_allowed(spec, c)] for spec, own in enumerate(offers)]
-        return self._ledger.choose(allowed, room=0)  # Nothing fits, so it takes the lowest.
+        return self._memory_model.choose(allowed, room=0)  # Nothing fits, so it takes the lowest.
 
     def _first_that_fits(self, attempts: Iterable[Attempt], price: Price, room: int) -> list[C]:
         """If no attempt fits, the last one's lowest peak."""
         for forms, effort in attempts:
-            chosen = self._ledger.choose(self._offers(forms, effort, price), room)
+            chosen = self._memory_model.choose(self._offers(forms, effort, price), room)
             # Spills may fit the plain order where recomputing, which comes next, is faster.
             is_rash = effort is Effort.PLAIN and any(each.schedule.transfers for each in chosen)
-            if self._ledger.peak(chosen) <= room and not is_rash:
+            if self._memory_model.peak(chosen) <= room and not is_rash:
                 break
         return chosen
 
@@ -249,9 +255,9 @@ class Search(Generic[C]):
             attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
             price = cache(partial(costs.extrapolated, room=room))
             again = self._first_that_fits([attempt], price, limits.room)
-            lowest = min(lowest, again, key=self._ledger.peak)
-        peak = max(limits.peak(self._ledger.peak(lowest)), limits.budget.bytes + 1)
-        running, alive = self._ledger.at_the_peak(lowest, limits.held)
+            lowest = min(lowest, again, key=self._memory_model.peak)
+        peak = max(limits.peak(self._memory_model.peak(lowest)), limits.budget.bytes + 1)
+        running, alive = self._memory_model.at_the_peak(lowest, limits.held)
         cause = f"At that peak, {running} with:\n{describe.as_lines(alive)}"
         if peak == limits.recording_peak:
             cause = "That peak comes from computing a value that the model's Python reads."
@@ -268,7 +274,9 @@ class Search(Generic[C]):
     def _blockers(self, chosen: Sequence[C]) -> list[str]:
         if self._context.exact:
             return []
-        found = [each for own in self.variants for each in own.blockers(self._ledger.peak(chosen))]
+        found = [
+            each for own in self.variants for each in own.blockers(self._memory_model.peak(chosen))
+        ]
         return describe.blocking(sorted(found, key=lambda each: -each.nbytes))
 
     def _forms(self, splits: Sequence[Sequence[Split]]) -> list[list[Variant]]:
@@ -289,7 +297,7 @@ class Search(Generic[C]):
     def _candidates(
         self, variant: Variant, graph: StepGraph, schedules: list[Schedule], recomputes: bool
     ) -> list[C]:
-        seeds = self._ledger.seeds(graph, variant) if recomputes else ()
+        seeds = self._memory_model.seeds(graph, variant) if recomputes else ()
         distinct = {each.order.tobytes(): each for each in (*schedules, *seeds)}
-        ways = partial(self._ledger.candidates, variant, graph)
+        ways = partial(self._memory_model.candidates, variant, graph)
         return [each for schedule in distinct.values() for each in ways(schedule)]

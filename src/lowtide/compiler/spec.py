@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lowtide.compiler.handover import Receiver, Reduction, with_handovers
+from lowtide.compiler.deliveries import GradTarget, Reduction, with_deliveries
 from lowtide.ir import Builder, Program, Value, values_in
 from lowtide.ir.requests import Deliver, Reduce, Request
 from lowtide.ir.types import CPU
@@ -52,12 +52,12 @@ class StepSpec:
     """The values whose gradients come from outside, such as the loss."""
     is_seeded: bool
     """Whether those gradients are known from the start, as the last inputs."""
-    receivers: tuple[Receiver, ...]
+    receivers: tuple[GradTarget, ...]
     final_bytes: int = field(default=0, kw_only=True)
     """What the host allocates once all gradients exist."""
     given: tuple[Value, ...] = field(default=(), kw_only=True)
     """Values of the forward that have been computed already. They are inputs after the seeds."""
-    away: tuple[tuple[Value, Route], ...] = field(default=(), kw_only=True)
+    remote: tuple[tuple[Value, Route], ...] = field(default=(), kw_only=True)
     """The inputs that are not on the device."""
     spills: tuple[Route, ...] = field(default=(), kw_only=True)
     """Where activations may wait."""
@@ -75,7 +75,7 @@ class StepSpec:
         """Equal for specs that differ only in the sizes and attributes of their ops."""
         values = tuple((receiver.value, receiver.stepped) for receiver in self.receivers)
         flags = tuple((r.keeps, r.has_hooks, *r[4:]) for r in self.receivers)
-        away = [(self.trace.number(v), v.type.nbytes, route) for v, route in self.away]
+        remote = [(self.trace.number(v), v.type.nbytes, route) for v, route in self.remote]
         roles = self.trace.numbered(
             (self.outputs, self.transient, self.targets, values, self.given)
         )
@@ -85,7 +85,7 @@ class StepSpec:
             flags,
             self.is_seeded,
             self.final_bytes,
-            *away,
+            *remote,
             *self.spills,
             *self.reductions,
         )
@@ -161,13 +161,13 @@ class StepSpec:
             if receiver.total_route and not gradient.type.is_sparse
         }
         program = replace(program, inputs=(*program.inputs, *totals.values()))
-        program, kept = with_handovers(
+        program, kept = with_deliveries(
             program,
             self.forward,
             receivers,
             totals,
             self.reductions,
-            dict(self.away),
+            dict(self.remote),
             self.final_bytes,
         )
         return program, kept, totals
@@ -187,7 +187,7 @@ class StepSpec:
         earlier = {v: route for i, v in totals.items() if (route := self.receivers[i].total_route)}
         gradients = {i: each.route for i, each in enumerate(self.receivers) if each.route}
         reductions = {each.weight: each.route for each in self.reductions}
-        return Offloading(dict(self.away) | earlier, gradients, self.spills, reductions)
+        return Offloading(dict(self.remote) | earlier, gradients, self.spills, reductions)
 
 
 def routes_of(

@@ -12,10 +12,10 @@ import torch
 
 from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.members import members_of
-from lowtide.fuse.worth import worth_a_kernel
+from lowtide.fuse.regions import worth_a_kernel
 from lowtide.ir import Builder, Op, Program, Value, operator
 from lowtide.ir.facts import NO_REDUCTION
-from lowtide.passes.lean import cross_entropy_backward
+from lowtide.passes.backward_memory import cross_entropy_backward
 from lowtide.passes.rewrite import rewrite
 from lowtide.split.axes import before_reshapes
 from lowtide.target import Target

@@ -13,9 +13,9 @@ from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, TensorType, Value, operator, primitives, substitute
 from lowtide.ir.facts import MEAN, NO_REDUCTION
 from lowtide.ir.registry import functional_variant
+from lowtide.passes.backward_memory import cross_entropy_backward
 from lowtide.passes.bits import unpack_bits
 from lowtide.passes.decomposition import widened
-from lowtide.passes.lean import cross_entropy_backward
 from lowtide.split.axes import is_reshape
 
 _DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}

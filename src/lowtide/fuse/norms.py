@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lowtide.fuse.dialect import Dialect
 from lowtide.fuse.members import members_of
-from lowtide.fuse.worth import worth_a_kernel
+from lowtide.fuse.regions import worth_a_kernel
 from lowtide.ir import Builder, Op, Operator, Program, Value, operator, values_in
 from lowtide.passes.rewrite import rewrite
 from lowtide.target import Target

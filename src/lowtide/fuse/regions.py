@@ -8,7 +8,7 @@ computed in each, which lets the backward recompute activations inside the kerne
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from lowtide.cost.estimate import likely
@@ -190,3 +190,11 @@ class _Fusion:
                 op = op.replace(primitives.fused, dict(zip(primitives.fused.slots, args)))
             ops.append(op)
         return self._program.with_ops(ops).pruned()
+
+
+def worth_a_kernel(ops: Iterable[Op], program: Program, least_gain: float) -> list[Op]:
+    """Selects the ops that, with their equals, cost enough to be decomposed and fused."""
+    ops = list(ops)
+    counts = Counter(op.signature for op in ops)
+    least = least_gain * sum(likely(op).seconds for op in program.ops)
+    return [op for op in ops if counts[op.signature] * likely(op).seconds > least]

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
-from lowtide.record.process import is_recording
+from lowtide.record.state.process import is_recording
 from lowtide.support.patching import replaced
 
 _GATHERS = ("gather", "gather_for_metrics", "reduce")

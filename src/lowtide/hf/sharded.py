@@ -16,8 +16,8 @@ from transformers.trainer import OPTIMIZER_NAME
 from lowtide._torch import fsdp
 from lowtide.api.step import TrainStep
 from lowtide.compiler.compiler import Compiler
-from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.errors import ArgumentError
+from lowtide.parameters.fsdp.takeover import Sharding
 from lowtide.runtime.loss import default_loss
 from lowtide.support.patching import replaced
 

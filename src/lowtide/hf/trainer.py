@@ -15,7 +15,6 @@ from lowtide.api.forward import without_gradients
 from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
-from lowtide.distributed.sharding.takeover import Sharding
 from lowtide.errors import ArgumentError
 from lowtide.hf.patching import (
     gathering_at_once,
@@ -24,10 +23,11 @@ from lowtide.hf.patching import (
 )
 from lowtide.hf.sharded import ShardedTrainer, unwrapped_optimizer
 from lowtide.hf.trl import plain_output_layer
-from lowtide.record.process import is_recording
+from lowtide.parameters.fsdp.takeover import Sharding
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.parameters.placement import Placement, residents_for
+from lowtide.record.state.process import is_recording
 from lowtide.runtime.loss import default_loss
-from lowtide.runtime.optimizer import InStepOptimizer
-from lowtide.runtime.placement import Placement, residents_for
 from lowtide.support.interrupts import cleanly_interruptible
 from lowtide.support.patching import replaced
 
@@ -150,7 +150,7 @@ class Trainer(ShardedTrainer):
         if updates.coupling and not sharding:
             placement.keeps_trained = True
             return None
-        updates.is_called_for, updates.is_exact = True, self._lowtide_compiler.context.exact
+        updates.caller_updates, updates.is_exact = True, self._lowtide_compiler.context.exact
         own_step = optimizer.step
 
         def clip(parameters: Iterable[Tensor], max_norm: float) -> Tensor:

@@ -21,7 +21,7 @@ from lowtide.ir.program import NOWHERE
 from lowtide.ir.requests import Reduce
 from lowtide.offload import Mover, Store
 
-Errand = int | Reduce | Collective
+CommStep = int | Reduce | Collective
 """Something that code does with other ranks. A number is the position of an input to gather."""
 
 _ALSO_EAGERS: dict[type, type[KernelError]] = {
@@ -54,9 +54,9 @@ class Code:
         """Whether it has transfers, and so takes a `Mover`."""
         self.spills: Mapping[str, int] = {}
         """The bytes that it spills along each route."""
-        self.placed_errands: Sequence[tuple[int, Errand]] = ()
+        self.placed_comm_ops: Sequence[tuple[int, CommStep]] = ()
         """As they are written, each with its boundary in the schedule."""
-        self.errands: Sequence[Errand] = ()
+        self.comm_ops: Sequence[CommStep] = ()
         """As they run. Empty unless weights are sharded."""
 
     @cached_property

@@ -24,7 +24,7 @@ from lowtide.ir.requests import REQUESTS
 from lowtide.lower.calling import binding, gives_its_type
 from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
-from lowtide.lower.parameters import FIXED, Parameters
+from lowtide.lower.parameters import FIXED, CodeParameters
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.lower.transfers import TransferWriter, unrolled
 from lowtide.offload.arena import LEAST_BYTES, arena
@@ -41,7 +41,7 @@ def generate(
     schedule: Schedule,
     find_nan: bool = False,
     resident: int | None = None,
-    parameters: Parameters = FIXED,
+    parameters: CodeParameters = FIXED,
 ) -> Code:
     """Generate the code for `schedule`. `resident` roughly caps the growth of resident memory.
 
@@ -74,7 +74,7 @@ def generate(
     moves.outward(len(order))
     code = writer.finish()
     code.watched, code.moves = watched, bool(schedule.transfers)
-    code.placed_errands = moves.errands
+    code.placed_comm_ops = moves.comm_ops
     return bound(code, {}, graph, schedule)
 
 
@@ -86,8 +86,8 @@ def bound(code: Code, values: Mapping[str, Any], graph: Graph, schedule: Schedul
         values = {**values, "live_and_coming": [*zip(live.tolist(), coming.tolist())]}
     code = code.with_globals(values)
     code.spills = {route.name: n for route, n in spilled_bytes(graph, schedule.transfers).items()}
-    if code.placed_errands:
-        code.errands = unrolled(code.placed_errands, graph, schedule)
+    if code.placed_comm_ops:
+        code.comm_ops = unrolled(code.placed_comm_ops, graph, schedule)
     return code
 
 
@@ -111,7 +111,7 @@ def _only_restrides(view: Op) -> bool:
 
 class _Writer:
     def __init__(
-        self, storage: StorageGraph, find_nan: bool, parameters: Parameters, has_arena: bool
+        self, storage: StorageGraph, find_nan: bool, parameters: CodeParameters, has_arena: bool
     ) -> None:
         self._has_arena = has_arena
         self._storage, self._find_nan, self._parameters = storage, find_nan, parameters

@@ -8,7 +8,7 @@ from typing import Any
 from lowtide.ir import Op, Value, primitives, values_in
 
 
-class Parameters:
+class CodeParameters:
     """Names what differs between the sizes of a program. What has always been equal shares a name.
 
     `models` has, for each known size, an op of each class. With none, nothing varies.
@@ -65,4 +65,4 @@ def _item(op: Op, place: int | str | None) -> Any:
     return op.args[place] if isinstance(place, str) else [*op.operands, *op.defined][place].type
 
 
-FIXED = Parameters({}, ())
+FIXED = CodeParameters({}, ())

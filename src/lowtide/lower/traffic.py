@@ -11,7 +11,7 @@ from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.operators import Work
 from lowtide.ir.requests import Reduce, Send
 from lowtide.lower.loops import begin_loop
-from lowtide.planner.transfers import Cargo, Route, Traffic
+from lowtide.planner.transfers import RemoteBuffer, Route, Traffic
 from lowtide.target import allocated
 
 _MOST_PACKED = 8
@@ -43,9 +43,9 @@ class Offloading(NamedTuple):
         def usual(route: Route) -> Route:
             return route._replace(slowness=1) if is_estimate else route
 
-        def cargo(kind: TensorType, route: Route) -> Cargo:
+        def remote_buffer(kind: TensorType, route: Route) -> RemoteBuffer:
             taken = allocated(kind.nbytes, kind.device) + route.padding
-            return Cargo(taken, usual(route))
+            return RemoteBuffer(taken, usual(route))
 
         number = {value: at for at, value in enumerate(self.inputs)}
         uses, sends = {}, {}
@@ -53,13 +53,13 @@ class Offloading(NamedTuple):
             if own := {number[roots[v]] for v in op.data_operands if roots[v] in number}:
                 uses[at] = sorted(own)
             if isinstance(op.request, Send):
-                sends[at] = cargo(op.operands[0].type, self.gradients[op.request.receiver])
+                sends[at] = remote_buffer(op.operands[0].type, self.gradients[op.request.receiver])
             elif isinstance(op.request, Reduce):
-                sends[at] = cargo(op.operands[0].type, self.reductions[op.request.weight])
+                sends[at] = remote_buffer(op.operands[0].type, self.reductions[op.request.weight])
         filling = {value for op in nodes if op.operator is begin_loop for value in op.defined}
         staying = filling | _converted(nodes, roots, number.keys())
         return Traffic(
-            [cargo(value.type, route) for value, route in self.inputs.items()],
+            [remote_buffer(value.type, route) for value, route in self.inputs.items()],
             uses,
             sends,
             [*map(usual, self.spills)],

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lowtide.ir import Op, Value, values_in
 from lowtide.ir.collectives import Collective, is_collective
 from lowtide.ir.requests import Approach, Reduce, Reduced
-from lowtide.lower.code import Errand
+from lowtide.lower.code import CommStep
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.hazards import verify_transfers
@@ -28,7 +28,7 @@ class TransferWriter:
         self._writer, self._storage, self._graph = writer, storage, graph
         self._sources = list(storage.offloading.inputs)
         self._positions = {v: at for at, v in enumerate(values_in(storage.program.inputs))}
-        self.errands: list[tuple[int, Errand]] = []
+        self.comm_ops: list[tuple[int, CommStep]] = []
         """What the code does with other ranks, in order, each with its boundary."""
         self._due: dict[tuple[int, bool], list[tuple[Phase, Transfer]]] = defaultdict(list)
         for at, phase, transfer in events(schedule.transfers):
@@ -38,7 +38,7 @@ class TransferWriter:
         if schedule.transfers:
             writer.take_mover()
             for value in self._sources:
-                writer.line(f"away_{writer.name(value)} = {writer.name(value)}")
+                writer.line(f"remote_{writer.name(value)} = {writer.name(value)}")
             writer.free(self._sources)
 
     def outward(self, at: int) -> None:
@@ -67,19 +67,19 @@ class TransferWriter:
             if phase is Phase.END_IN:
                 writer.assign(self._value(each), f"mover.wait({each.slot})")
             elif each.kind is Kind.LOAD:
-                writer.line(f"mover.load({each.slot}, away_{writer.name(self._value(each))})")
+                writer.line(f"mover.load({each.slot}, remote_{writer.name(self._value(each))})")
                 if each.route.is_collective:
-                    self.errands.append((at, self._positions[self._value(each)]))
+                    self.comm_ops.append((at, self._positions[self._value(each)]))
             else:
                 writer.line(f"mover.reload({each.slot})")
 
     def before(self, at: int, op: Op) -> None:
         """Note the op at a step of the schedule, if other ranks take part in it."""
         if isinstance(op.request, Reduce):
-            self.errands.append((at, op.request))
+            self.comm_ops.append((at, op.request))
         elif is_collective(op) and self._storage.offloading.is_sharded:
             self._writer.line(f"yield {Approach()!r}, ()")
-            self.errands.append((at, Collective(op.operator.name, op.args["group"])))
+            self.comm_ops.append((at, Collective(op.operator.name, op.args["group"])))
 
     def _value(self, transfer: Transfer) -> Value:
         value = (self._sources if transfer.kind is Kind.LOAD else self._graph.buffers)[
@@ -90,12 +90,12 @@ class TransferWriter:
 
 
 def unrolled(
-    errands: Sequence[tuple[int, Errand]], graph: Graph, schedule: Schedule
-) -> list[Errand]:
-    """`errands` as they run: those in a loop once for each of its rounds."""
-    boundaries, placed = Boundaries(graph, schedule.order), list(errands)
+    comm_ops: Sequence[tuple[int, CommStep]], graph: Graph, schedule: Schedule
+) -> list[CommStep]:
+    """`comm_ops` as they run: those in a loop once for each of its rounds."""
+    boundaries, placed = Boundaries(graph, schedule.order), list(comm_ops)
     for before, after in sorted(boundaries.loops, key=lambda loop: loop[1] - loop[0]):
         if inside := [i for i, (at, _) in enumerate(placed) if before < at < after]:
             count = boundaries.rounds[before + 1] // boundaries.rounds[before]
             placed[inside[0] : inside[-1] + 1] *= int(count)
-    return [errand for _, errand in placed]
+    return [comm_op for _, comm_op in placed]

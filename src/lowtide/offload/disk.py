@@ -22,7 +22,7 @@ from lowtide.offload.files import DirectFile, MappedFile, ScratchFile, has_own_p
 from lowtide.offload.host import pinned
 from lowtide.offload.pages import address_of, new_pages
 from lowtide.offload.store import Block, Store, Wait, extent_of, in_pages, raw_bytes, typed
-from lowtide.offload.stored import home_of
+from lowtide.offload.stored import backing_of
 from lowtide.planner.transfers import Route
 
 _ALIGNMENT = 64
@@ -31,7 +31,7 @@ _PROBE_BYTES = 4 << 20
 
 
 class Disk(Store):
-    """A scratch file, and the files of frozen weights. Homes are mappings of them.
+    """A scratch file, and the files of frozen weights. Backings are mappings of them.
 
     A step never touches the mappings. The disk copies straight to and from the CPU's tensors, and
     through a pinned buffer of `staging` bytes for each direction to and from an accelerator's.
@@ -117,7 +117,7 @@ class Disk(Store):
     def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
         (file, position), kind = self._place(tensor), TensorType.of(tensor)
         if self.is_changed(tensor):
-            raw_bytes(copy := kind.empty()).copy_(raw_bytes(home_of(tensor)))
+            raw_bytes(copy := kind.empty()).copy_(raw_bytes(backing_of(tensor)))
             return copy, lambda: None
         if not self._is_direct:
             copy = kind.empty()
@@ -137,7 +137,7 @@ class Disk(Store):
         position, data = self._place(tensor)[1], raw_bytes(source)
         skew = position % PAGESIZE
         if self.is_borrowed(tensor):
-            raw_bytes(home_of(tensor)).copy_(data)
+            raw_bytes(backing_of(tensor)).copy_(data)
             return lambda: None
         if data.device != CPU or data.data_ptr() % PAGESIZE != skew:
             return self._outward.write(self._file, position, data, tensor)

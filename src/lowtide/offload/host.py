@@ -14,7 +14,7 @@ from lowtide.errors import OffloadError
 from lowtide.ir import TensorType
 from lowtide.offload.pages import address_of, new_pages
 from lowtide.offload.store import Block, Store, Wait, raw_bytes
-from lowtide.offload.stored import home_of
+from lowtide.offload.stored import backing_of
 from lowtide.planner.transfers import Route
 from lowtide.support.sizes import format_size
 
@@ -59,10 +59,10 @@ class Host(Store):
     def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
         self._being_read.append(tensor)
         copy = TensorType.of(tensor).empty()
-        return copy, self._copy(self._inward, raw_bytes(copy), raw_bytes(home_of(tensor)))
+        return copy, self._copy(self._inward, raw_bytes(copy), raw_bytes(backing_of(tensor)))
 
     def write(self, tensor: Tensor, source: Tensor) -> Wait:
-        return self._copy(self._outward, raw_bytes(home_of(tensor)), raw_bytes(source))
+        return self._copy(self._outward, raw_bytes(backing_of(tensor)), raw_bytes(source))
 
     def _copy(self, stream: torch.Stream, target: Tensor, source: Tensor) -> Wait:
         """The device's memory is the computing stream's, and earlier kernels may still use it."""

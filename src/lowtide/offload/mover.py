@@ -9,7 +9,7 @@ from torch import Tensor
 from lowtide.ir import TensorType
 from lowtide.offload.remote import source_of
 from lowtide.offload.store import Source, Store, Wait, store_of
-from lowtide.offload.stored import home_of, stored
+from lowtide.offload.stored import backing_of, stored
 
 
 class Mover:
@@ -51,16 +51,16 @@ class Mover:
             self._filled[store] += store.taken_by(kind.nbytes)
         start = self._spilled[slot][0] if slot in self._spilled else self._filled[store]
         first = start - store.taken_by(kind.nbytes) + store.offset_for(source)
-        place = home_of(self._areas[store])[first : first + kind.nbytes].view(kind.dtype)
-        home = place.as_strided(kind.shape, kind.strides)
-        self._spilled[slot] = start, stored(home, store.device)
+        place = backing_of(self._areas[store])[first : first + kind.nbytes].view(kind.dtype)
+        backing = place.as_strided(kind.shape, kind.strides)
+        self._spilled[slot] = start, stored(backing, store.device)
         self.send(slot, source, self._spilled[slot][1])
 
     def reload(self, slot: Hashable) -> None:
         self.load(slot, self._spilled[slot][1])
 
     def close(self) -> None:
-        """Block until all copies have ended, so that the host may read the homes."""
+        """Block until all copies have ended, so that the host may read the backings."""
         for source in self._sources:
             source.drain()
         for table in (self._sources, self._areas, self._open, self._spilled):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import TensorType
-from lowtide.offload.stored import home_of, stored
+from lowtide.offload.stored import backing_of, stored
 from lowtide.planner.transfers import Route
 
 Wait = Callable[[], None]
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """What a home's storage knows of itself."""
+    """What a backing's storage knows of itself."""
 
     store: Store
     block: Block
@@ -103,10 +103,10 @@ class Store(Source):
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         return self._claim(typed(storage, kind), block)
 
-    def _claim(self, home: Tensor, block: Block) -> Tensor:
-        storage = home.untyped_storage()
+    def _claim(self, backing: Tensor, block: Block) -> Tensor:
+        storage = backing.untyped_storage()
         vars(storage)["_lowtide_extent"] = Extent(self, block, storage.data_ptr())
-        return stored(home, self.device)
+        return stored(backing, self.device)
 
     def offset_for(self, source: Tensor | None) -> int:
         return 0
@@ -134,7 +134,7 @@ class Store(Source):
 
     def fill(self, tensor: Tensor, contents: Tensor) -> None:
         """Copy `contents` into a tensor that lives here."""
-        home_of(tensor).detach().copy_(home_of(contents))
+        backing_of(tensor).detach().copy_(backing_of(contents))
 
     def release(self) -> None:
         """Give the system back the pages that ops outside a step have touched."""

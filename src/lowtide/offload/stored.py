@@ -11,16 +11,16 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import operator
-from lowtide.record.process import is_recording
+from lowtide.record.state.process import is_recording
 
 
 class Stored(Tensor):
-    """A tensor that reports an accelerator as its device, while its contents lie at its `home`.
+    """A tensor that reports an accelerator as its device, while its contents lie at its `backing`.
 
     A step plans its copies. Outside one, each op brings it in and writes any change back.
     """
 
-    home: Tensor
+    backing: Tensor
     plain_class: type[Tensor] = Tensor
     records_as_plain = True
     __torch_function__ = _torch.disabled_torch_function
@@ -32,21 +32,21 @@ class Stored(Tensor):
         target = operator(func)
         given = dict(zip(target.slots, args)) | (kwargs or {})
         if target.view_of and isinstance(base := given[target.view_of], Stored):
-            views, layout = _torch.tree_flatten(func(**given | {target.view_of: base.home}))
+            views, layout = _torch.tree_flatten(func(**given | {target.view_of: base.backing}))
             return _torch.tree_unflatten([stored(each, base.device) for each in views], layout)
         if func is torch.ops.aten.copy_.default:
-            home_of(args[0]).copy_(home_of(args[1]))
+            backing_of(args[0]).copy_(backing_of(args[1]))
             return args[0]
         if func is torch.ops.aten._to_copy.default:
             return func(
-                args[0].home, **{"device": args[0].device} | kwargs | {"non_blocking": False}
+                args[0].backing, **{"device": args[0].device} | kwargs | {"non_blocking": False}
             )
         leaves, layout = _torch.tree_flatten(given)
-        copies = {id(t): t.home.to(t.device) for t in leaves if isinstance(t, Stored)}
+        copies = {id(t): t.backing.to(t.device) for t in leaves if isinstance(t, Stored)}
         result = func(**_torch.tree_unflatten([copies.get(id(t), t) for t in leaves], layout))
         for tensor in _torch.tree_leaves([given[slot] for slot in target.written_slots(given)]):
             if isinstance(tensor, Stored):
-                tensor.home.copy_(copies[id(tensor)])
+                tensor.backing.copy_(copies[id(tensor)])
                 result = tensor if result is copies[id(tensor)] else result
         return result
 
@@ -60,48 +60,50 @@ class Stored(Tensor):
             _torch.TensorBase.data.__set__(self, contents)
         elif isinstance(contents, Stored):
             _torch.TensorBase.data.__set__(self, contents)
-            self.home = contents.home
+            self.backing = contents.backing
         else:  # As in `model.half()`.
             become(self, contents)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The home's, by which libraries tell which tensors share memory."""
-        return self.home.untyped_storage()
+        """The backing's, by which libraries tell which tensors share memory."""
+        return self.backing.untyped_storage()
 
     def data_ptr(self) -> int:
-        return self.home.data_ptr()
+        return self.backing.data_ptr()
 
     def tolist(self) -> Any:
-        return self.home.tolist()
+        return self.backing.tolist()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Stored({self.home}, device={str(self.device)!r})"
+        return f"Stored({self.backing}, device={str(self.device)!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._as_plain(self.home.detach()).__reduce_ex__(protocol)
+        return self._as_plain(self.backing.detach()).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._as_plain(self.home.to(self.device))
+        return self._as_plain(self.backing.to(self.device))
 
     def _as_plain(self, contents: Tensor) -> Tensor:
         contents.requires_grad_(self.requires_grad).__class__ = self.plain_class
-        vars(contents).update({k: item for k, item in vars(self).items() if k != "home"})
+        vars(contents).update({k: item for k, item in vars(self).items() if k != "backing"})
         return contents
 
 
-def stored(home: Tensor, device: torch.device) -> Tensor:
-    """The tensor on `device` that has this home."""
-    if home.device == device:
-        return home
-    layout = {"strides": home.stride(), "storage_offset": home.storage_offset()}
-    tensor = _torch.make_wrapper(Stored, home.shape, dtype=home.dtype, device=device, **layout)
-    _torch.set_lazy_bits(tensor, home.is_conj(), home.is_neg())
-    tensor.home = home
+def stored(backing: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device` that has this backing."""
+    if backing.device == device:
+        return backing
+    layout = {"strides": backing.stride(), "storage_offset": backing.storage_offset()}
+    tensor = _torch.make_wrapper(
+        Stored, backing.shape, dtype=backing.dtype, device=device, **layout
+    )
+    _torch.set_lazy_bits(tensor, backing.is_conj(), backing.is_neg())
+    tensor.backing = backing
     return tensor
 
 
-def home_of(tensor: Tensor) -> Tensor:
-    return tensor.home if isinstance(tensor, Stored) else tensor
+def backing_of(tensor: Tensor) -> Tensor:
+    return tensor.backing if isinstance(tensor, Stored) else tensor
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -120,9 +122,9 @@ def become(tensor: Tensor, other: Tensor) -> None:
             "cannot fill or move a tensor while something holds a weak reference to it, as a "
             "profiler with record_shapes does. Start profiling after step.load and the first step."
         ) from error
-    vars(tensor).pop("home", None)
+    vars(tensor).pop("backing", None)
     if isinstance(other, Stored):
-        vars(tensor)["home"] = other.home
+        vars(tensor)["backing"] = other.backing
     tensor.__class__ = _mixed(type(other), plain) if _torch.overrides_dispatch(kinds[1]) else plain
     if own_dtype:
         tensor.grad_dtype = grad_dtype

@@ -24,7 +24,7 @@ class Route(NamedTuple):
     name: str
     latency: float
     per_byte: float
-    toll: float = 0.0
+    compute_per_byte: float = 0.0
     """The seconds of computing that each byte displaces."""
     padding: int = 0
     """The bytes that a copy takes beyond its contents, at either end."""
@@ -39,7 +39,7 @@ class Route(NamedTuple):
         return self.latency + nbytes * self.per_byte * self.slowness
 
 
-class Cargo(NamedTuple):
+class RemoteBuffer(NamedTuple):
     """Something that lives in slower memory."""
 
     nbytes: int
@@ -50,11 +50,11 @@ class Cargo(NamedTuple):
 class Traffic(NamedTuple):
     """What must move for a graph to run, and what may. Nodes' workspaces include their `uses`."""
 
-    sources: Sequence[Cargo]
+    sources: Sequence[RemoteBuffer]
     """The inputs that are not on the device."""
     uses: Mapping[int, Sequence[int]]
     """For a node, the sources that it reads."""
-    sends: Mapping[int, Cargo]
+    sends: Mapping[int, RemoteBuffer]
     """For a node, what leaves the device once it has run. That may be in a source's copy."""
     spill_routes: Sequence[Route]
     """Where buffers may wait between two uses, from the best place."""
@@ -190,7 +190,7 @@ def simulated_seconds(graph: Graph, order: np.ndarray, transfers: Sequence[Trans
             lane = (each.route.name, each.is_inward or each.route.is_collective)
             begun = max(clock[at] + delay, idle_from[lane])
             done[each.slot] = idle_from[lane] = begun + rounds[at] * each.route.seconds(size)
-            delay += rounds[at] * size * each.route.toll
+            delay += rounds[at] * size * each.route.compute_per_byte
         elif phase is not Phase.RELEASE:
             delay = max(delay, done[each.slot] - clock[at])
     return clock[-1] + delay

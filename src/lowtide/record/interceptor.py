@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import Origin, TensorType, Value, primitives
-from lowtide.record import memory_readers
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import Binding, Placeholder, start_of
 from lowtide.record.recorder import Recorder
+from lowtide.record.tensors import memory_readers
+from lowtide.record.tensors.placeholder import Binding, Placeholder, start_of
 
 _PROPERTY: Any = vars(_torch.TensorBase)
 
@@ -50,7 +50,7 @@ class Interceptor(TorchFunctionMode):
         return handle(self, func, *args, **kwargs or {})
 
     def _read(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        real = self._recorder.at_once.contents(tensor, func in _NUMBERS or func is Tensor.tolist)
+        real = self._recorder.eager_ops.contents(tensor, func in _NUMBERS or func is Tensor.tolist)
         with _torch.plain_dispatch():
             return func(real, *args, **kwargs)
 
@@ -59,12 +59,12 @@ class Interceptor(TorchFunctionMode):
 
     def _expose(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Give NumPy or DLPack a copy. A write to it is refused if it could affect the step."""
-        real = self._recorder.at_once.contents(tensor)
+        real = self._recorder.eager_ops.contents(tensor)
         storage = self._recorder.binding(tensor).storage
         with _torch.plain_dispatch():
             shared = real.clone()
             storage.exposed += ((shared, real),)
-            self._recorder.inputs.born_bytes += 2 * real.nbytes
+            self._recorder.inputs.constant_bytes += 2 * real.nbytes
             if storage.is_real:
                 self.exposed.append((shared, real))
             return func(shared.detach().requires_grad_(tensor.requires_grad), *args, **kwargs)
@@ -104,9 +104,9 @@ class Interceptor(TorchFunctionMode):
             return
         else:
             old = recorder.data(tensor) if recorder.inputs.known(tensor) else None
-            recorder.assign(tensor, real := self._recorder.at_once.contents(new))
+            recorder.assign(tensor, real := self._recorder.eager_ops.contents(new))
             if isinstance(new, Placeholder) and not new.binding.storage.is_real:
-                recorder.inputs.note_born(real)
+                recorder.inputs.note_constant(real)
                 new.binding = Binding(recorder.binding(tensor).storage, recorder.data(tensor))
                 recorder.rebind(new, new.binding, start_of(tensor))
         if old and old.type == (latest := recorder.data(tensor)).type:

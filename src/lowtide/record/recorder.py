@@ -21,21 +21,21 @@ from lowtide.ir.program import NEVER_AGAIN, TOP_LEVEL, Scope, signature
 from lowtide.ir.registry import is_foreign, seen_to_draw
 from lowtide.ir.requests import Callback
 from lowtide.marks import Mark, current_mark
-from lowtide.record.collectives import record_collective
-from lowtide.record.draws import DRAW_SCRATCH, Draws
+from lowtide.record.autograd.gradients import Gradients
+from lowtide.record.external.collectives import record_collective
 from lowtide.record.failures import own_fault
-from lowtide.record.gradients import Gradients
-from lowtide.record.inputs import Inputs
-from lowtide.record.modules import refuse_placements
 from lowtide.record.origins import PathOf, current_origin, refusal
-from lowtide.record.placeholder import Binding, Placeholder, Storage, start_of
-from lowtide.record.process import before_unseen
-from lowtide.record.reading.at_once import AtOnce
+from lowtide.record.reading.eager_ops import EagerOps
 from lowtide.record.reading.reads import Evaluator, Reads
 from lowtide.record.reading.seen import HASHED_BYTES, check_unchanged
-from lowtide.record.rollback import Rollback
+from lowtide.record.state.draws import DRAW_SCRATCH, Draws
+from lowtide.record.state.modules import refuse_placements
+from lowtide.record.state.process import before_unseen
+from lowtide.record.state.rollback import Rollback
+from lowtide.record.tensors.inputs import Inputs
+from lowtide.record.tensors.placeholder import Binding, Placeholder, Storage, start_of
+from lowtide.record.tensors.windows import cut, paste
 from lowtide.record.tracer import Handler, Tracer
-from lowtide.record.windows import cut, paste
 
 aten = torch.ops.aten
 _RESIZE = operator("aten.resize_")
@@ -65,7 +65,7 @@ class Recorder(Tracer):
         """Numbers the collectives."""
         self.gained_history: dict[int, Tensor] = {}
         """Real tensors without a gradient that were overwritten by something with one."""
-        self.at_once = AtOnce(self, takes_fingerprints=for_replay)
+        self.eager_ops = EagerOps(self, takes_fingerprints=for_replay)
         self.side_effects: list[str] = []
         """Descriptions of what the forward did outside the program, which a replay would miss."""
         self.lost_savings: dict[str, None] = {}
@@ -87,7 +87,7 @@ class Recorder(Tracer):
         """Break reference cycles, so that the batch and read values are freed without a GC run."""
         self._handlers.clear()
         del self.rollback, self.inputs, self.draws, self.gradients, self.reads
-        del self.callbacks, self.at_once, self._path_of
+        del self.callbacks, self.eager_ops, self._path_of
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():
@@ -133,9 +133,9 @@ class Recorder(Tracer):
         if func.overloadpacket in (aten.index_put, aten.index_put_, aten._index_put_impl_):
             return self._index_put
         if _torch.has_declared_effect(func):
-            return self.at_once.run_for_its_effect
+            return self.eager_ops.run_for_its_effect
         if not _returns_a_tensor(func):
-            return self.at_once.without_tensor_result
+            return self.eager_ops.without_tensor_result
         return super().handler(func)
 
     def missed_by_a_replay(self) -> list[str]:
@@ -149,8 +149,8 @@ class Recorder(Tracer):
 
     def peak_bytes(self) -> int:
         """The recording's peak memory, excluding the programs that compute its reads."""
-        working = max(self.inputs.born_bytes, self.reads.peak_bytes)
-        is_hashing = self._for_replay and bool(self.at_once.seen)
+        working = max(self.inputs.constant_bytes, self.reads.peak_bytes)
+        is_hashing = self._for_replay and bool(self.eager_ops.seen)
         return working + self.draws.scratch + HASHED_BYTES * is_hashing
 
     def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> Callback:
@@ -252,7 +252,7 @@ class Recorder(Tracer):
 
     def constant(self, tensor: Tensor) -> Tensor:
         """Make an input of a real tensor allocated while recording. Autograd may give it a node."""
-        self.inputs.note_born(tensor)
+        self.inputs.note_constant(tensor)
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
         binding = self.binding(tensor)
@@ -375,7 +375,7 @@ class Recorder(Tracer):
             alias, size = tensor.data, tensor.untyped_storage().nbytes()
             kernels.apply(target, given | {"self": alias})
             if (grown := alias.untyped_storage().nbytes()) > size:
-                self.inputs.born_bytes += grown
+                self.inputs.constant_bytes += grown
         self.assign(tensor, alias)
         return tensor
 
@@ -419,7 +419,7 @@ class Recorder(Tracer):
     ) -> Any:
         if self.journal is not None and isinstance(reason, NoMetaKernel):
             return super().emit_untyped(target, given, args, reason)
-        return self.at_once.run_for_its_results(target, given, args)
+        return self.eager_ops.run_for_its_results(target, given, args)
 
 
 def note_lost_saving(reason: str) -> None:

@@ -18,19 +18,19 @@ from lowtide._torch import patches
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_marks
-from lowtide.record import saved_hooks
+from lowtide.record.autograd import saved_hooks
+from lowtide.record.autograd.opaque import finish
 from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
-from lowtide.record.modules import Modules
-from lowtide.record.opaque import finish
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import Placeholder, blank, non_leaf, start_of
-from lowtide.record.process import is_recording, recording_settings, watched_by
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import Read, check_unchanged
 from lowtide.record.recorder import Recorder
-from lowtide.record.rollback import Rollback
+from lowtide.record.state.modules import Modules
+from lowtide.record.state.process import is_recording, recording_settings, watched_by
+from lowtide.record.state.rollback import Rollback
 from lowtide.record.tape import Restart, Tapes, Taping
+from lowtide.record.tensors.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.trace import Bindings, Recording, Trace
 from lowtide.record.tracer import traceable_autograd
 
@@ -186,7 +186,7 @@ def _run(
         program=Program(tuple(sources), ops, outputs, writes),
         overwritten=frozenset([*writes, *recorder.inputs.merged]),
         constants=recorder.inputs.constants(),
-        born_bytes=recorder.inputs.born_bytes,
+        constant_bytes=recorder.inputs.constant_bytes,
         peak_bytes=recorder.peak_bytes(),
         reads=reads,
         side_effects=side_effects,
@@ -263,7 +263,7 @@ def _read_off_placeholders(
 
 def _with_backwards(recorder: Recorder) -> tuple[list[Op], list[Read]]:
     """The ops and the reads, with every `custom` op complete, and no collective that was sent."""
-    ops, reads = recorder.builder.ops, recorder.at_once.seen
+    ops, reads = recorder.builder.ops, recorder.eager_ops.seen
     recorder.reads.forget(len(ops))
     opaque = recorder.gradients.opaque
     if not (opaque or recorder.reads.outbox.sent):

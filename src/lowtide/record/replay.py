@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import Program, TensorType, Value, substitute, values_in
-from lowtide.record import saved_hooks
-from lowtide.record.draws import claim, set_state, state_bytes
-from lowtide.record.placeholder import Placeholder, blank, start_of
+from lowtide.record.autograd import saved_hooks
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import Read, raw_bytes
 from lowtide.record.recording import record
+from lowtide.record.state.draws import claim, set_state, state_bytes
+from lowtide.record.tensors.placeholder import Placeholder, blank, start_of
 from lowtide.record.trace import Recording
 from lowtide.support.caching import BoundedCache
 from lowtide.target import allocated

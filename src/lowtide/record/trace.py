@@ -37,8 +37,8 @@ class Trace:
     overwritten: frozenset[Value] = frozenset()
     """The inputs that the write-backs change."""
     constants: frozenset[Value] = frozenset()
-    """The inputs that the recording itself allocated. `born_bytes` counts their size."""
-    born_bytes: int = 0
+    """The inputs that the recording itself allocated. `constant_bytes` counts their size."""
+    constant_bytes: int = 0
     peak_bytes: int = 0
     """The recording's peak memory, excluding the programs that compute its reads."""
     reads: Sequence[Read] = ()
@@ -101,7 +101,7 @@ class Trace:
         program = with_pins(self.program, pins)
         nbytes = sum(allocated(value.type.nbytes, value.type.device) for value in pins)
         constants = self.constants.union(program.inputs[len(self.program.inputs) :])
-        rest = (self.born_bytes + nbytes, self.peak_bytes, self.reads, self.side_effects)
+        rest = (self.constant_bytes + nbytes, self.peak_bytes, self.reads, self.side_effects)
         largest = max(pins, key=lambda value: value.type.nbytes)
         lost = [*self.lost_savings]
         if largest.type.nbytes > max(self._most_pinned_bytes, _WORTH_A_WORD):

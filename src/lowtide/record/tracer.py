@@ -19,7 +19,7 @@ from lowtide.ir.placement import fix_device_arguments, result_device
 from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant, is_foreign, without_facts
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import (
+from lowtide.record.tensors.placeholder import (
     Binding,
     Placeholder,
     Saved,
@@ -28,7 +28,7 @@ from lowtide.record.placeholder import (
     lost_tensor,
     start_of,
 )
-from lowtide.record.windows import cut, paste
+from lowtide.record.tensors.windows import cut, paste
 
 aten = torch.ops.aten
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}

@@ -15,10 +15,9 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.autodiff.templates import GradDtype
 from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.deliveries import GradTarget
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.handover import Receiver
 from lowtide.compiler.plan import Point
-from lowtide.compiler.reader import Reading
 from lowtide.compiler.spec import StepSpec, routes_of
 from lowtide.cost import foreign
 from lowtide.ir import Op, Program, TensorType, Value, kernels
@@ -29,18 +28,19 @@ from lowtide.lower.codegen import NAN_CHECK_BYTES
 from lowtide.offload import store_of
 from lowtide.offload.absent import has_data
 from lowtide.offload.remote import source_of
+from lowtide.parameters import relocation
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.passes.indices import index_checks
 from lowtide.record import Trace
+from lowtide.record.external.sending import Sending
 from lowtide.record.failures import own_faults_named
-from lowtide.record.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.origins import refusal
-from lowtide.record.placeholder import Placeholder, make_real
-from lowtide.record.sending import Sending
-from lowtide.runtime import relocation
+from lowtide.record.tensors.fingerprints import FINGERPRINT_BYTES
+from lowtide.record.tensors.placeholder import Placeholder, make_real
 from lowtide.runtime.execution import Execution, write_back
 from lowtide.runtime.hooks import guarded_hooks
-from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.runtime.outputs import Outputs
+from lowtide.runtime.reading import Reading
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.interrupts import interrupts_held
 from lowtide.target import allocated
@@ -103,10 +103,10 @@ class Call:
             can_send and bool(away) and not any(map(_torch.has_accumulation_hooks, self.tensors))
         )
         sharing: dict[int, list[Value]] = defaultdict(list)
-        is_foreseen = is_seeded and self.is_foreseen()
-        is_prompt = is_seeded and self.is_prompt(optimizer)
-        has_totals = is_foreseen and any(tensor.grad is not None for tensor in self.tensors)
-        for value, tensor in self.bindings.inputs.items() if is_prompt or has_totals else ():
+        owns_backward = is_seeded and self.owns_backward()
+        updates_early = is_seeded and self.updates_early(optimizer)
+        has_totals = owns_backward and any(tensor.grad is not None for tensor in self.tensors)
+        for value, tensor in self.bindings.inputs.items() if updates_early or has_totals else ():
             sharing[_torch.storage_id(tensor)].append(value)
 
         def can_be_total(grad: Tensor, kind: TensorType) -> bool:
@@ -118,21 +118,26 @@ class Call:
             is_apart = is_plain and _torch.storage_id(grad) not in sharing
             return is_apart and is_alike and not store_of(grad)
 
-        def receiver(value: Value, tensor: Tensor) -> Receiver:
+        def receiver(value: Value, tensor: Tensor) -> GradTarget:
             has_hooks, dtype = bool(_torch.tensor_hooks(tensor)), _grad_dtype(tensor)
             store = store_of(tensor) if type(tensor) is not Placeholder and tensor.is_leaf else None
             if store and can_send and not (has_hooks or dtype) and _can_follow(tensor):
                 earlier = store_of(tensor.grad)
                 total_route = earlier.route if earlier else None
-                return Receiver(value, False, False, route=store.route, total_route=total_route)
-            if optimizer and is_prompt and not store and (workspace := optimizer.workspace(tensor)):
+                return GradTarget(value, False, False, route=store.route, total_route=total_route)
+            if (
+                optimizer
+                and updates_early
+                and not store
+                and (workspace := optimizer.workspace(tensor))
+            ):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
-                return Receiver(value, False, False, stepped, workspace, dtype)
+                return GradTarget(value, False, False, stepped, workspace, dtype)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
             if existing is None or existing.is_sparse or _torch.has_accumulation_hooks(tensor):
-                return Receiver(value, True, has_hooks, grad_dtype=dtype)
+                return GradTarget(value, True, has_hooks, grad_dtype=dtype)
             has_total = has_totals and not dtype and can_be_total(existing, value.type)
-            return Receiver(value, False, has_hooks, grad_dtype=dtype, has_total=has_total)
+            return GradTarget(value, False, has_hooks, grad_dtype=dtype, has_total=has_total)
 
         return StepSpec(
             trace=self.trace,
@@ -141,8 +146,8 @@ class Call:
             targets=tuple(targets),
             is_seeded=is_seeded,
             receivers=tuple(receiver(*pair) for pair in self.bindings.receivers.items()),
-            final_bytes=optimizer.final_workspace(is_prompt) if optimizer else 0,
-            away=away,
+            final_bytes=optimizer.final_workspace(updates_early) if optimizer else 0,
+            remote=away,
         )
 
     def with_computed(self, spec: StepSpec) -> StepSpec:
@@ -164,7 +169,7 @@ class Call:
         pairs = zip(self.bindings.escaped, self.trace.program.outputs)
         return next(value for tensor, value in pairs if tensor is placeholder)
 
-    def is_foreseen(self) -> bool:
+    def owns_backward(self) -> bool:
         """Whether the program is the whole backward. Hooks or outer graphs may read any weight."""
         return not self.bindings.callbacks and not any(
             not tensor.is_leaf
@@ -173,9 +178,9 @@ class Call:
             for tensor in self.tensors
         )
 
-    def is_prompt(self, optimizer: InStepOptimizer | None) -> bool:
+    def updates_early(self, optimizer: InStepOptimizer | None) -> bool:
         """Whether weights on the device are updated as soon as their gradients exist."""
-        return optimizer is not None and not optimizer.waits and self.is_foreseen()
+        return optimizer is not None and not optimizer.waits and self.owns_backward()
 
     def held(self, spec: StepSpec) -> int:
         """The bytes that the host allocates for the whole step."""
@@ -190,7 +195,7 @@ class Call:
         if not spec.is_seeded:  # Taken after the forward, and again before the backward.
             watched = len(self.bindings.inputs) + len(spec.outputs)
             fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
-        return self.trace.born_bytes + fixed + copied
+        return self.trace.constant_bytes + fixed + copied
 
     @property
     def recording_peak(self) -> int:

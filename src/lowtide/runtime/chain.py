@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.handover import Receiver
+from lowtide.compiler.deliveries import GradTarget
 
 _LINK_BYTES = 8 << 20
 """Gradients that outlive the step anyway share a link, up to this many bytes."""
@@ -31,7 +31,7 @@ def attach(
     backward: Backward,
     outputs: Sequence[Tensor],
     tensors: Sequence[Tensor],
-    receivers: Sequence[Receiver],
+    receivers: Sequence[GradTarget],
     order: Sequence[int],
 ) -> tuple[Tensor, ...]:
     """Connect `outputs` to `tensors` in autograd's graph. Gradients arrive in `order`."""
@@ -45,7 +45,7 @@ def attach(
 
 
 def _groups(
-    tensors: Sequence[Tensor], receivers: Sequence[Receiver], order: Sequence[int]
+    tensors: Sequence[Tensor], receivers: Sequence[GradTarget], order: Sequence[int]
 ) -> list[list[int]]:
     # A hook after accumulation may step an optimizer, while a recomputation still needs the weight.
     prompt = [i for i in order if not _torch.has_accumulation_hooks(tensors[i])]

@@ -16,8 +16,8 @@ from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.record import Trace
-from lowtide.record.fingerprints import Fingerprints
 from lowtide.record.origins import current_origin
+from lowtide.record.tensors.fingerprints import Fingerprints
 from lowtide.runtime import chain, inner_outputs
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution, stamp

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.peers import Peers
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Send
 from lowtide.lower import Run
 from lowtide.offload import Store
-from lowtide.runtime.sending import Sender
+from lowtide.parameters.gradients import Sender
+from lowtide.parameters.run import Peers
 from lowtide.support.caching import BoundedCache
 
 Hook = Callable[..., Sequence[Tensor | None]]

@@ -21,9 +21,9 @@ from lowtide.compiler.plan import Plan
 from lowtide.compiler.search import SHALLOW
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
-from lowtide.distributed.state.weights import Weights
 from lowtide.errors import ArgumentError, BudgetError
 from lowtide.ir.types import CPU
+from lowtide.parameters.table import Weights
 from lowtide.planner.transfers import Route
 from lowtide.sizing.batches import BatchSearch, recorded
 from lowtide.sizing.gpus import Gpu

@@ -93,4 +93,4 @@ def _with_routes(call: Call, spec: StepSpec, routes: dict[int, Route]) -> StepSp
         for each, tensor in zip(spec.receivers, call.tensors)
     )
     away = tuple((value, routes[id(tensor)]) for value, tensor in inputs if id(tensor) in routes)
-    return replace(spec, receivers=tuple(receivers), away=away)
+    return replace(spec, receivers=tuple(receivers), remote=away)

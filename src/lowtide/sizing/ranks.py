@@ -7,7 +7,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from lowtide.api.arrangements import Arrangement, Cluster, Job
+from lowtide.api.arrangements import Arrangement, Cluster, Workload
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
@@ -51,9 +51,11 @@ def answer(args: argparse.Namespace) -> bool:
             network_bandwidth=NETWORKS[args.network] * 1e9 / 2,
         )
         pipeline = Pipeline("1f1b", per_micro_batch=True)
-        job = Job(subject.model, (), subject.batch(samples), default_loss, pipeline, setup.state_of)
+        workload = Workload(
+            subject.model, (), subject.batch(samples), default_loss, pipeline, setup.state_of
+        )
         with subjects.failing_as(f"{args.model} cannot run on such a batch"), setup.kernels():
-            found = Cluster(job, args.ranks, hardware, size, size).compare()
+            found = Cluster(workload, args.ranks, hardware, size, size).compare()
     best = found.best
     if args.html and best and best.plan:
         best.plan.save_html(args.html)

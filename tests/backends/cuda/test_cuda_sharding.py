@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import device_peaks
 from conformance.ranks import on_ranks
-from lowtide.distributed.sharding.team import Team
+from lowtide.parameters.fsdp.run import Team
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
 

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from lowtide.compiler.budget import Limits
 from lowtide.compiler.costs import Measured
-from lowtide.compiler.executable import Executable, Source, lower
+from lowtide.compiler.executable import Executable, OrderCode, lower
 from lowtide.compiler.families.graphs import GraphResizer
 from lowtide.compiler.families.kernels import FamilyKernels
 from lowtide.compiler.families.monomials import NoFit
 from lowtide.compiler.families.prediction import Predictor
 from lowtide.compiler.families.sample import Sample, activation_bytes
-from lowtide.compiler.ledger import Candidate
+from lowtide.compiler.memory_model import Candidate
 from lowtide.compiler.search import MOST_GROWTH, Fit
 from lowtide.compiler.spec import StepSpec
 from lowtide.fuse.kernels import Kernel
 from lowtide.ir import Op
 from lowtide.ir.outline import Outline, all_ops
 from lowtide.lower import StepGraph
-from lowtide.lower.parameters import Parameters
+from lowtide.lower.parameters import CodeParameters
 from lowtide.planner import Schedule
 from lowtide.planner.transfers import spilled_bytes
 from lowtide.split import WHOLE
@@ -61,7 +61,7 @@ class Family:
         self.is_split = self._base.variant.strategy.split != WHOLE
         self._predictor = _fitted(self.samples)
         self._bytes = [activation_bytes(each.forward) for each in self.samples]
-        self._sources: dict[bytes, tuple[np.ndarray, Source]] = {}
+        self._sources: dict[bytes, tuple[np.ndarray, OrderCode]] = {}
         self._lost_seconds = 0.0
         """How much slower steps have been for want of code for a better order."""
         if not self._predictor:
@@ -69,7 +69,7 @@ class Family:
         graph, storage, table = self._base.graph, self._base.variant.storage, self._predictor.table
         class_of = dict(zip(all_ops(storage.program), table.classes.tolist()))
         self._graphs = GraphResizer(storage, graph, class_of)
-        self._parameters = Parameters(class_of, table.models)
+        self._parameters = CodeParameters(class_of, table.models)
         calls = {class_of[op]: op for op in storage.nodes if isinstance(op.operator.kernel, Kernel)}
         self._kernels = FamilyKernels(self.samples[-1].regions, table, calls)
         ladder = [self._base.schedule, Schedule.plain(graph)]
@@ -149,7 +149,7 @@ class Family:
         _, source = self._sources.pop(key, (None, None))
         if source is None:
             in_order = replace(base, schedule=schedule)
-            source = Source.of(spec, in_order, limits, self._find_nan, self._parameters)
+            source = OrderCode.of(spec, in_order, limits, self._find_nan, self._parameters)
         self._sources[key] = (schedule.order, source)
         if len(self._sources) > _MOST_SOURCES:
             del self._sources[next(iter(self._sources))]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lowtide.compiler.families.monomials import NoFit
 from lowtide.compiler.families.numbers import Numbers, Table
-from lowtide.compiler.families.sample import Region
+from lowtide.compiler.families.sample import KernelSpan
 from lowtide.fuse.building import CompilerFailure, build
 from lowtide.fuse.kernels import Kernel, Symbolic, operator_of
 from lowtide.ir import Op, Program, Value
@@ -95,7 +95,7 @@ def _formula(column: tuple[int, ...], symbols: list[tuple[int, ...]]) -> _Formul
 class FamilyKernels:
     """Gives a family's fused ops their kernels at any size."""
 
-    def __init__(self, regions: Sequence[Region], table: Table, calls: dict[int, Op]) -> None:
+    def __init__(self, regions: Sequence[KernelSpan], table: Table, calls: dict[int, Op]) -> None:
         """`calls` has the base's fused op for each class of those."""
         classes, varying = table.classes.tolist(), set(table.varying)
         self._calls, self._has_failed = calls, False

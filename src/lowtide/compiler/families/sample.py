@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
     end: int
 
 
-class Region(NamedTuple):
+class KernelSpan(NamedTuple):
     """Where a sample's list of ops holds the region of one fused kernel, after its inputs."""
 
     kernel: Kernel
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
     compiled: Outline
     wiring: Hashable
     evidence: list[Evidence]
-    regions: list[Region]
+    regions: list[KernelSpan]
     pieces: list[Piece]
     unexplained: str
 
@@ -51,12 +51,12 @@ class Sample(NamedTuple):
     def of(forward: Outline, variant: Variant) -> Sample:
         program = variant.storage.program
         ops, evidence = [_anonymous(op) for op in all_ops(program)], []
-        regions: dict[Kernel, Region] = {}
+        regions: dict[Kernel, KernelSpan] = {}
         for at, op in enumerate(list(ops)):
             if isinstance(kernel := op.operator.kernel, Kernel):
                 if kernel not in regions:
                     ops += (own := all_ops(kernel.region))
-                    regions[kernel] = Region(kernel, at, len(ops) - len(own), len(ops))
+                    regions[kernel] = KernelSpan(kernel, at, len(ops) - len(own), len(ops))
                 args = {"operands": tuple(op.operands), "region": f"at {regions[kernel].caller}"}
                 ops[at] = op.replace(primitives.fused, args)
         for each in variant.assumptions:

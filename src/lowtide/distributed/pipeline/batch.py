@@ -13,22 +13,22 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.compiler import Compiler
-from lowtide.compiler.reader import Reading
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.distributed.pipeline.options import Pipeline
-from lowtide.distributed.state.weights import Weights
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.ir.collectives import is_collective
 from lowtide.ir.placement import result_device
 from lowtide.offload.absent import Absent, has_data
+from lowtide.parameters.table import Weights
 from lowtide.record import Bindings, Trace
-from lowtide.record.placeholder import Placeholder
+from lowtide.record.external.sending import Sending
 from lowtide.record.reading.seen import digest
-from lowtide.record.sending import Sending
+from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked
+from lowtide.runtime.reading import Reading
 from lowtide.split.pieces import shares
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused

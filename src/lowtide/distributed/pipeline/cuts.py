@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.compiler.budget import OPTIMIZER_COPIES
-from lowtide.distributed.pipeline.layout import Layout, named_firsts
+from lowtide.distributed.pipeline.layout import StageLayout, named_firsts
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone
@@ -37,7 +37,7 @@ Cuts = tuple[int, ...]
 """Indices into the places where a stage may begin."""
 
 
-class Outlook(NamedTuple):
+class Estimate(NamedTuple):
     """The estimated time of some cuts, and the bytes by which they miss two memory limits."""
 
     overflow: float
@@ -85,7 +85,7 @@ class CutSearch:
         narrow = firsts[np.isfinite(widths) & (widths <= 2 * np.array(near))]
         return (narrow if len(narrow) >= 2 * most else firsts[np.isfinite(widths)]).tolist()
 
-    def layouts(self, wants_lowest: bool) -> list[Layout]:
+    def layouts(self, wants_lowest: bool) -> list[StageLayout]:
         """Layouts to try, fastest first. The last needs the least memory, whatever the budget."""
         candidates = self._options.candidates(self._ranks)
         possible = [(n, c) for n, c in candidates if c * self._ranks <= len(self._firsts) + 1]
@@ -112,14 +112,14 @@ class CutSearch:
             f"{format_size(int(min(outlook.overflow for outlook, _ in chosen)))}. Use more ranks."
         )
 
-    def _best(self, name: str, chunks: int, rooms: Sequence[float]) -> tuple[Outlook, Layout]:
+    def _best(self, name: str, chunks: int, rooms: Sequence[float]) -> tuple[Estimate, StageLayout]:
         placement = SCHEDULES[name].placement(self._ranks, chunks)
         cuts = self._descend(
             self._even(len(placement)), self._imbalance(placement), _BALANCING_TRIES
         )
         tries = _SIMULATED_JOBS // (3 * len(placement) * self._micro_batches)
         cuts = self._descend(cuts, lambda each: self._outlook(name, each, rooms), tries)
-        layout = Layout.at(name, self._ranks, self._backbone, [self._firsts[i] for i in cuts])
+        layout = StageLayout.at(name, self._ranks, self._backbone, [self._firsts[i] for i in cuts])
         return self._outlook(name, cuts, rooms), layout
 
     def _even(self, stages: int) -> Cuts:
@@ -171,7 +171,7 @@ class CutSearch:
                 if all(a < b for a, b in pairwise([-1, *moved, len(self._firsts)])):
                     yield moved
 
-    def _outlook(self, name: str, cuts: Cuts, rooms: Sequence[float]) -> Outlook:
+    def _outlook(self, name: str, cuts: Cuts, rooms: Sequence[float]) -> Estimate:
         borders = [self._borders[cut] for cut in cuts]
         widths = [0, *map(int, self._backbone.widths[borders])]
         inbox = {(FORWARD, s): [(s - 1, widths[s])] for s in range(1, len(widths))}
@@ -179,7 +179,7 @@ class CutSearch:
         seconds, saved = self._profile.seconds(borders), self._profile.saved(borders)
         loads = [Load(seconds, inbox)] * self._micro_batches
         table = timetable(name, self._ranks, len(widths) // self._ranks, loads, self._link)
-        layout = Layout.at(name, self._ranks, self._backbone, [self._firsts[i] for i in cuts])
+        layout = StageLayout.at(name, self._ranks, self._backbone, [self._firsts[i] for i in cuts])
         overflow = excess = 0.0
         for rank, (room, capacity) in enumerate(zip(rooms, self._capacities)):
             stages = [stage for stage, holder in enumerate(table.placement) if holder == rank]
@@ -194,7 +194,7 @@ class CutSearch:
             redone = min(max(1 - spare / max(_most_held(table, rank, saved), 1), 0), 1)
             for stage in stages if math.isfinite(spare) else ():
                 seconds[BACKWARD, stage] += redone * seconds[FORWARD, stage]
-        return Outlook(overflow, excess, simulate(table, loads, self._link).seconds)
+        return Estimate(overflow, excess, simulate(table, loads, self._link).seconds)
 
 
 def _most_held(table: Timetable, rank: int, sizes: Sequence[float]) -> float:

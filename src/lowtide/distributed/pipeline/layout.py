@@ -13,7 +13,7 @@ from lowtide.errors import ArgumentError
 from lowtide.schedules.orders import SCHEDULES
 
 
-class Layout(NamedTuple):
+class StageLayout(NamedTuple):
     """A schedule and each stage's parameters. It is chosen once, for steps of every shape."""
 
     schedule: str
@@ -22,10 +22,10 @@ class Layout(NamedTuple):
     """For each stage, the numbers of the parameters that each of its ops reads, in order."""
 
     @staticmethod
-    def at(schedule: str, ranks: int, backbone: Backbone, firsts: Sequence[int]) -> Layout:
+    def at(schedule: str, ranks: int, backbone: Backbone, firsts: Sequence[int]) -> StageLayout:
         """`firsts` are the parameter reads with which the second and later stages begin."""
         spans = pairwise([0, *firsts, len(backbone.reads)])
-        return Layout(schedule, ranks, [backbone.reads[start:end] for start, end in spans])
+        return StageLayout(schedule, ranks, [backbone.reads[start:end] for start, end in spans])
 
     @property
     def chunks(self) -> int:

@@ -5,9 +5,9 @@ import platform
 import torch
 
 from lowtide.backends import backend_for
-from lowtide.distributed.state.weights import Weights
-from lowtide.distributed.transport import Links
 from lowtide.offload.absent import Absent
+from lowtide.parameters.table import Weights
+from lowtide.ranks.transport import Links
 
 RankMemory = list[tuple[int, int]]
 """For each position in the pipeline: the free bytes, and those with the model's counted as free."""

@@ -19,9 +19,9 @@ from lowtide.compiler.spec import UNFUSED, Fusion
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.cuts import CutSearch
-from lowtide.distributed.pipeline.layout import Layout
-from lowtide.distributed.pipeline.ledger import StageCandidate
+from lowtide.distributed.pipeline.layout import StageLayout
 from lowtide.distributed.pipeline.memory import RankMemory
+from lowtide.distributed.pipeline.memory_model import StageCandidate
 from lowtide.distributed.pipeline.plan import PipelinePlan, RankPlan
 from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.share import Share
@@ -31,8 +31,8 @@ from lowtide.ir.outline import Outline
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.record.reading.seen import HASHED_BYTES
-from lowtide.runtime.optimizer import InStepOptimizer
 from lowtide.schedules.simulation import simulate
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
@@ -87,7 +87,7 @@ class Planner:
         self._options, self._weights, self._compiler = model.options, model.weights, model.compiler
         self._optimizer, self._team, self._memory = optimizer, team, memory
         self._costs, self._ranks = model.compiler.context.costs, len(team.grid[0])
-        self.layout: Layout | None = None
+        self.layout: StageLayout | None = None
         self._budgets: dict[int, Budget] = {}
         self._trials: BoundedCache[Trial] = BoundedCache(16)
 
@@ -119,13 +119,13 @@ class Planner:
         reached = {number for report in reports for number in report["reached"]}
         return RankExecutable(trial.pipeline, trial.codes, trial.plan, reached)
 
-    def _layouts(self, batch: Batch, target: Target, memory: RankMemory) -> list[Layout]:
+    def _layouts(self, batch: Batch, target: Target, memory: RankMemory) -> list[StageLayout]:
         """The layouts to try. Once weights are placed, only the schedule can change."""
         if self.layout:
             leaner = self._options.schedule == "auto" and _LEANER.get(self.layout.schedule)
             return [self.layout, *([self.layout._replace(schedule=leaner)] if leaner else [])]
 
-        def propose(position: int) -> list[Layout]:
+        def propose(position: int) -> list[StageLayout]:
             if position or self._team.replica:
                 return []
             return CutSearch(
@@ -138,11 +138,11 @@ class Planner:
             ).layouts(self._compiler.budget.is_lowest)
 
         with progress("choosing the cuts"):
-            return [Layout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
+            return [StageLayout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
 
     def _try(
         self,
-        layout: Layout,
+        layout: StageLayout,
         batch: Batch,
         target: Target,
         memory: RankMemory,
@@ -152,8 +152,8 @@ class Planner:
         """Each rank's report on its share of `layout`: its plan, or its failure."""
         compiler, bodies = self._compiler, [each.body for each in batch.micro_batches]
         library = self._costs.library_bytes(bodies[0].program.ops)
-        born = library + sum(part.trace.born_bytes for part in batch.parts)
-        reading = max(part.peak_bytes - part.trace.born_bytes for part in batch.parts)
+        born = library + sum(part.trace.constant_bytes for part in batch.parts)
+        reading = max(part.peak_bytes - part.trace.constant_bytes for part in batch.parts)
         held = born + NAN_CHECK_BYTES * compiler.find_nan
         given = Limits(compiler.budget, held, born + reading + HASHED_BYTES)
         settings = (fusions[0], *compilation_settings())
@@ -168,7 +168,7 @@ class Planner:
             weights = {n: self._weights.tensors[n] for n in self.held(layout, position)}
             share = Share(trial().pipeline, position, weights, self._optimizer)
             return share, Search(
-                share.specs, share.ledger, fusion, batch.inputs(), compiler.context
+                share.specs, share.memory_model, fusion, batch.inputs(), compiler.context
             )
 
         def own_plain_peak(position: int) -> int:
@@ -210,7 +210,7 @@ class Planner:
         reports = self._team.each("planning", fit)
         return trial(), reports
 
-    def held(self, layout: Layout, position: int) -> list[int]:
+    def held(self, layout: StageLayout, position: int) -> list[int]:
         """The numbers of the weights that a rank holds."""
         holders, placement = layout.holders(len(self._weights.names)), layout.placement
         return [n for n, stages in enumerate(holders) if position in (placement[s] for s in stages)]
@@ -225,7 +225,7 @@ class Planner:
 
 
 def _summarise(
-    layout: Layout,
+    layout: StageLayout,
     pipeline: PipelineProgram,
     reports: Sequence[Any],
     target: Target,

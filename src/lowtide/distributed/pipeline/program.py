@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lowtide.distributed.pipeline.bodies import Body
-from lowtide.distributed.pipeline.layout import Layout
-from lowtide.distributed.pipeline.ledger import PAUSED, RUNNING, USES, RankLedger
+from lowtide.distributed.pipeline.layout import StageLayout
+from lowtide.distributed.pipeline.memory_model import PAUSED, RUNNING, USES, RankMemoryModel
 from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone, Stage
 from lowtide.ir import TensorType
@@ -24,7 +24,7 @@ class PipelineProgram:
     """The micro-batches cut into stages under one layout. Every rank derives the same one."""
 
     def __init__(
-        self, bodies: Sequence[Body], layout: Layout, names: Sequence[str], target: Target
+        self, bodies: Sequence[Body], layout: StageLayout, names: Sequence[str], target: Target
     ) -> None:
         self.bodies = bodies
         """The forward of each micro-batch."""
@@ -54,8 +54,8 @@ class PipelineProgram:
             return [value.type for value in edge.values]
         return [value.type.packed() for value in edge.gradients]
 
-    def ledger(self, rank: int, gradients: int, results: int, update: int) -> RankLedger:
-        """A rank's ledger, from its instructions and the bytes that it holds beside its stages."""
+    def memory_model(self, rank: int, gradients: int, results: int, update: int) -> RankMemoryModel:
+        """A rank's memory, from its instructions and the bytes that it holds beside its stages."""
         programs, kinds = self.programs(rank), self.table.kinds
         number = {program: i for i, program in enumerate(programs)}
         sent: dict[Job, int] = defaultdict(int)
@@ -85,7 +85,7 @@ class PipelineProgram:
         distinct = np.unique(moments, axis=0)
         uses = distinct[:, 1:].reshape(len(distinct), len(programs), USES)
         runs, defers = list(programs.values()), WEIGHTS in kinds
-        return RankLedger(rank, distinct[:, 0], uses, runs, gradients, results, update, defers)
+        return RankMemoryModel(rank, distinct[:, 0], uses, runs, gradients, results, update, defers)
 
 
 def size_of(types: Iterable[TensorType]) -> int:

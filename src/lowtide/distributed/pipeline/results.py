@@ -11,9 +11,9 @@ from lowtide import _torch
 from lowtide.distributed.pipeline.batch import Batch
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.program import PipelineProgram, size_of
-from lowtide.distributed.transport import Links
 from lowtide.ir import TensorType, kernels
-from lowtide.record.placeholder import make_real
+from lowtide.ranks.transport import Links
+from lowtide.record.tensors.placeholder import make_real
 from lowtide.runtime.execution import write_back
 
 

@@ -15,9 +15,9 @@ from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.results import Results
 from lowtide.distributed.pipeline.stages import Stage
 from lowtide.distributed.pipeline.streams import mixed
-from lowtide.distributed.transport import Links
 from lowtide.ir import Value, kernels
 from lowtide.lower import Code, Run
+from lowtide.ranks.transport import Links
 from lowtide.schedules import BACKWARD, FORWARD, Job
 from lowtide.schedules.instructions import Verb
 

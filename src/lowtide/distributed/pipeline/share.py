@@ -8,7 +8,7 @@ from torch import Tensor
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Limits
 from lowtide.distributed.pipeline.bodies import Body
-from lowtide.distributed.pipeline.ledger import StageCandidate
+from lowtide.distributed.pipeline.memory_model import StageCandidate
 from lowtide.distributed.pipeline.plan import RankPlan
 from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.results import result_bytes
@@ -17,14 +17,14 @@ from lowtide.distributed.pipeline.stages import Stage
 from lowtide.distributed.pipeline.totals import gradient_bytes
 from lowtide.ir import TensorType
 from lowtide.lower import Code, generate
-from lowtide.runtime.optimizer import InStepOptimizer
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
 
 _SMALL_INPUTS = 2048
 """The bytes of one run's seeds."""
 
 
 class Share:
-    """What a rank gives the search, its specs and its ledger, and what it makes of the result."""
+    """A rank's specs and memory model for the search, and what it makes of the result."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Share:
         self.trainable_bytes = sum(tensor.nbytes for tensor in trained)
         self.weight_bytes = sum(tensor.nbytes for tensor in weights.values())
         rows = sum(body.program.inputs[-1].type.nbytes + _SMALL_INPUTS for body in bodies)
-        self.ledger = pipeline.ledger(
+        self.memory_model = pipeline.memory_model(
             rank,
             gradients=sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in trained),
             results=result_bytes(bodies) + self._programs.total() // len(bodies) * rows,
@@ -53,18 +53,18 @@ class Share:
 
     def report(self, chosen: Sequence[StageCandidate], limits: Limits) -> dict[str, Any]:
         """What the other ranks need to know of this one's plan, as JSON."""
-        ledger, bodies = self.ledger, list(self._pipeline.stages)
-        total = sum(runs * each.seconds.sum() for runs, each in zip(ledger.runs, chosen))
-        once = sum(runs * each.graph.cost.sum() for runs, each in zip(ledger.runs, chosen))
+        memory_model, bodies = self.memory_model, list(self._pipeline.stages)
+        total = sum(runs * each.seconds.sum() for runs, each in zip(memory_model.runs, chosen))
+        once = sum(runs * each.graph.cost.sum() for runs, each in zip(memory_model.runs, chosen))
         stages = dict.fromkeys(stage for _, stage in self._programs)
         summary = RankPlan(
-            peak_bytes=limits.peak(ledger.peak(chosen)),
+            peak_bytes=limits.peak(memory_model.peak(chosen)),
             budget_bytes=limits.budget.bytes,
             weight_bytes=self.weight_bytes,
             stages=[f"stage {s}: {_extent(self._pipeline.stages[bodies[0]][s])}" for s in stages],
             split=describe.split([piece for each in chosen for piece in each.variant.pieces]),
             recompute_share=max(float(1 - once / total), 0.0),
-            alive=ledger.at_the_peak(chosen, limits.held)[1],
+            alive=memory_model.at_the_peak(chosen, limits.held)[1],
         )
         reached = {
             body.weights[spec.receivers[index].value]

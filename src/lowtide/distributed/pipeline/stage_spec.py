@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowtide.compiler.handover import Receiver, publication
+from lowtide.compiler.deliveries import GradTarget, publication
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.stages import Stage
@@ -50,7 +50,9 @@ class StageSpec(StepSpec):
             transient=(*exports, *stage.results.values()),
             targets=(stage.loss,) if stage.loss and is_seeded else tuple(targets),
             is_seeded=is_seeded,
-            receivers=tuple(Receiver(value, False, False) for value in (*returned, *body.trained)),
+            receivers=tuple(
+                GradTarget(value, False, False) for value in (*returned, *body.trained)
+            ),
             returned=len(returned),
         )
 

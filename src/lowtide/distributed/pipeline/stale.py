@@ -9,11 +9,11 @@ from weakref import WeakSet
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from lowtide import _torch
-from lowtide.distributed.state.ownership import Ownership
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.offload.absent import Absent, absent
 from lowtide.offload.stored import become
+from lowtide.parameters.checkpoints.ownership import Ownership
 
 
 class Copies:

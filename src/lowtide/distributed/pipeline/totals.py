@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowtide.ir import TensorType, kernels
-from lowtide.runtime.optimizer import DROPPED
+from lowtide.parameters.optimizer.in_step import DROPPED
 from lowtide.target import allocated
 
 

@@ -15,12 +15,12 @@ from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.operators import Work
 from lowtide.ir.placement import result_device
-from lowtide.record.inputs import Inputs
+from lowtide.record.external.sending import Listeners, Outbox, Sending
 from lowtide.record.origins import refusal
 from lowtide.record.reading.on_host import on_host
 from lowtide.record.reading.pins import SHARE_OF_THE_ACTIVATIONS, Pinned, Related, made_bytes
 from lowtide.record.reading.seen import HASHED_BYTES, digest
-from lowtide.record.sending import Listeners, Outbox, Sending
+from lowtide.record.tensors.inputs import Inputs
 from lowtide.target import allocated
 
 _CHEAP_TO_REDO = 16
@@ -173,7 +173,7 @@ class Reads:
     def settle(self, value: Value, result: Tensor) -> None:
         """Make an input of a value whose op must not run again."""
         self._inputs.lend(value, result)
-        self._inputs.note_born(result)
+        self._inputs.note_constant(result)
         self._index()
         del self._position[value]
 
@@ -289,7 +289,7 @@ class Reads:
             return self.evaluate(program, self._held_bytes(), free)
 
     def _held_bytes(self) -> int:
-        return self._inputs.born_bytes + self._kept.nbytes + self._pinned.nbytes
+        return self._inputs.constant_bytes + self._kept.nbytes + self._pinned.nbytes
 
 
 class _Unpinned(NamedTuple):

@@ -41,7 +41,7 @@ class Read(NamedTuple):
             return self._replace(fingerprint=repr(kernels.map_tensors(describe, results)))
 
     def holds_for(self, real: Mapping[Value, Tensor]) -> bool:
-        return self == self.with_fingerprint(run_at_once(self.operator, self.args, real))
+        return self == self.with_fingerprint(run_eagerly(self.operator, self.args, real))
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -62,7 +62,7 @@ def digest(tensor: Tensor) -> bytes:
     return found.digest()
 
 
-def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor]) -> list[Any]:
+def run_eagerly(target: Operator, args: Arguments, real: Mapping[Value, Tensor]) -> list[Any]:
     given = {slot: substitute(arg, real) for slot, arg in args.items()}
     for slot in target.written_slots(args):
         given[slot] = kernels.map_tensors(Tensor.clone, given[slot])
@@ -72,13 +72,13 @@ def run_at_once(target: Operator, args: Arguments, real: Mapping[Value, Tensor])
 def measured_run(
     target: Operator, args: Arguments, real: Mapping[Value, Tensor]
 ) -> tuple[list[Any], int]:
-    """Call `run_at_once`, and also return its peak allocation, which can depend on the data."""
+    """Call `run_eagerly`, and also return its peak allocation, which can depend on the data."""
     elements = sum(value.type.numel for value in real)
     device = result_device([value.type for value in real])
     is_bounded = device.type == "cpu" or target.name == "aten._local_scalar_dense"
     if (elements > _FEW_ELEMENTS or not is_bounded) and can_meter(device):
-        return metered(lambda: run_at_once(target, args, real), device)
-    results = run_at_once(target, args, real)
+        return metered(lambda: run_eagerly(target, args, real), device)
+    results = run_eagerly(target, args, real)
     tensors = [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
     made = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
     return results, 2 * made + _MOST_BYTES_AN_ELEMENT * elements

@@ -17,7 +17,6 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import TensorType, Value
 from lowtide.ir.program import map_values
-from lowtide.record.placeholder import Placeholder, blank
 from lowtide.record.reading.reads import Reads
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen
@@ -26,6 +25,7 @@ from lowtide.record.tape.resizing import ResizedTrace, Resizer
 from lowtide.record.tape.scratch import Scratch
 from lowtide.record.tape.tape import END, Entry, Tape, Tapes
 from lowtide.record.tape.writer import is_plain_leaf
+from lowtide.record.tensors.placeholder import Placeholder, blank
 from lowtide.record.trace import Bindings, Recording, Trace
 
 T = TypeVar("T")
@@ -241,7 +241,7 @@ class Follower:
             raise OffTape
         if generator not in self._drawn:
             self._drawn.add(generator)
-            self.scratch.inputs.note_born(state := draws.initial_state(generator))
+            self.scratch.inputs.note_constant(state := draws.initial_state(generator))
             self._add(state)
 
     # The end
@@ -290,7 +290,7 @@ class Follower:
         tape, born, peak, constants = self.tape, 0, self._recorder.draws.scratch, tuple[int, ...]()
         if scratch := self._scratch:
             scratch.reads.note_work((), 0)
-            born, peak = scratch.inputs.born_bytes, peak + scratch.peak_bytes()
+            born, peak = scratch.inputs.constant_bytes, peak + scratch.peak_bytes()
         if scratch and born:
             constants = tuple(at for at, each in enumerate(sources) if scratch.inputs.is_born(each))
         key = (born, peak, constants, *self._outcomes)
@@ -318,7 +318,7 @@ class Follower:
     def close(self) -> int:
         """Free what reads have kept. Returns the bytes of the constants made so far."""
         scratch, self._scratch, self._resizer = self._scratch, None, None
-        born = scratch.inputs.born_bytes if scratch else 0
+        born = scratch.inputs.constant_bytes if scratch else 0
         if scratch:
             scratch.close()
         return born

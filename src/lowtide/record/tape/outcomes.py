@@ -14,9 +14,9 @@ from lowtide.ir import Op, TensorType, Value, operator, primitives
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import default_generator, device_of
 from lowtide.ir.program import map_values
-from lowtide.record.placeholder import Placeholder
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, SET_REQUIRES_GRAD, OffTape
+from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.target import allocated
 
 FRESH, NOTHING, CONSTANT = -1, -2, -3
@@ -74,7 +74,7 @@ class Observation:
         self.values = [each.value if each else None for each in map(recorder.known, operands)]
         """Each operand's value before the call. None for a real tensor that no op has used."""
         self._first_op, self._first_input = len(recorder.builder.ops), len(recorder.inputs.sources)
-        self._reads, self._born = len(recorder.at_once.seen), recorder.inputs.born_bytes
+        self._reads, self._born = len(recorder.eager_ops.seen), recorder.inputs.constant_bytes
         self.ops: list[Op] = []
         self.bound: dict[Value, int] = {}
         """The inputs that the call made of its operands, each with the operand's position."""
@@ -85,9 +85,11 @@ class Observation:
         recorder = self._recorder
         self.ops = recorder.builder.ops[self._first_op :]
         self._sort_new_inputs()
-        reads = len(recorder.at_once.seen) > self._reads
+        reads = len(recorder.eager_ops.seen) > self._reads
         states = sum(allocated(value.type.nbytes, value.type.device) for value in self.starts)
-        is_live = reads or bool(self.constants) or recorder.inputs.born_bytes > self._born + states
+        is_live = (
+            reads or bool(self.constants) or recorder.inputs.constant_bytes > self._born + states
+        )
         container, members = self._members(result, reads)
         is_live = is_live or CONSTANT in members
         places = self._places()

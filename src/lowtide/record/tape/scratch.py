@@ -13,14 +13,14 @@ from lowtide import _torch
 from lowtide.ir import Operator, TensorType, Value, operator
 from lowtide.ir.placement import default_generator
 from lowtide.record.interceptor import Interceptor
-from lowtide.record.placeholder import non_leaf
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.recorder import Recorder
-from lowtide.record.rollback import Rollback
+from lowtide.record.state.rollback import Rollback
 from lowtide.record.tape.calls import Pattern, thawed
 from lowtide.record.tape.outcomes import Observation, Outcome
 from lowtide.record.tape.resizing import Resizer
 from lowtide.record.tape.tape import Entry
+from lowtide.record.tensors.placeholder import non_leaf
 
 
 class Scratch(Recorder):

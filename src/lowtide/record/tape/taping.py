@@ -12,13 +12,13 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.record.interceptor import Interceptor, checked_callee
-from lowtide.record.placeholder import Placeholder
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, UNLISTED, OffTape, State, States, thawed
 from lowtide.record.tape.follower import Follower
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, members_of
 from lowtide.record.tape.tape import Entry, Tapes
 from lowtide.record.tape.writer import Writer
+from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.record.trace import Recording
 
 
@@ -100,7 +100,7 @@ class Taping(Interceptor):
         tensors, entries = follower.tensors, follower.tape.entries[: len(follower.patterns)]
         last_use = {slot: entry for entry in entries for slot in entry.step.slots}
         fresh, clearings = iter(follower.blanks), 0
-        recorder.inputs.born_bytes += born  # They are held until each has been made again.
+        recorder.inputs.constant_bytes += born  # They are held until each has been made again.
         with _torch.plain_dispatch(), recorder:
             for at, (entry, pattern) in enumerate(zip(entries, follower.patterns)):
                 state = State(*entry.step.state)
@@ -118,7 +118,7 @@ class Taping(Interceptor):
                         self._share(follower.returned[at][i], members[i])
                 for slot in entry.step.slots:
                     tensors[slot] = None if last_use[slot] is entry else tensors[slot]
-        recorder.inputs.born_bytes -= born
+        recorder.inputs.constant_bytes -= born
         if clearings != self._states.clearings:
             torch.clear_autocast_cache()
 

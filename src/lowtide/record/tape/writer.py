@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from lowtide import _torch
 from lowtide.ir import Value
 from lowtide.ir.operators import RNG
-from lowtide.record.placeholder import Placeholder, Storage
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import OffTape, frozen, is_tapeable
 from lowtide.record.tape.outcomes import FRESH, GLUE, Observation, Outcome, members_of
 from lowtide.record.tape.tape import END, Entry, Step, Tape, Tapes
+from lowtide.record.tensors.placeholder import Placeholder, Storage
 from lowtide.record.trace import Recording
 from lowtide.support.caching import HashedKey
 
@@ -203,6 +203,6 @@ class Writer:
         constants = tuple(sorted(map(position.__getitem__, trace.constants)))
         outcomes = [entry.outcome for entry in self._entries[:-1]]
         tape.traces.put(
-            (trace.born_bytes, trace.peak_bytes, constants, *outcomes), (trace, tape.ends)
+            (trace.constant_bytes, trace.peak_bytes, constants, *outcomes), (trace, tape.ends)
         )
         return tape

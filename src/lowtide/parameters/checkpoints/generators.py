@@ -1,0 +1,86 @@
+"""Saves and restores each rank's generators: PyTorch's, Python's and NumPy's."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowtide.ir.placement import default_generator
+from lowtide.parameters.checkpoints import stores
+from lowtide.parameters.checkpoints.ownership import Ownership
+
+
+class _Generator(NamedTuple):
+    get_state: Callable[[], Tensor]
+    set_state: Callable[[Tensor], Any]
+    seed: Callable[[int], Any]
+
+
+def _generators(ownership: Ownership) -> dict[str, _Generator]:
+    devices = {torch.device("cpu"), *(ownership.weights.tensors[n].device for n in ownership.held)}
+    own = {device.type: default_generator(device) for device in devices}
+    return {
+        **{kind: _Generator(g.get_state, g.set_state, g.manual_seed) for kind, g in own.items()},
+        "python": _Generator(lambda: _encoded(random.getstate()), _set_python_s, random.seed),
+        "numpy": _Generator(
+            lambda: _encoded(np.random.get_state(legacy=False)),
+            lambda state: np.random.set_state(_decoded(state)),
+            np.random.seed,
+        ),
+    }
+
+
+def _encoded(state: Any) -> Tensor:
+    text = json.dumps(state, default=np.ndarray.tolist)
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def _decoded(state: Tensor) -> Any:
+    return json.loads(state.numpy().tobytes())
+
+
+def _set_python_s(state: Tensor) -> None:
+    version, words, gauss = _decoded(state)
+    random.setstate((version, tuple(words), gauss))
+
+
+def _digest(state: Tensor, salt: int = 0) -> int:
+    return int.from_bytes(hashlib.sha256(state.numpy().tobytes() + b"%d" % salt).digest()[:4])
+
+
+def states(ownership: Ownership) -> dict[str, Tensor]:
+    rank = ownership.links.rank
+    return {f"random.{rank}.{k}": each.get_state() for k, each in _generators(ownership).items()}
+
+
+def restore(ownership: Ownership, index: Mapping[str, stores.Entry], ranks: Sequence[int]) -> None:
+    """Give each rank its own states back. All ranks call it.
+
+    If the ranks have changed, those whose generators agree now will agree afterwards, and others
+    will not. If all agree now and the saved ones did not, each replica gets numbers of its own.
+    """
+    links, generators = ownership.links, _generators(ownership)
+    now = links.each(
+        "comparing generators",
+        lambda _: {kind: _digest(each.get_state()) for kind, each in generators.items()},
+    )
+    for kind, generator in generators.items():
+        entries = {r: index[key] for r in ranks if (key := f"random.{r}.{kind}") in index}
+        if list(ranks) == links.everyone and links.rank in entries:
+            generator.set_state(stores.read(entries[links.rank]))
+        elif entries:
+            saved = list({_digest(s): s for s in map(stores.read, entries.values())}.values())
+            groups = list(dict.fromkeys(each.get(kind) for each in now))
+            group = groups.index(now[links.everyone.index(links.rank)][kind])
+            group = links.replica if len(groups) == 1 < len(saved) else group
+            if group < len(saved):
+                generator.set_state(saved[group])
+            else:
+                generator.seed(_digest(saved[0], group))

@@ -1,0 +1,171 @@
+"""Saves a checkpoint by tensor name, so that the number of ranks may change before it is loaded.
+
+A save is atomic: it fills a fresh subfolder, and only then replaces the manifest.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowtide import _torch
+from lowtide._torch import fsdp
+from lowtide.errors import ArgumentError
+from lowtide.parameters.checkpoints import generators, manifest, stores
+from lowtide.parameters.checkpoints.manifest import as_json
+from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.support.progress import progress
+
+_LOCK = "lowtide.lock"
+
+
+def save(
+    ownership: Ownership,
+    path: Any,
+    optimizer: Optimizer | None,
+    extra: Any,
+    updates: InStepOptimizer | None,
+) -> None:
+    """`updates` is the step's own optimizer, which knows whether the weights are of one step."""
+    ownership.make_ready()
+    links, folder = ownership.links, Path(path)
+    is_first = links.rank == links.everyone[0]
+
+    def begin(position: int) -> str:
+        if updates:
+            updates.check_is_whole()
+        as_json(extra, "extra=")
+        if is_first:  # Another process's save would remove this one's subfolder.
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(folder / _LOCK))
+        return f"save-{uuid.uuid4().hex}"
+
+    with ExitStack() as lock:
+        subfolder = folder / links.each("starting to save", begin)[0]
+        with progress("saving"):
+            written = links.each("saving", lambda _: _write(ownership, optimizer, subfolder))
+        links.each(
+            "ending the save",
+            lambda _: _commit(ownership, subfolder, written, extra) if is_first else None,
+        )
+
+
+def _write(ownership: Ownership, optimizer: Optimizer | None, subfolder: Path) -> dict[str, Any]:
+    """Write this rank's folder. Returns what the manifest must say of it."""
+    links, weights = ownership.links, ownership.weights
+    led = {weights.names[n]: weights.tensors[n] for n in ownership.led}
+    tensors = {f"model.{key}": tensor.detach() for key, tensor in led.items()}
+    if links.rank == links.everyone[0] or ownership.sharded:  # FSDP leaves buffers to each rank.
+        others = {k: t for k, t in weights.entries().items() if id(t) not in weights.numbers}
+        tensors |= {f"model.{k}": t.detach() for k, t in others.items() if torch.is_tensor(t)}
+    tensors |= generators.states(ownership)
+    described = _describe_parameters(optimizer, led, tensors) if optimizer else None
+    shared = _describe_shared(optimizer, tensors) if optimizer else None
+    shards: dict[str, int] = {}
+    for key, weight in led.items():
+        if not (sharded := ownership.sharded.get(id(weight))):
+            continue
+        state = (described or {}).get(key, {}).get("state", {"tensors": {}})
+        for place in (f"model.{key}", *state["tensors"].values()):
+            if fsdp.is_dtensor(tensors[place]):
+                raise ArgumentError(
+                    f"cannot save {place}, which is sharded in a way of its own. Use "
+                    "torch.distributed.checkpoint."
+                )
+            if tensors[place].shape == weight.shape:
+                tensors[place] = sharded.unpadded(tensors[place])
+                shards[place] = sharded.layout.dim
+    stores.write(tensors, own := subfolder / f"rank-{links.rank}")
+    _sync(own)
+    files = manifest.checksums(own)
+    return {"optimizer": described, "shared": shared, "shards": shards, "files": files}
+
+
+def _describe_parameters(
+    optimizer: Optimizer, parameters: Mapping[str, Tensor], tensors: dict[str, Tensor]
+) -> dict[str, Any]:
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    described: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if group := groups.get(id(parameter)):
+            options = {k: item for k, item in group.items() if k not in ("params", "param_names")}
+            parts = {"state": optimizer.state.get(parameter, {}), "options": options}
+            described[name] = _describe(parts, f"optimizer.{name}", tensors)
+    return described
+
+
+def _describe_shared(optimizer: Optimizer, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The state that is no parameter's, and what the optimizer adds to its `state_dict`."""
+    state: Any = {key: item for key, item in optimizer.state.items() if not torch.is_tensor(key)}
+    rest = {k: v for k, v in optimizer.state_dict().items() if k not in ("state", "param_groups")}
+    return _describe({"state": state, "rest": rest}, "shared", tensors)
+
+
+def _describe(
+    parts: Mapping[str, Mapping[str, Any]], prefix: str, tensors: dict[str, Tensor]
+) -> dict[str, Any]:
+    """Each part as JSON, with the keys under which its tensors are added to `tensors`."""
+    described = {}
+    for part, items in parts.items():
+        places = {k: f"{prefix}.{part}.{k}" for k, item in items.items() if torch.is_tensor(item)}
+        for key, place in places.items():
+            tensors[place] = tensor = items[key]
+            if _torch.has_own_dispatch(type(tensor)) and not fsdp.is_dtensor(tensor):
+                raise ArgumentError(
+                    f"cannot save {place}, a {type(tensor).__name__}. Save the weights alone, with "
+                    "weights_only=True, and optimizer.state_dict() with torch.save."
+                )
+        plain = {key: item for key, item in items.items() if key not in places}
+        described[part] = {"plain": as_json(plain, "the optimizer"), "tensors": places}
+    return described
+
+
+def _commit(ownership: Ownership, subfolder: Path, written: list[Any], extra: Any) -> None:
+    folder, ranks, weights = subfolder.parent, ownership.links.everyone, ownership.weights
+    if unseen := [rank for rank in ranks if not (subfolder / f"rank-{rank}").is_dir()]:
+        raise ArgumentError(f"rank {unseen[0]}'s files are not in {folder}. Use a shared disk.")
+
+    def merged(key: str) -> dict[str, Any]:
+        return {name: item for own in written for name, item in own[key].items()}
+
+    plain = {key: item for key, item in weights.entries().items() if not torch.is_tensor(item)}
+    contents = {
+        "version": manifest.VERSION,
+        "folder": subfolder.name,
+        "ranks": ranks,
+        "files": [own["files"] for own in written],
+        "roots": list(weights.roots) if weights.has_lasting_names else None,
+        "shards": merged("shards"),
+        "extra": as_json(extra, "extra="),
+        "model": as_json(plain, "extra state"),
+        "optimizer": None if written[0]["optimizer"] is None else merged("optimizer"),
+        "shared": [own["shared"] for own in written],
+    }
+    (draft := subfolder / manifest.NAME).write_text(json.dumps(contents))
+    for path in (draft, subfolder, folder):
+        _sync(path)
+    draft.replace(folder / manifest.NAME)
+    _sync(folder)  # Or a power cut could leave the old manifest without its files.
+    for older in folder.iterdir():
+        if manifest.SUBFOLDER.fullmatch(older.name) and older != subfolder:
+            shutil.rmtree(older, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,109 @@
+"""Gathers shards and sums gradients: by NCCL's collectives, or by sends and receives on gloo.
+
+Gloo's own gather and reduce-scatter each allocate a hidden copy of the whole, and take five times
+as long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide._torch import c10d
+from lowtide.offload.store import Wait
+from lowtide.parameters.fsdp.layout import Interconnect
+from lowtide.ranks.transport import Links, Post
+from lowtide.target import Hardware
+
+
+class Exchange:
+    """One rank's transfers. Each row of the links' grid holds one copy of the model, in shards."""
+
+    def __init__(self, links: Links, device: torch.device) -> None:
+        self._links, self._device = links, device
+        self.ranks, self.position = links.pipeline, links.position
+        self._others = [rank for rank in self.ranks if rank != links.rank]
+        self._replicas = [row[self.position] for row in links.grid]
+        self.interconnect = Interconnect.of(Hardware.usual(device), len(self.ranks))
+
+    def gather(
+        self, own: Tensor, pieces: Tensor | None, wanting: Collection[int], what: str
+    ) -> Wait:
+        """Start to send `own` to the `wanting` ranks, and to fill `pieces` if this is one."""
+        takers = [rank for rank in self._others if rank in wanting]
+        if not self._others:
+            return _in_turn([])
+        if not self.interconnect.has_collectives:
+            arriving = {} if pieces is None else dict(zip(self.ranks, pieces))
+            return self._trade(dict.fromkeys(takers, own), arriving, what)
+        if pieces is not None and takers == self._others:
+            return self._start(lambda group: [c10d.start_all_gather(group, pieces, own)], what)
+        nothing = own.new_empty(0)
+        sent = [own if rank in takers else nothing for rank in self.ranks]
+        received = [nothing] * len(sent) if pieces is None else [*pieces]
+        received[self.position] = nothing
+        return self._start(lambda group: [group.alltoall(received, sent)], what)
+
+    def reduce(self, terms: Tensor, what: str) -> Callable[[], Tensor]:
+        """Start to sum all ranks' `terms`. Returns a function that waits for this rank's piece."""
+        within = self._reduce_in_row(terms, what)
+        if len(self._replicas) == 1:
+            return within
+        total = within()  # At once, so that this sum starts in the same turn on every rank.
+        wait = self._links.begin_sum([total], self._replicas, what)
+
+        def finish() -> Tensor:
+            wait()
+            return total
+
+        return finish
+
+    def whole_norm(self, norm: Tensor) -> Tensor:
+        """The norm of all shards, from that of this rank's."""
+        square = norm.to(self._device, torch.float64).square()
+        self._links.add_up([square], self.ranks, "to clip the gradients")
+        return square.sqrt().to(norm.dtype)
+
+    def _reduce_in_row(self, terms: Tensor, what: str) -> Callable[[], Tensor]:
+        own = terms[self.position]
+        if not self._others:
+            return lambda: own
+        if self.interconnect.has_collectives:
+            total, rest = torch.empty_like(own), []
+            wait = self._start(lambda group: [c10d.start_reduce_scatter(group, total, terms)], what)
+        else:
+            arriving = {rank: torch.empty_like(own) for rank in self._others}
+            total, *rest = *arriving.values(), own
+            wait = self._trade(dict(zip(self.ranks, terms)), arriving, what)
+
+        def finish() -> Tensor:
+            wait()
+            while rest:
+                total.add_(rest.pop(0))
+            return total
+
+        return finish
+
+    def _trade(self, leaving: dict[int, Tensor], arriving: dict[int, Tensor], what: str) -> Wait:
+        return _in_turn(
+            [
+                self._links.begin(verb, [tensors[rank]], rank, what)
+                for verb, tensors in (("recv", arriving), ("send", leaving))
+                for rank in self._others
+                if rank in tensors
+            ]
+        )
+
+    def _start(self, post: Post, what: str) -> Wait:
+        return self._links.start(self.ranks, self._device, post, self._others, what)
+
+
+def _in_turn(waits: list[Callable[[], Any]]) -> Wait:
+    def wait() -> None:
+        while waits:
+            waits.pop(0)()
+
+    return wait

@@ -1,0 +1,48 @@
+"""Plans one rank's step on a model as if that were sharded, with the planner of a real one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from lowtide.compiler.plan import Plan
+from lowtide.compiler.spec import StepSpec
+from lowtide.ir import TensorType
+from lowtide.parameters.fsdp import bucket
+from lowtide.parameters.fsdp.layout import Interconnect, ShardLayout, bucketed
+from lowtide.runtime.call import Call
+from lowtide.target import Hardware
+
+
+def layouts_of(weights: Iterable[Tensor], shards: int) -> dict[int, ShardLayout]:
+    """How `fully_shard` would cut each weight, by its id. It cuts no scalar."""
+    return {
+        id(weight): ShardLayout(
+            TensorType.of(weight), 0, shards, weight.dtype, weight.dtype, shards
+        )
+        for weight in weights
+        if weight.dim()
+    }
+
+
+def sharded_plan(
+    call: Call, spec: StepSpec, layouts: dict[int, ShardLayout], hardware: Hardware
+) -> Plan:
+    """The plan of a step that keeps its shards of the gradients. Raises `BudgetError`."""
+    everything = [*layouts.values()]
+    small = bucketed(everything)
+    large = {key: each for at, (key, each) in enumerate(layouts.items()) if at not in small}
+    interconnect = Interconnect.of(hardware, everything[0].ranks)
+    inputs, receivers = call.bindings.inputs.items(), [*enumerate(call.tensors)][::-1]
+    away = tuple((v, large[id(t)].gathering(interconnect)) for v, t in inputs if id(t) in large)
+    reductions = [
+        large[id(tensor)].reduction(interconnect, index, index, 0, keeps=True)
+        for index, tensor in receivers
+        if id(tensor) in large
+    ]
+    trained = [layouts[id(t)] for t in call.tensors if id(t) in layouts and id(t) not in large]
+    spec = replace(spec.reducing(reductions, bucket.reducing_bytes(trained)), remote=away)
+    held = call.held(spec) + bucket.held_bytes(everything[at] for at in small)
+    return call.compiler.step(spec, call.bindings.inputs, held, call.recording_peak).plan

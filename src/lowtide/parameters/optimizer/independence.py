@@ -1,0 +1,188 @@
+"""Tells whether an optimizer may update each weight, or each element, apart from the others.
+
+Some are known to allow it. Any other must show it: the `step()` of a copy is recorded on tiny
+parameters, and no op may mix two of them, hand their data to Python, or change what they share.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from lowtide import _torch
+from lowtide.ir import operator
+from lowtide.parameters.optimizer.probe import generator_kept, twin_of
+
+
+class Independence(IntEnum):
+    """The smallest thing that an optimizer can update apart from the rest."""
+
+    NONE = 0
+    WEIGHT = 1
+    ELEMENT = 2
+
+
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
+)
+_PER_WEIGHT = (
+    *("torch.optim.Adafactor", "torch.optim.Muon", "torch.optim.sparse_adam.SparseAdam"),
+    "transformers.optimization.Adafactor",
+)
+_OF_BITSANDBYTES = "bitsandbytes.optim.optimizer.Optimizer"
+_KEEPS_ELEMENTS_APART = ("_to_copy", "copy_", "clone", "zero_", "fill_", "detach", "alias")
+_TINY_SHAPES = ((4, 6), (4, 6), (6,))
+_STEPS, _USUAL_RATE = 3, 1e-2
+
+
+def independence_of(optimizer: optim.Optimizer) -> Independence:
+    if is_known_elementwise(optimizer):
+        return Independence.ELEMENT
+    kind = _implementing_class(optimizer)
+    if (name := f"{kind.__module__}.{kind.__qualname__}") in _PER_WEIGHT:
+        return Independence.WEIGHT
+    if name.startswith(_OF_BITSANDBYTES):  # It looks a weight's own options up by position.
+        manager = optimizer.mng  # type: ignore[attr-defined]
+        has_overrides = manager.pid2config or manager.module_weight_config_triple
+        return Independence.NONE if has_overrides else Independence.WEIGHT
+    if any(isinstance(member, optim.Optimizer) for member in vars(optimizer).values()):
+        return Independence.NONE
+    try:
+        with _torch.plain_dispatch(), generator_kept():
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            return min((_shown(optimizer, group) for group in groups), default=Independence.NONE)
+    except Exception:  # It is coupled, or depends on its real parameters in some way.
+        return Independence.NONE
+
+
+def is_known_elementwise(optimizer: optim.Optimizer) -> bool:
+    return _implementing_class(optimizer) in ELEMENTWISE
+
+
+def _implementing_class(optimizer: optim.Optimizer) -> type:
+    """The first class that defines more than a constructor and other special methods."""
+    return next(
+        kind
+        for kind in type(optimizer).__mro__
+        for name, member in vars(kind).items()
+        if not name.startswith("__")
+        and hasattr(member, "__get__")
+        and not _is_inherited(kind, name)
+    )
+
+
+def _is_inherited(kind: type, name: str) -> bool:
+    """PyTorch wraps an inherited `step` for its profiler, and sets it on the subclass."""
+    own, bases = getattr(kind, name), kind.__mro__[1:]
+    return any(getattr(own, "__wrapped__", own) is vars(base).get(name) for base in bases)
+
+
+def _shown(optimizer: optim.Optimizer, group: dict[str, Any]) -> Independence:
+    with _Sources() as sources:
+        together, apart = (_trained(optimizer, group, sources, flag) for flag in (False, True))
+    if not all(map(torch.equal, together, apart)):  # As when a rate depends on a weight's position.
+        return Independence.NONE
+    return Independence.WEIGHT if sources.mixes_elements else Independence.ELEMENT
+
+
+def _trained(
+    optimizer: optim.Optimizer, group: dict[str, Any], sources: _Sources, is_apart: bool
+) -> list[Tensor]:
+    device = "cpu" if group["params"][0].is_meta else group["params"][0].device
+    with _torch.plain_dispatch():
+        twin = twin_of(optimizer, group)
+        ramps = [torch.arange(float(s.numel())).view(s) for s in map(torch.Size, _TINY_SHAPES)]
+        weights = [(ramp + at).sin().to(device).requires_grad_() for at, ramp in enumerate(ramps)]
+        if twin.param_groups[0].get("lr") == 0:  # A warm-up begins there, and nothing would move.
+            twin.param_groups[0]["lr"] = _USUAL_RATE
+        before = _shared_state(twin)
+    for count in range(_STEPS):
+        for at, weight in enumerate(weights):
+            with _torch.plain_dispatch():
+                weight.grad = (weight.detach() * 100.0**count).cos() * 100.0 ** (1 - count)
+            sources.mark([weight, weight.grad], at)
+        for chosen in [[weight] for weight in weights] if is_apart else [weights]:
+            twin.param_groups[0]["params"] = chosen
+            twin.step()
+    with _torch.plain_dispatch():
+        if _shared_state(twin) != before:
+            raise _Coupled
+    return weights
+
+
+def _shared_state(twin: optim.Optimizer) -> bytes:
+    (group,), own = twin.param_groups, ("param_groups", "state")
+    return pickle.dumps(
+        [
+            {name: item for name, item in vars(twin).items() if name not in own},
+            {name: item for name, item in group.items() if name != "params"},
+            {key: item for key, item in twin.state.items() if not isinstance(key, Tensor)},
+        ]
+    )
+
+
+class _Coupled(Exception):
+    pass
+
+
+class _Sources(_torch.DispatchMode):
+    """Follows which weight each tensor's contents have come from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixes_elements = False
+        self._sources: dict[int, tuple[int, Tensor]] = {}
+        """By storage. The tensor is kept, so that no other gets its address."""
+
+    def mark(self, tensors: Sequence[Any], source: int) -> None:
+        self._sources.update({_torch.storage_id(each): (source, each) for each in tensors})
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "profiler":
+            return func(*args, **kwargs or {})
+        if func.namespace != "aten" or operator(func).draws:
+            raise _Coupled
+        result, target = func(*args, **kwargs or {}), operator(func)
+        name, given = target.name.split(".")[1], dict(zip(target.slots, args)) | (kwargs or {})
+        if is_list := name.startswith("_foreach_"):
+            name = name.removeprefix("_foreach_")
+        for operands, results in _calls(given, result, is_list):
+            keys = {_torch.storage_id(each) for each in _tensors(operands)} & self._sources.keys()
+            if not (found := {self._sources[key][0] for key in keys}):
+                continue
+            made = _tensors([results, [operands.get(slot) for slot in target.written_slots(given)]])
+            if len(found) > 1 or not made:
+                raise _Coupled
+            self.mark(made, found.pop())
+            self.mixes_elements |= not _is_elementwise(name)
+        return result
+
+
+def _calls(given: dict[str, Any], result: Any, is_list: bool) -> Iterator[tuple[Any, Any]]:
+    """The operands and results of one op, or of each that a `_foreach` op stands for."""
+    if not is_list:
+        yield given, result
+        return
+    for at in range(len(given["self"])):
+        own = {
+            slot: arg[at] if isinstance(arg, list | tuple) else arg for slot, arg in given.items()
+        }
+        yield own, result[at] if result else None
+
+
+def _tensors(items: Any) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(items) if isinstance(leaf, Tensor)]
+
+
+def _is_elementwise(name: str) -> bool:
+    if name in _KEEPS_ELEMENTS_APART or name.endswith("_like"):
+        return True
+    packet = getattr(torch.ops.aten, name)
+    tags = (getattr(packet, overload).tags for overload in packet.overloads())
+    return name not in ("max", "min") and any(torch.Tag.pointwise in each for each in tags)

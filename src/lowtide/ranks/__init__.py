@@ -1,0 +1,1 @@
+"""The processes of a distributed run: their mesh, their connections, and how they agree."""

@@ -1,0 +1,196 @@
+"""Records the backward of autograd nodes that match no recorded op, mainly custom `Function`s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
+from lowtide.ir.kernels import generator_lock
+from lowtide.ir.requests import Callback
+from lowtide.record.recorder import Recorder
+from lowtide.record.state.process import MATERIALIZES, RESULT_TYPES
+
+_MOST_RESULTS_FOR_ALL_CASES = 3
+
+
+def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
+    """Record the backward of `node`, and return the ops that replace `unfinished`.
+
+    The recorder's modes must be active. A missing backward fails only if a gradient reaches it.
+    """
+    constant = _constant_results(node, unfinished)
+    positions = [i for i in range(len(unfinished.defined)) if i not in constant]
+    by_case = len(positions) > 1 and not getattr(node, MATERIALIZES, True)
+    try:
+        if by_case:
+            return [_by_case(recorder, node, unfinished, positions)]
+        body = _record_backward(recorder, node, unfinished, positions)
+    except (NotImplementedError, AssertionError) as error:
+        return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
+    args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
+    return [unfinished.replace(primitives.custom, {**unfinished.args, **args})]
+
+
+def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]:
+    """The type of each result that can get no gradient, or None if it is no tensor.
+
+    The node has a float32 scalar in the place of those. A result of just that type passes for
+    differentiable, and gets what the others do: zeros or None.
+    """
+    pairs = enumerate(zip(getattr(node, RESULT_TYPES, ()), unfinished.defined))
+    return {position: kind for position, (kind, carrier) in pairs if kind != carrier.type}
+
+
+def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
+    builder, sources = Builder(), tuple(unfinished.operands)
+    builder.follow(unfinished)
+    for carrier in unfinished.defined:
+        args = {"like": builder.blank(carrier.type), "sources": sources, "reason": reason}
+        builder.ops.append(unfinished.replace(primitives.undifferentiable, args, (carrier,)))
+    return builder.ops
+
+
+def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]) -> Op:
+    """Record one backward for each set of results that may get gradients, which is known later.
+
+    The function gets None for a result without a gradient, and may branch on that. With many used
+    results, only the sets of one, all but one, and all of them are recorded.
+    """
+    used = _used_results(recorder, unfinished, positions)
+    few = len(used) <= _MOST_RESULTS_FOR_ALL_CASES
+    counts = range(1, len(used) + 1) if few else (1, len(used) - 1, len(used))
+    attributes = dict(vars(node))
+    bodies: dict[tuple[int, ...], Program | str] = {}
+    for given in (each for count in counts for each in combinations(used, count)):
+        try:
+            bodies[given] = _record_backward(recorder, node, unfinished, given)
+        except Exception as error:  # The backward may assume that a gradient is never None.
+            bodies[given] = f"{node.name()}, whose backward raises {error!r}"
+        vars(node).update(attributes)
+    programs = [body for body in bodies.values() if isinstance(body, Program)]
+    saved = tuple(dict.fromkeys(value for body in programs for value in body.inputs[1]))
+    cases = tuple(
+        (given, body if isinstance(body, str) else replace(body, inputs=(body.inputs[0], saved)))
+        for given, body in bodies.items()
+    )
+    types = tuple(carrier.type for carrier in unfinished.defined)
+    args = {"saved": saved, "cases": cases, "hooks": _hooks(recorder, node), "types": types}
+    return unfinished.replace(primitives.custom_by_case, {**unfinished.args, **args})
+
+
+def _used_results(recorder: Recorder, unfinished: Op, positions: list[int]) -> list[int]:
+    read = {value for op in recorder.builder.ops for value in op.operands}
+    return [i for i in positions if unfinished.defined[i] in read]
+
+
+def _record_backward(
+    recorder: Recorder, node: Any, unfinished: Op, given: Collection[int]
+) -> Program:
+    """The backward of `node`, if the results at the positions `given` have gradients."""
+    builder, first = recorder.builder, len(recorder.builder.ops)
+    tangents = tuple(Value(carrier.type) for carrier in unfinished.defined)
+    recorder.journal = []
+    resume_draws = recorder.draws.suspend()
+    live_generators: list[torch.Generator] = []
+
+    def read_live(generator: torch.Generator, type: TensorType) -> Value:
+        live_generators.append(generator)
+        request = recorder.add_callback(lambda: [generator.get_state()])
+        return builder.call(primitives.host, request, (), (type,))[0]
+
+    def tangent(position: int) -> Tensor | None:
+        if position in given:
+            return recorder.placeholder(tangents[position])
+        kind = _constant_results(node, unfinished).get(position)
+        gets_zeros = getattr(node, MATERIALIZES, True) and _torch.zeros_for_constant_results(node)
+        return recorder.placeholder(builder.full(kind, 0)) if kind and gets_zeros else None
+
+    recorder.draws.read_live = read_live
+    try:
+        with torch.no_grad(), _torch.no_autocast():
+            with _torch.plain_dispatch():
+                arguments = [tangent(position) for position in range(len(tangents))]
+            gradients = _call(node, arguments, unfinished.args["inputs"])
+        outputs = recorder.convert(gradients, recorder.data)
+        for generator, state in recorder.draws.drawn().items():
+            if generator in live_generators:
+                request = recorder.add_callback(_state_setter(generator))
+                builder.call(primitives.host, request, (state,), ())
+    finally:
+        recorder.draws.read_live = None
+        resume_draws()
+        recorder.rewind()
+        ops = builder.ops[first:]
+        del builder.ops[first:]
+        recorder.reads.forget(first)
+
+    own = {*tangents, *(value for op in ops for value in op.defined)}
+    read = [*(value for op in ops for value in op.operands), *values_in(outputs)]
+    saved = tuple(dict.fromkeys(value for value in read if value not in own))
+    return Program((tangents, saved), ops, outputs)
+
+
+def _call(
+    node: Any, tangents: Sequence[Any], inputs: Sequence[Value | None]
+) -> list[Tensor | None]:
+    """Call the backward of `node`. Fits each gradient to its input's shape and device."""
+    is_python = isinstance(node, _torch.PythonNode)
+    returned = node.apply(*tangents) if is_python else node(*tangents)
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    if is_python:
+        needed = node.needs_input_grad
+        if len(returned) < len(needed) or any(g is not None for g in returned[len(needed) :]):
+            raise RuntimeError(
+                f"function {node.name()} returned an incorrect number of gradients "
+                f"(expected {len(needed)}, got {len(returned)})"
+            )
+        wanted = iter([gradient for gradient, need in zip(returned, needed) if need])
+        returned = [value and next(wanted) for value in inputs]
+    return [
+        None if value is None or gradient is None else _fit(gradient, value.type)
+        for value, gradient in zip(inputs, returned)
+    ]
+
+
+def _fit(gradient: Tensor, type: TensorType) -> Tensor:
+    if gradient.shape != type.shape:
+        gradient = gradient.sum_to_size(type.shape)
+    return gradient.to(type.device)
+
+
+def _state_setter(generator: torch.Generator) -> Callable[[Tensor], list[Tensor]]:
+    def set_state(state: Tensor) -> list[Tensor]:
+        with generator_lock:
+            generator.set_state(state)
+        return []
+
+    return set_state
+
+
+def _hooks(recorder: Recorder, node: Any) -> tuple[Callback | None, Callback | None]:
+    """Callbacks that run the node's pre-hooks and hooks, which include module backward hooks."""
+    before, after = _torch.node_hooks(node.register_prehook), _torch.node_hooks(node.register_hook)
+    count = len(node.next_functions)
+
+    def run_before(*tangents: Any) -> Sequence[Any]:
+        for hook in before:
+            tangents = hook(tangents) or tangents
+        return tangents
+
+    def run_after(*both: Any) -> Sequence[Any]:
+        gradients, tangents = both[:count], both[count:]
+        for hook in after:
+            gradients = hook(gradients, tangents) or gradients
+        return gradients
+
+    return (
+        recorder.add_callback(run_before) if before else None,
+        recorder.add_callback(run_after) if after else None,
+    )

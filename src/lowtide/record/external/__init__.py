@@ -1,0 +1,1 @@
+"""Work that leaves PyTorch's dispatcher: collectives and Triton's launches."""

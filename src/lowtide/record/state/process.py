@@ -1,0 +1,201 @@
+"""Process-wide patches and settings that are active while any thread records."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from lowtide import _torch
+from lowtide.ir import TensorType
+from lowtide.record.autograd import saved_hooks
+from lowtide.record.external.launches import launchers, recorded
+from lowtide.record.origins import refusal
+from lowtide.record.state.shared_generators import draws_announced
+from lowtide.support.collector import collection_paused
+from lowtide.support.patching import replaced
+
+_lock = threading.Lock()
+_threads: set[int] = set()
+_settings = ExitStack()
+
+RESULT_TYPES = "_lowtide_result_types"
+"""Attribute of a Function's node: the type of each of several results (None if no tensor)."""
+MATERIALIZES = "_lowtide_materializes"
+"""Attribute of a Function's node: the value passed to `set_materialize_grads`."""
+
+_MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
+_DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
+_CLEAR_CASTS = torch.clear_autocast_cache
+_RESIZE_STORAGE = torch.UntypedStorage.resize_
+
+
+class Watcher(Protocol):
+    """What must hear of the model's doings that a function mode does not see."""
+
+    def before_unseen(self, operands: Any) -> None: ...
+
+    def after_clearing_casts(self) -> None: ...
+
+
+class _Watching(threading.local):
+    watcher: Watcher | None = None
+    node: Any = None
+    """The node of the Function whose forward is about to run."""
+
+
+_watching = _Watching()
+
+
+@contextmanager
+def watched_by(watcher: Watcher | None) -> Iterator[None]:
+    _watching.watcher = watcher
+    try:
+        yield
+    finally:
+        _watching.watcher = None
+
+
+def before_unseen(operands: Any = ()) -> None:
+    """Tell this thread's watcher that ops may run, on `operands` if compiled code has any."""
+    if watcher := _watching.watcher:
+        watcher.before_unseen(operands)
+
+
+def is_recording() -> bool:
+    return threading.get_ident() in _threads
+
+
+@contextmanager
+def recording_settings() -> Iterator[None]:
+    try:
+        with _lock:
+            _threads.add(threading.get_ident())
+            if len(_threads) == 1:
+                _apply(_settings)
+        yield
+    finally:
+        with _lock:
+            _threads.discard(threading.get_ident())
+            if not _threads:
+                _settings.close()
+
+
+def _apply(stack: ExitStack) -> None:
+    def patch(owner: Any, name: str, replacement: Any) -> None:
+        stack.enter_context(replaced(owner, name, replacement))
+
+    # With collection off, all of a recording's garbage is young, and quick to collect at its end.
+    stack.enter_context(collection_paused())
+    stack.enter_context(draws_announced(is_recording))
+    # Compiled parts of a model, and `torch.cond`, run as plain Python.
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
+    patch(CheckpointFunction, "apply", _plain_call_or(CheckpointFunction.apply))
+    for base in _torch.FUNCTION_BASES:
+        patch(base, "apply", _announced_class_method(inspect.getattr_static(base, "apply")))
+    # A Function's node does not say what its backward is given for a result without a gradient.
+    patch(_torch.PythonNode, "__init__", _expect_forward)
+    patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
+    patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
+    patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _announced(saved_hooks.enter))
+    patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
+    for launcher in launchers():
+        patch(launcher, "run", _announced(recorded(launcher.run)))
+    for owner, name in _torch.UNSEEN_BY_FUNCTION_MODES:
+        patch(owner, name, _announced(getattr(owner, name)))
+    patch(torch, "clear_autocast_cache", _clear_casts)
+
+
+def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
+    def announce_and_call(*args: Any, **kwargs: Any) -> Any:
+        before_unseen()
+        return function(*args, **kwargs)
+
+    return announce_and_call
+
+
+def _announced_class_method(method: Any) -> Any:
+    return classmethod(_announced(lambda cls, /, *a, **k: method.__get__(None, cls)(*a, **k)))
+
+
+def _clear_casts() -> None:
+    _CLEAR_CASTS()
+    if watcher := _watching.watcher:
+        watcher.after_clearing_casts()
+
+
+def _expect_forward(node: Any) -> None:
+    """Every `apply` makes its node first. It may have been looked up earlier, and be compiled."""
+    if not is_recording():
+        return
+    function, _watching.node = _torch.function_of(node), node
+    with _lock:
+        if not isinstance(forward := inspect.getattr_static(function, "forward"), _NotingForward):
+            _settings.enter_context(replaced(function, "forward", _NotingForward(forward)))
+
+
+class _NotingForward:
+    """Stands in for a Function's `forward`, which may be a class method that others inherit."""
+
+    def __init__(self, forward: Any) -> None:
+        self._forward = forward if hasattr(forward, "__get__") else staticmethod(forward)
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        return _noting_results(self._forward.__get__(instance, owner))
+
+
+def _noting_results(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        node, _watching.node = _watching.node, None
+        before_unseen((args, kwargs))
+        returned = forward(*args, **kwargs)
+        if node is not None and isinstance(returned, tuple):
+            with _torch.no_torch_function():
+                vars(node)[RESULT_TYPES] = [
+                    TensorType.of(each).packed() if isinstance(each, Tensor) else None
+                    for each in returned
+                ]
+        return returned
+
+    return call
+
+
+def _note_materializing(node: Any, materializes: bool) -> None:
+    _MATERIALIZE_GRADS.__set__(node, materializes)
+    vars(node)[MATERIALIZES] = materializes
+
+
+@contextmanager
+def _disable_hooks_but_ours(error_message: str) -> Iterator[None]:
+    """Also suspend the recorder's saved-tensor hooks, since `torch.func.grad` allows none."""
+    with _torch.without_mode_hooks(), _DISABLE_HOOKS(error_message):
+        yield
+
+
+def _resize_unless_recording(storage: torch.UntypedStorage, size: int) -> Any:
+    if is_recording():
+        raise refusal(
+            "a storage that is resized by hand, as reversible layers do to free their input",
+            "Disable the resizing: lowtide frees and recomputes activations itself.",
+        )
+    return _RESIZE_STORAGE(storage, size)
+
+
+def _plain_call_or(checkpointed: Callable[..., Any]) -> Any:
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not is_recording():
+            return checkpointed(function, preserve_rng_state, *args)
+        wanted = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
+            return function(*args)
+
+    return staticmethod(apply)

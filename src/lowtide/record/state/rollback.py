@@ -1,0 +1,168 @@
+"""Restores a model's Python state after a step that failed or was only planned."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import random
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain, filterfalse
+from operator import itemgetter
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from lowtide import _torch
+from lowtide.record.state.shared_generators import SharedGenerator
+
+_TABLES_OF = itemgetter(*_torch.MODULE_TABLES, *_torch.HOOK_TABLES)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_ATOMS = (bool, int, float, str, type(None))
+_EXACT_ATOMS = frozenset(_ATOMS)
+_CONTAINERS = (dict, list, set, deque, tuple)
+_NOT_FOLLOWED = (*_ATOMS, torch.Tensor, nn.Module, ModuleType)
+_DEPTH = 3
+"""How far containers and plain objects are followed from a module or an argument."""
+_LARGEST = 10_000
+"""A container larger than this is restored, but its members are not followed."""
+
+
+class Rollback:
+    """An undo log, with shallow copies of the state that a forward is likely to change."""
+
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+        self.torch_generators: list[torch.Generator] = []
+        self._actions: list[Callable[[], object]] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._empty: list[dict[Any, Any]] = []
+        """The modules' tables that hold nothing, as most do."""
+        self._generators: list[tuple[Callable[[], Any], Any]] = []
+        self.shared_generators = [SharedGenerator(random), SharedGenerator(np.random)]
+        self._actions += [generator.undo for generator in self.shared_generators]
+
+    def add(self, action: Callable[[], object]) -> None:
+        self._actions.append(action)
+
+    def watch_modules(self, modules: Sequence[nn.Module]) -> None:
+        """Watch modules that are not watched yet. A deep model has thousands, at every step."""
+        self.modules += modules
+        copies, own = self._copies, [module.__dict__ for module in modules]
+        tables = [*own, *chain.from_iterable(map(_TABLES_OF, own))]
+        self._empty += filterfalse(None, tables)
+        copies.update({id(table): (table, dict(table)) for table in filter(None, tables)})
+        self.watch([each[name] for each in own for name in each.keys() - _MODULE_INTERNALS])
+        for module in modules:
+            if isinstance(module, LazyModuleMixin):  # It and its tensors change class when called.
+                tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+                for each in (module, *tensors):
+                    self.add(partial(setattr, each, "__class__", type(each)))
+
+    def watch(self, items: Iterable[Any], depth: int = _DEPTH, objects: bool = True) -> None:
+        for item in [item for item in items if type(item) not in _EXACT_ATOMS]:
+            if isinstance(item, _CONTAINERS):
+                if id(item) in self._copies:
+                    continue
+                members = item.values() if isinstance(item, dict) else item
+                if not isinstance(item, tuple):
+                    copy = list(item) if members is item else dict(item)
+                    self._copies[id(item)] = (item, copy)
+                is_plain = _EXACT_ATOMS.issuperset(map(type, members))
+                if depth and not is_plain and len(item) <= _LARGEST:
+                    self.watch(members, depth - 1, objects)
+            elif isinstance(item, _NOT_FOLLOWED) or id(item) in self._copies:
+                continue
+            elif isinstance(item, random.Random | np.random.RandomState | np.random.Generator):
+                self._watch_generator(item)
+            elif type(item) is torch.Generator:
+                self.torch_generators.append(item)
+            elif (
+                (objects or _is_plain_data(item))
+                and depth
+                and hasattr(item, "__dict__")
+                and not callable(item)
+            ):
+                # Objects held by objects tend to be shared machinery, such as loggers.
+                self.watch([vars(item)], depth, objects=False)
+
+    def _watch_generator(self, generator: Any) -> None:
+        self._copies[id(generator)] = (None, None)
+        if isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            get, put = partial(getattr, bits, "state"), partial(setattr, bits, "state")
+        elif hasattr(generator, "getstate"):
+            get, put = generator.getstate, generator.setstate
+        else:
+            get, put = generator.get_state, generator.set_state
+        state = get()
+        self._generators.append((get, state))
+        self.add(lambda: put(state))
+
+    def carried_state(self) -> str | None:
+        """Describe a change by this forward that the next one may read, if there is one."""
+        own = (pickle.dumps(get()) != pickle.dumps(state) for get, state in self._generators)
+        if any(own) or any(generator.has_changed() for generator in self.shared_generators):
+            return "the model draws from Python's or NumPy's generator"
+        if any(self._empty):
+            return "the model changes an attribute of a module"
+        tables = {id(table) for module in self.modules for table in _torch.tables(module)}
+        for container, copy in self._copies.values():
+            if container is None or _unchanged(container, copy):
+                continue
+            if id(container) in tables:
+                if not _equal_members(container, copy):
+                    return "the model changes an attribute of a module"
+            elif _tensor_ids(container) != _tensor_ids(copy):
+                return "the model changes which tensors a container holds"
+        return None
+
+    def run(self) -> None:
+        with _torch.plain_dispatch():
+            while self._actions:
+                self._actions.pop()()
+        for container, copy in self._copies.values():
+            if container is not None and not _unchanged(container, copy):
+                container.clear()
+                refill = (
+                    container.extend if isinstance(container, list | deque) else container.update
+                )
+                refill(copy)
+        for table in filter(None, self._empty):
+            table.clear()
+        self._copies, self._empty = {}, []
+
+
+def _is_plain_data(item: object) -> bool:
+    return isinstance(item, SimpleNamespace | Namespace) or dataclasses.is_dataclass(item)
+
+
+def _unchanged(container: Any, copy: Any) -> bool:
+    if len(container) != len(copy):
+        return False
+    if isinstance(container, dict):
+        return all(key in container and container[key] is item for key, item in copy.items())
+    return all(a is b for a, b in zip(container, copy))
+
+
+def _equal_members(table: dict[str, Any], copy: dict[str, Any]) -> bool:
+    """Whether two tables match, comparing plain data and shapes by value, others by identity."""
+
+    def is_equal(new: Any, old: Any) -> bool:
+        is_plain = all(isinstance(leaf, _ATOMS) for leaf in _torch.tree_leaves((new, old)))
+        return new is old or (
+            type(new) is type(old) and (is_plain or type(new) is torch.Size) and new == old
+        )
+
+    return table.keys() == copy.keys() and all(is_equal(table[key], copy[key]) for key in table)
+
+
+def _tensor_ids(container: Any) -> list[int]:
+    members = list(container.values() if isinstance(container, dict) else container)
+    return [id(leaf) for leaf in _torch.tree_leaves(members) if isinstance(leaf, torch.Tensor)]
