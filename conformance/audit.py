@@ -14,8 +14,8 @@ from lowtide.ir import TensorType, Value, kernels, operator
 from lowtide.ir.infer import NeedsData, infer
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import default_generator
-from lowtide.ir.program import signature
 from lowtide.ir.registry import writing_variant
+from lowtide.ir.ssa import signature
 
 
 def _tensors(tree) -> list[Tensor]:

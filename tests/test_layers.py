@@ -1,6 +1,7 @@
 """Imports flow one way, and few files know the device's type or PyTorch's private names."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -25,6 +26,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "ir/shortcuts.py": "typing by running a kernel on the host",
     "ir/types.py": "the text of a type leaves out the CPU",
     "offload/disk.py": "the disk reaches the CPU's tensors directly, and others through a buffer",
+    "offload/store.py": "the CPU's tensors are their own backings",
     "offload/options.py": "the size of that buffer",
     "record/state/draws.py": "the layout of each kind of generator's state",
     "record/reading/on_host.py": "reads that need not wait for an accelerator",
@@ -70,3 +72,45 @@ def test_only_the_listed_places_ask_for_the_device_type():
     asking = [path for path in SOURCE.rglob("*.py") if ASKS.search(path.read_text())]
     names = {path.relative_to(SOURCE).as_posix() for path in asking}
     assert {re.sub("^backends/.*", "backends", name) for name in names} == {*MAY_ASK_FOR_THE_DEVICE}
+
+
+def modules():
+    """Each module's imports, those for type checking and inside functions included."""
+    names = {
+        ".".join(("lowtide", *p.relative_to(SOURCE).with_suffix("").parts)): p
+        for p in SOURCE.rglob("*.py")
+    }
+    for name, path in names.items():
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        named = (
+            (
+                f"{node.module}.{alias.name}",
+                f"{node.module}.{alias.name}.__init__",
+                node.module,
+                f"{node.module}.__init__",
+            )
+            for node in nodes
+            for alias in node.names
+        )
+        yield name, {next((each for each in own if each in names), None) for own in named} - {None}
+
+
+def test_no_imports_go_in_a_circle():
+    assert [*graphlib.TopologicalSorter(dict(modules())).static_order()]
+
+
+def test_only_its_own_methods_assign_to_a_compiler():
+    targets = (
+        (path.name, ast.unparse(node.value))
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    )
+    assert not [(name, owner) for name, owner in targets if owner.lower().endswith("compiler")]
+
+
+def test_only_the_table_and_the_stores_ask_where_a_tensor_lies():
+    asking = {
+        p.relative_to(SOURCE).parts[0] for p in SOURCE.rglob("*.py") if "store_of" in p.read_text()
+    }
+    assert asking == {"offload", "parameters"}

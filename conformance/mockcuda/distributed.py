@@ -4,7 +4,8 @@ As with NCCL, tags are ignored, and a rank that aborts its group wakes no peer.
 """
 
 import threading
-from concurrent.futures import Future
+import weakref
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 import torch
@@ -16,25 +17,42 @@ class _Work:
 
     def __init__(self, work, finish):
         self._finish, self._future = finish, Future()
+        _open.add(self)
         threading.Thread(target=self._follow, args=(work,), daemon=True).start()
 
     def _follow(self, work):
-        with suppress(RuntimeError):  # The peer is gone, which NCCL does not notice.
-            self._future.set_result(work.wait())
+        with suppress(RuntimeError, InvalidStateError):  # The peer is gone, and NCCL waits on.
+            work.wait()
+            self._future.set_result(True)
 
     def is_completed(self):
+        ProcessGroupNCCL.host_waits += 1
         return self._future.done()
 
     def wait(self, timeout=None):
+        """Only with a timeout does NCCL stop the host. The mock's streams are the host."""
+        ProcessGroupNCCL.host_waits += bool(timeout)
         try:
-            self._future.result(timeout and timeout.total_seconds())
+            has_ended = self._future.result(timeout.total_seconds() if timeout else None)
         except TimeoutError:
             raise RuntimeError("the operation timed out") from None
-        self._finish()
+        if has_ended:
+            self._finish()
+
+    def abort(self):
+        """The stream goes on, with whatever the tensors hold."""
+        with suppress(InvalidStateError):
+            self._future.set_result(False)
+
+
+_open = weakref.WeakSet()
 
 
 class ProcessGroupNCCL:
     """The sends, receives and sums of a pipeline, and the collectives of a sharded step."""
+
+    host_waits = 0
+    """How often the host has waited for a transfer, or asked whether it has ended."""
 
     def __init__(self, store, rank, size, timeout):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -81,6 +99,8 @@ class ProcessGroupNCCL:
 
     def abort(self):
         _aborted.append(self._gloo)  # Closing its sockets would tell the peers.
+        for work in list(_open):
+            work.abort()
 
 
 _aborted = []

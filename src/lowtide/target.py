@@ -13,7 +13,7 @@ import torch
 
 from lowtide._torch.allocator import allocator_settings
 from lowtide.errors import ArgumentError
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 from lowtide.schedules import Link
 
 _MIB = 1 << 20

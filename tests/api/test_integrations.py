@@ -100,7 +100,7 @@ def test_an_override_of_training_step_sees_the_gradients(tmp_path):
     subject = trainer(Lean, tmp_path)
     assert_close(outcome(subject), outcome(trainer(Halving, tmp_path)), rtol=1e-4, atol=1e-5)
     assert subject.plan.budget_bytes == 2**30
-    resident = subject.plan._device.resident
+    resident = subject.plan._budgets.resident
     assert resident.weights >= sum(p.nbytes for p in subject.model.parameters())
     assert resident.gradients and not resident.state + resident.future_state  # Plain SGD.
     with pytest.raises(lowtide.ArgumentError, match="Halving overrides training_step"):
@@ -218,15 +218,6 @@ def test_ddp_reduces_during_the_backward_and_not_under_no_sync():
 
 @on_ranks(2)
 def test_wrappers_that_cannot_work_are_refused_by_name():
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for step in (
-        lowtide.compile(fully_shard(Sandwich(), mesh=mesh)),
-        fully_shard(lowtide.compile(Sandwich()), mesh=mesh),
-    ):
-        with pytest.raises(lowtide.CaptureError, match="FSDP"):
-            step(features())
     with pytest.raises(lowtide.CaptureError, match="DistributedDataParallel inside"):
         lowtide.compile(DistributedDataParallel(Sandwich()))(features())
 

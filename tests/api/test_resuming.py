@@ -88,7 +88,7 @@ def test_a_run_that_fails_and_resumes_equals_the_unbroken_eager_one(seed, tmp_pa
         for done in range(step.load(tmp_path / "run") if seed else 0, len(batches)):
             warm_up(optimizer, done)
             if done == failing:
-                optimizer.step = partial(fail_after, optimizer.step, draw.choice([True, False]))
+                fail_in_the_update(step, is_ctrl_c=draw.choice([True, False]))
             try:
                 step(batches[done])
             except KeyboardInterrupt:
@@ -132,7 +132,7 @@ def fail_and_resume_on_ranks(folder, mode, seed):
         for done in range(step.load(source) or 0, len(batches)):
             warm_up(optimizer, done)
             if done == failing and dist.get_rank() == failing_rank:
-                optimizer.step = partial(fail_after, optimizer.step, False)
+                fail_in_the_update(step, is_ctrl_c=False)
             try:
                 step(batches[done])
             except lowtide.LowtideError:
@@ -153,11 +153,16 @@ def test_so_does_one_that_fails_on_one_of_its_ranks(mode, seed, tmp_path):
     run_ranks(2, fail_and_resume_on_ranks, str(tmp_path), mode, seed)
 
 
-def fail_after(update, is_ctrl_c):
-    update()
-    if not is_ctrl_c:
-        raise MemoryError
-    signal.raise_signal(signal.SIGINT)
+def fail_in_the_update(step, is_ctrl_c):
+    def failing(update, *args):
+        update(*args)
+        if not is_ctrl_c:
+            raise MemoryError
+        signal.raise_signal(signal.SIGINT)
+
+    updates = step._step.optimizer.updates
+    updates._step = partial(failing, updates._step)
+    updates.at_once = partial(failing, updates.at_once)
 
 
 def test_heads_that_are_trained_by_turns_keep_their_places(tmp_path):

@@ -10,15 +10,15 @@ from samples import SAMPLES
 
 import lowtide
 from lowtide.backends import backend_for
-from lowtide.compiler.budget import Budget
 from lowtide.compiler.build import StepBuilder
-from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.options import Options
 from lowtide.compiler.spec import Fusion, Strategy
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.stage_spec import StageSpec
 from lowtide.distributed.pipeline.stages import Backbone
 from lowtide.fuse import fuse
 from lowtide.ir import Builder
+from lowtide.runtime.step import Step
 from lowtide.sizing.batches import recorded
 from lowtide.sizing.subjects import Subject
 from lowtide.split import Split
@@ -36,7 +36,7 @@ def programs_by_pass(spec, strategy):
 
 def spec_of(name):
     model, batch = SAMPLES[name]()
-    with recorded(Subject(model, lambda _: batch), 1, Compiler(Budget())) as (_, spec):
+    with recorded(Subject(model, lambda _: batch), 1, Step(model, Options("min"))) as (_, spec):
         return spec
 
 

@@ -14,10 +14,10 @@ import torch
 from samples import SAMPLES
 
 import lowtide
-from lowtide.compiler.budget import Budget
-from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.costs import Estimated
+from lowtide.compiler.options import Options
 from lowtide.compiler.search import SHALLOW
+from lowtide.runtime.step import Step
 from lowtide.sizing.batches import recorded
 from lowtide.sizing.subjects import Subject
 
@@ -51,9 +51,9 @@ def pinned(request):
 
 def estimated_plan(name, memory, fuse=False):
     model, batch = SAMPLES[name]()
-    compiler = Compiler(Budget.parse(memory), fuse=fuse, costs=Estimated(), depth=SHALLOW)
-    with recorded(Subject(model, lambda _: batch), 1, compiler) as (call, spec):
-        plan = call.compile(spec).plan
+    step = Step(model, Options(memory, fuse), Estimated(), SHALLOW)
+    with recorded(Subject(model, lambda _: batch), 1, step) as (call, spec):
+        plan = call.compile(spec, step.memory.budgets).plan
     details = plan._details
     counts = {"ops": len(details.graph), "runs": len(details.schedule.order)}
     return {"split": details.split, "peak": plan.peak_bytes, **counts}

@@ -101,7 +101,7 @@ def test_a_failed_save_leaves_the_last_one_and_bad_files_are_named(tmp_path):
     manifest = json.loads((tmp_path / "lowtide.json").read_text())
     dist.barrier()
     (tmp_path / manifest["folder"] / "rank-0/.metadata").write_bytes(pickle.dumps(print))
-    (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"files": []}))
+    (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"files": [], "version": 2}))
     dist.barrier()
     fails(step, tmp_path, r"refers to builtins\.print")
     (tmp_path / "lowtide.json").write_text(json.dumps(manifest | {"version": 99}))

@@ -13,20 +13,20 @@ from torch.testing import assert_close
 import lowtide
 from conformance.ranks import on_ranks
 from lowtide._torch import c10d
-from lowtide.parameters.fsdp.run import Team
+from lowtide.parameters.fsdp.run import ShardedRun
 
 
 def in_the_backward(rank, fault):
     """Returns what takes the fault away again."""
-    reduce = Team._reduce
+    reduce = ShardedRun._reduce
 
     def faulty(self, *args):
         if dist.get_rank() == rank:
             fault()
         reduce(self, *args)
 
-    Team._reduce = faulty
-    return lambda: setattr(Team, "_reduce", reduce)
+    ShardedRun._reduce = faulty
+    return lambda: setattr(ShardedRun, "_reduce", reduce)
 
 
 def assert_still_works(step, model):
@@ -83,7 +83,7 @@ def test_a_failure_after_the_last_transfer_is_one_of_the_same_call_on_all(place)
     if place == "hook":
         model.words.weight.register_post_accumulate_grad_hook(fail)
     else:
-        optimizer.step = fail
+        step._step.optimizer.updates._step = fail
     with pytest.raises(lowtide.RankError, match=r"rank 1 failed.*FloatingPointError"):
         step(words())
     assert not optimizer.state

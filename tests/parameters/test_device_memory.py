@@ -50,7 +50,7 @@ def train(device_memory, make=optim.AdamW, dtype=torch.float32, accumulates=Fals
 )
 def test_all_of_training_fits(options):
     plan = train("70%", **options)
-    budget, plans = plan._device.budget.bytes, []
+    budget, plans = plan._budgets.device.bytes, []
     train(budget, **options)  # Measuring a small kernel may exceed a budget.
     peak = peak_bytes(lambda: plans.append(train(budget, **options)))
     assert 0.75 * budget < peak <= plans[0].device_peak_bytes <= budget

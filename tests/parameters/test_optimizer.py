@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide.parameters.optimizer import in_step as prompt
-from lowtide.parameters.optimizer.independence import ELEMENTWISE, Independence, independence_of
+from lowtide.parameters.optimizer import sizes
+from lowtide.parameters.optimizer.independence import ELEMENTWISE, Independence, Inspector
 
 
 class Squashed(optim.Optimizer):
@@ -74,7 +74,7 @@ INDEPENDENCE = [
 
 @pytest.mark.parametrize(("make", "independence"), INDEPENDENCE)
 def test_only_what_a_recorded_step_shows_is_believed(make, independence):
-    assert independence_of(make(mlp().parameters())) is independence
+    assert Inspector(make(mlp().parameters())).independence() is independence
 
 
 def hooked(groups):
@@ -108,7 +108,7 @@ class Shared(nn.Module):
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
 def test_the_weights_are_those_of_stepping_afterwards(monkeypatch, make):
-    monkeypatch.setattr(prompt, "piece_bytes", lambda device: 400)
+    monkeypatch.setattr(sizes, "piece_bytes", lambda device: 400)
 
     def trained(inside):
         torch.manual_seed(0)
@@ -206,13 +206,13 @@ def test_after_a_failed_update_only_a_load_helps(updates, monkeypatch, tmp_path)
     step(x), step.save(tmp_path)
     expected = [step(x), step(x)]
 
-    def failing(update=optimizer.step):
+    def failing(self, update=optim.SGD.step):
         if next(left, None) is None:
             raise MemoryError
-        update()
+        update(self)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(optimizer, "step", failing)
+        patch.setattr(optim.SGD, "step", failing)
         step(x)
     for refused in (lambda: step(x), lambda: step.save(tmp_path)):
         with pytest.raises(lowtide.LowtideError, match="failed halfway"):

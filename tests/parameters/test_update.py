@@ -14,8 +14,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import peak_bytes
 from conformance.ranks import on_ranks
-from lowtide.parameters.optimizer import in_step as in_step
-from lowtide.parameters.optimizer import masters
+from lowtide.parameters.optimizer import masters, sizes
 
 
 def assert_trains_like_eager(max_grad_norm, accumulated, **options):
@@ -68,7 +67,7 @@ def half_model():
     "make", [optim.AdamW, partial(optim.AdamW, fused=True), optim.NAdam, optim.Adafactor]
 )
 def test_master_weights_are_those_of_an_optimizer_on_float32_copies(monkeypatch, make):
-    monkeypatch.setattr(in_step, "piece_bytes", lambda device: 400)
+    monkeypatch.setattr(sizes, "piece_bytes", lambda device: 400)
     model, reference = half_model(), half_model()
     copies = [p.detach().float().contiguous() for p in reference.parameters()]
     ours, theirs = make(model.parameters(), lr=1e-4), make(copies, lr=1e-4)

@@ -10,7 +10,8 @@ from lowtide.planner import Graph, Node, Schedule
 from lowtide.planner.hazards import verify_transfers
 from lowtide.planner.routing import fastest_within, routed
 from lowtide.planner.search import NO_SEARCH, frontier
-from lowtide.planner.transfers import Kind, RemoteBuffer, Route, Traffic, spilled_bytes
+from lowtide.planner.traffic import RemoteBuffer, Route, Traffic
+from lowtide.planner.transfers import Kind, spilled_bytes
 
 UNIT = 1 << 16
 FAST = Route("disk", 0.0, 0.2 / UNIT, padding=64, room=float("inf"))

@@ -78,19 +78,20 @@ def test_all_weights_are_updated_with_their_state_or_none(has_masters):
 
 
 @pytest.mark.parametrize("has_written", [False, True])
-def test_an_interrupt_that_the_optimizer_raises_waits_too_if_it_can(has_written):
+def test_an_interrupt_that_the_optimizer_raises_waits_too_if_it_can(has_written, monkeypatch):
     model, x, calls = Sandwich(), features(), count()
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
     twin(x).backward(), torch.optim.SGD(twin.parameters(), 0.1).step()
 
-    def raising(update=optimizer.step):
+    def raising(self, update=torch.optim.SGD.step):
         is_now = next(calls) == 3
         if has_written or not is_now:
-            update()
+            update(self)
         if is_now:
             raise KeyboardInterrupt
 
-    optimizer.step, step = raising, lowtide.train_step(model, optimizer=optimizer)
+    monkeypatch.setattr(torch.optim.SGD, "step", raising)
+    step = lowtide.train_step(model, optimizer=optimizer)
     with pytest.raises(KeyboardInterrupt):
         step(x)
     if has_written:

@@ -13,6 +13,7 @@ import lowtide
 from benchmarks.meter import MIB
 from lowtide.cli import main
 from lowtide.sizing import forecast as forecasting
+from lowtide.sizing import setup
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
 CONFIG = hf.LlamaConfig(num_hidden_layers=2, vocab_size=2048, **SIZES)
@@ -39,7 +40,7 @@ def plan(capsys):
 
 def test_the_forecast_holds_for_the_real_model(plan, folder, monkeypatch):
     monkeypatch.setattr(
-        forecasting, "SHALLOW", forecasting.SHALLOW._replace(most_ops=5000)
+        setup, "SHALLOW", setup.SHALLOW._replace(most_ops=5000)
     )  # For the largest batch.
     status, said = plan(folder, "--batch", 4, "--length", 256, "--memory", "12MiB", "--json")
     model = hf.LlamaForCausalLM(CONFIG)

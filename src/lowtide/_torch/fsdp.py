@@ -45,6 +45,13 @@ def units_among(modules: Iterable[nn.Module]) -> list[Unit]:
     return [*map(Unit, dict.fromkeys(states))]
 
 
+def share_state(module: nn.Module, twin: nn.Module) -> None:
+    """Let `twin`, which has the attributes of `module`, find what FSDP keeps for that."""
+    if units_among([module]):
+        states = sys.modules["torch.distributed._composable_state"]
+        states._insert_module_state(twin, states._get_module_state(module))
+
+
 class Unit:
     """What one call of `fully_shard` made."""
 

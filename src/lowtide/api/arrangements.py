@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
-from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget
-from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.budget import OPTIMIZER_COPIES
 from lowtide.compiler.costs import Estimated
+from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.compiler.search import SHALLOW
 from lowtide.distributed.pipeline.batch import Model
@@ -21,11 +22,11 @@ from lowtide.distributed.pipeline.bodies import sample_count
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.simulation import pipeline_plan
+from lowtide.distributed.sharded_simulation import layouts_of, sharded_plan
 from lowtide.errors import ArgumentError, BudgetError, CaptureError
 from lowtide.ir.placement import result_device
-from lowtide.parameters.fsdp.simulation import layouts_of, sharded_plan
-from lowtide.runtime.call import Call
 from lowtide.runtime.loss import scalar_in
+from lowtide.runtime.step import Step
 from lowtide.support.collector import collection_paused
 from lowtide.support.sizes import format_size
 from lowtide.target import Hardware
@@ -58,8 +59,8 @@ class Arrangement(NamedTuple):
 
     @property
     def runs(self) -> bool:
-        """Whether `train_step` takes it. A pipeline of sharded stages is only simulated."""
-        return self.stages == 1 or self.shards == 1
+        """Whether `train_step` takes it, as it does every arrangement that can be planned."""
+        return self.obstacle is None
 
     @property
     def name(self) -> str:
@@ -70,9 +71,7 @@ class Arrangement(NamedTuple):
         size = format_size(self.device_peak_bytes)
         if self.seconds is None:
             return self.obstacle or f"does not fit: ~{size} a rank at the least"
-        return f"~{size} a rank, ~{self.seconds:.3g} s a step" + "; does not run yet" * (
-            not self.runs
-        )
+        return f"~{size} a rank, ~{self.seconds:.3g} s a step"
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,9 @@ class Arrangements:
 
     @property
     def best(self) -> Arrangement | None:
-        """The fastest that fits, among those that run if there are any."""
+        """The fastest that fits."""
         fitting = [each for each in self.options if each.seconds is not None]
-        return min(fitting, key=lambda each: (not each.runs, each.seconds), default=None)
+        return min(fitting, key=lambda each: each.seconds or 0, default=None)
 
     def __str__(self) -> str:
         width = 2 + max(len(each.name) for each in self.options)
@@ -170,31 +169,24 @@ class Cluster:
         room = min(
             self._device_bytes - found.weight_bytes - found.optimizer_bytes, self._step_bytes
         )
-        compiler = Compiler(Budget(max(room, 1)), costs=Estimated(hardware), depth=SHALLOW)
-        return Model.of(
-            self._workload.model, self._workload.loss, compiler, self._workload.pipeline
-        )
+        step = Step(self._workload.model, Options(max(room, 1)), Estimated(hardware), SHALLOW)
+        return Model.of(self._workload.model, self._workload.loss, step, self._workload.pipeline)
 
     def _sharded(self, found: Arrangement) -> Arrangement:
         hardware, (args, kwargs) = self._hardware, self._workload.share(self._ranks)
         model = self._model(found, hardware)
-        model.weights.leave_meta(
-            result_device(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
-        )
-        try:
-            with torch.enable_grad():
-                call = Call(model.compiler, model.owner, model.function, args, kwargs)
+        device = result_device(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
+        with model.step.table.off_meta(device):
             try:
-                with _torch.plain_dispatch(), collection_paused():
+                with torch.enable_grad():
+                    call = model.step.record(model.owner, model.function, args, kwargs)
+                with ExitStack() as stack, _torch.plain_dispatch(), collection_paused():
+                    stack.callback(call.bindings.undo)
                     spec = call.spec([call.value_of(scalar_in(call.bindings.result))], True)
                     layouts = layouts_of(self._workload.model.parameters(), found.shards)
-                    plan = sharded_plan(call, spec, layouts, hardware)
-            finally:
-                call.bindings.undo()
-        except BudgetError as error:
-            return found._replace(step_bytes=error.minimum_bytes)
-        finally:
-            model.weights.return_to_meta()
+                    plan = sharded_plan(model.step, call, spec, layouts, hardware)
+            except BudgetError as error:
+                return found._replace(step_bytes=error.minimum_bytes)
         seconds = plan._details.schedule.cost
         if found.replicas > 1:  # The sum within a replica is waited for, and that across is not.
             across = 2 * self._ring(self._gradients // found.shards, found.replicas, found.shards)

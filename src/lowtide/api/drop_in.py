@@ -4,29 +4,38 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from lowtide import _torch
+from lowtide._torch import fsdp
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
 from lowtide.errors import ArgumentError
+from lowtide.offload import Offload
 from lowtide.record.external.sending import Sending
 from lowtide.record.state.process import is_recording
 from lowtide.runtime.call import Call
 from lowtide.runtime.deferred import Choice, DeferredBackward
+from lowtide.runtime.immediate import undone_on_failure
+from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class _CompileOptions(TypedDict, total=False):
+    device_memory: int | str | None
+    offload: Offload | None
     outputs: Iterable[str | int] | None
     fuse: bool | str
     exact: bool
@@ -46,6 +55,8 @@ def compile(
     model: Callable[..., Any],
     memory: int | str = "auto",
     *,
+    device_memory: int | str | None = None,
+    offload: Offload | None = None,
     outputs: Iterable[str | int] | None = None,
     fuse: bool | str = "auto",
     exact: bool = False,
@@ -54,12 +65,14 @@ def compile(
 ) -> Any:
     """A drop-in for `model`, on the same parameters, whose forward and backward fit `memory`.
 
-    `outputs` names the entries of the output to keep, such as `("loss",)`.
+    `outputs` names the entries of the output to keep, such as `("loss",)`. The other options are
+    those of `train_step`.
     """
     entries = (outputs,) if isinstance(outputs, str) else outputs and tuple(outputs)
     if outputs is not None and not entries:
         raise ArgumentError("outputs= is empty. Name the entries to keep, or leave it out.")
-    return _drop_in(model, Options(memory, fuse, exact, static, find_nan), entries)
+    options = Options(memory, fuse, exact, static, find_nan, device_memory, offload)
+    return _drop_in(model, options, entries)
 
 
 def _drop_in(model: Any, options: Options, entries: Any) -> Any:
@@ -73,7 +86,9 @@ class LeanFunction(Generic[P, R]):
     """What `compile` makes of a function. A compiled module delegates to one."""
 
     def __init__(self, model: Callable[P, R], options: Options, entries: Any) -> None:
-        self._compiler = options.compiler(model)
+        self._step = Step(model, options)
+        self.module: Callable[[], object] = lambda: None
+        """The compiled module, which `fully_shard` may be called on too."""
         self._choices: dict[tuple[bool, ...], Choice] = {}
         self.__wrapped__ = model
         self._options, self._entries = options, entries
@@ -89,12 +104,16 @@ class LeanFunction(Generic[P, R]):
     @cleanly_interruptible
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Plan a step for these arguments, and leave the model as it was."""
-        with torch.enable_grad():
-            call = self._record(self.__wrapped__, args, kwargs, Sending.NONE)
-        try:
-            DeferredBackward(call, self._choices, self._report)
-        finally:
-            call.bindings.undo()
+
+        def plan() -> None:
+            with torch.enable_grad():
+                call = self._record(self.__wrapped__, args, kwargs, Sending.NONE)
+            try:
+                DeferredBackward(self._step, call, self._choices, self._report)
+            finally:
+                call.bindings.undo()
+
+        self._enter(plan)
         assert self.plan
         return self.plan
 
@@ -102,14 +121,23 @@ class LeanFunction(Generic[P, R]):
     def apply(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_recording() or not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        call = self._record(function, args, kwargs, Sending.ALL)
-        try:
-            with _torch.plain_dispatch():
-                DeferredBackward(call, self._choices, self._report).run_forward(call)
-        except BaseException:
-            call.bindings.undo()
-            raise
-        return call.bindings.result
+
+        def forward() -> Any:
+            self._step.check_is_whole()
+            call = self._record(function, args, kwargs, Sending.ALL)
+            with undone_on_failure(call), _torch.plain_dispatch():
+                DeferredBackward(self._step, call, self._choices, self._report).run_forward(call)
+            return call.bindings.result
+
+        return self._enter(forward)
+
+    def _enter(self, work: Callable[[], T]) -> T:
+        step = self._step
+        if not step.table.sharded:
+            step.takeover.add([self.module()])
+        if not step.table.sharded and dist.is_initialized() and dist.get_world_size() > 1:
+            step.memory.keep_trained()  # DDP may be waiting for their gradients.
+        return step.enter(work)
 
     def _record(
         self, function: Callable[..., Any], args: Any, kwargs: Any, sending: Sending
@@ -118,7 +146,7 @@ class LeanFunction(Generic[P, R]):
             output = function(*args, **kwargs)
             return _select(output, self._entries) if self._entries else output
 
-        return Call(self._compiler, self.__wrapped__, forward, args, kwargs, sending=sending)
+        return self._step.record(self.__wrapped__, forward, args, kwargs, sending)
 
     def _report(self, executable: Executable) -> None:
         self.plan = executable.plan
@@ -179,4 +207,6 @@ def _lean_module(model: nn.Module, lean: LeanFunction) -> nn.Module:
             del members[name]
     module = object.__new__(type(original)(original.__name__, (original,), members))  # type: ignore[misc]
     object.__setattr__(module, "__dict__", vars(model))
+    fsdp.share_state(model, module)
+    lean.module = weakref.ref(module)
     return module

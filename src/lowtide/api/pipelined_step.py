@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lowtide import _torch
-from lowtide.api.step import Path, chosen_optimizer
-from lowtide.compiler.compiler import Compiler
+from lowtide.api.base import BaseStep, Path, Roots
 from lowtide.cost import foreign
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.batch import Batch, Model
@@ -24,13 +23,14 @@ from lowtide.distributed.pipeline.plan import PipelinePlan, save_trace
 from lowtide.distributed.pipeline.planner import Planner, RankExecutable
 from lowtide.distributed.pipeline.runtime import Runtime
 from lowtide.distributed.pipeline.stale import Copies
-from lowtide.distributed.pipeline.totals import Totals
+from lowtide.distributed.pipeline.weights import StageWeights
 from lowtide.errors import ArgumentError, PipelineError
-from lowtide.parameters.checkpoints import loading, manifest, saving
-from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.clipping import Clipping
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
-from lowtide.ranks.transport import Links, grid_of
+from lowtide.parameters.table import Param
+from lowtide.ranks.mesh import Ranks, pipeline_mesh
 from lowtide.runtime.loss import checked_scale
+from lowtide.runtime.step import Step
 from lowtide.schedules.jobs import UPDATE, Job
 from lowtide.schedules.simulation import JobTimes, Span
 from lowtide.support.interrupts import cleanly_interruptible
@@ -39,51 +39,52 @@ _ADVICE = {
     "batch shapes": "Give all ranks of a pipeline the same batch.",
     "operations": "Their models, modes and Python random seeds must be the same.",
     "batch contents": "Give all ranks of a pipeline the same batch.",
-    "settings": "All must make the same call, with the same model and Pipeline.",
+    "settings": "All must make the same call, with the same model and options.",
 }
 
 
-class PipelinedStep:
-    """One rank's part of a pipelined step. All ranks call the same methods in the same order."""
+class PipelinedStep(BaseStep):
+    """One rank's part of a pipelined step."""
 
     def __init__(
-        self,
-        model: Callable[..., Any],
-        loss: Callable[[Any], Any],
-        optimizer: InStepOptimizer | None,
-        compiler: Compiler,
-        pipeline: Pipeline,
+        self, step: Step, model: Callable[..., Any], loss: Callable[[Any], Any], pipeline: Pipeline
     ) -> None:
-        self._model = Model.of(model, loss, compiler, pipeline)
-        self._optimizer = optimizer
-        if optimizer:
-            optimizer.check_is_per_weight("in a pipeline")
-        self._links = links = Links(grid_of(pipeline.group), pipeline.seconds)
-        pipeline.candidates(len(links.pipeline))
-        memory = partial(rank_memory, links, self._model.weights, pipeline.device_bytes)
-        self._planner = Planner(self._model, self._optimizer, links, memory)
-        self._known_ownership: Ownership | None = None
+        super().__init__(step)
+        self._model, self._table = Model.of(model, loss, step, pipeline), step.table
+        if step.optimizer:
+            step.optimizer.check_is_per_weight("in a pipeline")
+        step.table.ranks = Ranks(pipeline_mesh(pipeline.group), pipeline.seconds, PipelineError)
+        step.table.is_pipeline = True
+        step.add([getattr(model, "__self__", model)])
+        pipeline.candidates(len(step.table.ranks.stages))
+        self._planner = Planner(
+            self._model, partial(rank_memory, step.table, pipeline.device_bytes)
+        )
+        self._are_copies_equal = False
         self._job_times: JobTimes | None = None
-        self.loss_scale: float | Tensor = 1.0
-        """Multiplies the gradients, not the returned loss."""
         self.plan: PipelinePlan | None = None
         """The plan last used."""
 
-    @cleanly_interruptible
     def prepare(self, /, *args: Any, **kwargs: Any) -> PipelinePlan:
         """Cut the model and plan a step for these arguments, without running it."""
-        batch, _, executable = self._plan("prepare", args, kwargs)
-        batch.undo()
-        return executable.plan
+
+        def plan() -> PipelinePlan:
+            batch, _, executable = self._plan("prepare", args, kwargs)
+            batch.undo()
+            return executable.plan
+
+        return self._step.enter(plan, updates=True)
 
     @cleanly_interruptible
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients into `.grad` of this rank's parameters. Under `no_grad`, evaluate."""
-        batch, reports, executable = self._plan("step", args, kwargs)
-        optimizer = self._optimizer if torch.is_grad_enabled() else None
-        with optimizer.all_or_none() if optimizer else nullcontext():
+        step = self._step
+        optimizer = step.optimizer if torch.is_grad_enabled() else None
+
+        def run() -> Any:
+            batch, reports, executable = self._plan("step", args, kwargs)
             try:
-                self._ownership.make_ready()
+                self._equalise()
                 with _torch.plain_dispatch(), torch.no_grad():
                     self._run(batch, reports, executable, optimizer)
             except BaseException:
@@ -92,65 +93,34 @@ class PipelinedStep:
             self._copies.drop_if_written()
             if optimizer and not optimizer.is_paused:
                 self._copies.drop()
-        return batch.parts[-1].bindings.result
+            return batch.parts[-1].bindings.result
 
-    @cleanly_interruptible
+        with (
+            nullcontext() if step.takeover.syncs_gradients else self.accumulate(),
+            optimizer.all_or_none() if optimizer else nullcontext(),
+        ):
+            return step.enter(run, updates=True)
+
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the forward alone, and return what a step would."""
         with torch.no_grad():
             return self(*args, **kwargs)
 
-    def accumulate(self) -> AbstractContextManager[None]:
-        """Calls in this block add to the gradients, and update nothing."""
-        return self._optimizer.paused() if self._optimizer else nullcontext()
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """With `max_grad_norm=`, the norm of all ranks' last gradients, before clipping."""
-        return self._optimizer.grad_norm if self._optimizer else None
-
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters on this rank. A tied weight is on each rank that reads it."""
-        weights = self._model.weights
-        return ((weights.names[n], weights.tensors[n]) for n in self._ownership.held)
+        return ((param.name, param.tensor) for param in self._held())
 
     def parameters(self) -> Iterator[Tensor]:
         return (tensor for _, tensor in self.named_parameters())
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of all ranks' gradients together, which is returned."""
-        return self._ownership.clip(self.parameters(), max_norm, float(norm_type))
-
-    def state_dict(self) -> dict[str, Any]:
-        """Gather the whole model's state on the first rank's CPU. Empty on the others."""
-        return self._ownership.gather()
-
-    def save(
-        self,
-        path: Path,
-        optimizer: torch.optim.Optimizer | None = None,
-        extra: Any = None,
-        *,
-        weights_only: bool = False,
-    ) -> None:
-        """Write a checkpoint into a folder that all ranks see; see `TrainStep.save`."""
-        optimizer = chosen_optimizer(optimizer, self._optimizer, weights_only)
-        saving.save(self._ownership, path, optimizer, extra, self._optimizer)
-
-    def load(
-        self,
-        path: Path,
-        optimizer: torch.optim.Optimizer | None = None,
-        *,
-        weights_only: bool = False,
-        strict: bool = True,
-    ) -> Any:
-        """Read this rank's share from safetensors or a checkpoint; see `TrainStep.load`."""
-        own = None if manifest.read(path).get("optimizer") is None else self._optimizer
-        optimizer = chosen_optimizer(optimizer, own, weights_only)
-        extra = loading.load(self._ownership, path, optimizer, self._optimizer, strict)
-        self._copies.drop(frozen_too=True)
-        return extra
+        with self._state(None, None), torch.no_grad():
+            clipping, weights = Clipping(self._table), [param.stored for param in self._held()]
+            self._table.ranks.agree("clipping gradients")
+            norm = clipping.clip(weights, max_norm, float(norm_type))
+            clipping.scale_now(weights)
+        return norm
 
     def save_trace(self, path: Path) -> None:
         """Write the last step as a Chrome trace. One rank may call this alone."""
@@ -158,56 +128,79 @@ class PipelinedStep:
             raise ArgumentError("no step has run yet; plan.save_trace writes a simulated one")
         save_trace(self._job_times, path)
 
-    @property
-    def _ownership(self) -> Ownership:
+    def load(self, path: Path, optimizer: Optimizer | None = None, **options: Any) -> Any:
+        """Read this rank's share from safetensors or a checkpoint; see `BaseStep.load`."""
+        extra = super().load(path, optimizer, **options)
+        with self._as_shards(None):
+            self._copies.drop(frozen_too=True)
+        return extra
+
+    def _held(self) -> list[Param]:
         if not self._planner.layout:
             raise ArgumentError(
                 "the model is not cut yet: call step.prepare(...) with a batch first"
             )
-        if not self._known_ownership:
-            weights, layout = self._model.weights, self._planner.layout
-            holders = layout.holders(len(weights.names))
-            self._known_ownership = Ownership(weights, holders, layout.placement, self._links)
-        return self._known_ownership
+        return self._table.held()
+
+    @contextmanager
+    def _state(self, optimizer: Optimizer | None, roots: Roots | None) -> Iterator[None]:
+        self._held()
+        with self._as_shards(optimizer):
+            yield
+
+    def _before_reading(self) -> None:
+        super()._before_reading()
+        self._equalise()
+
+    def _equalise(self) -> None:
+        if not self._are_copies_equal:
+            StageWeights(self._step).equalise()
+            self._are_copies_equal = True
 
     @cached_property
     def _copies(self) -> Copies:
-        return Copies(self._ownership)
+        return Copies(self._table)
 
     def _plan(
         self, purpose: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Batch, list[Any], RankExecutable]:
-        links, options = self._links, self._model.options
-        batches: list[Batch] = []
+        step, ranks, batches = self._step, self._table.ranks, list[Batch]()
 
-        def record(position: int) -> dict[str, Any]:
-            checked_scale(self.loss_scale, self._optimizer is not None)
-            if self._optimizer:
-                self._optimizer.check_is_whole()
-                self._optimizer.refresh()
-                self._optimizer.check_is_ready()
-                self._optimizer.check_is_per_weight("in a pipeline")
-            batches.append(batch := Batch(self._model, args, kwargs, links.grid))
-            chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
-            mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
-            mode += " that accumulate" if self._optimizer and self._optimizer.is_paused else ""
+        def record() -> dict[str, Any]:
+            checked_scale(self.loss_scale, step.optimizer is not None)
+            step.check_is_whole()
+            if step.optimizer:
+                step.optimizer.refresh()
+                step.optimizer.check_is_ready()
+                step.optimizer.check_is_per_weight("in a pipeline")
+            batches.append(batch := Batch(self._model, args, kwargs))
             return batch.describe() | {
-                "settings": f"{mode} of {len(self._model.weights.names)} parameters by {chosen}",
+                "settings": self._settings(purpose),
                 "seeds": [part.seeds for part in batch.parts],
-                "terms": batch.terms() if len(links.grid) > 1 else [],
+                "terms": batch.terms() if len(ranks.rows) > 1 else [],
                 "samples": batch.samples,
             }
 
         try:
-            reports = links.each("recording the step", record)
-            _check_agreement(links, reports)
-            executable = self._planner.plan(batches[0], links.position)
+            reports = ranks.each("recording the step", record)
+            _check_agreement(ranks, reports)
+            executable = self._planner.plan(batches[0])
         except BaseException:
             for batch in batches:
                 batch.undo()
             raise
+        if step.memory.budgets.device or self._table.sharded:  # No budget has room for them.
+            self._copies.drop(frozen_too=True)
         self.plan = executable.plan
         return batches[0], reports, executable
+
+    def _settings(self, purpose: str) -> str:
+        step, options = self._step, self._model.options
+        mode = f"{purpose} with{'' if torch.is_grad_enabled() else 'out'} gradients"
+        mode += " that accumulate" if step.optimizer and step.optimizer.is_paused else ""
+        mode += " and offload=" if step.memory.placement else ""
+        chosen = (options.schedule, options.micro_batches, options.chunks, options.cuts)
+        return f"{mode} of {len(self._table.params)} parameters by {chosen}"
 
     def _run(
         self,
@@ -216,72 +209,44 @@ class PipelinedStep:
         executable: RankExecutable,
         optimizer: InStepOptimizer | None,
     ) -> None:
-        links, ownership, start = self._links, self._ownership, time.perf_counter()
-        firsts = reports[:: len(links.pipeline)]
+        ranks, weights, start = self._table.ranks, StageWeights(self._step), time.perf_counter()
+        firsts, running = reports[:: len(ranks.stages)], ranks.transport.running
         terms, samples = ([each[key] for each in firsts] for key in ("terms", "samples"))
         shares = weighting.shares(terms, samples, self._model.options.per_micro_batch)
-        trained = {
-            n: ownership.weights.tensors[n] for n in ownership.held if n in executable.reached
-        }
-        with links.running(lambda: "making room for its gradients"):
-            totals = Totals(trained, {n: ownership.sharers[n][0] == links.rank for n in trained})
-        scale, seeds = (
-            float(self.loss_scale) * shares[links.replica],
-            firsts[links.replica]["seeds"],
-        )
-        runtime = Runtime(
-            executable.pipeline, executable.codes, batch, links, totals.tensors, seeds, scale
-        )
+        scale, seeds = float(self.loss_scale) * shares[ranks.row], firsts[ranks.row]["seeds"]
+        runtime = Runtime(*executable[:2], batch, self._step.run, weights.totals, seeds, scale)
         try:
-            with links.running(lambda: str(runtime.job)):
+            with running(lambda: "making room for its weights and gradients"):
+                weights.begin(executable.reached)
+            with running(lambda: str(runtime.job)):
                 with foreign.repeating():
                     runtime.run()
                 # No weight changes unless every rank has got this far.
-                losses = links.each("running its last jobs", lambda _: runtime.results.loss())
+                losses = ranks.each("running its last jobs", runtime.results.loss)
                 if optimizer and not optimizer.is_paused:
-                    optimizer.is_half_updated = (
-                        True  # Other ranks may update, whatever happens here.
-                    )
-                if executable.reached:
-                    self._update(runtime, totals)
+                    optimizer.is_half_updated = True  # Others may update, whatever happens here.
+                weights.finish(lambda stage: runtime.timed(Job(UPDATE, stage)))
                 if optimizer and optimizer.waits:
-                    optimizer.finish(ownership.clip)
+                    optimizer.finish()
+                self._step.run.drain()
         except BaseException as error:
-            totals.discard(error)
+            if executable.reached:
+                weights.discard(error)
             raise
         found = [loss for loss in losses if loss is not None]
-        with links.running(lambda: "sharing the step's results"):
-            runtime.results.publish(links, sum(s * loss for s, loss in zip(shares, found) if s))
+        with running(lambda: "sharing the step's results"):
+            runtime.results.publish(ranks, sum(s * loss for s, loss in zip(shares, found) if s))
         times = [(job, begun - start, ended - start) for job, begun, ended in runtime.times]
-        ranks = links.each("ending the step", lambda _: times)
-        spans = [Span(Job(*job), i, *span) for i, own in enumerate(ranks) for job, *span in own]
-        self._job_times = JobTimes(spans, len(ranks))
-
-    def _update(self, runtime: Runtime, totals: Totals) -> None:
-        """Finish the gradients and step the optimizer. Ranks sum tied weights in one order."""
-        ownership = self._ownership
-        groups = defaultdict(list)
-        for number in totals.tensors:
-            stages = ownership.holders[number]
-            groups[len(stages) > 1, *stages].append(number)
-        for (_, *stages), numbers in sorted(groups.items()):
-            stage = next(s for s in stages if ownership.placement[s] == self._links.position)
-            runtime.job, start = Job(UPDATE, stage), time.perf_counter()
-            if len(sharers := ownership.sharers[numbers[0]]) > 1:
-                self._links.add_up(
-                    [totals.tensors[n] for n in numbers], sharers, f"in {runtime.job}"
-                )
-            for number in numbers:
-                totals.settle(number)
-                if self._optimizer and not self._optimizer.waits:
-                    self._optimizer.update([ownership.weights.tensors[number]])
-            runtime.times.append((runtime.job, start, time.perf_counter()))
+        told = ranks.agree("the end of the step", times).values()
+        spans = [Span(Job(*job), i, *span) for i, own in enumerate(told) for job, *span in own]
+        self._job_times = JobTimes(spans, len(told))
+        ranks.transport.commit()
 
 
-def _check_agreement(links: Links, reports: Sequence[Any]) -> None:
-    by_rank = dict(zip(links.everyone, reports))
+def _check_agreement(ranks: Ranks, reports: Sequence[Any]) -> None:
+    by_rank = dict(zip(ranks.everyone, reports))
     for topic, advice in _ADVICE.items():
-        for first, *others in [links.everyone] if topic == "settings" else links.grid:
+        for first, *others in [ranks.everyone] if topic == "settings" else ranks.rows:
             for rank in others:
                 if (found := by_rank[rank][topic]) != by_rank[first][topic]:
                     raise PipelineError(

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lowtide import _torch
 from lowtide.backends import backend_for
-from lowtide.compiler.budget import Budget
-from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.options import Options
 from lowtide.cost.estimate import estimate
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.fuse import build_kernels, with_kernels
@@ -25,8 +24,8 @@ from lowtide.lower import Run, StorageGraph, generate
 from lowtide.passes import insert_copies, strip_marks
 from lowtide.planner import Schedule
 from lowtide.record import Bindings
-from lowtide.runtime.call import Call
 from lowtide.runtime.execution import write_back
+from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 
 __all__ = ["capture", "parse", "run"]
@@ -51,7 +50,7 @@ def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             kernels.map_tensors(torch.ops.aten.alias.default, entry) for entry in result
         ]
 
-    call = Call(Compiler(Budget()), model, forward, args, kwargs)
+    call = Step(model, Options("min")).record(model, forward, args, kwargs)
     try:
         return _program(call.trace.program, call.bindings, model, arguments)
     finally:

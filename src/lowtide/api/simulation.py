@@ -18,6 +18,7 @@ from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.simulation import UNBOUNDED, pipeline_plan
 from lowtide.errors import ArgumentError
 from lowtide.runtime.loss import default_loss
+from lowtide.runtime.step import Step
 from lowtide.target import Hardware
 
 Batch = Mapping[str, Any] | Sequence[Any] | torch.Tensor
@@ -74,9 +75,9 @@ def simulate(
     if shards is None:
         if device_memory is not None:
             raise ArgumentError("device_memory= needs shards=. Use Pipeline(device_memory=).")
-        compiler = Options(memory, False, False, False).compiler(model, Estimated(hardware))
+        step = Step(model, Options(memory), Estimated(hardware))
         return pipeline_plan(
-            Model.of(model, loss, compiler, pipeline or Pipeline()), args, kwargs, ranks
+            Model.of(model, loss, step, pipeline or Pipeline()), args, kwargs, ranks
         )
     if shards != "auto" and (type(shards) is not int or shards < 1 or ranks % shards):
         raise ArgumentError(f'shards={shards!r} must be "auto", or divide the {ranks} ranks')

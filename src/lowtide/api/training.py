@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 
+from lowtide.api.pipelined_step import PipelinedStep
 from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.errors import ArgumentError
 from lowtide.offload import Offload
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
-from lowtide.parameters.placement import residents_for
 from lowtide.runtime.loss import default_loss
-
-if TYPE_CHECKING:
-    from lowtide.api.pipelined_step import PipelinedStep
+from lowtide.runtime.step import Step
 
 
 class _StepOptions(TypedDict, total=False):
@@ -75,34 +73,20 @@ def train_step(
 
     With an `optimizer`, each parameter is updated, and its gradient freed, within the step.
     `max_grad_norm` clips the gradients first, and `master_weights` updates half-precision weights
-    through float32 copies. With a `pipeline`, the ranks share the model, and `memory` is for each.
+    through float32 copies. With a `pipeline`, the ranks share the model, and budgets are for each.
     With `find_nan`, the first op to give a NaN raises an error that names it.
     """
-    compiler = Options(memory, fuse, exact, static, find_nan).compiler(model)
+    step = Step(model, Options(memory, fuse, exact, static, find_nan, device_memory, offload))
     if not callable(loss := loss or default_loss):
         raise ArgumentError(f"loss= must be a function, not {type(loss).__name__}")
-    if optimizer is None and (max_grad_norm is not None or master_weights):
+    if optimizer is not None:
+        step.optimizer = InStepOptimizer(step.table, optimizer, max_grad_norm, master_weights)
+        step.optimizer.updates.is_exact = exact
+    elif max_grad_norm is not None or master_weights:
         name = "master_weights" if master_weights else "max_grad_norm"
         raise ArgumentError(f"{name}= is part of the update, and so needs optimizer=")
-    inside = (
-        None if optimizer is None else InStepOptimizer(optimizer, max_grad_norm, master_weights)
-    )
     if pipeline is None:
-        if inside:
-            inside.is_exact = exact
-        if residents := residents_for(compiler, device_memory, offload):
-            residents.add([getattr(model, "__self__", model)])
-            residents.use(optimizer, master_weights, max_grad_norm is not None)
-        return TrainStep(model, loss, inside, compiler)
-    if offload is not None:
-        raise ArgumentError("offload= does not work with pipeline=. Use one of them.")
-    if device_memory is not None:
-        raise ArgumentError(
-            "device_memory= does not bound a pipeline's ranks. Pass memory= for the step, and "
-            "Pipeline(device_memory=) to guide the cuts."
-        )
+        return TrainStep(step, model, loss)
     if not isinstance(pipeline, Pipeline):
         raise ArgumentError(f"pipeline= must be a lowtide.Pipeline, not {type(pipeline).__name__}")
-    from lowtide.api import pipelined_step  # Its checkpoints take a second to import.
-
-    return pipelined_step.PipelinedStep(model, loss, inside, compiler, pipeline)
+    return PipelinedStep(step, model, loss, pipeline)

@@ -14,6 +14,7 @@ from lowtide._torch import fsdp
 from lowtide.errors import VerificationError
 from lowtide.ir import TensorType
 from lowtide.ir.placement import default_generator
+from lowtide.parameters.table import Parameters
 from lowtide.record import Bindings, Trace
 from lowtide.record.state.rollback import Rollback
 from lowtide.record.tensors.placeholder import Placeholder
@@ -46,9 +47,9 @@ class Comparison:
     """Runs a step in eager and in lowtide, and undoes both. A recording tells what to restore."""
 
     def __init__(
-        self, trace: Trace, bindings: Bindings, arguments: object, sharded: Mapping[int, Tensor]
+        self, trace: Trace, bindings: Bindings, arguments: object, table: Parameters
     ) -> None:
-        """`sharded` has the DTensors, by the ids of what stood in for them in the recording."""
+        sharded = {id(weight.stand_in): weight.managed.parameter for weight in table.sharded}
         self._trace, self._bindings, self._arguments = trace, bindings, arguments
         names: dict[int, str] = {}
         for module in bindings.modules:

@@ -13,7 +13,7 @@ from lowtide.autodiff.rules import in_dtype, pull_back
 from lowtide.autodiff.templates import GradDtype
 from lowtide.errors import ArgumentError, CaptureError
 from lowtide.ir import Builder, Op, Program, Value, loops, primitives, values_in
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 
 
 def grad(

@@ -30,8 +30,8 @@ from lowtide.ir import (
 from lowtide.ir.assumptions import Assumption, assume, is_noting
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.outline import given, key_of, wiring
-from lowtide.ir.program import map_values
 from lowtide.ir.provenance import with_origins, without_origins
+from lowtide.ir.ssa import map_values
 from lowtide.record import Tracer
 from lowtide.record.tensors.placeholder import non_leaf
 from lowtide.support.caching import BoundedCache

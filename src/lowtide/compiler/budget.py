@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -113,31 +114,68 @@ class Resident(NamedTuple):
         return ", ".join(f"{what} {format_size(size)}" for what, size in parts.items() if size)
 
 
-class DeviceBudget(NamedTuple):
-    """What `device_memory=` said, and what is resident at the call in hand."""
+class Budgets(NamedTuple):
+    """What `memory=` and `device_memory=` said, and what lasts on the device now."""
 
-    budget: Budget = Budget()
+    memory: Budget
+    device: Budget | None = None
     resident: Resident | None = None
-    away: tuple[tuple[str, Resident], ...] = ()
+    """None if it has not been counted."""
+    offloaded: tuple[tuple[str, Resident], ...] = ()
     """What lives in each kind of slower memory."""
+    free: float = math.inf
+    """The most that "auto" may take to be free, as other ranks have less or share the device."""
+
+    @staticmethod
+    def parse(memory: object, device_memory: object = None) -> Budgets:
+        step = Budget.parse(memory)
+        device = None if device_memory is None else Budget.parse(device_memory, "device_memory")
+        if device and device.is_lowest:
+            if not (step.is_auto or step.is_lowest):
+                raise ArgumentError('device_memory="min" asks for the lowest peak: omit memory=')
+            step = device
+        return Budgets(step, device)
 
     @property
     def cap(self) -> float:
-        """What is left for the step."""
-        return self.budget.most - (self.resident.total if self.resident else 0)
+        """What the device's budget leaves for the step."""
+        if not self.device:
+            return math.inf
+        return self.device.most - (self.resident.total if self.resident else 0)
 
-    def resolved(self, free: int, plain_peak: int, library_bytes: int) -> DeviceBudget:
-        if self.resident is None or not self.budget.is_relative:
-            return self
-        present = self.resident.total - self.resident.future_state
-        budget = self.budget.resolved(
-            free, self.resident.total + plain_peak, -present, library_bytes
+    @property
+    def step(self) -> Budget:
+        """The budget of the step, under both."""
+        return self.memory.within(self.cap)
+
+    @property
+    def is_relative(self) -> bool:
+        return self.memory.is_relative or bool(self.device and self.device.is_relative)
+
+    @property
+    def is_auto(self) -> bool:
+        return self.memory.is_auto or bool(self.device and self.device.is_auto)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for budgets under which a step compiles alike."""
+        return self.memory, self.device, self.device and self.resident and self.resident.total
+
+    def free_on(self, device: torch.device) -> int:
+        return int(min(backend_for(device).free_bytes(), self.free))
+
+    def resolved(self, free: int, plain_peak: int, library_bytes: int) -> Budgets:
+        """Both in bytes, as a first step fixes them; see `Budget.resolved`."""
+        resident = self.resident or Resident()
+        present, whole = resident.total - resident.future_state, resident.total + plain_peak
+        return self._replace(
+            memory=self.memory.resolved(free, plain_peak, resident.future_state, library_bytes),
+            device=self.device and self.device.resolved(free, whole, -present, library_bytes),
         )
-        return self._replace(budget=budget)
 
 
 class Limits(NamedTuple):
-    """A budget, and what counts against it beside the step's programs."""
+    """The budget of a step, and what counts against it beside the step's programs."""
 
     budget: Budget
     held: int
@@ -163,26 +201,24 @@ class Limits(NamedTuple):
 
 @dataclass
 class DoesNotFit(Exception):
-    """A failed search. It becomes a `BudgetError` once all fusions and ranks have been tried."""
+    """A failed search. It becomes a `BudgetError` once all fusions have been tried."""
 
     budget_bytes: int
     peak_bytes: int
     cause: str
-    device: DeviceBudget | None = None
-    """Set if it was the budget for the whole device that left too little."""
 
-    def error(self, where: str = "") -> BudgetError:
-        if self.device and (resident := self.device.resident):
-            least = resident.total + self.peak_bytes
+    def error(self, budgets: Budgets) -> BudgetError:
+        """It names `device_memory=` if that is what left too little."""
+        if budgets.device and budgets.resident and budgets.cap < budgets.memory.most:
+            least = budgets.resident.total + self.peak_bytes
             return BudgetError(
-                f"training does not fit in {format_size(int(self.device.budget.most))}. The lowest "
+                f"training does not fit in {format_size(int(budgets.device.most))}. The lowest "
                 f"peak found is {format_size(least)}, so device_memory={least} works: "
-                f"{resident.beside(self.peak_bytes)}.\n{self.cause}",
+                f"{budgets.resident.beside(self.peak_bytes)}.\n{self.cause}",
                 least,
             )
         return BudgetError(
-            f"the step does not fit in {format_size(self.budget_bytes)}{where}. The lowest peak "
-            f"found is {format_size(self.peak_bytes)}, so memory={self.peak_bytes} works.\n"
-            f"{self.cause}",
+            f"the step does not fit in {format_size(self.budget_bytes)}. The lowest peak found is "
+            f"{format_size(self.peak_bytes)}, so memory={self.peak_bytes} works.\n{self.cause}",
             self.peak_bytes,
         )

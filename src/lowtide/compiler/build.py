@@ -17,6 +17,7 @@ from lowtide.ir.loops import everywhere
 from lowtide.ir.provenance import Audit, with_origins, without_origins
 from lowtide.ir.requests import Publish
 from lowtide.lower import StorageGraph
+from lowtide.offload.streaming import streamed
 from lowtide.passes import (
     backward_memory,
     cleanup,
@@ -29,6 +30,7 @@ from lowtide.passes.collectives import order_collectives
 from lowtide.passes.indices import check_unread_indices
 from lowtide.passes.loops import close_loops
 from lowtide.passes.runner import Pass
+from lowtide.planner.traffic import Route
 from lowtide.split import order, slabs
 from lowtide.split.recipe import Piece
 from lowtide.split.sums import accumulate_in_place, sum_loops_in_place
@@ -36,6 +38,19 @@ from lowtide.target import Target
 
 Runner = Callable[[Program, Iterable[Pass]], Program]
 """Applies passes. Tests give one that verifies the program after each."""
+
+
+_SIMPLIFYING: list[Pass] = [
+    cleanup.strip_marks,
+    insert_copies,
+    cleanup.eliminate_dead_code,
+    cleanup.simplify_arithmetic,
+    cleanup.fold_constants,
+    cleanup.eliminate_common_subexpressions,
+    backward_memory.merge_cross_entropy_backward,
+    backward_memory.halve_convolution_backward,
+    cleanup.eliminate_dead_code,
+]
 
 
 class Variant(NamedTuple):
@@ -137,42 +152,36 @@ class _Passes:
         self.added: list[int] = []
         self.kept: list[Value] = []
         self.totals: dict[int, Value] = {}
+        self._streamed: dict[Value, Route] = {}
         self.can_compact = False
 
     def all(self) -> list[Pass]:
         is_split, is_fused = self._strategy.split != split.WHOLE, self._strategy.fusion.is_on
-        fusing = [
-            products.add_thin_products,
-            *self._backend.tuned_passes,
-            self.norms_from_statistics,
-            self.fuse_regions,
-        ]
-        return [
-            *[self.split_forward] * is_split,
-            *[self.channels_last] * is_fused,
-            self.differentiate,
-            *[self.take_given] * bool(self._spec.given),
-            cleanup.strip_marks,
-            insert_copies,
-            cleanup.eliminate_dead_code,
-            cleanup.simplify_arithmetic,
-            cleanup.fold_constants,
-            cleanup.eliminate_common_subexpressions,
-            backward_memory.merge_cross_entropy_backward,
-            backward_memory.halve_convolution_backward,
-            cleanup.eliminate_dead_code,
-            *[self.losses_from_logits] * is_fused,
-            *[self.convolve_in_slabs] * is_split,
-            self.read_the_side_that_is_kept,
-            self.recompute_marked,
-            self.compact,
-            *[self.order_pieces] * is_split,
-            order_collectives,
-            self.add_into_totals,
-            *[everywhere(sum_loops_in_place), everywhere(accumulate_in_place)] * is_split,
-            *map(everywhere, fusing * is_fused),
-            self.hand_over,
-        ]
+        passes: list[Pass] = []
+        if is_split:
+            passes.append(self.split_forward)
+        if is_fused:
+            passes.append(self.channels_last)
+        passes.append(self.differentiate)
+        if self._spec.given:
+            passes.append(self.take_given)
+        passes += _SIMPLIFYING
+        if is_fused:
+            passes.append(self.losses_from_logits)
+        if is_split:
+            passes.append(self.convolve_in_slabs)
+        passes += [self.read_the_side_that_is_kept, self.recompute_marked, self.compact]
+        if is_split:
+            passes.append(self.order_pieces)
+        passes += [order_collectives, self.add_into_totals]
+        if is_split:
+            passes += [everywhere(sum_loops_in_place), everywhere(accumulate_in_place)]
+        if self._spec.streaming:
+            passes.append(self.stream)
+        if is_fused:
+            tuned = (products.add_thin_products, *self._backend.tuned_passes)
+            passes += map(everywhere, (*tuned, self.norms_from_statistics, self.fuse_regions))
+        return [*passes, self.hand_over]
 
     def split_forward(self, forward: Program) -> Program:
         forward, self.pieces = split.split_forward(forward, self._strategy.split, self._spec.wrt)
@@ -227,8 +236,13 @@ class _Passes:
         return close_loops(order.interleave(program, publication(program) + 1), forward)
 
     def add_into_totals(self, program: Program) -> Program:
-        program, self.added = self._spec.with_totals(program, self.reached, self._strategy.split)
+        program, totals = self._spec.with_totals(program, self.reached, self._strategy.split)
+        self.added, self._streamed = list(totals), self._spec.streamed(totals)
         return program
+
+    def stream(self, program: Program) -> Program:
+        assert self._spec.streaming
+        return streamed(program, self._streamed, self._spec.streaming.block_bytes)
 
     def norms_from_statistics(self, program: Program) -> Program:
         return norms.norms_from_statistics(program, *self._for_fusing)

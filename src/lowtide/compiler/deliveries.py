@@ -15,7 +15,7 @@ from lowtide.ir.assumptions import decided
 from lowtide.ir.collectives import is_collective
 from lowtide.ir.outline import given
 from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Reduce, Send
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 from lowtide.target import allocated
 
 _NORM_BYTES = 16 << 10
@@ -36,7 +36,7 @@ class GradTarget(NamedTuple):
     grad_dtype: GradDtype | None = None
     """The gradient's dtype, if it is not the tensor's own."""
     has_total: bool = False
-    """Whether the program may add into the existing `.grad` itself."""
+    """Whether the program may add into a total: `.grad` itself, or with a `route` one there."""
     route: Route | None = None
     """Where a dense gradient goes, if the tensor is not on the device."""
     total_route: Route | None = None
@@ -89,7 +89,7 @@ def with_deliveries(
 def _with_distinct_outputs(
     program: Program, forward: Program, remote: Collection[Value]
 ) -> tuple[Program, list[Value]]:
-    """Copy outputs that have come to share memory, and those that view an input that is `remote`."""
+    """Copy outputs that have come to share memory, and those that view a `remote` input."""
     before, after, at = forward.storage_roots(), program.storage_roots(), publication(program)
     publish, builder = program.ops[at], Builder(program.ops[:at])
     handed = list(publish.args["operands"])

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowtide.compiler.budget import Budget
+from lowtide.compiler.budget import Budgets
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.costs import CostModel
+from lowtide.compiler.search import Depth
 from lowtide.errors import ArgumentError
+from lowtide.offload import Offload
 
 
 @dataclass(frozen=True)
@@ -15,17 +17,22 @@ class Options:
     """The user's settings for a step. Pickles of compiled models hold them."""
 
     memory: int | str
-    fuse: bool | str
-    exact: bool
-    static: bool
+    fuse: bool | str = False
+    exact: bool = False
+    static: bool = False
     find_nan: bool = False
+    device_memory: int | str | None = None
+    offload: Offload | None = None
 
-    def compiler(self, model: object, costs: CostModel | None = None) -> Compiler:
+    def budgets(self) -> Budgets:
+        is_implied = self.offload is not None and self.device_memory is None
+        return Budgets.parse(self.memory, "auto" if is_implied else self.device_memory)
+
+    def compiler(self, costs: CostModel | None = None, depth: Depth | None = None) -> Compiler:
         """Check the settings, and make a compiler that follows them."""
-        if not callable(model):
-            raise ArgumentError(
-                f"the model must be a module or a function, not {type(model).__name__}"
-            )
+        if not isinstance(self.offload, Offload | None):
+            kind = type(self.offload).__name__
+            raise ArgumentError(f"offload= must be a lowtide.Offload, not {kind}")
         for name in ("exact", "static", "find_nan"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise ArgumentError(f"{name}={flag!r} must be True or False")
@@ -34,5 +41,4 @@ class Options:
         if self.fuse is True and self.exact:
             raise ArgumentError("fuse=True changes rounding, which exact=True rules out")
         fuse = not (self.exact or self.find_nan) and self.fuse  # A region would hide its ops.
-        budget = Budget.parse(self.memory)
-        return Compiler(budget, self.exact, self.static, fuse, self.find_nan, costs)
+        return Compiler(self.exact, fuse, self.find_nan, costs, depth)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.compiler.budget import DeviceBudget
+from lowtide.compiler.budget import Budgets
 from lowtide.compiler.describe import MOST_ROWS, TRANSFER_BUFFERS, Alive, Rerun, shortened
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.lower import Code
@@ -65,12 +65,12 @@ class Plan:
     """The peak with nothing recomputed or split. An estimate, if this plan splits."""
     recompute_seconds: float
     _describe: Callable[[], Details]
-    _device: DeviceBudget | None = None
+    _budgets: Budgets | None = None
 
     @property
     def device_peak_bytes(self) -> int | None:
         """Under `device_memory=`, the most that training holds on the device, with this step."""
-        resident = self._device and self._device.resident
+        resident = self._budgets and self._budgets.device and self._budgets.resident
         return resident.total + self.peak_bytes if resident else None
 
     @cached_property
@@ -122,11 +122,11 @@ class Plan:
             time += f", {share:.1%} of it recomputing; within {gap:.1%} of the best schedule"
         budget = _of(self.budget_bytes)
         rows = [("peak", f"{peak}{budget} ({plain} if nothing is split or recomputed)")]
-        if self._device and (resident := self._device.resident):
-            whole = format_size(resident.total + self.peak_bytes) + _of(self._device.budget.bytes)
+        if (budgets := self._budgets) and budgets.device and (resident := budgets.resident):
+            whole = format_size(resident.total + self.peak_bytes) + _of(budgets.device.bytes)
             moving = sum(row.nbytes for row in details.alive if row.what == TRANSFER_BUFFERS)
             rows.append(("device", f"{whole}: {resident.beside(self.peak_bytes, moving)}"))
-            rows += [(place, away.beside(0)) for place, away in self._device.away]
+            rows += [(place, there.beside(0)) for place, there in budgets.offloaded]
         return [*rows, ("time", time)]
 
     def _page(self) -> Page:

@@ -1,22 +1,21 @@
 """What a step must do, and the choices that the compiler has in doing it."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from torch import Tensor
-
-from lowtide.compiler.deliveries import GradTarget, Reduction, with_deliveries
+from lowtide.compiler.deliveries import GradTarget, Reduction, publication, with_deliveries
 from lowtide.ir import Builder, Program, Value, values_in
-from lowtide.ir.requests import Deliver, Reduce, Request
+from lowtide.ir.requests import Deliver, Pause, Publish, Reduce, Request
 from lowtide.ir.types import CPU
 from lowtide.lower.traffic import Offloading
-from lowtide.offload.remote import source_of
-from lowtide.planner.transfers import Route
+from lowtide.offload.streaming import Streaming
+from lowtide.planner.traffic import Route
 from lowtide.record import Trace
 from lowtide.split import WHOLE, Split
-from lowtide.split.sums import into_totals
+from lowtide.split.sums import into_totals, total_type
 
 
 class Fusion(NamedTuple):
@@ -63,6 +62,8 @@ class StepSpec:
     """Where activations may wait."""
     reductions: tuple[Reduction, ...] = field(default=(), kw_only=True)
     """The gradients of sharded weights, in the order in which all ranks sum them."""
+    streaming: Streaming | None = field(default=None, kw_only=True)
+    """Set if large offloaded weights, or totals of gradients, are taken in blocks."""
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -86,6 +87,7 @@ class StepSpec:
             self.is_seeded,
             self.final_bytes,
             *remote,
+            self.streaming,
             *self.spills,
             *self.reductions,
         )
@@ -131,21 +133,34 @@ class StepSpec:
 
     def with_totals(
         self, program: Program, reached: list[int], split: Split
-    ) -> tuple[Program, list[int]]:
-        """Add gradients into totals, where slices would otherwise need a second copy of them.
+    ) -> tuple[Program, dict[int, Value]]:
+        """Add gradients into totals that are offloaded, or that slices would need a copy of.
 
         `program` gives the gradients of `reached` receivers. The result gives the other gradients,
-        then receipts, and takes the totals of the receivers returned as its last inputs.
+        then tokens. Its last inputs are the totals, which are returned by receiver.
         """
-        totals = {
-            at: Value(self.receivers[index].value.type, stop_gradient=True)
-            for at, (index, gradient) in enumerate(zip(reached, program.outputs))
-            if split.slices > 1 and self.receivers[index].has_total and not gradient.type.is_sparse
-        }
+        totals = {}
+        for at, (index, gradient) in enumerate(zip(reached, program.outputs)):
+            receiver = self.receivers[index]
+            if not receiver.has_total or gradient.type.is_sparse:
+                continue
+            if receiver.route:
+                totals[at] = Value(total_type(receiver.value.type), stop_gradient=True)
+            elif split.slices > 1:
+                totals[at] = Value(receiver.value.type, stop_gradient=True)
         if totals:
             program = replace(program, inputs=(*program.inputs, *totals.values()))
-            program = into_totals(program, totals)
-        return program, [reached[at] for at in totals]
+            program = into_totals(program, totals, 0 if self.is_seeded else publication(program))
+        return program, {reached[at]: total for at, total in totals.items()}
+
+    def streamed(self, totals: Mapping[int, Value]) -> dict[Value, Route]:
+        """The inputs that are taken in blocks: the large weights and offloaded `totals`."""
+        most = self.streaming.most_loaded_bytes if self.streaming else math.inf
+        large = (pair for pair in self.remote if pair[0].type.nbytes > most)
+        routes = {
+            v: route for v, route in large if v.type.is_contiguous and not route.is_collective
+        }
+        return routes | {v: route for i, v in totals.items() if (route := self.receivers[i].route)}
 
     def hand_over(
         self, program: Program, reached: list[int]
@@ -187,12 +202,5 @@ class StepSpec:
         earlier = {v: route for i, v in totals.items() if (route := self.receivers[i].total_route)}
         gradients = {i: each.route for i, each in enumerate(self.receivers) if each.route}
         reductions = {each.weight: each.route for each in self.reductions}
-        return Offloading(dict(self.remote) | earlier, gradients, self.spills, reductions)
-
-
-def routes_of(
-    inputs: Mapping[Value, Tensor], copied: Collection[Value] = ()
-) -> tuple[tuple[Value, Route], ...]:
-    """The inputs that are not on the device, but for those that the host has `copied` there."""
-    sources = ((v, source_of(t)) for v, t in inputs.items() if v not in copied and v.type.numel)
-    return tuple((value, source.route) for value, source in sources if source)
+        pauses = (Pause,) if self.is_seeded else (Pause, Publish)
+        return Offloading(dict(self.remote) | earlier, gradients, self.spills, reductions, pauses)

@@ -46,6 +46,8 @@ def _patch(op: Op) -> tuple[int, int]:
 
 
 def multiplications(op: Op) -> int:
+    if op.operator.streams:
+        return op.operator.streams(op.args).multiplications
     if op.operator.work in (Work.MATMUL, Work.BLOCKED_MATMUL):
         return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
     if op.operator.work is Work.GROUPED_MATMUL:
@@ -67,7 +69,8 @@ def work_seconds(op: Op, rates: Rates | None = None) -> float:
     moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
     if RNG in op.args:
         moved += _BYTES_LIKE_A_DRAW * op.defined[0].type.numel
-    return moved * per_byte + multiplications(op) * per_multiplication
+    waiting = op.operator.streams(op.args).transfer_seconds if op.operator.streams else 0
+    return moved * per_byte + multiplications(op) * per_multiplication + waiting
 
 
 def overhead(ops: int, nbytes: int, rates: Rates) -> float:
@@ -78,6 +81,8 @@ def overhead(ops: int, nbytes: int, rates: Rates) -> float:
 def _workspace(op: Op) -> int:
     if op.operator.scratch is not None:
         return op.operator.scratch
+    if op.operator.streams:
+        return op.operator.streams(op.args).workspace
     # A kernel may copy each operand into another layout and a wider dtype, and each result back.
     widest = max([4, *(value.type.dtype.itemsize for value in (*op.operands, *op.defined))])
     copies = sum(max(v.type.numel * widest, v.type.nbytes) for v in (*op.operands, *op.defined))
@@ -114,7 +119,9 @@ def likely(op: Op, rates: Rates | None = None) -> Cost:
     rates = rates or Rates.usual(device_of(op))
     work, workspace = work_seconds(op, rates), piece_workspace(op)
     seconds = max(LAUNCH_SECONDS, work) if rates.is_asynchronous else LAUNCH_SECONDS + work
-    if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
+    if op.operator.streams:
+        workspace = _workspace(op)
+    elif op.operator.work in (Work.CONVOLUTION, Work.SLABS):
         workspace = sum(value.type.nbytes for value in (*op.operands, *op.defined))
         workspace = 2 * workspace // op.args["slabs"] if "slabs" in op.args else workspace
     return _likely.put(key, Cost(seconds, seconds, workspace, typed_result_bytes(op)))

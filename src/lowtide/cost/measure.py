@@ -16,7 +16,7 @@ from lowtide.ir.in_place import overwritable_slots, overwriting
 from lowtide.ir.metering import peak_of
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.target import allocated
 
 _TIMING_SECONDS = 0.02

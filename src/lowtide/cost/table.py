@@ -124,7 +124,7 @@ def op_costs(
     with _lock:
         table = _table_at(path)
         for signature, op in distinct.items():
-            if op.operator.effect or op.operator.work is Work.NONE:
+            if op.operator.effect or op.operator.streams or op.operator.work is Work.NONE:
                 costs[signature] = estimate(op)
             elif is_foreign(op.operator):
                 costs[signature] = foreign.cost_of(op)
@@ -165,7 +165,8 @@ def extrapolated_costs(
     def cost_of(op: Op) -> Cost:
         if cost := measured(op):
             return cost
-        small = None if op.operator.effect or is_foreign(op.operator) else shrunk(op, room / 4)
+        is_measurable = not (op.operator.effect or op.operator.streams or is_foreign(op.operator))
+        small = shrunk(op, room / 4) if is_measurable else None
         if not (small and (cost := measured(small[0]))):
             return estimate(op)
         fixed = max(cost.workspace - piece_workspace(small[0]), 0)

@@ -16,7 +16,7 @@ from lowtide.fuse import members
 from lowtide.fuse.dialect import Dialect
 from lowtide.ir import Op, Operator, Program, TensorType, Value, primitives
 from lowtide.ir.loops import everywhere
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.support.caching import BoundedCache
 from lowtide.target import Target
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container
 
 from lowtide.ir import Op, Program, Value, values_in
-from lowtide.ir.program import in_dependency_order
+from lowtide.ir.ssa import in_dependency_order
 
 
 def hoist(program: Program, fusible: Container[Op]) -> Program:

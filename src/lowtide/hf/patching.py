@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Compiler
 from lowtide.record.state.process import is_recording
+from lowtide.runtime.step import Step
 from lowtide.support.patching import replaced
 
 _GATHERS = ("gather", "gather_for_metrics", "reduce")
@@ -35,16 +35,16 @@ def without_offloaded_activations(args: object) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def gathering_at_once(accelerator: Any, compiler: Compiler) -> Iterator[None]:
+def gathering_at_once(accelerator: Any, step: Step) -> Iterator[None]:
     """Make Accelerate's collectives read their operands. They carry metrics, and no gradient."""
     with ExitStack() as stack:
         for name in _GATHERS if accelerator.num_processes > 1 else ():
-            collective = _at_once(getattr(accelerator, name), compiler)
+            collective = _at_once(getattr(accelerator, name), step)
             stack.enter_context(replaced(accelerator, name, collective))
         yield
 
 
-def _at_once(collective: Callable[..., Any], compiler: Compiler) -> Callable[..., Any]:
+def _at_once(collective: Callable[..., Any], step: Step) -> Callable[..., Any]:
     def described(tensor: Tensor) -> Callable[[], Tensor]:
         numbers, shape, dtype, device = tensor.tolist(), tensor.shape, tensor.dtype, tensor.device
         return lambda: torch.tensor(numbers, dtype=dtype, device=device).view(shape)
@@ -54,7 +54,7 @@ def _at_once(collective: Callable[..., Any], compiler: Compiler) -> Callable[...
             return collective(tensor, *args, **kwargs)
         operand = described(tensor)
         with _torch.plain_dispatch(), torch.no_grad():
-            compiler.peers.before_collective(None)
+            step.run.before_collective(None)
             result = described(collective(operand(), *args, **kwargs))
         return result()
 

@@ -15,10 +15,9 @@ from transformers.trainer import OPTIMIZER_NAME
 
 from lowtide._torch import fsdp
 from lowtide.api.step import TrainStep
-from lowtide.compiler.compiler import Compiler
 from lowtide.errors import ArgumentError
-from lowtide.parameters.fsdp.takeover import Sharding
 from lowtide.runtime.loss import default_loss
+from lowtide.runtime.step import Step
 from lowtide.support.patching import replaced
 
 _FOLDER = "lowtide"
@@ -32,8 +31,7 @@ class ShardedTrainer(transformers.Trainer):
     """
 
     model: Any
-    _lowtide_compiler: Compiler
-    _lowtide_sharding: Sharding
+    _lowtide: Step
 
     @property
     def _is_sharded_by_hand(self) -> bool:
@@ -43,14 +41,14 @@ class ShardedTrainer(transformers.Trainer):
         )
 
     def _adopt_sharded_model(self) -> None:
-        self._lowtide_sharding.add([self.model, getattr(self, "ref_model", None)])
+        self._lowtide.add([self.model, getattr(self, "ref_model", None)])
         if not self._is_sharded_by_hand:
             return
         if self.args.save_on_each_node:
             raise ArgumentError(
                 "a sharded model is saved to one shared disk: drop save_on_each_node"
             )
-        self._lowtide_sharding.reshard()  # An optimizer must get the DTensors.
+        self._lowtide.takeover.reshard()  # An optimizer must get the DTensors.
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and not fsdp.is_dtensor(parameter):
                 raise ArgumentError(
@@ -61,8 +59,7 @@ class ShardedTrainer(transformers.Trainer):
         self.accelerator.prepare_model = partial(_unwrapped, prepare)
 
     def _state(self) -> TrainStep:
-        compiler, sharding = self._lowtide_compiler, self._lowtide_sharding
-        return TrainStep(self.model, default_loss, None, compiler, sharding=sharding)
+        return TrainStep(self._lowtide, self.model, default_loss)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         save: Callable[..., None] = self._save
@@ -74,7 +71,8 @@ class ShardedTrainer(transformers.Trainer):
             super().save_model(output_dir, _internal_call)
         is_loaded_later = self.args.save_only_model and self.args.load_best_model_at_end
         if self._is_sharded_by_hand and is_loaded_later and _internal_call and output_dir:
-            self._state().save(Path(output_dir, _FOLDER))  # The other file may be an adapter's.
+            # The other file may be an adapter's.
+            self._state().save(Path(output_dir, _FOLDER), weights_only=True)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._is_sharded_by_hand:
@@ -87,7 +85,7 @@ class ShardedTrainer(transformers.Trainer):
         if not self._is_sharded_by_hand:
             return super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
         shards = Path(resume_from_checkpoint, _FOLDER)
-        self._state().load(shards if shards.is_dir() else resume_from_checkpoint)
+        self._state().load(shards if shards.is_dir() else resume_from_checkpoint, weights_only=True)
         return None
 
     def _load_best_model(self) -> None:

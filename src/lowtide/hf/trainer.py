@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from lowtide._torch import fsdp
-from lowtide.api.forward import without_gradients
 from lowtide.api.step import TrainStep
 from lowtide.compiler.options import Options
 from lowtide.compiler.plan import Plan
@@ -23,11 +22,12 @@ from lowtide.hf.patching import (
 )
 from lowtide.hf.sharded import ShardedTrainer, unwrapped_optimizer
 from lowtide.hf.trl import plain_output_layer
-from lowtide.parameters.fsdp.takeover import Sharding
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
-from lowtide.parameters.placement import Placement, residents_for
+from lowtide.record.external.sending import Sending
 from lowtide.record.state.process import is_recording
+from lowtide.runtime import immediate
 from lowtide.runtime.loss import default_loss
+from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 from lowtide.support.patching import replaced
 
@@ -60,7 +60,6 @@ class Trainer(ShardedTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = OPTIONS | self.lowtide_options
         options |= {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
-        device_memory, offload = options.pop("device_memory"), options.pop("offload")
         bases = type(self).__mro__
         for base in bases[bases.index(Trainer) + 1 : bases.index(transformers.Trainer)]:
             if "training_step" in vars(base):  # It would find no gradients after its backward.
@@ -68,13 +67,10 @@ class Trainer(ShardedTrainer):
                     f"{base.__name__} overrides training_step, and so must come first: "
                     f"class {type(self).__name__}({base.__name__}, lowtide.hf.Trainer)"
                 )
-        self._lowtide_compiler = compiler = Options(static=False, **options).compiler(print)
-        self._lowtide_residents = residents_for(compiler, device_memory, offload)
-        self._lowtide_sharding = Sharding(compiler)
+        self._lowtide = Step(type(self), Options(**options))
         self._lowtide_wants_outputs = True
         self._lowtide_step: TrainStep | None = None
         self._lowtide_optimizer: object = None
-        self._lowtide_updates: InStepOptimizer | None = None
         super().__init__(*args, **kwargs)
         unsupported = {
             "DeepSpeed": self.is_deepspeed_enabled,
@@ -96,19 +92,15 @@ class Trainer(ShardedTrainer):
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        step, scaler = self._lowtide_step, self.accelerator.scaler
-        optimizer, sharding = unwrapped_optimizer(self), self._lowtide_sharding
-        if residents := self._lowtide_residents:
-            residents.add([model, getattr(self, "ref_model", None)])
-            residents.use(optimizer)
-        if optimizer is not self._lowtide_optimizer:
+        step, scaler, shared = self._lowtide_step, self.accelerator.scaler, self._lowtide
+        if (optimizer := unwrapped_optimizer(self)) is not self._lowtide_optimizer:
             step, self._lowtide_optimizer = None, optimizer
-            sharding.add([model])
-            self._lowtide_updates = self._streamed_updates(optimizer)
+            shared.add([model])
+            shared.optimizer = self._streamed_updates(optimizer)
+        shared.table.add([model, getattr(self, "ref_model", None)])
+        shared.table.optimizer = optimizer if shared.memory.counts else None
         if step is None or step.model is not model:
-            updates, compiler = self._lowtide_updates, self._lowtide_compiler
-            step = TrainStep(model, default_loss, updates, compiler, self._loss_of, sharding)
-            self._lowtide_step = step
+            step = self._lowtide_step = TrainStep(shared, model, default_loss, self._loss_of)
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
             to_training()  # A schedule-free optimizer changes the weights here.
@@ -120,49 +112,45 @@ class Trainer(ShardedTrainer):
             without_checkpointing(model),
             without_offloaded_activations(self.args),
             plain_output_layer(),
-            gathering_at_once(self.accelerator, self._lowtide_compiler),
+            gathering_at_once(self.accelerator, shared),
         ):
             return step(inputs, num_items_in_batch)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """With `offload`, only what fits goes to the device."""
-        placement = self._lowtide_residents
         if fsdp.units_among(model.modules()):
             return
-        if not isinstance(placement, Placement):
+        if not self._lowtide.memory.placement:
             super()._move_model_to_device(model, device)
             return
-        placement.keeps_trained = self.args.world_size > 1 or self.args.fp16
-        placement.add([model])
-        placement.settle(torch.empty(0, device=device).device)
+        if self.args.world_size > 1 or self.args.fp16:
+            self._lowtide.memory.keep_trained()
+        self._lowtide.table.add([model])
+        self._lowtide.memory.settle(torch.empty(0, device=device).device)
 
     def _streamed_updates(self, optimizer: Any) -> InStepOptimizer | None:
         """With `offload`, have Trainer's own clipping and update bring in a part at a time."""
-        placement = self._lowtide_residents
-        if not isinstance(placement, Placement) or optimizer is None:
+        shared, table = self._lowtide, self._lowtide.table
+        if not shared.memory.placement or optimizer is None:
             return None
-        sharding = self._lowtide_sharding
-        is_replicated = self.args.world_size > 1 and not sharding
-        if placement.keeps_trained or self.accelerator.scaler or is_replicated:
-            placement.keeps_trained = True
+        updates, own_step = InStepOptimizer(table, optimizer), optimizer.step
+        needs_them_all = not table.sharded and (updates.coupling or self.args.world_size > 1)
+        if shared.memory.placement.keeps_trained or self.accelerator.scaler or needs_them_all:
+            shared.memory.keep_trained()
             return None
-        updates = InStepOptimizer(optimizer)
-        if updates.coupling and not sharding:
-            placement.keeps_trained = True
-            return None
-        updates.caller_updates, updates.is_exact = True, self._lowtide_compiler.context.exact
-        own_step = optimizer.step
+        updates.caller_updates, updates.updates.is_exact = True, shared.compiler.context.exact
 
         def clip(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
-            with sharding.as_shards(optimizer):
-                norm = updates.clip(updates.parameters() if sharding else parameters, max_norm)
+            with shared.takeover.as_shards(optimizer):
+                chosen = updates.parameters() if table.sharded else list(parameters)
+                norm = updates.clipping.clip(chosen, max_norm)
                 if any(map(_looks_before_the_update, self.callback_handler.callbacks)):
-                    updates.scale_now()
+                    updates.clipping.scale_now(chosen)
                 return norm
 
         @wraps(own_step)  # A scheduler looks for its own marks there.
         def step(closure: None = None) -> None:
-            with replaced(optimizer, "step", own_step), sharding.as_shards(optimizer):
+            with replaced(optimizer, "step", own_step), shared.takeover.as_shards(optimizer):
                 updates.refresh()
                 updates.update(updates.parameters())
 
@@ -172,8 +160,40 @@ class Trainer(ShardedTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
+        inherited: Any = super().prediction_step
+        if inherited.__func__ is transformers.Trainer.prediction_step and not self._has_loss(
+            inputs
+        ):
+            model = cast(nn.Module, partial(self._without_gradients, model, True))
         with replaced(self, "_lowtide_wants_outputs", not prediction_loss_only):
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+            return inherited(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def _has_loss(self, inputs: Any) -> bool:
+        """Whether Trainer's `prediction_step` goes through `compute_loss`."""
+        if self.label_names:
+            return all(inputs.get(name) is not None for name in self.label_names)
+        return bool(
+            self.can_return_loss if inputs.get("return_loss") is None else inputs["return_loss"]
+        )
+
+    def _without_gradients(
+        self, function: Callable[..., Any], may_leave: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call `function` within the budget. Results that `may_leave` one GPU go to the CPU."""
+        shared = self._lowtide
+
+        def run() -> Any:
+            call = shared.record(function, function, args, kwargs, Sending.AS_READ)
+            immediate.evaluate(shared, call, may_leave and self.args.world_size == 1)
+            return call.bindings.result
+
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            plain_output_layer(),
+            gathering_at_once(self.accelerator, shared),
+        ):
+            return shared.enter(run)
 
     def _loss_of(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
         """Run Trainer's own step up to its backward, so that its loss scaling still applies."""
@@ -206,7 +226,7 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
     def method(self: Trainer, /, *args: Any, **kwargs: Any) -> Any:
         theirs = own.__get__(self) if own else getattr(super(kind, self), name)
         is_tracked = torch.is_grad_enabled() and name != "compute_ref_log_probs"
-        if is_tracked or torch.is_inference_mode_enabled() or is_recording():
+        if is_tracked or is_recording():
             return theirs(*args, **kwargs)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -214,13 +234,7 @@ def _planned(kind: type[Trainer], name: str) -> Callable[..., Any]:
             is_unwanted = kwargs.get("return_outputs") and not self._lowtide_wants_outputs
             return (result[0], {}) if is_unwanted else result
 
-        compiler = self._lowtide_compiler
-        # Trainer gathers the ranks' predictions on their devices.
-        may_leave = bool(kwargs.get("return_outputs")) and self.args.world_size == 1
-        with torch.no_grad(), plain_output_layer(), gathering_at_once(self.accelerator, compiler):
-            return self._lowtide_sharding.around(
-                partial(without_gradients, compiler, forward, args, kwargs, may_leave)
-            )
+        return self._without_gradients(forward, bool(kwargs.get("return_outputs")), *args, **kwargs)
 
     return method
 

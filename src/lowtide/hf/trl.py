@@ -1,8 +1,7 @@
-"""For TRL's trainers: classes that take `memory=`, and an output layer that can be planned."""
+"""For TRL's trainers: an output layer that can be planned."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
@@ -28,22 +27,6 @@ _UNDERSTOOD = frozenset(
     ]
 )
 """The arguments of TRL's function that `_token_statistics` follows."""
-
-
-def with_lowtide(name: str) -> type:
-    """TRL's trainer of this name, with lowtide's mixed in."""
-    from lowtide.hf.trainer import OPTIONS, Trainer
-
-    theirs = getattr(importlib.import_module("trl"), name)
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = {option: kwargs.pop(option) for option in OPTIONS if option in kwargs}
-        self.lowtide_options = self.lowtide_options | given
-        theirs.__init__(self, *args, **kwargs)
-
-    summary = f"`trl.{name}`, which also takes `memory`, `fuse`, `exact` and `find_nan`."
-    members = {"__init__": __init__, "__doc__": summary, "__module__": "lowtide.hf"}
-    return type(theirs)(name, (theirs, Trainer), members)
 
 
 @contextmanager

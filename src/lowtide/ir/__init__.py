@@ -4,8 +4,9 @@ from lowtide.ir import collectives, loops, primitives
 from lowtide.ir.builder import Builder
 from lowtide.ir.operators import Operator
 from lowtide.ir.parser import parse
-from lowtide.ir.program import Op, Origin, Program, Value, defined_at, substitute, values_in
+from lowtide.ir.program import Program
 from lowtide.ir.registry import operator
+from lowtide.ir.ssa import Op, Origin, Value, defined_at, substitute, values_in
 from lowtide.ir.types import TensorType
 
 __all__ = [

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from lowtide.ir.outline import GIVEN
-from lowtide.ir.program import Op
 from lowtide.ir.provenance import with_origins, without_origins
+from lowtide.ir.ssa import Op
 
 T = TypeVar("T")
 

@@ -10,18 +10,18 @@ import torch
 from lowtide.ir import primitives
 from lowtide.ir.infer import infer, new_values
 from lowtide.ir.operators import Arguments, Operator
-from lowtide.ir.program import (
+from lowtide.ir.program import Program
+from lowtide.ir.registry import operator
+from lowtide.ir.ssa import (
     NOWHERE,
     TOP_LEVEL,
     Op,
-    Program,
     Value,
     map_values,
     signature,
     substitute,
     values_in,
 )
-from lowtide.ir.registry import operator
 from lowtide.ir.types import TensorType
 
 

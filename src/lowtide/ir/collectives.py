@@ -15,8 +15,8 @@ from torch import Tensor
 
 from lowtide._torch import c10d
 from lowtide.ir.operators import Effect, Operator
-from lowtide.ir.program import Op
 from lowtide.ir.registry import primitive
+from lowtide.ir.ssa import Op
 from lowtide.ir.types import TensorType
 from lowtide.target import allocated
 

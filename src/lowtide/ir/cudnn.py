@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowtide.ir.kernels import copy_as
 from lowtide.ir.operators import Arguments
-from lowtide.ir.program import values_in
+from lowtide.ir.ssa import values_in
 from lowtide.ir.types import TensorType
 from lowtide.target import allocated
 

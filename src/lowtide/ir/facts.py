@@ -16,7 +16,7 @@ import torch
 from lowtide import _torch
 from lowtide.ir import cudnn
 from lowtide.ir.operators import Arguments, IndexRange, Work
-from lowtide.ir.program import values_in
+from lowtide.ir.ssa import values_in
 from lowtide.ir.types import CPU, TensorType
 
 DECLARED: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lowtide.ir.operators import Arguments, Operator
-from lowtide.ir.program import map_values, values_in
+from lowtide.ir.ssa import map_values, values_in
 from lowtide.ir.types import TensorType
 
 Shape = tuple[int, ...]

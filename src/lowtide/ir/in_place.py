@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lowtide.ir.operators import RNG, Operator
-from lowtide.ir.program import Op, Value
 from lowtide.ir.registry import operator as named
 from lowtide.ir.registry import writing_variant
+from lowtide.ir.ssa import Op, Value
 from lowtide.ir.types import TensorType
 from lowtide.target import piece_bytes
 

@@ -13,8 +13,8 @@ from lowtide import _torch
 from lowtide.ir import kernels, shortcuts
 from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import result_device
-from lowtide.ir.program import Value, map_values, values_in
 from lowtide.ir.registry import is_foreign
+from lowtide.ir.ssa import Value, map_values, values_in
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import BoundedCache
 

@@ -18,8 +18,9 @@ from torch import Tensor
 from lowtide.errors import IRError
 from lowtide.ir.operators import Work
 from lowtide.ir.primitives import has_no_kernel
-from lowtide.ir.program import Op, Program, Value
+from lowtide.ir.program import Program
 from lowtide.ir.registry import primitive
+from lowtide.ir.ssa import Op, Value
 from lowtide.ir.types import TensorType
 
 

@@ -24,6 +24,15 @@ class IndexRange(NamedTuple):
     ignored: int | None = None
 
 
+class Streamed(NamedTuple):
+    """What an op costs that reads an offloaded operand in blocks. It cannot be measured."""
+
+    slot: str
+    multiplications: int
+    transfer_seconds: float
+    workspace: int
+
+
 class Effect(IntEnum):
     """An op's side effect. Only `PURE` is falsy."""
 
@@ -116,6 +125,8 @@ class Operator:
     """The most workspace that the kernel could need, if that is known."""
     more_workspace: Callable[[Arguments], int] = lambda args: 0
     """The most workspace that real data can need beyond what is measured on dummy inputs."""
+    streams: Callable[[Arguments], Streamed] | None = None
+    """For a kernel that takes one operand where it lies, off the device."""
     work: Work = Work.UNKNOWN
     sized_by_kernel: Callable[[Arguments], bool] = lambda args: False
     """Whether the meta kernel gives wrong types, so that they must come from a run on zeros."""

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from lowtide.ir.operators import Operator, Work
 from lowtide.ir.primitives import has_no_kernel
-from lowtide.ir.program import Op, Program, Value, map_values, values_in
+from lowtide.ir.program import Program
+from lowtide.ir.ssa import Op, Value, map_values, values_in
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import HashedKey
 

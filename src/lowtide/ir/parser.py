@@ -12,9 +12,10 @@ import torch
 
 from lowtide.errors import IRError
 from lowtide.ir.printer import HEADER, VERSION
-from lowtide.ir.program import NOWHERE, Op, Origin, Program, Value
+from lowtide.ir.program import Program
 from lowtide.ir.registry import operator
 from lowtide.ir.requests import REQUESTS, Request
+from lowtide.ir.ssa import NOWHERE, Op, Origin, Value
 from lowtide.ir.types import TensorType
 from lowtide.ir.verifier import verify
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lowtide.ir.operators import RNG, Work
-from lowtide.ir.program import Op, Program, Value, values_in
+from lowtide.ir.program import Program
+from lowtide.ir.ssa import Op, Value, values_in
 from lowtide.ir.types import CPU, TensorType
 
 

@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from lowtide.ir.program import Op, Program, Value
 from lowtide.ir.requests import Request
+from lowtide.ir.ssa import Block, Op, Value
 from lowtide.ir.types import TensorType
 
 HEADER = "lowtide-ir"
 VERSION = 1
 
 
-def to_text(program: Program) -> str:
+def to_text(program: Block) -> str:
     return f"{HEADER} {VERSION}\n{Printer(program).program()}\n"
 
 
 class Printer:
     """Formats a program, or single ops of it, with its values numbered in order."""
 
-    def __init__(self, program: Program, indent: str = "") -> None:
+    def __init__(self, program: Block, indent: str = "") -> None:
         self._program = program
         self._indent = indent + "  "
         self._numbers = {value: i for i, value in enumerate(program.values())}
@@ -64,7 +64,7 @@ class Printer:
                 return f"type({item})"
             case tuple():
                 return f"[{', '.join(map(self._term, item))}]"
-            case Program():
+            case Block():
                 return Printer(item, self._indent).program()
             case Request():
                 return f"{type(item).__name__}({', '.join(map(str, astuple(item)))})"

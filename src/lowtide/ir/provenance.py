@@ -17,7 +17,8 @@ from operator import is_not
 from typing import Any, TypeVar
 
 from lowtide.ir.outline import inner_programs
-from lowtide.ir.program import Op, Program, Value
+from lowtide.ir.program import Program
+from lowtide.ir.ssa import Op, Value
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from lowtide.ir import kernels
 from lowtide.ir.formulas import FORMULAS, by_formula
 from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import result_device
-from lowtide.ir.program import Value, map_values, values_in
+from lowtide.ir.ssa import Value, map_values, values_in
 from lowtide.ir.types import CPU, TensorType
 
 Answer = tuple[tuple[Any, ...], tuple[int, ...]]

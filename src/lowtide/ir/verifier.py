@@ -17,8 +17,9 @@ from lowtide.ir.infer import NeedsData, infer
 from lowtide.ir.operators import RNG, Arguments, Operator
 from lowtide.ir.placement import misplaced_operands
 from lowtide.ir.printer import Printer
-from lowtide.ir.program import Op, Program, Value, map_values, signature, values_in
+from lowtide.ir.program import Program
 from lowtide.ir.registry import is_foreign
+from lowtide.ir.ssa import Op, Value, map_values, signature, values_in
 from lowtide.ir.types import TensorType
 from lowtide.support.caching import BoundedCache
 

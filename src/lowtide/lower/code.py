@@ -17,12 +17,15 @@ from lowtide.backends import backend_for
 from lowtide.errors import CaptureError, KernelError, OffloadError, RankError
 from lowtide.ir import Op
 from lowtide.ir.collectives import Collective
-from lowtide.ir.program import NOWHERE
-from lowtide.ir.requests import Reduce
+from lowtide.ir.requests import Publish, Reduce
+from lowtide.ir.ssa import NOWHERE
 from lowtide.offload import Mover, Store
 
-CommStep = int | Reduce | Collective
-"""Something that code does with other ranks. A number is the position of an input to gather."""
+CommStep = int | Reduce | Collective | Publish
+"""Something that code does with other ranks, or the end of its forward.
+
+A number is the position of an input to gather.
+"""
 
 _ALSO_EAGERS: dict[type, type[KernelError]] = {
     cause: type("KernelError", (KernelError, cause), {"__module__": KernelError.__module__})

@@ -26,6 +26,7 @@ from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
 from lowtide.lower.parameters import FIXED, CodeParameters
 from lowtide.lower.storage import StepGraph, StorageGraph
+from lowtide.lower.traffic import loaded_operands
 from lowtide.lower.transfers import TransferWriter, unrolled
 from lowtide.offload.arena import LEAST_BYTES, arena
 from lowtide.planner import Graph, Schedule
@@ -154,7 +155,7 @@ class _Writer:
     def run(self, op: Op, overwritten: str | None, dying: list[Value]) -> None:
         if op.operator is end_loop:
             self._end_loop(op)
-        for value in op.data_operands:
+        for value in loaded_operands(op):
             self._make_views(value)
         if op.request:
             request = f"yield {op.request!r}, {self._term(op.args['operands'])}"
@@ -246,6 +247,10 @@ class _Writer:
         unread, written = operator.shape_slots(op.args), operator.written_slots(op.args)
         new = op.results[: sum(slot is None for slot in operator.returned_slots)]
         spelled = {slot: f"stand_in({type_of(op.args[slot])})" for slot in unread}
+        if operator.streams:
+            slot = operator.streams(op.args).slot
+            if op.args[slot] in self._storage.offloading.inputs:
+                spelled[slot] = f"remote_{self._names[op.args[slot]]}"
         resized = []
         for slot, result in zip(written, op.results[len(new) :]):
             for old, value in zip(values_in([op.args[slot]]), values_in([result])):

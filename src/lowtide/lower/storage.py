@@ -15,8 +15,8 @@ from lowtide.cost.estimate import likely
 from lowtide.ir import Op, Program, Value, collectives, kernels, substitute, values_in
 from lowtide.ir.in_place import overwritable_slots
 from lowtide.ir.placement import device_of
-from lowtide.ir.program import NEVER_AGAIN
 from lowtide.ir.requests import Request
+from lowtide.ir.ssa import NEVER_AGAIN
 from lowtide.lower.loops import begin_loop, end_loop, laid_out
 from lowtide.lower.traffic import Offloading
 from lowtide.planner import Graph, Node
@@ -145,7 +145,7 @@ class StorageGraph:
             nodes.append(node)
         graph = StepGraph(nodes, [number[root] for root in self.kept])
         graph.buffers, graph.overwritten = contents, overwritten
-        if any(self.offloading):
+        if self.offloading.moves:
             moving = self.offloading.traffic(self.nodes, self.roots, contents, rounds, is_estimate)
             graph.traffic, graph.workspace = moving, graph.workspace + moving.used_bytes()
         return graph

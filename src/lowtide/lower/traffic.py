@@ -9,9 +9,9 @@ import numpy as np
 
 from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.operators import Work
-from lowtide.ir.requests import Reduce, Send
+from lowtide.ir.requests import Reduce, Request, Send
 from lowtide.lower.loops import begin_loop
-from lowtide.planner.transfers import RemoteBuffer, Route, Traffic
+from lowtide.planner.traffic import RemoteBuffer, Route, Traffic
 from lowtide.target import allocated
 
 _MOST_PACKED = 8
@@ -27,6 +27,12 @@ class Offloading(NamedTuple):
     spills: Sequence[Route] = ()
     reductions: Mapping[int, Route] = {}
     """By the weight of each `Reduce`."""
+    pauses: tuple[type[Request], ...] = ()
+    """The requests at which the host may leave the program for long."""
+
+    @property
+    def moves(self) -> bool:
+        return bool(self.inputs or self.gradients or self.spills or self.reductions)
 
     @property
     def is_sharded(self) -> bool:
@@ -50,7 +56,7 @@ class Offloading(NamedTuple):
         number = {value: at for at, value in enumerate(self.inputs)}
         uses, sends = {}, {}
         for at, op in enumerate(nodes):
-            if own := {number[roots[v]] for v in op.data_operands if roots[v] in number}:
+            if own := {number[roots[v]] for v in loaded_operands(op) if roots[v] in number}:
                 uses[at] = sorted(own)
             if isinstance(op.request, Send):
                 sends[at] = remote_buffer(op.operands[0].type, self.gradients[op.request.receiver])
@@ -65,7 +71,16 @@ class Offloading(NamedTuple):
             [*map(usual, self.spills)],
             np.array([bool(v and v not in staying and _is_plain(v.type)) for v in buffers], bool),
             rounds,
+            [at for at, op in enumerate(nodes) if isinstance(op.request, self.pauses)],
         )
+
+
+def loaded_operands(op: Op) -> Sequence[Value]:
+    """The operands whose data the op needs on the device."""
+    if not op.operator.streams:
+        return op.data_operands
+    streamed = op.args[op.operator.streams(op.args).slot]
+    return [value for value in op.data_operands if value is not streamed]
 
 
 def _converted(

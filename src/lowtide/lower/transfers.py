@@ -4,26 +4,37 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from lowtide.ir import Op, Value, values_in
 from lowtide.ir.collectives import Collective, is_collective
-from lowtide.ir.requests import Approach, Reduce, Reduced
+from lowtide.ir.requests import Approach, Publish, Reduce, Reduced
 from lowtide.lower.code import CommStep
 from lowtide.lower.storage import StepGraph, StorageGraph
 from lowtide.planner import Graph, Schedule
 from lowtide.planner.hazards import verify_transfers
 from lowtide.planner.transfers import Boundaries, Kind, Phase, Transfer, events
 
-if TYPE_CHECKING:
-    from lowtide.lower.codegen import _Writer
+
+class Lines(Protocol):
+    """The source that transfers are written into."""
+
+    def line(self, text: str) -> None: ...
+
+    def name(self, value: Value) -> str: ...
+
+    def assign(self, root: Value, expression: str) -> None: ...
+
+    def free(self, roots: Sequence[Value]) -> None: ...
+
+    def take_mover(self) -> None: ...
 
 
 class TransferWriter:
     """Emits the lines for each boundary. The code takes its mover as one more input."""
 
     def __init__(
-        self, writer: _Writer, storage: StorageGraph, graph: StepGraph, schedule: Schedule
+        self, writer: Lines, storage: StorageGraph, graph: StepGraph, schedule: Schedule
     ) -> None:
         self._writer, self._storage, self._graph = writer, storage, graph
         self._sources = list(storage.offloading.inputs)
@@ -37,9 +48,9 @@ class TransferWriter:
             verify_transfers(graph, schedule.order, schedule.transfers)
         if schedule.transfers:
             writer.take_mover()
-            for value in self._sources:
-                writer.line(f"remote_{writer.name(value)} = {writer.name(value)}")
-            writer.free(self._sources)
+        for value in self._sources:
+            writer.line(f"remote_{writer.name(value)} = {writer.name(value)}")
+        writer.free(self._sources)
 
     def outward(self, at: int) -> None:
         """Emit what gives up memory at a boundary."""
@@ -75,7 +86,7 @@ class TransferWriter:
 
     def before(self, at: int, op: Op) -> None:
         """Note the op at a step of the schedule, if other ranks take part in it."""
-        if isinstance(op.request, Reduce):
+        if isinstance(op.request, Reduce | Publish) and self._storage.offloading.is_sharded:
             self.comm_ops.append((at, op.request))
         elif is_collective(op) and self._storage.offloading.is_sharded:
             self._writer.line(f"yield {Approach()!r}, ()")

@@ -23,7 +23,7 @@ from lowtide.offload.host import pinned
 from lowtide.offload.pages import address_of, new_pages
 from lowtide.offload.store import Block, Store, Wait, extent_of, in_pages, raw_bytes, typed
 from lowtide.offload.stored import backing_of
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 
 _ALIGNMENT = 64
 """That of PyTorch's own tensors. Some kernels round differently at other addresses."""
@@ -139,6 +139,8 @@ class Disk(Store):
         if self.is_borrowed(tensor):
             raw_bytes(backing_of(tensor)).copy_(data)
             return lambda: None
+        if _shares_a_page(tensor, position):
+            return self._outward.write(self._file, position, data, tensor, keeps_edges=True)
         if data.device != CPU or data.data_ptr() % PAGESIZE != skew:
             return self._outward.write(self._file, position, data, tensor)
         write = partial(self._file.write, data.data_ptr() - skew, position - skew, skew + len(data))
@@ -147,6 +149,13 @@ class Disk(Store):
     def drain(self) -> None:
         self._inward.drain()
         self._outward.drain()
+
+
+def _shares_a_page(tensor: Tensor, position: int) -> bool:
+    """Whether `tensor`, at this position in the file, has a page with more of its storage."""
+    start, nbytes = int(tensor.storage_offset()) * tensor.itemsize, TensorType.of(tensor).nbytes
+    ends_early = start + nbytes < tensor.untyped_storage().nbytes()
+    return bool((start and position % PAGESIZE) or (ends_early and (position + nbytes) % PAGESIZE))
 
 
 class _Lane:
@@ -184,10 +193,21 @@ class _Lane:
 
         return self._start_staged(read, data, tensor)
 
-    def write(self, file: ScratchFile, position: int, data: Tensor, tensor: Tensor) -> Wait:
+    def write(
+        self,
+        file: ScratchFile,
+        position: int,
+        data: Tensor,
+        tensor: Tensor,
+        keeps_edges: bool = False,
+    ) -> Wait:
+        """The disk takes whole pages. With `keeps_edges`, the first and the last are read first."""
+
         def write(data: Tensor) -> None:
             for part, at, staged in self._pieces(data, position):
                 skew = at % PAGESIZE
+                for page in {0, in_pages(skew + len(part)) - PAGESIZE} if keeps_edges else ():
+                    file.read(self._staging.data_ptr() + page, at - skew + page, PAGESIZE)
                 self._copy(staged, part)
                 file.write(self._staging.data_ptr(), at - skew, skew + len(part))
 

@@ -15,7 +15,7 @@ from lowtide.ir import TensorType
 from lowtide.offload.pages import address_of, new_pages
 from lowtide.offload.store import Block, Store, Wait, raw_bytes
 from lowtide.offload.stored import backing_of
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 from lowtide.support.sizes import format_size
 
 

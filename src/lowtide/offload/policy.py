@@ -63,7 +63,7 @@ def assign(claims: Sequence[Claim], room: float, host: float, has_disk: bool) ->
     return places
 
 
-def part_bytes(free: float) -> int:
-    """The size of the parts in which weights that are away are updated, given the step's room."""
+def block_bytes(free: float) -> int:
+    """The size of the blocks in which offloaded tensors are worked on, given the step's room."""
     size = min(max(free / _PARTS_IN_THE_ROOM, _LEAST_PART), _LARGEST_PART)
     return 1 << int(math.log2(size))

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import TensorType
+from lowtide.ir.types import CPU
 from lowtide.offload.stored import backing_of, stored
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 
 Wait = Callable[[], None]
 """Ends a copy: what the caller does on the device afterwards comes after it."""
@@ -90,6 +91,11 @@ class Store(Source):
         self._spare: dict[int, list[Block]] = defaultdict(list)
         self.area_bytes = 0
 
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether its tensors are `Stored` ones, and not their own backings."""
+        return self.device != CPU
+
     def taken_by(self, nbytes: int) -> int:
         """The size of the block for a tensor of `nbytes`."""
         return in_pages(nbytes)
@@ -142,7 +148,7 @@ class Store(Source):
 
     @abstractmethod
     def write(self, tensor: Tensor, source: Tensor) -> Wait:
-        """Start to copy `source` into `tensor`, which is laid out alike, and owns its pages."""
+        """Start to copy `source` into `tensor`, which is laid out alike."""
 
     @abstractmethod
     def _new_block(self, size: int) -> Block: ...

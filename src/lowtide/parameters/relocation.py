@@ -19,8 +19,6 @@ from lowtide.offload.stored import backing_of, become
 from lowtide.support.interrupts import interrupts_held
 
 _LEFT_BEHIND = "_lowtide_left_behind"
-IS_SHARD = "_lowtide_is_shard"
-"""Attribute of a weight that FSDP has aliases of. Those are set anew when it has moved."""
 
 
 def is_plain(tensor: Tensor) -> bool:

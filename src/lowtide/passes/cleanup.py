@@ -11,7 +11,7 @@ from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, Value, kernels, operator, primitives
 from lowtide.ir.assumptions import decided
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.passes.rewrite import rewrite
 
 _COPIES = {operator(name) for name in ("aten.clone", "aten.alias", "aten.detach", "aten._to_copy")}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from lowtide.ir import Op, Program
 from lowtide.ir.collectives import BACKWARD, Turn, is_collective
-from lowtide.ir.program import in_dependency_order
 from lowtide.ir.requests import Publish
+from lowtide.ir.ssa import in_dependency_order
 
 
 def order_collectives(program: Program) -> Program:

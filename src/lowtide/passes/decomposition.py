@@ -13,7 +13,7 @@ from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import Builder, Op, Operator, Program, Value, facts, operator, values_in
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.record import Tracer
 

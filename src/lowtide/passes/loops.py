@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from lowtide.errors import IRError
 from lowtide.ir import Builder, Op, Program, Value, loops
 from lowtide.ir.loops import ENTRIES, EXITS, Loop
-from lowtide.ir.program import NEVER_AGAIN, in_dependency_order
+from lowtide.ir.ssa import NEVER_AGAIN, in_dependency_order
 
 
 def close_loops(program: Program, forward: Collection[Value]) -> Program:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from lowtide.ir import Op, Program, Value
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 
 
 def recompute_marked(program: Program, forward: Collection[Value]) -> Program:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide.planner.transfers import Traffic
+from lowtide.planner.traffic import Traffic
 
 Integers = NDArray[np.int64]
 

@@ -78,6 +78,8 @@ class _Replay:
         if node is None:
             _require(not (self._moving or self._spilled or self._loaded), "a transfer is open", at)
             return
+        if node in self._traffic.pauses:
+            _require(not (self._moving or self._loaded), "a transfer is open in a pause", at)
         sources = self._traffic.uses.get(node, ())
         _require(self._loaded.keys() >= set(sources), "an input is read before it arrives", at)
         touched = graph.read[graph.first_read[node] : graph.first_read[node + 1]].tolist()

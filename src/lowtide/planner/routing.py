@@ -15,10 +15,10 @@ import numpy as np
 
 from lowtide.planner.graph import Graph, Integers
 from lowtide.planner.schedule import Schedule, Timeline
+from lowtide.planner.traffic import Route
 from lowtide.planner.transfers import (
     Boundaries,
     Kind,
-    Route,
     Transfer,
     moved_bytes,
     simulated_seconds,
@@ -47,10 +47,13 @@ def fastest_within(graph: Graph, front: Sequence[Schedule], room: float) -> Sche
     return min(front, key=lambda each: (max(each.peak, room), each.cost))
 
 
-def routed(graph: Graph, order: np.ndarray, room: float) -> Schedule:
-    """`order` with transfers that keep it within `room`, or as close to that as they can."""
+def routed(graph: Graph, order: np.ndarray, room: float, empties_pause: bool = False) -> Schedule:
+    """`order` with transfers that keep it within `room`, or as close to that as they can.
+
+    With `empties_pause`, all is spilled that waits through the first pause.
+    """
     router = _Router(graph, order, room)
-    router.spill()
+    router.spill(empties_pause)
     router.load()
     router.overlap()
     transfers = tuple(router.transfers)
@@ -65,11 +68,12 @@ class _Router:
         assert graph.traffic
         self._graph, self._traffic, self._order, self._room = graph, graph.traffic, order, room
         self._life, boundaries = Timeline(graph, order), Boundaries(graph, order)
-        self._clock, self._level, self._rounds = (
+        self._clock, self._rounds, self._paused = (
             boundaries.clock,
-            boundaries.level,
             boundaries.rounds,
+            boundaries.paused,
         )
+        self._level, self._stretch = boundaries.level, boundaries.stretch
         self._loops = sorted(boundaries.loops, key=lambda loop: loop[1] - loop[0])
         self.memory = self._life.memory.copy()
         self.transfers: list[Transfer] = []
@@ -78,20 +82,24 @@ class _Router:
         slot = len(self.transfers) - (kind is Kind.RELOAD)
         self.transfers.append(Transfer(kind, item, route, at, at, slot, until))
 
-    def spill(self) -> None:
+    def spill(self, empties_pause: bool) -> None:
         """At the highest step, spill the buffer that waits longest, until all steps are low."""
         memory, left = self.memory, {route: route.room for route in self._traffic.spill_routes}
-        if left and memory.max() > self._room:
+        if left and (empties_pause or memory.max() > self._room):
             buffer, out, back = self._waits()
             size, best = self._graph.size[buffer], next(iter(left))
             gain = (self._clock[back] - self._clock[out]) * size / best.seconds(size)
             is_open, is_stuck = np.ones(len(buffer), bool), np.zeros(len(memory), bool)
             while not is_stuck.all():
                 step = int(np.argmax(np.where(is_stuck, -1, memory)))
-                if memory[step] <= _FILLED * self._room:
+                if empties_pause:
+                    step = int(self._paused[0])
+                elif memory[step] <= _FILLED * self._room:
                     break
                 is_open &= size <= max(room - route.padding for route, room in left.items())
                 if not len(around := np.flatnonzero(is_open & (out <= step) & (step < back))):
+                    if empties_pause:
+                        break
                     is_stuck[step], self._room = True, max(self._room, memory[step])
                     continue
                 at = around[np.argmax(gain[around])]
@@ -137,7 +145,7 @@ class _Router:
         for first, last, source in sorted(
             pairs, key=lambda p: self._clock[p[1]] - self._clock[p[0]]
         ):
-            if self._level[first] == self._level[last]:
+            if self._stretch[first] == self._stretch[last]:
                 self._hold(source, stays[source], first - 1, last + 1)
         for source, own in stays.items():
             for first, last in own:
@@ -175,7 +183,7 @@ class _Router:
         if each.kind is Kind.RELOAD:
             first, size = max(first, self.transfers[each.slot].end), size + each.route.padding
         # A whole loop may lie within reach, and then the start comes before it.
-        own = np.flatnonzero(self._level[: each.start + 1] == self._level[each.start])
+        own = np.flatnonzero(self._stretch[: each.start + 1] == self._stretch[each.start])
         first = int(own[max(int(np.searchsorted(own, first, "right")) - 1, 0)])
         full = np.flatnonzero(self.memory[first : each.start] + size > self._room)
         start = int(own[np.searchsorted(own, first + full[-1] + 1)]) if len(full) else first
@@ -186,7 +194,7 @@ class _Router:
         last = int(np.searchsorted(self._clock, self._clock[each.start] + reach))
         if each.kind is Kind.SPILL:
             last = min(last, self.transfers[each.slot + 1].start)
-        own = each.end + np.flatnonzero(self._level[each.end :] == self._level[each.end])
+        own = each.end + np.flatnonzero(self._stretch[each.end :] == self._stretch[each.end])
         last = int(own[min(int(np.searchsorted(own, last)), len(own) - 1)])
         full = np.flatnonzero(self.memory[each.end : last] + size > self._room)
         end = int(own[np.searchsorted(own, each.end + full[0], "right") - 1]) if len(full) else last

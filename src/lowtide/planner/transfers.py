@@ -7,66 +7,14 @@ device's bytes stay booked until it has ended.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from lowtide.planner.graph import Graph, Integers
-
-
-class Route(NamedTuple):
-    """The way to one kind of slower memory. Each direction carries one transfer at a time."""
-
-    name: str
-    latency: float
-    per_byte: float
-    compute_per_byte: float = 0.0
-    """The seconds of computing that each byte displaces."""
-    padding: int = 0
-    """The bytes that a copy takes beyond its contents, at either end."""
-    room: float = 0
-    """The bytes that spills may take there."""
-    slowness: int = 1
-    """How many times longer bytes were measured to take. Estimates leave it out."""
-    is_collective: bool = False
-    """Whether it leads to the other ranks' shards. Both directions then wait in one line."""
-
-    def seconds(self, nbytes: Any) -> Any:
-        return self.latency + nbytes * self.per_byte * self.slowness
-
-
-class RemoteBuffer(NamedTuple):
-    """Something that lives in slower memory."""
-
-    nbytes: int
-    """The most that a copy takes on the device."""
-    route: Route
-
-
-class Traffic(NamedTuple):
-    """What must move for a graph to run, and what may. Nodes' workspaces include their `uses`."""
-
-    sources: Sequence[RemoteBuffer]
-    """The inputs that are not on the device."""
-    uses: Mapping[int, Sequence[int]]
-    """For a node, the sources that it reads."""
-    sends: Mapping[int, RemoteBuffer]
-    """For a node, what leaves the device once it has run. That may be in a source's copy."""
-    spill_routes: Sequence[Route]
-    """Where buffers may wait between two uses, from the best place."""
-    can_spill: NDArray[np.bool_]
-    rounds: Sequence[int]
-    """How often the loops around each node run it."""
-
-    def used_bytes(self) -> Integers:
-        used = np.zeros(len(self.rounds), np.int64)
-        for node, sources in self.uses.items():
-            used[node] = sum(self.sources[source].nbytes for source in sources)
-        return used
+from lowtide.planner.graph import Graph, Integers
+from lowtide.planner.traffic import Route
 
 
 class Kind(Enum):
@@ -176,6 +124,11 @@ class Boundaries:
             self.level[begin + 1 : end + 1] = begin + 1
             self.rounds[begin + 1 : end + 1] = graph.traffic.rounds[order[begin + 1]]
             self.loops.append((begin, end + 1))
+        self.paused = np.flatnonzero(np.isin(order, graph.traffic.pauses))
+        """The steps that are pauses."""
+        passed = np.searchsorted(self.paused, np.arange(len(order) + 1))
+        self.stretch = np.where(self.level, self.level, -passed)
+        """Equal for the boundaries that no pause and no border of a loop lies between."""
 
 
 def simulated_seconds(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) -> float:

@@ -1,4 +1,4 @@
-"""Follows the stops that the ranks have agreed on, for one run of generated code."""
+"""Starts collectives in the order that all ranks share, for one run of generated code."""
 
 from __future__ import annotations
 
@@ -20,46 +20,46 @@ class ShardSend(NamedTuple):
 
 
 class CollectiveQueue:
-    """Starts every stop in its turn: the rank's own when its code asks, and others' when it can.
+    """Starts every op in its turn: the rank's own when its code asks, and others' when it can.
 
     All ranks start in one order, and wait only for what they have started, so none hangs.
     """
 
     def __init__(
-        self, stops: Sequence[CommOp], rank: int, loan: Callable[[CommOp], ShardSend]
+        self, ops: Sequence[CommOp], rank: int, send_for: Callable[[CommOp], ShardSend]
     ) -> None:
-        self._stops, self._rank, self._loan = deque(stops), rank, loan
-        self._lent: deque[tuple[Wait, bool]] = deque()
-        self.loans = self._returned = 0
+        self._ops, self._rank, self._send_for = deque(ops), rank, send_for
+        self._open: deque[tuple[Wait, bool]] = deque()
+        self.sends = self._ended = 0
         """How many have been started."""
 
     def reach(self, name: str | None) -> CommOp:
-        """Go on to the rank's own next stop, which the caller then starts. It checks the `name`."""
-        self.lend(may_wait=True)
-        if not self._stops or name not in (None, self._stops[0].name):
+        """Go on to the rank's own next op, which the caller then starts. It checks the `name`."""
+        self.serve_others(may_wait=True)
+        if not self._ops or name not in (None, self._ops[0].name):
             raise IRError(f"a step has reached {name} out of its turn. This is a bug in lowtide.")
-        return self._stops.popleft()
+        return self._ops.popleft()
 
-    def lend(self, may_wait: bool = False) -> None:
-        """Start the stops of other ranks that come next."""
-        while self._stops and self._rank not in self._stops[0].ranks:
-            loan = self._loan(self._stops[0])
-            while loan.is_staged and any(is_staged for _, is_staged in self._lent):
+    def serve_others(self, may_wait: bool = False) -> None:
+        """Start the ops of other ranks that come next."""
+        while self._ops and self._rank not in self._ops[0].ranks:
+            send = self._send_for(self._ops[0])
+            while send.is_staged and any(is_staged for _, is_staged in self._open):
                 if not may_wait:
                     return
-                self.call_in(self._returned + 1)
-            self._stops.popleft()
-            self._lent.append((loan.start(), loan.is_staged))
-            self.loans += 1
+                self.wait_for(self._ended + 1)
+            self._ops.popleft()
+            self._open.append((send.start(), send.is_staged))
+            self.sends += 1
 
-    def call_in(self, loans: int) -> None:
-        """Wait for the first so many loans."""
-        while self._returned < loans:
-            self._lent.popleft()[0]()
-            self._returned += 1
+    def wait_for(self, sends: int) -> None:
+        """Wait for the first so many sends."""
+        while self._ended < sends:
+            self._open.popleft()[0]()
+            self._ended += 1
 
     def finish(self) -> None:
-        self.lend(may_wait=True)
-        self.call_in(self.loans)
-        if self._stops:
-            raise IRError(f"a step has left out {self._stops[0].name}. This is a bug in lowtide.")
+        self.serve_others(may_wait=True)
+        self.wait_for(self.sends)
+        if self._ops:
+            raise IRError(f"a step has left out {self._ops[0].name}. This is a bug in lowtide.")

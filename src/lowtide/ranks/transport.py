@@ -2,15 +2,15 @@
 
 The connections are separate from the user's process group. A rank that fails leaves a message in
 the store and closes its connections. That wakes the ranks waiting for it on gloo, while those
-waiting on NCCL poll the store. They all then close theirs.
+waiting on NCCL have a watchdog that reads the store. They all then close theirs.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -20,122 +20,89 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowtide.errors import ArgumentError, PipelineError, RankError
-from lowtide.record.tensors.placeholder import start_of
+from lowtide.errors import RankError
+from lowtide.ir.types import CPU
+from lowtide.offload.store import Wait, raw_bytes
+from lowtide.ranks.watchdog import Watchdog
+from lowtide.support.patching import replaced
 
 _CONTROL, _DATA, _UNANSWERED = range(3)
 _FAULT = "fault"
-_LONGEST_JSON = 1 << 28
-_GRACE = timedelta(seconds=2)
-"""Extra time to wait for the first rank, so that it times out first and names the late rank."""
-_WATCHDOG_GRACE = timedelta(days=1)
-"""Extra time for NCCL's watchdog, which counts from a transfer's posting and kills the process."""
-_SECONDS_BETWEEN_ASKING, _LONGEST_NAP = 0.1, 0.005
-_CPU = torch.device("cpu")
+_LONGEST_JSON, _LENGTH_BYTES, _MOST_KNOWN = 1 << 28, 8, 512
+_NCCL_S_GRACE = timedelta(days=1)
+"""Extra time for NCCL's own watchdog, which would kill the process."""
+_ON_THE_STREAM = timedelta()
+"""With this timeout, NCCL's `wait` orders streams and lets the host go on."""
 
 Post = Callable[[Any], list[Any]]
 """Starts work in a backend's group, and returns the handles."""
 
 
-def grid_of(group: Any) -> list[list[int]]:
-    """The ranks of each replica's pipeline."""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ArgumentError(
-            "a pipeline needs torch.distributed: start the program with torchrun, and call "
-            "torch.distributed.init_process_group() first"
-        )
-    if isinstance(group, dist.DeviceMesh):
-        names = group.mesh_dim_names or ()
-        mesh = group.mesh.movedim(names.index("pp") if "pp" in names else -1, -1)
-        grid = mesh.reshape(-1, mesh.shape[-1]).tolist()
-    elif group is None or isinstance(group, dist.ProcessGroup):
-        grid = [dist.get_process_group_ranks(group or dist.group.WORLD)]
-    else:
-        raise ArgumentError(f"group= must be a process group or a DeviceMesh, not {group!r}")
-    if not any(dist.get_rank() in ranks for ranks in grid):
-        raise ArgumentError(f"rank {dist.get_rank()} is not in the pipeline's group")
-    return grid
-
-
-def _raw(tensor: Tensor) -> Tensor:
-    """A byte view of the tensor's storage, from its first element to its last."""
-    extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
-    size = extent * tensor.itemsize if tensor.numel() else 0
-    blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return blank.set_(tensor.untyped_storage(), start_of(tensor), [size], [1])
-
-
-def _end(waits: Sequence[Callable[[], None]], tensors: list[Tensor]) -> None:
+def _end(waits: Sequence[Wait], tensors: list[Tensor]) -> None:
     for wait in waits:
         wait()
     tensors.clear()
 
 
-class Links:
+class Transport:
     """One rank's connections to the others. Ranks are numbered as in the default process group."""
 
-    def __init__(
-        self, grid: list[list[int]], seconds: float, error: type[RankError] = PipelineError
-    ) -> None:
-        """A grid of one rank needs no process group. Faults are raised as `error`."""
-        self._error = error
-        self.grid, self.everyone = grid, [rank for ranks in grid for rank in ranks]
-        self.rank = dist.get_rank() if self.everyone[1:] else self.everyone[0]
-        self.replica = next(i for i, ranks in enumerate(grid) if self.rank in ranks)
-        self.pipeline = grid[self.replica]
-        self.position = self.pipeline.index(self.rank)
-        self._timeout = timedelta(seconds=seconds)
+    def __init__(self, everyone: Sequence[int], seconds: float, error: type[RankError]) -> None:
+        """One rank alone needs no process group. Faults are raised as `error`."""
+        self.everyone, self.error = list(everyone), error
+        self.rank = dist.get_rank() if everyone[1:] else everyone[0]
+        self._peers = [rank for rank in everyone if rank != self.rank]
+        self._seconds = seconds
         self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
         self._store: Any = None
+        self._watchdog: Watchdog | None = None
+        self._known: dict[bytes, Any] = {}
+        """What all ranks have seen of each other's JSON, by its header."""
+        self.has_lost_data = False
+        """Whether a call that has returned has read from a transfer that never ended."""
 
-    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        """All-gather `work(position)` from every rank. A failure on one is raised on all."""
-        failure = None
-        try:
-            answer = {"value": work(self.position)}
-        except Exception as error:
-            failure, answer = error, {"error": f"{type(error).__name__}: {error}"}
-        except BaseException as error:
-            self._hang_up(f"rank {self.rank} was stopped by {type(error).__name__} while {doing}")
-            raise
-        answers = self._gather(answer, doing)
-        if failure and all(each == answer for each in answers):
-            if len(answers) > 1:
-                failure.add_note(f"Raised on every rank while {doing}.")
-            raise failure
-        for rank, each in zip(self.everyone, answers):
-            if "error" in each:
-                raise self._error(f"rank {rank} failed while {doing}: {each['error']}") from failure
-        return [each["value"] for each in answers]
+    def all_gather_json(self, item: Any, doing: str) -> list[Any]:
+        """Each rank's `item`. Only a digest travels, unless an item is new and not everyone's."""
+        if not self._peers:
+            return [item]
+        text = json.dumps(item).encode()
+        own = hashlib.sha256(text).digest() + len(text).to_bytes(_LENGTH_BYTES)
+        with self._waiting(self._peers, doing):
+            headers = self._trade(own, self._peers, dict.fromkeys(self._peers, len(own)), doing)
+            headers[self.rank] = own
+            if len(self._known) > _MOST_KNOWN:
+                self._known.clear()
+            self._learn(text, headers, doing)
+        return [self._known[headers[rank]] for rank in self.everyone]
 
-    def _gather(self, answer: Any, doing: str) -> list[Any]:
-        first, *others = self.everyone
-        if self.rank != first:
-            self._send_json(answer, first, doing)
-            return self._receive_json(first, doing)
-        answers = [answer, *(self._receive_json(rank, doing) for rank in others)]
-        for rank in others:
-            self._send_json(answers, rank, doing)
-        return answers
+    def _learn(self, text: bytes, headers: Mapping[int, bytes], doing: str) -> None:
+        """The first rank that has a new item sends it to those that have another."""
+        own = headers[self.rank]
+        senders = {headers[r]: r for r in reversed(self.everyone) if headers[r] not in self._known}
+        lengths = {r: int.from_bytes(h[-_LENGTH_BYTES:]) for h, r in senders.items() if h != own}
+        for rank in (rank for rank, length in lengths.items() if length > _LONGEST_JSON):
+            self._fail(f"rank {rank} sent an invalid message {doing}")
+        takers = [r for r in self._peers if senders.get(own) == self.rank and headers[r] != own]
+        texts = self._trade(text, takers, lengths, doing)
+        for header, rank in senders.items():
+            self._known[header] = json.loads(text if header == own else texts[rank])
 
-    def _send_json(self, item: Any, peer: int, doing: str) -> None:
-        text = bytearray(json.dumps(item).encode())
-        for part in (bytearray(len(text).to_bytes(8)), text):
-            self._exchange("send", part, peer, doing)
-
-    def _receive_json(self, peer: int, doing: str) -> Any:
-        self._exchange("recv", length := bytearray(8), peer, doing)
-        if not 0 < int.from_bytes(length) < _LONGEST_JSON:
-            self._fail(f"rank {peer} sent an invalid message while {doing}")
-        self._exchange("recv", text := bytearray(int.from_bytes(length)), peer, doing)
-        return json.loads(text)
-
-    def _exchange(self, verb: str, data: bytearray, peer: int, doing: str) -> None:
-        grace = _GRACE if peer == self.everyone[0] else timedelta()
-        with self._waiting([peer], f"while {doing}"):
-            tensor, group = torch.frombuffer(data, dtype=torch.uint8), self._group(self.everyone)
-            work = getattr(group, verb)([tensor], self.everyone.index(peer), _CONTROL)
-            work.wait(self._timeout + grace)
+    def _trade(
+        self, data: bytes, takers: Sequence[int], lengths: Mapping[int, int], doing: str
+    ) -> dict[int, bytes]:
+        """Send `data` to `takers`, and receive so many bytes from each rank in `lengths`."""
+        received = {rank: bytearray(length) for rank, length in lengths.items()}
+        messages = [("recv", *each) for each in received.items()]
+        messages += [("send", rank, bytearray(data)) for rank in takers]
+        group, works = self._group(self.everyone), []
+        for verb, rank, buffer in messages:
+            with self._waiting([rank], doing):
+                tensor, place = torch.frombuffer(buffer, dtype=torch.uint8), self._place(rank)
+                works.append((rank, getattr(group, verb)([tensor], place, _CONTROL)))
+        for rank, work in works:
+            with self._waiting([rank], doing):
+                work.wait(timedelta(seconds=self._seconds))
+        return {rank: bytes(buffer) for rank, buffer in received.items()}
 
     def start(
         self,
@@ -144,24 +111,29 @@ class Links:
         post: Post,
         peers: Sequence[int],
         what: str,
-    ) -> Callable[[], None]:
+    ) -> Wait:
         """Have `post` start work in the group of `ranks`. Returns a function that waits for it."""
         with self._waiting(peers, what):
             works = post(self._group(ranks, device))
 
         def wait() -> None:
             with self._waiting(peers, what):
-                for work in works:
-                    self._wait_for(work, device)
-            works.clear()  # They hold their tensors.
+                while works:  # They hold their tensors.
+                    self._wait_for(works.pop(0), device, partial(self._described, peers, what))
 
         return wait
 
-    def begin(
-        self, verb: str, tensors: Sequence[Tensor], peer: int, what: str
-    ) -> Callable[[], None]:
+    def _wait_for(self, work: Any, device: torch.device, describe: Callable[[bool], str]) -> None:
+        if device == CPU:
+            work.wait(timedelta(seconds=self._seconds))
+            return
+        self._watchdog = self._watchdog or Watchdog(self._seconds, self._has_failed, self._abort)
+        with self._watchdog.watching(device, describe):
+            work.wait(_ON_THE_STREAM)
+
+    def begin(self, verb: str, tensors: Sequence[Tensor], peer: int, what: str) -> Wait:
         """Start a "send" or "recv" of `tensors`. Returns a function that waits for it to end."""
-        place, filled = self.everyone.index(peer), [_raw(t) for t in tensors if t.numel()]
+        place, filled = self._place(peer), [raw_bytes(t) for t in tensors if t.numel()]
 
         def post(tensor: Tensor, group: Any) -> list[Any]:
             return [getattr(group, verb)([tensor], place, _DATA)]
@@ -171,11 +143,9 @@ class Links:
         ]
         return partial(_end, waits, filled)
 
-    def begin_sum(
-        self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str
-    ) -> Callable[[], None]:
-        """Start to all-reduce dense tensors in place, by their sum over `ranks`."""
-        flat = [_raw(tensor).view(tensor.dtype.to_real()) for tensor in tensors if tensor.numel()]
+    def all_reduce(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> Wait:
+        """Start to replace dense tensors, in place, by their sum over `ranks`."""
+        flat = [raw_bytes(t).view(t.dtype.to_real()) for t in tensors if t.numel()]
         peers = [rank for rank in ranks if rank != self.rank]
 
         def post(tensor: Tensor, group: Any) -> list[Any]:
@@ -184,30 +154,30 @@ class Links:
         waits = [self.start(ranks, t.device, partial(post, t), peers, what) for t in flat if peers]
         return partial(_end, waits, flat)
 
-    def spread(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
-        """Broadcast `tensors` from the first of `ranks` to the others."""
+    def broadcast(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
+        """Copy `tensors` from the first of `ranks` to the others."""
         if self.rank == ranks[0]:
             for peer in ranks[1:]:
                 self.begin("send", tensors, peer, what)()
         elif self.rank in ranks:
             self.begin("recv", tensors, ranks[0], what)()
 
-    def add_up(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> None:
-        self.begin_sum(tensors, ranks, what)()
+    def commit(self) -> None:
+        """End a call, which an accelerator may still be at."""
+        if self._watchdog:
+            self._watchdog.commit()
 
-    def _wait_for(self, work: Any, device: torch.device) -> None:
-        """Wait for a transfer, polling the store for faults, since NCCL misses a peer's hang-up."""
-        start = asked = time.monotonic()
-        is_completed = getattr(work, "is_completed", None) if device != _CPU else None
-        while is_completed and not is_completed():
-            if (now := time.monotonic()) - start > self._timeout.total_seconds():
-                raise RuntimeError("the transfer timed out")
-            if now - asked > _SECONDS_BETWEEN_ASKING:
-                asked = now
-                if self._store.check([_FAULT]):
-                    raise RuntimeError("a peer has hung up")
-            time.sleep(min((now - start) / 100, _LONGEST_NAP))
-        work.wait(self._timeout)
+    def drain(self) -> None:
+        """Block until the accelerator has ended the transfers of earlier calls."""
+        if self._watchdog:
+            with self._waiting(self._peers, "to end the last step"):
+                self._watchdog.drain()
+
+    @contextmanager
+    def patient(self, seconds: float) -> Iterator[None]:
+        """Wait at least so long in the block, as for a rank that writes files."""
+        with replaced(self, "_seconds", max(seconds, self._seconds)):
+            yield
 
     @contextmanager
     def running(self, describe: Callable[[], str]) -> Iterator[None]:
@@ -220,56 +190,79 @@ class Links:
             cause = f"{type(error).__name__}: {error}"
             message = self._hang_up(f"rank {self.rank} failed in {describe()}: {cause}")
             if isinstance(error, Exception):
-                raise self._error(message) from error
+                raise self.error(message) from error
             raise
 
-    def _group(self, ranks: Sequence[int], device: torch.device = _CPU) -> Any:
+    def _place(self, rank: int) -> int:
+        return self.everyone.index(rank)
+
+    def _group(self, ranks: Sequence[int], device: torch.device = CPU) -> Any:
         if self._store is None:
-            world = dist.PrefixStore(f"lowtide{self.grid}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-            self._store = dist.PrefixStore(str(world.add(f"links of {self.rank}", 1)), world)
+            world = dist.PrefixStore(f"lowtide{self.everyone}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+            self._store = dist.PrefixStore(str(world.add(f"transports of {self.rank}", 1)), world)
         key = (tuple(ranks), device.type)
         if key not in self._groups:
             place = dist.PrefixStore(str(key), self._store), ranks.index(self.rank), len(ranks)
             backend: Any = getattr(
-                dist, "ProcessGroupGloo" if device == _CPU else "ProcessGroupNCCL"
+                dist, "ProcessGroupGloo" if device == CPU else "ProcessGroupNCCL"
             )
-            timeout = self._timeout if device == _CPU else self._timeout + _WATCHDOG_GRACE
-            self._groups[key] = backend(*place, timeout)
+            grace = timedelta() if device == CPU else _NCCL_S_GRACE
+            self._groups[key] = backend(*place, timedelta(seconds=self._seconds) + grace)
         return self._groups[key]
 
     @contextmanager
     def _waiting(self, peers: Sequence[int], what: str) -> Iterator[None]:
         try:
             yield
+        except RankError:
+            raise
         except RuntimeError as error:
-            if (tuple(self.everyone), _CPU.type) not in self._groups:
-                peers = [rank for rank in self.everyone if rank != self.rank]
-            who = " or ".join(f"rank {peer}" for peer in peers)
             is_late = re.search("timed out|timeout", str(error), re.IGNORECASE)
-            fault = (
-                f"did not answer in {self._timeout.total_seconds():g} s" if is_late else "is gone"
-            )
-            self._fail(f"{who} {fault}: rank {self.rank} was waiting for it {what}", error)
+            self._fail(self._fault() or self._described(peers, what, bool(is_late)), error)
         except BaseException as error:
             self._hang_up(f"rank {self.rank} was stopped by {type(error).__name__} {what}")
             raise
+        if fault := self._fault():
+            self._fail(fault)
+
+    def _fault(self) -> str | None:
+        return self._watchdog.fault if self._watchdog else None
+
+    def _described(self, peers: Sequence[int], what: str, is_late: bool) -> str:
+        who = " or ".join(f"rank {peer}" for peer in peers)
+        fault = f"did not answer in {self._seconds:g} s" if is_late else "is gone"
+        return f"{who} {fault}: rank {self.rank} was waiting for it {what}"
 
     def _fail(self, message: str, cause: Exception | None = None) -> NoReturn:
-        raise self._error(self._hang_up(message)) from cause
+        raise self.error(self._hang_up(message)) from cause
+
+    def _has_failed(self) -> bool:
+        try:
+            return self._store.check([_FAULT])
+        except RuntimeError:  # The store has gone with its rank.
+            return True
+
+    def _abort(self) -> None:
+        for (_, kind), group in list(self._groups.items()):
+            if kind != CPU.type:
+                group.abort()
 
     def _hang_up(self, message: str) -> str:
         """Close all connections until the next use. Returns the first failed rank's message."""
         if self._store is not None:
             with suppress(RuntimeError):  # The store may have gone with its rank.
                 message = self._store.compare_set(_FAULT, "", message).decode()
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog:
+            watchdog.stop()
+            self.has_lost_data |= watchdog.has_lost_data
+        if not (watchdog and watchdog.fault):
+            self._abort()
         for (ranks, kind), group in self._groups.items():
-            if kind != _CPU.type:
-                group.abort()
-                continue
             # Gloo has no call to close its sockets, but does so when a wait runs out.
-            for place in (i for i, rank in enumerate(ranks) if rank != self.rank):
+            for place in (i for i, r in enumerate(ranks) if r != self.rank and kind == CPU.type):
                 with suppress(RuntimeError):
                     silence = torch.frombuffer(bytearray(1), dtype=torch.uint8)
                     group.recv([silence], place, _UNANSWERED).wait(timedelta(milliseconds=1))
-        self._groups, self._store = {}, None
+        self._groups, self._store, self._known = {}, None, {}
         return message

@@ -23,6 +23,7 @@ from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import Read, raw_bytes
 from lowtide.record.recording import record
 from lowtide.record.state.draws import claim, set_state, state_bytes
+from lowtide.record.tape import Tapes
 from lowtide.record.tensors.placeholder import Placeholder, blank, start_of
 from lowtide.record.trace import Recording
 from lowtide.support.caching import BoundedCache
@@ -31,15 +32,19 @@ from lowtide.target import allocated
 _log = logging.getLogger("lowtide")
 _ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MOST_CONSTANT_BYTES = 1 << 20
-_MOST_BRANCHES = 4
+_MOST_BRANCHES = _SHAPES_RECORDED_AT_ONCE = 4
+_MOST_OBSTACLES = 8
+"""After so many recordings in a row that could not be replayed, no more are tried."""
 
 
 class Replays:
     """A cache of one model's reusable recordings, keyed by argument types and global settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, tapes: Tapes) -> None:
+        self._tapes = tapes
         self._known: BoundedCache[list[_Replay]] = BoundedCache(16)
-        self._obstacles = 0
+        self._seen: BoundedCache[bool] = BoundedCache(64)
+        self._obstacles = self._shapes = 0
 
     def recording(
         self,
@@ -52,13 +57,15 @@ class Replays:
         leaves, layout = _torch.tree_flatten((tuple(args), dict(kwargs)))
         if strangers := [leaf for leaf in leaves if not _is_plain(leaf)]:
             self._warn(f"an argument holds a {type(strangers[0]).__name__}")
-            return record(function, args, kwargs, evaluate, model)
+            return record(function, args, kwargs, evaluate, model, tapes=self._tapes)
         key = (str(layout), _describe(leaves), *_settings())
         replays = self._known.get(key) or []
         with _torch.plain_dispatch():
             for replay in replays:
                 if recording := replay.attempt(leaves, evaluate):
                     return recording
+        if self._is_first_of_many(key) or self._obstacles >= _MOST_OBSTACLES:
+            return record(function, args, kwargs, evaluate, model, tapes=self._tapes)
         recording = record(_with_own_results(function), args, kwargs, evaluate, model, True)
         if _describe(_torch.tree_leaves((tuple(args), dict(kwargs)))) != key[1]:
             self._warn("the model changes its arguments")
@@ -68,8 +75,16 @@ class Replays:
             with _torch.plain_dispatch():
                 new = _Replay(recording, leaves)
                 others = [old for old in replays if not new.supersedes(old, leaves)]
+            self._obstacles = min(self._obstacles, 2)
             self._known.put(key, [new, *others][:_MOST_BRANCHES])
         return recording
+
+    def _is_first_of_many(self, key: Hashable) -> bool:
+        """Where shapes vary, one may never come again. So at first a tape serves it, if any can."""
+        is_new = not self._seen.get(key)
+        self._seen.put(key, True)
+        self._shapes += is_new
+        return is_new and self._shapes > _SHAPES_RECORDED_AT_ONCE
 
     def _warn(self, obstacle: str) -> None:
         """Warn at the second obstacle only, since a first step often does one-time setup."""
@@ -126,22 +141,9 @@ def _sharing(tensors: Sequence[Tensor], is_written: bool) -> list[Hashable]:
 def _settings() -> list[Hashable]:
     """The global settings that decide which ops a forward dispatches."""
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-    cuda = torch.backends.cuda
-    attention = (
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-    )
-    libraries = (torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled)
+    kernels = [get() for get, _ in _torch.KERNEL_CHOICES]
     others = (patches.find_overrides(), saved_hooks.foreign())
-    return [
-        *casts,
-        attention,
-        libraries,
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-        others,
-    ]
+    return [*casts, *kernels, torch.is_grad_enabled(), torch.get_default_dtype(), others]
 
 
 def _obstacle(recording: Recording) -> str | None:

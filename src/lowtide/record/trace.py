@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowtide.ir import Program, Value, primitives
 from lowtide.ir.outline import Outline, all_ops, wiring
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.record.reading.pins import (
     SHARE_OF_THE_ACTIVATIONS,
     Pinned,

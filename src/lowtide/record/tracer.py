@@ -16,8 +16,8 @@ from lowtide.ir import Builder, Op, Operator, Program, TensorType, Value, operat
 from lowtide.ir.infer import Inferred, NeedsData, NoMetaKernel, infer, infer_from_zeros, new_values
 from lowtide.ir.operators import RNG, Arguments, Effect
 from lowtide.ir.placement import fix_device_arguments, result_device
-from lowtide.ir.program import map_values, signature, values_in
 from lowtide.ir.registry import functional_variant, is_foreign, without_facts
+from lowtide.ir.ssa import map_values, signature, values_in
 from lowtide.record.origins import refusal
 from lowtide.record.tensors.placeholder import (
     Binding,

@@ -6,7 +6,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,25 +13,26 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.autodiff.templates import GradDtype
+from lowtide.compiler.budget import Budgets
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.deliveries import GradTarget
 from lowtide.compiler.executable import Executable
 from lowtide.compiler.plan import Point
-from lowtide.compiler.spec import StepSpec, routes_of
+from lowtide.compiler.spec import StepSpec
 from lowtide.cost import foreign
 from lowtide.ir import Op, Program, TensorType, Value, kernels
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import result_device
 from lowtide.ir.registry import is_foreign
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.offload import store_of
 from lowtide.offload.absent import has_data
 from lowtide.offload.remote import source_of
 from lowtide.parameters import relocation
+from lowtide.parameters.fsdp.weights import sharded_weight
+from lowtide.parameters.gradients import settling_bytes
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.passes.indices import index_checks
-from lowtide.record import Trace
-from lowtide.record.external.sending import Sending
+from lowtide.record import Bindings, Trace
 from lowtide.record.failures import own_faults_named
 from lowtide.record.origins import refusal
 from lowtide.record.tensors.fingerprints import FINGERPRINT_BYTES
@@ -59,78 +59,72 @@ class Call:
     def __init__(
         self,
         compiler: Compiler,
-        model: object,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        takes_computed: bool = False,
-        sending: Sending = Sending.NONE,
+        reading: Reading,
+        trace: Trace,
+        bindings: Bindings,
     ) -> None:
-        _check_dispatch_modes()
-        if transform := _torch.enclosing_transform():
-            raise refusal(
-                f"a step inside {transform}",
-                "Call the model itself there, or move the transform into its forward.",
-            )
-        self.compiler = compiler
-        self.reading = Reading(compiler, sending)
-        if residents := compiler.residents:
-            residents.estimate((args, kwargs))
-        recording = compiler.record(function, args, kwargs, self.reading, model)
-        self.trace, self.bindings = recording.with_pins()
-        if residents:
-            residents.count(self.bindings)
-        if not takes_computed:
-            self.bindings.computed.clear()
-        self._has_stand_ins = compiler.peers.hold_shards or (residents and residents.has_stand_ins)
-        self.outputs = Outputs(self.trace.aliasing, views_inputs=not self._has_stand_ins)
-        self.tensors = list(self.bindings.receivers.values())  # These require a gradient.
-        self.callbacks = guarded_hooks(self.bindings, compiler.peers.hold_shards)
+        self._compiler, self.reading, self.run = compiler, reading, reading.run
+        self.trace, self.bindings = trace, bindings
+        self._has_stand_ins = self.run.has_stand_ins
+        self.outputs = Outputs(trace.aliasing, views_inputs=not self._has_stand_ins)
+        self.tensors = list(bindings.receivers.values())  # These require a gradient.
+        self.callbacks = guarded_hooks(bindings, self.run.holds_shards)
 
     def spec(
         self,
         targets: Sequence[Value],
         is_seeded: bool,
         optimizer: InStepOptimizer | None = None,
-        can_send: bool = False,
+        can_send: bool = True,
     ) -> StepSpec:
         """Build the `StepSpec`. Only a seeded backward runs at once, so can rely on `.grad`.
 
         With `can_send`, gradients may follow their weights off the device, unseen by autograd.
         """
-        away = routes_of(self.bindings.inputs, self.trace.overwritten)
-        can_send = (
-            can_send and bool(away) and not any(map(_torch.has_accumulation_hooks, self.tensors))
+        run, early = self.run, optimizer if is_seeded and self.updates_early(optimizer) else None
+        remote = run.routes(self.bindings.inputs, self.trace.overwritten)
+        receivers = self._receivers(is_seeded, early, can_send and bool(remote))
+        final = optimizer.final_workspace(bool(early)) if optimizer else 0
+        if any(each.route for each in receivers) and (run.streaming or not is_seeded):
+            final = max(final, settling_bytes(run.table.block_bytes))
+        spec = StepSpec(
+            trace=self.trace,
+            outputs=self.outputs.bases,
+            transient=tuple(self.bindings.generator_ends.values()),
+            targets=tuple(targets),
+            is_seeded=is_seeded,
+            receivers=receivers,
+            final_bytes=final,
+            remote=remote,
+            streaming=run.streaming,
         )
+        return run.with_reductions(spec, self.bindings, optimizer) if targets else spec
+
+    def _receivers(
+        self, is_seeded: bool, early: InStepOptimizer | None, can_send: bool
+    ) -> tuple[GradTarget, ...]:
+        can_send = can_send and not any(map(_torch.has_accumulation_hooks, self.tensors))
+        has_totals = is_seeded and self.owns_backward() and not self._compiler.find_nan
+        has_totals = has_totals and any(tensor.grad is not None for tensor in self.tensors)
         sharing: dict[int, list[Value]] = defaultdict(list)
-        owns_backward = is_seeded and self.owns_backward()
-        updates_early = is_seeded and self.updates_early(optimizer)
-        has_totals = owns_backward and any(tensor.grad is not None for tensor in self.tensors)
-        for value, tensor in self.bindings.inputs.items() if updates_early or has_totals else ():
+        for value, tensor in self.bindings.inputs.items() if early or has_totals else ():
             sharing[_torch.storage_id(tensor)].append(value)
 
         def can_be_total(grad: Tensor, kind: TensorType) -> bool:
             """Half-precision terms are summed in float32 first, and the NaN check skips totals."""
-            is_plain = (
-                type(grad) is Tensor and not grad.requires_grad and not self.compiler.find_nan
-            )
+            is_plain = type(grad) is Tensor and not grad.requires_grad
             is_alike = kind.dtype.itemsize >= 4 and kind.is_dense and TensorType.of(grad) == kind
             is_apart = is_plain and _torch.storage_id(grad) not in sharing
-            return is_apart and is_alike and not store_of(grad)
+            return is_apart and is_alike and not self.run.store_for(grad)
 
         def receiver(value: Value, tensor: Tensor) -> GradTarget:
             has_hooks, dtype = bool(_torch.tensor_hooks(tensor)), _grad_dtype(tensor)
-            store = store_of(tensor) if type(tensor) is not Placeholder and tensor.is_leaf else None
-            if store and can_send and not (has_hooks or dtype) and _can_follow(tensor):
-                earlier = store_of(tensor.grad)
-                total_route = earlier.route if earlier else None
-                return GradTarget(value, False, False, route=store.route, total_route=total_route)
-            if (
-                optimizer
-                and updates_early
-                and not store
-                and (workspace := optimizer.workspace(tensor))
-            ):
+            is_weight = type(tensor) is not Placeholder and tensor.is_leaf
+            store = self.run.store_for(tensor) if is_weight else None
+            may_send = store and (can_send or sharded_weight(tensor)) and not (has_hooks or dtype)
+            if sent := may_send and self.run.sent(value, tensor, is_seeded):
+                return sent
+            if early and not store and (workspace := early.sizes.workspace(tensor)):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
                 return GradTarget(value, False, False, stepped, workspace, dtype)
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
@@ -139,22 +133,18 @@ class Call:
             has_total = has_totals and not dtype and can_be_total(existing, value.type)
             return GradTarget(value, False, has_hooks, grad_dtype=dtype, has_total=has_total)
 
-        return StepSpec(
-            trace=self.trace,
-            outputs=self.outputs.bases,
-            transient=tuple(self.bindings.generator_ends.values()),
-            targets=tuple(targets),
-            is_seeded=is_seeded,
-            receivers=tuple(receiver(*pair) for pair in self.bindings.receivers.items()),
-            final_bytes=optimizer.final_workspace(updates_early) if optimizer else 0,
-            remote=away,
-        )
+        return tuple(receiver(*pair) for pair in self.bindings.receivers.items())
 
     def with_computed(self, spec: StepSpec) -> StepSpec:
         """`spec` given what reads have computed, if the step surely has room to hold that too."""
         computed = self.bindings.computed
         given = replace(spec, given=tuple(computed))
-        if computed and not self.compiler.find_nan and self._fits_with_ease(given):
+        if (
+            computed
+            and spec.is_seeded
+            and not self._compiler.find_nan
+            and self._fits_with_ease(given)
+        ):
             return given
         computed.clear()
         return spec
@@ -187,7 +177,7 @@ class Call:
         seeds = [target for target in spec.targets if target.type.numel == 1]
         copies = [*self.trace.overwritten, *seeds, *spec.given]
         device = result_device([value.type for value in self.bindings.inputs])
-        fixed = NAN_CHECK_BYTES * self.compiler.find_nan + self.compiler.peers.held_bytes
+        fixed = NAN_CHECK_BYTES * self._compiler.find_nan + self.run.held_bytes
         fixed += allocated(8, device) * sum(
             each.route is not None for each in spec.receivers
         )  # Norms.
@@ -204,13 +194,13 @@ class Call:
         trial = max(
             (sum(v.type.nbytes for v in (*op.operands, *op.defined)) for op in typed), default=0
         )
-        peers = self.compiler.peers
-        working = self.trace.peak_bytes + 2 * trial + peers.held_bytes
-        return max(self.reading.peak, working, peers.opening_bytes)
+        working = self.trace.peak_bytes + 2 * trial + self.run.held_bytes
+        return max(self.reading.peak, working, self.run.opening_bytes)
 
-    def compile(self, spec: StepSpec) -> Executable:
+    def compile(self, spec: StepSpec, budgets: Budgets) -> Executable:
         self._try_foreign_ops(spec)
-        return self.compiler.step(spec, self.bindings.inputs, self.held(spec), self.recording_peak)
+        inputs, held = self.bindings.inputs, self.held(spec)
+        return self._compiler.step(spec, inputs, budgets, held, self.recording_peak)
 
     def _try_foreign_ops(self, spec: StepSpec) -> None:
         """Where the budget is tight, run the forward as far as the last foreign op that is new.
@@ -220,7 +210,7 @@ class Call:
         if not any(map(_is_untried, self.trace.outline.models)) or self._fits_with_ease(spec):
             return
         inputs, program = self.bindings.inputs, self.trace.program
-        if not self.compiler.measures or not all(map(has_data, inputs.values())):
+        if not self._compiler.measures or not all(map(has_data, inputs.values())):
             return
         known, untried = set(program.inputs), list[Op]()
         for op in program.ops:  # What follows from a collective cannot be run ahead.
@@ -234,10 +224,9 @@ class Call:
             guessed = max(foreign.cost_of(op).workspace for op in untried)
             self.reading(replace(trial, state=state), self.held(spec), None, guessed)
 
-    def frontier(self, spec: StepSpec) -> list[Point]:
-        return self.compiler.frontier(
-            spec, self.bindings.inputs, self.held(spec), self.recording_peak
-        )
+    def frontier(self, spec: StepSpec, budgets: Budgets) -> list[Point]:
+        inputs, held = self.bindings.inputs, self.held(spec)
+        return self._compiler.frontier(spec, inputs, budgets, held, self.recording_peak)
 
     def check_indices(self, spec: StepSpec) -> None:
         """Fail now on a bad index, which a sliced step would meet after it has changed `.grad`."""
@@ -251,7 +240,9 @@ class Call:
         """The step's inputs. Those it overwrites are copied, so the backward can recompute."""
         overwritten = self.trace.overwritten
         return [
-            kernels.copy_as(tensor.detach(), value.type) if value in overwritten else tensor
+            kernels.copy_as(tensor.detach(), value.type)
+            if value in overwritten
+            else self.run.whole(tensor)
             for value, tensor in self.bindings.inputs.items()
         ]
 
@@ -310,21 +301,19 @@ def _is_untried(op: Op) -> bool:
     return RNG in op.args and is_foreign(op.operator) and not foreign.is_repeatable(op)
 
 
-def _can_follow(weight: Tensor) -> bool:
-    """Whether the gradient of a weight that is away can be laid out, and summed, there."""
-    kind, earlier = TensorType.of(weight), weight.grad
-    is_alike = earlier is None or (store_of(earlier) and TensorType.of(earlier) == kind)
-    return kind.is_dense and not (kind.conj or kind.neg) and bool(is_alike)
-
-
 def _grad_dtype(tensor: Tensor) -> GradDtype | None:
     if not tensor.is_leaf or tensor.grad_dtype == tensor.dtype:
         return None
     return tensor.grad_dtype or "any"
 
 
-def _check_dispatch_modes() -> None:
-    """A mode around a step would miss its ops. PyTorch's counter of operations changes none."""
+def check_surroundings() -> None:
+    """A mode or transform around a step would miss its ops. PyTorch's counter changes none."""
+    if transform := _torch.enclosing_transform():
+        raise refusal(
+            f"a step inside {transform}",
+            "Call the model itself there, or move the transform into its forward.",
+        )
     for mode in _torch.dispatch_modes():
         kind, advice = type(mode), "Enter it inside the model's forward."
         if kind.__module__ == "torch.utils.flop_counter":

@@ -60,7 +60,7 @@ def _groups(
             groups.append([])
             size = 0
     groups[-1] += sorted(set(range(len(tensors))).difference(prompt))
-    return groups
+    return [*filter(None, groups)] or [[]]  # Autograd would skip an empty last link.
 
 
 class _Head(torch.autograd.Function):

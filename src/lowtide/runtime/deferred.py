@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -15,12 +16,16 @@ from lowtide.autodiff.reverse import passing_gradients_on, reached_from
 from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import Value, primitives
+from lowtide.parameters.fsdp.run import ShardedRun
+from lowtide.parameters.fsdp.weights import sharded_weight
+from lowtide.parameters.run import Outgoing
 from lowtide.record import Trace
 from lowtide.record.origins import current_origin
 from lowtide.record.tensors.fingerprints import Fingerprints
 from lowtide.runtime import chain, inner_outputs
 from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution, stamp
+from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 
 Choice = tuple[int, ...]
@@ -37,6 +42,7 @@ class DeferredBackward:
 
     def __init__(
         self,
+        step: Step,
         call: Call,
         choices: dict[tuple[bool, ...], Choice],
         report: Callable[[Executable], None],
@@ -51,19 +57,29 @@ class DeferredBackward:
             i for i, is_scalar in enumerate(self._scalars) if is_scalar or not any(self._scalars)
         ]
         self._choice = choices.get(self._scalars, tuple(guess))
-        self._spec = call.spec([self._candidates[i] for i in self._choice], is_seeded=False)
-        self._executable = call.compile(self._spec)
-        self._compiler, self._held = call.compiler, call.held(self._spec)
+        step.agree(call)
+        targets = [self._candidates[i] for i in self._choice]
+        self._spec, self._executable = step.compile(call, partial(call.spec, targets, False))
+        self._step, self._held = step, call.held(self._spec)
         self._callbacks = call.callbacks
         self._report = report
         self._origin = current_origin()
         self._execution: Execution | None = None
         self._has_started = False
+        self._done: dict[int, Tensor] = {}
         report(self._executable)
 
     def run_forward(self, call: Call) -> None:
+        run, outgoing = self._step.run, Outgoing(call.tensors)
+        self._bindings = replace(
+            call.bindings, result=None, escaped=[], rewritten=[], undo=lambda: None
+        )
+        totals = run.totals(self._spec, self._executable, outgoing)
+        run.begin(self._executable, call.bindings, has_backward=False)
         self._inputs = call.inputs()
-        execution = self._execution = Execution(self._executable, self._inputs, self._callbacks)
+        execution = self._execution = Execution(
+            self._executable, [*self._inputs, *totals], self._callbacks, run, outgoing
+        )
         self._watched: list[tuple[Value, weakref.ref[Tensor], Mapping[int, object]]] = []
         self._outputs: list[Tensor] = []
 
@@ -88,12 +104,17 @@ class DeferredBackward:
             )
 
         call.publish(execution, attach)
-        self._input_stamps = [stamp(tensor) for tensor in self._inputs]
+        run.pause()
+        self._input_stamps = [stamp(tensor) for tensor in self._stamped()]
         self._output_stamps = [stamp(tensor) for tensor in self._outputs]
         may_run_again = len(self._candidates) > 1 or self._outputs
         read_again = range(len(self._inputs)) if may_run_again else self._executable.late_inputs
-        self._fingerprinted = sorted(read_again) if self._candidates else []
-        watched = [*(self._inputs[i] for i in self._fingerprinted), *self._outputs]
+        self._fingerprinted = (
+            sorted({*read_again} & {*range(len(self._inputs))}) if self._candidates else []
+        )
+        originals = [*call.bindings.inputs.values()]
+        samples = (run.sample(originals[i], self._inputs[i]) for i in self._fingerprinted)
+        watched = [*samples, *self._outputs]
         self._fingerprints = Fingerprints(watched)
         if len(call.bindings.escaped) > 1:
             self._watch(call)
@@ -117,25 +138,67 @@ class DeferredBackward:
         choice = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
         if choice:
             self._choices[self._scalars] = choice
-        is_intact = self._output_stamps == [stamp(tensor) for tensor in self._outputs]
-        assert self._execution
         try:
-            if choice == self._choice and is_intact:
-                self._check(choice, self._executable.late_inputs, reads_outputs=True)
+            if self._step.table.sharded:
+                self._step.enter(partial(self._run_whole, choice, tangents))
             else:
-                self._execution.close()
-                self._execution = self._run_again(choice)
-            self._execution.start_backward([tangent for tangent in tangents if tangent is not None])
+                self._step.enter(partial(self._resume, choice, tangents))
         finally:
             del self._inputs, self._outputs, self._spec, self._callbacks, self._fingerprints
+            del self._bindings
+
+    def _resume(self, choice: Choice, tangents: Sequence[Tensor | None]) -> Execution:
+        run, spec, execution = self._step.run, self._spec, self._execution
+        assert execution
+        if (
+            run.holds_shards or any(r.route for r in spec.receivers)
+        ) and _torch.backward_has_chosen_inputs():
+            raise self._refusal(
+                "torch.autograd.grad, or backward(inputs=), with sharded or offloaded weights",
+                "Their gradients go straight into `.grad`: call backward().",
+            )
+        run.streaming = spec.streaming
+        is_intact = self._output_stamps == [stamp(tensor) for tensor in self._outputs]
+        if choice == self._choice and is_intact:
+            self._check(choice, self._executable.late_inputs, reads_outputs=True)
+            run.resume(self._executable, self._bindings, from_the_start=False)
+            execution.run = run
+        else:
+            execution.close()
+            execution = self._execution = self._run_again(choice)
+        execution.start_backward([tangent for tangent in tangents if tangent is not None])
+        return execution
+
+    def _run_whole(self, choice: Choice, tangents: Sequence[Tensor | None]) -> None:
+        """The step has sharded weights only for one call. Autograd gets the rest afterwards."""
+        self._step.check_is_whole()
+        execution, run = self._resume(choice, tangents), self._step.run
+        assert isinstance(run, ShardedRun)
+        with closing(execution):
+            weights = execution.outgoing.receivers
+            for index, gradient in enumerate(execution.gradients(range(len(weights)), True)):
+                if sharded_weight(weights[index]):
+                    weights[index].grad = gradient
+                elif gradient is not None:
+                    self._done[index] = gradient
+            run.end(execution.outgoing)
+        self._step.takeover.end_backward(run, (), None)
+        self._execution = None
 
     @cleanly_interruptible
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
-        assert self._execution
-        gradients = self._execution.gradients(receivers, finish)
+        if not (execution := self._execution):
+            return [self._done.pop(index, None) for index in receivers]
+        gradients = execution.gradients(receivers, finish)
         if finish:
             self._execution = None
+            execution.run.end(execution.outgoing)
         return gradients
+
+    def _stamped(self) -> list[Tensor]:
+        """For each input, the tensor whose version tells whether it has changed."""
+        weights = map(sharded_weight, self._bindings.inputs.values())
+        return [w.managed.parameter if w else tensor for w, tensor in zip(weights, self._inputs)]
 
     def _run_again(self, choice: Choice) -> Execution:
         forward = self._spec.forward
@@ -146,10 +209,16 @@ class DeferredBackward:
         )
         silent = Trace(replace(forward, outputs=(), writes={}))
         spec = replace(self._spec, trace=silent, outputs=(), transient=(), targets=targets)
-        executable = self._compiler.step(spec, dict(zip(forward.inputs, self._inputs)), held, 0)
+        inputs, step = dict(zip(forward.inputs, self._inputs)), self._step
+        executable = step.compiler.step(spec, inputs, step.memory.budgets, held)
         self._report(executable)
         self._check(choice, range(len(self._inputs)), reads_outputs=False)
-        execution = Execution(executable, self._inputs, self._callbacks)
+        outgoing = Outgoing([*self._bindings.receivers.values()])
+        totals = step.run.totals(spec, executable, outgoing)
+        step.run.resume(executable, self._bindings, from_the_start=True)
+        execution = Execution(
+            executable, [*self._inputs, *totals], self._callbacks, step.run, outgoing
+        )
         execution.forward()
         return execution
 
@@ -158,10 +227,11 @@ class DeferredBackward:
         with _torch.plain_dispatch():  # `.data`, NumPy and fused optimizers bump no version.
             changed, count = self._fingerprints.changed(), len(self._fingerprinted)
         silently = {self._fingerprinted[i] for i in changed if i < count}
+        stamped = self._stamped()
         modified = [
             f"an input of type {self._spec.forward.inputs[i].type}"
-            for i in needed_inputs
-            if i in silently or stamp(self._inputs[i]) != self._input_stamps[i]
+            for i, tensor in enumerate(stamped)
+            if i in needed_inputs and (i in silently or stamp(tensor) != self._input_stamps[i])
         ]
         if reads_outputs and len(silently) < len(changed):
             modified.append("an output")

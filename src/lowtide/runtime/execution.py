@@ -12,11 +12,9 @@ from lowtide import _torch
 from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
-from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Send
+from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Request, Send
 from lowtide.lower import Run
-from lowtide.offload import Store
-from lowtide.parameters.gradients import Sender
-from lowtide.parameters.run import Peers
+from lowtide.parameters.run import Outgoing, ParameterRun
 from lowtide.support.caching import BoundedCache
 
 Hook = Callable[..., Sequence[Tensor | None]]
@@ -46,14 +44,15 @@ class Execution:
         executable: Executable,
         inputs: Sequence[Tensor],
         callbacks: Sequence[Hook],
-        stores: Sequence[Store] = (),
-        sender: Sender | None = None,
-        peers: Peers | None = None,
+        run: ParameterRun,
+        outgoing: Outgoing,
     ) -> None:
-        self.executable, self._sender, self._peers = executable, sender, peers or Peers()
+        self.executable, self.outgoing = executable, outgoing
+        self.run = run
+        """Serves the requests that move gradients. A later backward brings its own."""
         # Aliases keep their data and strides, whatever a hook assigns to a weight's `.data`.
         with _torch.no_torch_function():
-            self._run = Run(executable.code, [tensor.detach() for tensor in inputs], stores)
+            self._code = Run(executable.code, [tensor.detach() for tensor in inputs], run.stores)
         self._callbacks = callbacks
         self._answer: Sequence[Tensor | None] | None = None
         self._gradients: dict[int, Tensor] = {}
@@ -62,9 +61,9 @@ class Execution:
 
     def forward(self) -> tuple[Tensor, ...]:
         """Run the forward. Returns the outputs, the write-backs and the transient values."""
-        request, handed = self._run.resume()
+        request, handed = self._code.resume()
         while not isinstance(request, Publish):
-            request, handed = self._run.resume(self._peers.serve(request, handed))
+            request, handed = self._code.resume(self._serve(request, handed))
         return handed
 
     def start_backward(self, tangents: Sequence[Tensor]) -> None:
@@ -77,28 +76,26 @@ class Execution:
         return [self._gradients.pop(receiver, None) for receiver in receivers]
 
     def close(self) -> None:
-        self._run.close()
+        self._code.close()
         self._is_done = True
 
     def _advance(self) -> None:
         answer, self._answer = self._answer, None
-        request, operands = self._run.resume(answer)
+        request, operands = self._code.resume(answer)
         match request:
             case None:
                 self.close()
-                if self._sender:
-                    self._sender.finish()
-            case Send():
-                assert self._sender
-                self._sender.send(self._run.mover, request, *operands)
+            case Send() | Reduce() | Reduced() | Approach():
+                self._answer = self._serve(request, operands)
             case Deliver(receiver):
                 # Autograd copies a gradient unless nothing else refers to that tensor.
                 self._gradients[receiver] = operands[0].detach()
                 self._outstanding.discard(receiver)
-            case Reduce() | Reduced() | Approach():
-                self._answer = self._peers.serve(request, operands)
             case Callback(number):
                 self._answer = self._call(self._callbacks[number], operands)
+
+    def _serve(self, request: Request, operands: Sequence[Tensor]) -> list[None] | None:
+        return self.run.serve(request, operands, self._code.mover, self.outgoing)
 
     @staticmethod
     def _call(callback: Hook, operands: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -8,30 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from lowtide.compiler.budget import Budget
-from lowtide.compiler.costs import Tensors
+from lowtide.compiler.budget import Budget, Budgets
+from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.costs import Measured, Tensors
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.spec import StepSpec, routes_of
+from lowtide.compiler.spec import StepSpec
 from lowtide.cost import foreign
 from lowtide.errors import BudgetError
 from lowtide.ir import Program
 from lowtide.ir.placement import result_device
 from lowtide.lower import Run
+from lowtide.offload.streaming import Streaming
+from lowtide.parameters.run import ParameterRun
 from lowtide.record import Trace
 from lowtide.record.external.sending import Sending
 from lowtide.split.recipe import storage_bytes
 from lowtide.support.caching import BoundedCache
 from lowtide.support.sizes import format_size
 from lowtide.target import LEEWAY_BYTES
-
-if TYPE_CHECKING:
-    from lowtide.compiler.compiler import Compiler
 
 _LOWEST, _AMPLE = Budget(), Budget(1 << 60)
 _NOT_WORTH_PLANNING = 512 << 10
@@ -41,16 +39,18 @@ _ROOM_BITS = 6
 
 
 class Reader:
-    """Compiles reads, with one compiler for each budget."""
+    """What one step's reads keep from call to call: a compiler for each budget."""
 
-    def __init__(self, new_compiler: Callable[[Budget], Compiler]) -> None:
-        self._new_compiler = new_compiler
+    def __init__(self, compiler: Compiler) -> None:
+        costs = compiler.context.costs
+        self.costs = costs if isinstance(costs, Measured) else Measured()
+        self._exact = compiler.context.exact
         self._compilers: BoundedCache[Compiler] = BoundedCache(4)
         self.keeps_all_pins = False
 
     def compiler(self, budget: Budget) -> Compiler:
         return self._compilers.get(budget) or self._compilers.put(
-            budget, self._new_compiler(budget)
+            budget, Compiler(self._exact, costs=self.costs, is_for_reads=True)
         )
 
 
@@ -62,44 +62,57 @@ class Reading:
     must be recorded to its end to tell which budget would work.
     """
 
-    def __init__(self, compiler: Compiler, sending: Sending) -> None:
-        self._compiler, self._budget, self.sending = compiler, compiler.budget, sending
-        self.peers = compiler.peers
+    def __init__(
+        self,
+        reader: Reader,
+        budgets: Callable[[], Budgets],
+        run: ParameterRun,
+        sending: Sending,
+        streaming: Streaming | None,
+    ) -> None:
+        self._reader, self._budgets, self._memory = reader, budgets, budgets().memory
+        self.run, self.sending, self.streaming = run, sending, streaming
         self.peak = 0
         """The highest so far, without libraries' bytes."""
         self._count = 0
 
     @property
     def keeps_all_pins(self) -> bool:
-        return self._compiler.reader.keeps_all_pins
+        return self._reader.keeps_all_pins
 
     @keeps_all_pins.setter
     def keeps_all_pins(self, keeps: bool) -> None:
-        self._compiler.reader.keeps_all_pins = keeps
+        self._reader.keeps_all_pins = keeps
 
     def room(self, device: torch.device) -> int | None:
-        if self._budget.is_auto:
-            self._budget = Budget(int(self._budget.limit(device)))
-        whole = self._compiler.device
-        if not (self._budget.bytes and self._compiler.residents):
-            return self._budget.bytes
-        if not (whole.resident and whole.budget.bytes):
+        if self._memory.is_auto:
+            self._memory = Budget(int(self._memory.limit(device)))
+        budgets = self._budgets()
+        if not (self._memory.bytes and budgets.device):
+            return self._memory.bytes
+        if not (budgets.resident and budgets.device.bytes):
             return None
-        cap = max(int(whole.cap), 1)
+        cap = max(int(budgets.cap), 1)
         low_bits = max(cap.bit_length() - _ROOM_BITS, 0)
-        return min(self._budget.bytes, cap >> low_bits << low_bits)
+        return min(self._memory.bytes, cap >> low_bits << low_bits)
 
     def compile(
         self, spec: StepSpec, tensors: Tensors, held: int, room: int | None = None
     ) -> Executable:
         """The code for a spec without a backward, within the budget or in so much `room`."""
-        outline = spec.trace.outline
         room = room or self._room_for(spec)
-        is_small = outline.total(storage_bytes) <= _NOT_WORTH_PLANNING
+        is_small = spec.trace.outline.total(storage_bytes) <= _NOT_WORTH_PLANNING
         budget = Budget(room) if room else _AMPLE if is_small else _LOWEST
-        compiler, self._count = self._compiler.reader.compiler(budget), self._count + 1
+        compiler, self._count = self._reader.compiler(budget), self._count + 1
         compiler.steps.reserve(self._count)  # Or each of many reads would evict the next.
-        return compiler.step(spec, tensors, held, 0)
+        return compiler.step(spec, tensors, Budgets(budget), held)
+
+    def option_for(self, peak: int) -> tuple[str, int] | None:
+        """The budget that a program with this peak exceeds, and a value for it that it does not."""
+        budgets = self._budgets()
+        if budgets.resident and peak > budgets.cap and budgets.cap < self._memory.most:
+            return "device_memory", peak + budgets.resident.total
+        return ("memory", peak) if peak > self._memory.most else None
 
     def _room_for(self, spec: StepSpec) -> int | None:
         models = spec.trace.outline.models
@@ -109,37 +122,35 @@ class Reading:
         self, program: Program, held: int, spare: int | None, guessed: int = 0
     ) -> list[Tensor] | None:
         """`guessed` bytes of the program's peak are a workspace that it may not need."""
-        spec = StepSpec(Trace(program), program.outputs, (), (), True, ())
-        spec, held = replace(spec, remote=routes_of(program.state)), held + self.peers.held_bytes
+        remote = self.run.routes(program.state)
+        held += self.run.held_bytes if remote else self.run.bucket_bytes
+        streaming = self.streaming if remote else None
+        spec = StepSpec(
+            Trace(program), program.outputs, (), (), True, (), remote=remote, streaming=streaming
+        )
         try:
             executable, taken = self._compile_beside(spec, program.state, held + (spare or 0))
         except BudgetError as error:
             if spare is not None:
                 return None
-            if error.minimum_bytes - guessed > max(self._room_for(spec) or 0, LEEWAY_BYTES):
-                raise self._too_large(program, error.minimum_bytes) from None
+            self._check_may_run(program, error.minimum_bytes - guessed)
             executable, taken = self.compile(spec, program.state, held, error.minimum_bytes), held
         code, inputs = executable.code, [program.state[value] for value in program.inputs]
-        with (
-            self.peers.reading(code, inputs),
-            closing(Run(code, inputs)) as run,
-            foreign.repeating(),
-        ):
+        with self.run.reading(code, inputs), closing(Run(code, inputs)) as run, foreign.repeating():
             _, handed = run.resume()
-        library = self._compiler.context.costs.library_bytes(spec.trace.outline.models)
+        library = self._reader.costs.library_bytes(spec.trace.outline.models)
         self.peak = max(self.peak, executable.plan.peak_bytes - library - taken + held - guessed)
         return [tensor.detach() for tensor in handed[: len(program.outputs)]]
 
-    def _too_large(self, program: Program, least: int) -> BudgetError:
-        whole, name = self._compiler.device, "memory"
-        if whole.resident and whole.cap < self._budget.most:
-            least, name = least + whole.resident.total, "device_memory"
-        return BudgetError(
-            f"the step does not fit: its forward needs {name}={least} ({format_size(least)}) to "
-            f"compute a value that is read after {program.ops[-1].origin.without_folders()}. "
-            "The rest of the step, which cannot be recorded without that value, may need more.",
-            least,
-        )
+    def _check_may_run(self, program: Program, peak: int) -> None:
+        if peak > LEEWAY_BYTES and (exceeded := self.option_for(peak)):
+            name, least = exceeded
+            raise BudgetError(
+                f"the step does not fit: its forward needs {name}={least} ({format_size(least)}) "
+                f"to compute a value that is read after {program.ops[-1].origin.without_folders()}"
+                ". The rest of the step, which cannot be recorded without it, may need more.",
+                least,
+            ) from None
 
     def _compile_beside(
         self, spec: StepSpec, tensors: Tensors, held: int

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.spec import UNFUSED, StepSpec
 from lowtide.compiler.variants import Variants
 from lowtide.ir.placement import main_device
 from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked, default_loss
+from lowtide.runtime.step import Step
 from lowtide.sizing.subjects import Subject
 from lowtide.support.collector import collection_paused
 
@@ -34,13 +34,13 @@ _MOST_FLOAT_BYTES = 4 << 30
 
 
 @contextmanager
-def recorded(subject: Subject, samples: int, compiler: Compiler) -> Iterator[tuple[Call, StepSpec]]:
+def recorded(subject: Subject, samples: int, step: Step) -> Iterator[tuple[Call, StepSpec]]:
     """Record one training step on so many samples, and undo it afterwards."""
 
     def forward(**batch: Any) -> Any:
         return checked(default_loss(subject.model(**batch)))
 
-    call = Call(compiler, subject.model, forward, (), subject.batch(samples))
+    call = step.record(subject.model, forward, (), subject.batch(samples))
     try:
         with _torch.plain_dispatch(), collection_paused():
             yield call, call.spec([call.value_of(call.bindings.result)], is_seeded=True)
@@ -61,8 +61,8 @@ class BatchSearch:
     and only with the splits that are tried when a user asks for that batch.
     """
 
-    def __init__(self, subject: Subject, compiler: Compiler, room: int, gradients: int) -> None:
-        self._subject, self._compiler, self._room = subject, compiler, room
+    def __init__(self, subject: Subject, step: Step, room: int, gradients: int) -> None:
+        self._subject, self._step, self._room = subject, step, room
         self._empty = _Trial(0, gradients)
         self._can_slice = False
         self._trials: dict[tuple[int, bool], _Trial] = {}
@@ -129,8 +129,8 @@ class BatchSearch:
 
     def _trial(self, samples: int, sliced: bool) -> _Trial:
         if (samples, sliced) not in self._trials:
-            with recorded(self._subject, samples, self._compiler) as (call, spec):
-                target = self._compiler.context.costs.target(main_device(spec.forward))
+            with recorded(self._subject, samples, self._step) as (call, spec):
+                target = self._step.compiler.context.costs.target(main_device(spec.forward))
                 variants, held = Variants(spec, target, UNFUSED), call.held(spec)
                 self._can_slice = self._can_slice or variants.batch > 1
                 peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held

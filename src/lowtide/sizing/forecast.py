@@ -3,97 +3,26 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from lowtide.api.simulation import simulate
-from lowtide.compiler.budget import Budget
-from lowtide.compiler.compiler import Compiler
-from lowtide.compiler.costs import Estimated
 from lowtide.compiler.plan import Plan
-from lowtide.compiler.search import SHALLOW
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.errors import ArgumentError, BudgetError
-from lowtide.ir.types import CPU
-from lowtide.parameters.table import Weights
-from lowtide.planner.transfers import Route
 from lowtide.sizing.batches import BatchSearch, recorded
-from lowtide.sizing.gpus import Gpu
 from lowtide.sizing.offloading import offloaded
 from lowtide.sizing.quantized import stored_bytes
+from lowtide.sizing.setup import Setup
 from lowtide.sizing.subjects import Subject
-from lowtide.target import Hardware, usual_routes
+from lowtide.target import Hardware
 
-_STATE_BYTES = {
-    "adamw": lambda width: 2 * width,
-    "adamw8bit": lambda width: 2,
-    "momentum": lambda width: width,
-    "sgd": lambda width: 0,
-}
-"""For each element, given the bytes of the weight that the optimizer updates."""
 _LONGEST_TRIED = 1 << 20
 _PROBES = 3
-
-
-class Setup(NamedTuple):
-    """How and where a model is to be trained."""
-
-    optimizer: str
-    has_master_weights: bool
-    device_bytes: int
-    stages: int
-    gpu: Gpu | None
-    host_bytes: int = 0
-    has_disk: bool = False
-
-    def state_of(self, weight: torch.Tensor) -> int:
-        """The optimizer's state, and its float32 copy of a half-precision weight."""
-        has_copy = self.has_master_weights and weight.itemsize < 4
-        each = _STATE_BYTES[self.optimizer](4 if has_copy else weight.itemsize) + 4 * has_copy
-        return weight.numel() * each
-
-    def state_bytes(self, model: nn.Module) -> int:
-        return sum(self.state_of(p) for p in model.parameters() if p.requires_grad)
-
-    def routes(self) -> dict[str, Route]:
-        """The ways to where offloading may put things. Only a GPU has a host beside it."""
-        device = torch.device("cuda") if self.gpu or self.host_bytes else CPU
-        is_given = {"host": self.host_bytes, "disk": self.has_disk}
-        return {name: route for name, route in usual_routes(device).items() if is_given[name]}
-
-    def hardware(self, model: nn.Module) -> Hardware | None:
-        """The GPU's speeds in practice, which are about half of its data sheet's."""
-        if not self.gpu:
-            return None
-        weights = (p for p in model.parameters() if p.is_floating_point())
-        is_half = max(weights, key=torch.numel).itemsize < 4
-        teraflops = self.gpu.half_teraflops if is_half else self.gpu.single_teraflops
-        link = Hardware.usual(torch.device("cuda")).link_bandwidth
-        return Hardware(teraflops * 1e12 / 2, self.gpu.gigabytes_a_second * 1e9 / 2, link)
-
-    def compiler(self, model: nn.Module, room: int) -> Compiler:
-        return Compiler(Budget(room), costs=Estimated(self.hardware(model)), depth=SHALLOW)
-
-    def kernels(self) -> AbstractContextManager[object]:
-        """A GPU's attention keeps no scores even with dropout. The CPU's does so only without."""
-        attention: Any = F.scaled_dot_product_attention
-
-        def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
-            return (
-                attention(*args[:4], 0.0, *args[5:], **kwargs)
-                if args[4:]
-                else attention(*args, **kwargs)
-            )
-
-        return patch.object(F, attention.__name__, without_dropout) if self.gpu else nullcontext()
 
 
 @dataclass
@@ -128,7 +57,6 @@ def forecast(subject: Subject, setup: Setup) -> Forecast:
     elif room > 0 and stages > 1:
         _on_several(subject, setup, result)
     elif room > 0:
-        Weights(model).leave_meta(CPU)
         _on_one(subject, setup, result, room)
     return result
 
@@ -140,8 +68,7 @@ def _search(subject: Subject, setup: Setup) -> BatchSearch | None:
     gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     if gradients >= room:
         return None
-    Weights(model).leave_meta(CPU)
-    return BatchSearch(subject, setup.compiler(model, room), room, gradients)
+    return BatchSearch(subject, setup.step(model, room), room, gradients)
 
 
 def fits(subject: Subject, setup: Setup) -> bool:
@@ -160,14 +87,14 @@ def longest_length(subject: Subject, setup: Setup) -> int:
 
 
 def _on_one(subject: Subject, setup: Setup, result: Forecast, room: int) -> None:
-    compiler, is_split = setup.compiler(subject.model, room), False
-    with recorded(subject, subject.samples, compiler) as (call, spec):
+    step, is_split = setup.step(subject.model, room), False
+    with recorded(subject, subject.samples, step) as (call, spec):
         gradients = sum(receiver.value.type.nbytes for receiver in spec.receivers)
         if gradients >= room:
             result.step_bytes = gradients
             return
         try:
-            result.plan = plan = call.compile(spec).plan
+            result.plan = plan = call.compile(spec, step.memory.budgets).plan
         except BudgetError as error:
             result.step_bytes = error.minimum_bytes
         else:
@@ -176,7 +103,7 @@ def _on_one(subject: Subject, setup: Setup, result: Forecast, room: int) -> None
             result.slowdown = (
                 details.schedule.cost / details.graph.cost.sum() * details.split_slowdown
             )
-    search = BatchSearch(subject, compiler, room, gradients)
+    search = BatchSearch(subject, step, room, gradients)
     largest = search.largest(needs_split=is_split)
     if result.plan:
         largest = max(largest, subject.samples)
@@ -187,10 +114,9 @@ def _on_one(subject: Subject, setup: Setup, result: Forecast, room: int) -> None
 
 
 def _with_offload(subject: Subject, setup: Setup, result: Forecast) -> None:
-    Weights(subject.model).leave_meta(CPU)
     found = offloaded(subject, setup)
     result.weight_bytes, result.optimizer_bytes, result.step_bytes = found[:3]
-    result.plan, result.offloaded_bytes = found.plan, found.away_bytes
+    result.plan, result.offloaded_bytes = found.plan, found.offloaded_bytes
     if found.plan:
         details = found.plan._details
         seconds = details.schedule.cost + found.update_seconds

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from lowtide.compiler.budget import Budget
+from lowtide.compiler.budget import Budget, Budgets
 from lowtide.compiler.plan import Plan
 from lowtide.compiler.spec import StepSpec
 from lowtide.errors import BudgetError
 from lowtide.offload import policy
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 from lowtide.runtime.call import Call
 from lowtide.sizing.batches import recorded
 from lowtide.sizing.quantized import stored_bytes
+from lowtide.sizing.setup import Setup
 from lowtide.sizing.subjects import Subject
-
-if TYPE_CHECKING:
-    from lowtide.sizing.forecast import Setup
 
 
 class Offloaded(NamedTuple):
@@ -30,7 +28,7 @@ class Offloaded(NamedTuple):
     optimizer_bytes: int
     step_bytes: int
     plan: Plan | None
-    away_bytes: dict[str, int]
+    offloaded_bytes: dict[str, int]
     """The weights, gradients and optimizer state in each kind of slower memory."""
     update_seconds: float
     """How long the update waits for those."""
@@ -38,8 +36,7 @@ class Offloaded(NamedTuple):
 
 def offloaded(subject: Subject, setup: Setup) -> Offloaded:
     model = subject.model
-    compiler = setup.compiler(model, setup.device_bytes)
-    with recorded(subject, subject.samples, compiler) as (call, spec):
+    with recorded(subject, subject.samples, setup.step(model, setup.device_bytes)) as (call, spec):
         weights = [p for p in model.parameters() if p.nbytes >= policy.LEAST_BYTES]
         claims = [_claim(setup, weight) for weight in weights]
         fixed = stored_bytes(model) - sum(claim.weight_bytes for claim in claims)
@@ -66,21 +63,21 @@ def _planned(
     subject: Subject,
 ) -> Offloaded:
     routes = setup.routes()
-    away = [(weight, routes[name]) for weight, name in zip(weights, names) if name]
+    moved = [(weight, routes[name]) for weight, name in zip(weights, names) if name]
     sizes = {
-        name: sum(_claim(setup, weight).on_host for weight, route in away if route.name == name)
+        name: sum(_claim(setup, weight).on_host for weight, route in moved if route.name == name)
         for name in routes
     }
-    trained = [(weight, route) for weight, route in away if weight.requires_grad]
-    weight_bytes = stored_bytes(subject.model) - sum(weight.nbytes for weight, _ in away)
+    trained = [(weight, route) for weight, route in moved if weight.requires_grad]
+    weight_bytes = stored_bytes(subject.model) - sum(weight.nbytes for weight, _ in moved)
     state = setup.state_bytes(subject.model) - sum(setup.state_of(w) for w, _ in trained)
     seconds = sum(route.seconds(_claim(setup, weight).on_host) for weight, route in trained)
     rooms = {"host": setup.host_bytes - sizes.get("host", 0), "disk": math.inf}
     spills = tuple(route._replace(room=rooms[name]) for name, route in routes.items())
-    spec = replace(_with_routes(call, spec, {id(w): route for w, route in away}), spills=spills)
-    call.compiler.budget = Budget(max(setup.device_bytes - weight_bytes - state, 1))
+    spec = replace(_with_routes(call, spec, {id(w): route for w, route in moved}), spills=spills)
+    budgets = Budgets(Budget(max(setup.device_bytes - weight_bytes - state, 1)))
     try:
-        plan = call.compile(spec).plan
+        plan = call.compile(spec, budgets).plan
     except BudgetError as error:
         return Offloaded(weight_bytes, state, error.minimum_bytes, None, sizes, seconds)
     return Offloaded(weight_bytes, state, plan.peak_bytes, plan, sizes, seconds)
@@ -92,5 +89,5 @@ def _with_routes(call: Call, spec: StepSpec, routes: dict[int, Route]) -> StepSp
         each._replace(keeps=False, route=routes[id(tensor)]) if id(tensor) in routes else each
         for each, tensor in zip(spec.receivers, call.tensors)
     )
-    away = tuple((value, routes[id(tensor)]) for value, tensor in inputs if id(tensor) in routes)
-    return replace(spec, receivers=tuple(receivers), remote=away)
+    remote = tuple((value, routes[id(tensor)]) for value, tensor in inputs if id(tensor) in routes)
+    return replace(spec, receivers=tuple(receivers), remote=remote)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Op, Origin, Program, Value, primitives, values_in
 from lowtide.ir.operators import RNG
+from lowtide.ir.registry import seen_to_draw
 from lowtide.split.analysis import Cut, op_cuts
 from lowtide.split.axes import fact_of
 from lowtide.split.prepare import draw_masks_apart, prepare
@@ -64,12 +65,17 @@ def _of_tiles(program: Program, least_bytes: float) -> Iterator[Blocker]:
         yield Blocker(root.type.nbytes, _name(op), op.origin, problem, remedy)
     for op in program.ops:
         read = op.operands if op.operator.mark else op.data_operands
-        made = () if RNG in op.args or not op.operands else op.defined
+        made = () if _draws(op) or not op.operands else op.defined
         own = {v for v in (*read, *made) if roots[v] in large and v.type.nbytes >= least_bytes}
         if own and not op.operator.view_of and not _has_a_cut(op, own):
             why, remedy = _explained(op)
             size = max(value.type.nbytes for value in own)
             yield Blocker(size, _name(op), op.origin, f"cannot be tiled, as {why}", remedy)
+
+
+def _draws(op: Op) -> bool:
+    """A foreign op gets a generator's state in case it draws, which most do not."""
+    return RNG in op.args and bool(op.operator.draws or op.operator in seen_to_draw)
 
 
 def _takes(op: Op, position: int, cut: Cut) -> bool:
@@ -103,7 +109,7 @@ def _explained(op: Op) -> tuple[str, str]:
         )
     if target in registered_rules:
         return "a registered rule may couple the rows", "Leave the derivative to PyTorch."
-    if RNG in op.args:
+    if _draws(op):
         return "pieces would draw other random numbers", "Draw a smaller tensor, or turn it off."
     if "batch_norm" in target.name:
         return "it couples the samples in training", "Freeze its statistics, or use a group norm."

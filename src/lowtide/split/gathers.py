@@ -14,8 +14,8 @@ import torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator, values_in
 from lowtide.ir.operators import RNG, Work
-from lowtide.ir.program import map_values
 from lowtide.ir.provenance import product
+from lowtide.ir.ssa import map_values
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.axes import axes_of, is_reshape
 from lowtide.split.pieces import reshape

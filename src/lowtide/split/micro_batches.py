@@ -8,7 +8,7 @@ import torch
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.facts import SUM
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.split.analysis import Cut
 from lowtide.split.batch_axis import BatchAxis
 from lowtide.split.pieces import in_float32, piece_of, take

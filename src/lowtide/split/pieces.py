@@ -18,7 +18,7 @@ from lowtide.ir import (
     substitute,
 )
 from lowtide.ir.operators import Work
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.split.analysis import Cut, OpCuts, assume_cuts
 from lowtide.split.axes import declared, is_reshape
 from lowtide.split.functions import backward_cuts

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lowtide.autodiff.reverse import reached_from
 from lowtide.ir import Op, Origin, Program, Value, operator, primitives, values_in
 from lowtide.ir.operators import RNG
-from lowtide.ir.program import NEVER_AGAIN, Scope
+from lowtide.ir.ssa import NEVER_AGAIN, Scope
 from lowtide.split.analysis import Cut, OpCuts, cut_rule
 from lowtide.split.gaps import close_gaps
 from lowtide.split.pieces import Copy, even_pieces

@@ -18,13 +18,14 @@ from lowtide.ir import (
     Op,
     Operator,
     Program,
+    TensorType,
     Value,
     defined_at,
     operator,
     substitute,
 )
 from lowtide.ir.loops import Loop, loop
-from lowtide.ir.program import NEVER_AGAIN, in_dependency_order
+from lowtide.ir.ssa import NEVER_AGAIN, in_dependency_order
 from lowtide.passes.rewrite import Producer, rewrite_chains
 from lowtide.split.adders import SINKS, add_narrow_product, add_product, add_rows, settled, sink
 from lowtide.split.axes import before_reshapes
@@ -112,6 +113,12 @@ def _accumulate(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | N
     else:
         return None
     return [builder.with_strides(summed, result.type.strides)]
+
+
+def total_type(weight: TensorType) -> TensorType:
+    """The type in which a weight's gradient is summed: dense, and at least float32."""
+    kind = weight if weight.is_dense else weight.packed()
+    return kind._replace(dtype=torch.promote_types(kind.dtype, torch.float32))
 
 
 def into_totals(program: Program, totals: Mapping[int, Value], earliest: int = 0) -> Program:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from lowtide.ir import Builder, Op, Value, loops, operator, primitives
 from lowtide.ir.facts import MEAN
-from lowtide.ir.program import Scope
 from lowtide.ir.provenance import product
+from lowtide.ir.ssa import Scope
 from lowtide.split.analysis import Cut, OpCuts
 from lowtide.split.gaps import define_as
 from lowtide.split.pieces import Copy, in_float32, join, piece_of, split

@@ -11,13 +11,13 @@ from torch.profiler import ProfilerActivity, profile
 
 import lowtide
 from benchmarks.meter import MIB, device_peaks
-from lowtide.api.forward import without_gradients
 from lowtide.backends import backend_for
 from lowtide.backends.cuda import allocator
-from lowtide.compiler.budget import Budget
-from lowtide.compiler.compiler import Compiler
+from lowtide.compiler.options import Options
 from lowtide.cost import store, table
 from lowtide.ir.metering import can_meter
+from lowtide.runtime.immediate import evaluate
+from lowtide.runtime.step import Step
 from lowtide.target import AllocatorRules, allocated
 
 
@@ -249,7 +249,9 @@ def test_predictions_that_do_not_fit_leave_the_device_in_pieces():
 
     def predict():
         with torch.no_grad():
-            found.append(without_gradients(Compiler(Budget(budget)), model, (x,), {}, True))
+            call = (step := Step(model, Options(budget))).record(model, model, (x,), {})
+            evaluate(step, call, may_leave=True)
+            found.append(call.bindings.result)
 
     assert device_peaks(predict)[0] <= budget < expected.nbytes
     torch.testing.assert_close(found[0], expected)

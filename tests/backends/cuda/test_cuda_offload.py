@@ -28,7 +28,7 @@ from benchmarks.meter import MIB, device_peaks
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
 from lowtide.offload.host import Host, pinned
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 
 
 @pytest.fixture(autouse=True)

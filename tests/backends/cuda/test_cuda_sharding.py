@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import device_peaks
 from conformance.ranks import on_ranks
-from lowtide.parameters.fsdp.run import Team
+from lowtide.parameters.fsdp.run import ShardedRun
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
 
@@ -71,7 +71,7 @@ def test_a_rank_that_fails_wakes_one_that_waits_on_nccl():
     start = time.monotonic()
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 0:
-            patch.setattr(Team, "_reduce", lambda *_: 1 / 0)
+            patch.setattr(ShardedRun, "_reduce", lambda *_: 1 / 0)
         with pytest.raises(lowtide.RankError, match=r"rank 0 failed.*ZeroDivisionError"):
             step(words())
     assert time.monotonic() - start < 100, "it waited for the timeout"

@@ -14,7 +14,7 @@ from lowtide.ir import Op, Value, primitives
 from lowtide.ir.assumptions import Assumption
 from lowtide.ir.infer import infer
 from lowtide.ir.outline import GIVEN, Outline, key_of
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.split.pieces import even_pieces
 from lowtide.split.recipe import Piece
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.compiler.compiler import Compiler
 from lowtide.distributed.pipeline import weighting
 from lowtide.distributed.pipeline.bodies import Body, Coupling, Forward, sample_count
 from lowtide.distributed.pipeline.options import Pipeline
@@ -20,15 +19,17 @@ from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, Value, primitives, values_in
 from lowtide.ir.collectives import is_collective
 from lowtide.ir.placement import result_device
-from lowtide.offload.absent import Absent, has_data
-from lowtide.parameters.table import Weights
+from lowtide.offload.absent import has_data
+from lowtide.offload.remote import source_of
+from lowtide.parameters.fsdp.weights import sharded_weight
+from lowtide.parameters.relocation import is_hooked
+from lowtide.parameters.table import roots_by_call
 from lowtide.record import Bindings, Trace
 from lowtide.record.external.sending import Sending
 from lowtide.record.reading.seen import digest
 from lowtide.record.tensors.placeholder import Placeholder
-from lowtide.runtime.call import Call
 from lowtide.runtime.loss import checked
-from lowtide.runtime.reading import Reading
+from lowtide.runtime.step import Step
 from lowtide.split.pieces import shares
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
@@ -58,19 +59,18 @@ class MicroBatch(NamedTuple):
 
 @dataclass
 class Model:
-    """The user's model and loss, with the weights and caches that last from call to call."""
+    """The user's model and loss, with the step and the caches that last from call to call."""
 
     function: Callable[..., Any]
     owner: object
-    weights: Weights
-    compiler: Compiler
+    step: Step
     options: Pipeline
     forwards: BoundedCache[Forward] = field(default_factory=lambda: BoundedCache(32))
     bodies: BoundedCache[Body] = field(default_factory=lambda: BoundedCache(32))
 
     @staticmethod
     def of(
-        model: Callable[..., Any], loss: Callable[[Any], Any], compiler: Compiler, options: Pipeline
+        model: Callable[..., Any], loss: Callable[[Any], Any], step: Step, options: Pipeline
     ) -> Model:
         def function(*args: Any, **kwargs: Any) -> Any:
             leaves, tree = _torch.tree_flatten(checked(loss(model(*args, **kwargs))))
@@ -78,23 +78,22 @@ class Model:
             own = [x.view_as(x) if type(x) is Tensor else x for x in leaves]
             return _torch.tree_unflatten(own, tree)
 
-        return Model(function, model, Weights(model), compiler, options)
+        return Model(function, model, step, options)
 
 
 class Batch:
     """One call, recorded and divided into micro-batches. It can be undone until it has run."""
 
-    def __init__(
-        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], grid: list[list[int]]
-    ) -> None:
-        self._model, self._is_part = model, len(grid) > 1
+    def __init__(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._model, self._table = model, model.step.table
+        self._is_part = len(self._table.ranks.rows) > 1
         self._leaves, self._tree = _torch.tree_flatten((tuple(args), dict(kwargs)))
         self.parts: list[Part] = []
         self.micro_batches: list[MicroBatch] = []
         self.samples = sample_count(t.shape for t in self._leaves if isinstance(t, Tensor))
-        model.weights.leave_meta(result_device(t for t in self._leaves if isinstance(t, Tensor)))
+        self._table.leave_meta(result_device(t for t in self._leaves if isinstance(t, Tensor)))
         try:
-            self._divide(model.options.most_micro_batches(len(grid[0])))
+            self._divide(model.options.most_micro_batches(len(self._table.ranks.stages)))
         except BaseException:
             self.undo()
             raise
@@ -109,8 +108,12 @@ class Batch:
             value: tensor
             for body, part, *_ in self.micro_batches
             for value, tensor in zip(body.program.inputs, self.parts[part].bindings.inputs.values())
-            if not isinstance(tensor, Absent)
+            if has_data(tensor) and not source_of(tensor)
         }
+
+    def tensors(self) -> list[Tensor]:
+        """All that the recordings have read."""
+        return [tensor for part in self.parts for tensor in part.bindings.inputs.values()]
 
     def _divide(self, most: int) -> None:
         part = self._record(self._leaves)
@@ -156,13 +159,18 @@ class Batch:
 
     def _record(self, leaves: Sequence[Any]) -> Part:
         model = self._model
-        call = Call(
-            model.compiler, model.owner, model.function, *_torch.tree_unflatten(leaves, self._tree)
-        )
+        args, kwargs = _torch.tree_unflatten(leaves, self._tree)
+        call, table = model.step.record(model.owner, model.function, args, kwargs), self._table
         trace, bindings = call.trace, call.bindings
         try:
+            bindings.computed.clear()
             _refuse_unfit(trace, bindings, leaves)
-            model.weights.learn(bindings)
+            if not table.stage_ranks:
+                roots = roots_by_call(model.owner, [*table.roots.values(), *bindings.modules])
+                table.index(roots, [*(p.seen for p in table.params), *bindings.receivers.values()])
+                table.add(roots.values())
+            table.check_knows(bindings.receivers.values())
+            table.note_trained(bindings.receivers.values())
             kept = [*_torch.tree_leaves(bindings.result), *bindings.escaped]
             results = {id(tensor): tensor for tensor in kept if isinstance(tensor, Placeholder)}
             with _torch.plain_dispatch(), collection_paused():
@@ -179,17 +187,20 @@ class Batch:
     def _forward(
         self, trace: Trace, bindings: Bindings, returned: list[int], leaves: Sequence[Any]
     ) -> Forward:
-        program, numbers = trace.program, self._model.weights.numbers
+        program, rows = trace.program, map(self._table.find, bindings.inputs.values())
         values = dict(zip(map(id, bindings.escaped), program.outputs))
         bare = replace(program, outputs=tuple(values[each] for each in returned))
-        weights = {v: numbers[id(t)] for v, t in bindings.inputs.items() if id(t) in numbers}
+        weights = {value: param.number for value, param in zip(bindings.inputs, rows) if param}
         inputs = {id(tensor): value for value, tensor in bindings.inputs.items()}
         arguments = tuple(inputs[id(leaf)] for leaf in leaves if id(leaf) in inputs)
         trained = tuple(bindings.receivers) if torch.is_grad_enabled() else ()
         roles = (trained, arguments, tuple(bindings.generator_ends.values()))
         places = trace.numbered((bare.outputs, tuple(weights), *roles))
         key = (trace.key, places, tuple(weights.values()), self._is_part)
-        forwards, flags = self._model.forwards, (self._is_part, self._model.compiler.fusing.is_on)
+        forwards, flags = (
+            self._model.forwards,
+            (self._is_part, self._model.step.compiler.fusing.is_on),
+        )
         return forwards.get(key) or forwards.put(key, Forward(bare, weights, *roles, *flags))
 
     def _terms(self, part: Part) -> list[weighting.Term]:
@@ -197,9 +208,7 @@ class Batch:
         known, program, _ = part.forward.terms
         state = dict(zip(program.inputs, part.bindings.inputs.values()))
         with _torch.plain_dispatch():
-            found = Reading(self._model.compiler, Sending.NONE)(
-                replace(program, state=state), 0, None
-            )
+            found = self._model.step.reading(Sending.NONE)(replace(program, state=state), 0, None)
             return [*known, *map(float, found or ())]
 
     def terms(self) -> list[weighting.Term]:
@@ -209,8 +218,8 @@ class Batch:
     def describe(self) -> dict[str, Any]:
         """What all ranks of a pipeline must agree on."""
         tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        weights, contents = self._model.weights, 0
-        resident = {*weights.numbers, *map(id, weights.buffers().values())}
+        table, contents = self._table, 0
+        resident = {id(t) for t in (*(p.seen for p in table.params), *table.buffers().values())}
         with _torch.plain_dispatch():
             for part in self.parts:
                 states = {position for position, _ in part.forward.roots}
@@ -268,7 +277,8 @@ def _refuse_unfit(trace: Trace, bindings: Bindings, leaves: Sequence[Any]) -> No
     for tensor in bindings.receivers.values():
         if id(tensor) in given or not tensor.is_leaf or isinstance(tensor, Placeholder):
             raise _refusal("a gradient for an argument or an activation", [])
-        if _torch.tensor_hooks(tensor) or _torch.has_accumulation_hooks(tensor):
+        weight = sharded_weight(tensor)
+        if is_hooked(tensor) or (weight and is_hooked(weight.managed.parameter)):
             raise _refusal("a hook on a parameter's gradient", [])
     if trace.has_seeded:
         raise CaptureError(

@@ -14,8 +14,8 @@ from lowtide.distributed.pipeline.layout import StageLayout, named_firsts
 from lowtide.distributed.pipeline.options import Pipeline
 from lowtide.distributed.pipeline.profile import Profile
 from lowtide.distributed.pipeline.stages import Backbone
-from lowtide.distributed.pipeline.totals import gradient_bytes
 from lowtide.errors import ArgumentError
+from lowtide.parameters.gradients import total_bytes
 from lowtide.schedules import BACKWARD, FORWARD, Load, Timetable
 from lowtide.schedules.orders import SCHEDULES, timetable
 from lowtide.schedules.simulation import simulate
@@ -64,9 +64,7 @@ class CutSearch:
         self._ranks, self._rooms, self._capacities = len(rooms), rooms, capacities
         body = backbone.body
         self._sizes = {number: value.type.nbytes for value, number in body.weights.items()}
-        self._gradients = {
-            body.weights[value]: gradient_bytes(value.type) for value in body.trained
-        }
+        self._gradients = {body.weights[value]: total_bytes(value.type) for value in body.trained}
         self._firsts = self._places()
         self._borders = [backbone.border(first) for first in self._firsts]
 
@@ -85,7 +83,7 @@ class CutSearch:
         narrow = firsts[np.isfinite(widths) & (widths <= 2 * np.array(near))]
         return (narrow if len(narrow) >= 2 * most else firsts[np.isfinite(widths)]).tolist()
 
-    def layouts(self, wants_lowest: bool) -> list[StageLayout]:
+    def layouts(self, wants_lowest: bool, must_fit: bool) -> list[StageLayout]:
         """Layouts to try, fastest first. The last needs the least memory, whatever the budget."""
         candidates = self._options.candidates(self._ranks)
         possible = [(n, c) for n, c in candidates if c * self._ranks <= len(self._firsts) + 1]
@@ -104,12 +102,14 @@ class CutSearch:
             key=lambda i: (*found[i][0][:2], found[i][0].seconds * (1 + _WORTH_PREFERRING) ** i),
         )
         chosen = [*(found[i] for i in order[:_MOST_TRIED]), self._best(*leanest, [0] * self._ranks)]
-        if fitting := [layout for outlook, layout in chosen if not outlook.overflow]:
+        if fitting := [layout for estimate, layout in chosen if not estimate.overflow]:
             return fitting
+        if not must_fit:
+            return [min(chosen, key=lambda pair: pair[0].overflow)[1]]
         raise ArgumentError(
             "weights, gradients and optimizer state do not fit devices of "
             f"{format_size(int(min(self._capacities)))}: with the best cuts, a rank is over by "
-            f"{format_size(int(min(outlook.overflow for outlook, _ in chosen)))}. Use more ranks."
+            f"{format_size(int(min(estimate.overflow for estimate, _ in chosen)))}. Use more ranks."
         )
 
     def _best(self, name: str, chunks: int, rooms: Sequence[float]) -> tuple[Estimate, StageLayout]:

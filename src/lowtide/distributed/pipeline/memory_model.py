@@ -12,6 +12,7 @@ from lowtide.compiler.describe import Alive
 from lowtide.compiler.memory_model import Candidate, MemoryModel
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
+from lowtide.planner.routing import routed
 from lowtide.planner.schedule import Timeline
 from lowtide.planner.search import holding_little
 
@@ -20,7 +21,7 @@ RUNNING, PAUSED, USES = 0, 3, 5
 _DEFERRED_SHARES = (1.0, 0.5, 0.25, 0.0)
 _URGENCY = np.array([1, 1, 0.85])
 """The weight of each job's time. No other rank waits for the weights' gradients."""
-_MOST_ALIVE = 20
+_MOST_ALIVE, _LOADS_AHEAD = 20, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,13 +85,14 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
         for count in {counts[counts <= most].max() for most in wanted}:  # No loop is cut in two.
             late = idle[len(idle) - count :]
             moved = np.insert(np.delete(order, late), second + 1 - count, order[late])
-            memory, borders = Timeline(graph, moved).memory, [0, first, second - count]
-            deferred = Schedule(moved, int(memory.max()), schedule.cost)
-            memory[: np.flatnonzero(order == start)[0]] += made(start)
-            held = [memory[first] - made(pause), memory[borders[-1]]]
-            nbytes = np.array([*np.maximum.reduceat(memory, borders), *held])
-            seconds = np.add.reduceat(graph.cost[moved], borders)
-            yield StageCandidate(variant, graph, deferred, seconds, nbytes)
+            for way in _with_transfers(graph, moved, schedule.cost):
+                memory, borders = way.memory(graph).copy(), [0, first, second - count]
+                memory[: np.flatnonzero(order == start)[0]] += made(start)
+                held = [memory[first] - made(pause), memory[borders[-1]]]
+                nbytes = np.array([*np.maximum.reduceat(memory, borders), *held])
+                seconds = np.add.reduceat(graph.cost[moved], borders)
+                waiting = way.cost / seconds.sum() if way.transfers else 1
+                yield StageCandidate(variant, graph, way, seconds * waiting, nbytes)
 
     def peak(self, chosen: Sequence[StageCandidate]) -> int:
         stages = np.einsum("mpu,pu->m", self.counts, [each.nbytes for each in chosen])
@@ -104,7 +106,10 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
         rows.append(Alive(varying - job.schedule.peak, "messages and other micro-batches"))
         if varying == self.update_bytes:
             running, rows = "the optimizer runs", [Alive(varying, "the optimizer's workspace")]
-        rows += [Alive(self.gradient_bytes, "gradients"), Alive(self.result_bytes, "results")]
+        rows += [
+            Alive(self.gradient_bytes, "gradients and gathered weights"),
+            Alive(self.result_bytes, "results"),
+        ]
         rows = sorted((row for row in rows if row.nbytes > 0), reverse=True)
         return running, describe.shortened(rows, _MOST_ALIVE)
 
@@ -148,6 +153,17 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
             fits = with_each(picks, i).max(0) <= limit
             picks[i] = int(np.argmin(np.where(fits, costs[i], np.inf)))
         return [own[pick] for own, pick in zip(offers, picks)]
+
+
+def _with_transfers(graph: StepGraph, order: np.ndarray, cost: float) -> list[Schedule]:
+    """The order with its transfers: with and without room to overlap, and to spill in a pause."""
+    peak = int(Timeline(graph, order).memory.max())
+    if not (traffic := graph.traffic):
+        return [Schedule(order, peak, cost)]
+    largest = max((source.nbytes for source in traffic.sources), default=0)
+    rooms = dict.fromkeys([peak, peak + _LOADS_AHEAD * largest])
+    spills = [False, True] if traffic.spill_routes else [False]
+    return [routed(graph, order, room, spill) for room in rooms for spill in spills]
 
 
 @lru_cache(maxsize=1)  # All schedules of a graph are offered one after another.

@@ -27,6 +27,8 @@ class RankPlan(NamedTuple):
     split: list[str]
     recompute_share: float
     alive: list[Alive]
+    resident_bytes: int | None = None
+    """Under `device_memory=`, what lasts on its device beside the step."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +41,8 @@ class PipelinePlan:
     micro_batches: int
     ranks: list[RankPlan]
     _job_times: JobTimes
+    device_peak_bytes: int | None = None
+    """Under `device_memory=`, the most that training holds on this rank's device."""
 
     @property
     def seconds(self) -> float:
@@ -85,6 +89,8 @@ class PipelinePlan:
                 f"rank {number}: peak {format_size(rank.peak_bytes)}{budget}, weights "
                 f"{format_size(rank.weight_bytes)}, {rank.recompute_share:.1%} recomputing"
             )
+            if rank.resident_bytes is not None:
+                lines.append(f"  device {format_size(rank.resident_bytes + rank.peak_bytes)}")
             lines += [f"  {stage}" for stage in rank.stages]
             lines += [f"  split: {row}" for row in rank.split[:1]]
         return "\n".join(lines)

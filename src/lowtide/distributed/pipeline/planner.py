@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from lowtide import _torch
-from lowtide.compiler.budget import OPTIMIZER_COPIES, Budget, DoesNotFit, Limits
+from lowtide.compiler.budget import Budgets, DoesNotFit, Limits
 from lowtide.compiler.compiler import compilation_settings
 from lowtide.compiler.search import Search
 from lowtide.compiler.spec import UNFUSED, Fusion
@@ -26,42 +26,44 @@ from lowtide.distributed.pipeline.plan import PipelinePlan, RankPlan
 from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.share import Share
 from lowtide.distributed.pipeline.stages import Backbone
+from lowtide.distributed.pipeline.weights import StageWeights
 from lowtide.errors import BudgetError
 from lowtide.ir.outline import Outline
 from lowtide.ir.placement import main_device
 from lowtide.lower import Code
 from lowtide.lower.codegen import NAN_CHECK_BYTES
-from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.offload.streaming import Streaming
+from lowtide.parameters.device_memory import Demand
 from lowtide.record.reading.seen import HASHED_BYTES
+from lowtide.runtime.step import Step
 from lowtide.schedules.simulation import simulate
 from lowtide.support.caching import BoundedCache
 from lowtide.support.collector import collection_paused
 from lowtide.support.progress import progress
-from lowtide.target import Target
+from lowtide.target import Target, piece_bytes
 
 _log = logging.getLogger("lowtide")
 _LEANER = {"fthenb": "1f1b", "eager1f1b": "1f1b", "zbh1": "1f1b", "zbv": "vhalf"}
 """For a schedule, one that needs less memory with the same stages on the same ranks."""
 
 
-class Team(Protocol):
-    """The ranks: real ones, of which this process is one, or simulated ones."""
+class Outcome(NamedTuple):
+    """One rank's attempt at its share of a layout."""
 
-    grid: list[list[int]]
-    replica: int
-
-    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        """Each rank's result of `work` for its position in the pipeline, replica by replica."""
+    report: dict[str, Any]
+    """For the other ranks: its plan, or its failure."""
+    codes: dict[tuple[Body, int], Code]
+    budgets: Budgets
 
 
 @dataclass
 class Trial:
-    """The ranks' attempts at one layout for one kind of batch. It is cached, so holds no tensor."""
+    """One layout for one kind of batch. It is cached, so holds no tensor."""
 
     pipeline: PipelineProgram
-    reports: dict[int, dict[str, Any]] = field(default_factory=dict)
-    codes: dict[tuple[Body, int], Code] = field(default_factory=dict)
-    plan: PipelinePlan | None = None
+    outcomes: BoundedCache[Outcome] = field(default_factory=lambda: BoundedCache(8))
+    summary: tuple[Any, PipelinePlan] | None = None
+    """The ranks' latest reports, and their plan."""
 
 
 class RankExecutable(NamedTuple):
@@ -77,151 +79,203 @@ class RankExecutable(NamedTuple):
 class Planner:
     """Chooses the layout once, and has each rank search for its own stages' plan."""
 
-    def __init__(
-        self,
-        model: Model,
-        optimizer: InStepOptimizer | None,
-        team: Team,
-        memory: Callable[[torch.device], RankMemory],
-    ) -> None:
-        self._options, self._weights, self._compiler = model.options, model.weights, model.compiler
-        self._optimizer, self._team, self._memory = optimizer, team, memory
-        self._costs, self._ranks = model.compiler.context.costs, len(team.grid[0])
+    def __init__(self, model: Model, memory: Callable[[torch.device], RankMemory]) -> None:
+        self._options, self._step, self._memory = model.options, model.step, memory
         self.layout: StageLayout | None = None
-        self._budgets: dict[int, Budget] = {}
+        self._has_trained = False
         self._trials: BoundedCache[Trial] = BoundedCache(16)
 
-    def plan(self, batch: Batch, position: int | None) -> RankExecutable:
-        """Plan on all ranks together. `position` is this process's, if it is to run the plan."""
+    def plan(self, batch: Batch) -> RankExecutable:
+        """Plan on all ranks together."""
+        step, ranks = self._step, self._step.table.ranks
         with _torch.plain_dispatch(), collection_paused():
             bodies = tuple(each.body for each in batch.micro_batches)
-            fusions = self._compiler.fusing.choices(
-                bodies, (Outline.of(b.program.ops) for b in bodies)
-            )
-            target = self._costs.target(main_device(bodies[0].program))
-            memory = [] if self._budgets else self._memory(target.device)
+            outlines = (Outline.of(body.program.ops) for body in bodies)
+            fusions = step.compiler.fusing.choices(bodies, outlines)
+            target = step.compiler.context.costs.target(main_device(bodies[0].program))
+            memory = [] if self._has_trained else self._memory(target.device)
             for layout in self._layouts(batch, target, memory):
-                trial, reports = self._try(layout, batch, target, memory, position, fusions)
+                search = _RankSearch(
+                    step, batch, partial(self._trial, layout, bodies, target), memory
+                )
+                reports = self._try(layout, search, fusions)
                 if not any("failure" in report for report in reports):
                     break
             else:
-                raise self._over_budget(reports)
-        own = reports[self._team.replica * self._ranks :][: self._ranks]
-        if not self.layout:
-            self.layout, self._weights.is_final = layout, True
-        if not self._budgets and bodies[0].trained:
-            plans = [RankPlan(*report["summary"]) for report in own]
-            self._budgets = {i: Budget(plan.budget_bytes) for i, plan in enumerate(plans)}
-            self._compiler.budget = self._budgets[position or 0]
-        if not trial.plan:
-            trial.plan = _summarise(layout, trial.pipeline, own, target, position)
-            _log.info("planned a pipelined step: %r", trial.plan)
+                step.table.stage_ranks = self.layout and self.layout.placement
+                raise _over_budget(dict(zip(ranks.everyone, reports)))
+        self.layout = self.layout or layout
+        step.table.block_bytes = min(report["block_bytes"] for report in reports)
+        if bodies[0].trained:
+            self._has_trained = True
+            step.memory.adopt(search.outcome.budgets)
+        trial, count = self._trial(layout, bodies, target), len(ranks.stages)
+        own = reports[ranks.row * count :][:count]
+        if not trial.summary or trial.summary[0] != own:
+            place = ranks.stage if step.compiler.measures else None
+            trial.summary = own, _summarise(layout, trial.pipeline, own, target, place)
+            _log.info("planned a pipelined step: %r", trial.summary[1])
         reached = {number for report in reports for number in report["reached"]}
-        return RankExecutable(trial.pipeline, trial.codes, trial.plan, reached)
+        return RankExecutable(trial.pipeline, search.outcome.codes, trial.summary[1], reached)
 
     def _layouts(self, batch: Batch, target: Target, memory: RankMemory) -> list[StageLayout]:
         """The layouts to try. Once weights are placed, only the schedule can change."""
         if self.layout:
             leaner = self._options.schedule == "auto" and _LEANER.get(self.layout.schedule)
             return [self.layout, *([self.layout._replace(schedule=leaner)] if leaner else [])]
+        step, budgets = self._step, self._step.memory.budgets
+        most = budgets.device.most if budgets.device else math.inf
+        are_whole = not (step.memory.placement or step.table.sharded)
 
-        def propose(position: int) -> list[StageLayout]:
-            if position or self._team.replica:
+        def propose() -> list[StageLayout]:
+            if not step.table.ranks.is_first:
                 return []
             return CutSearch(
                 Backbone(batch.micro_batches[0].body),
                 self._options,
                 len(batch.micro_batches),
                 target,
-                [self._compiler.budget.bytes or math.inf] * self._ranks,
-                [capacity for _, capacity in memory],
-            ).layouts(self._compiler.budget.is_lowest)
+                [min(budgets.memory.most, most)] * len(memory),
+                [min(capacity, most) if are_whole else math.inf for _, capacity in memory],
+            ).layouts(budgets.memory.is_lowest, must_fit=budgets.device is None)
 
         with progress("choosing the cuts"):
-            return [StageLayout(*each) for each in self._team.each("choosing the cuts", propose)[0]]
+            proposed = step.table.ranks.each("choosing the cuts", propose)[0]
+        return [StageLayout(*each) for each in proposed]
 
-    def _try(
-        self,
-        layout: StageLayout,
-        batch: Batch,
-        target: Target,
-        memory: RankMemory,
-        own_position: int | None,
-        fusions: list[Fusion],
-    ) -> tuple[Trial, list[Any]]:
-        """Each rank's report on its share of `layout`: its plan, or its failure."""
-        compiler, bodies = self._compiler, [each.body for each in batch.micro_batches]
-        library = self._costs.library_bytes(bodies[0].program.ops)
-        born = library + sum(part.trace.constant_bytes for part in batch.parts)
+    def _trial(self, layout: StageLayout, bodies: Sequence[Body], target: Target) -> Trial:
+        """It is first asked for inside `Ranks.each`, so that an error reaches every rank."""
+        key, names = (repr(layout), *bodies), [param.name for param in self._step.table.params]
+        return self._trials.get(key) or self._trials.put(
+            key, Trial(PipelineProgram(bodies, layout, names, target))
+        )
+
+    def _try(self, layout: StageLayout, search: _RankSearch, fusions: list[Fusion]) -> list[Any]:
+        """Each rank's report on its share of `layout`."""
+        step, table = self._step, self._step.table
+        if not self.layout:
+            table.cut(layout.holders(len(table.params)), layout.placement)
+            if step.memory.placement:
+                step.memory.placement.forget()
+        budgets, plain_peak = step.memory.budgets, 0
+        if budgets.memory.share or (budgets.device and budgets.device.share):
+            plain_peak = max(table.ranks.each("planning", search.plain_peak))
+        return table.ranks.each(
+            "planning", partial(search.report, fusions, plain_peak, bool(self.layout))
+        )
+
+
+class _RankSearch:
+    """The search for the plan of the rank in hand, under one layout."""
+
+    outcome: Outcome
+
+    def __init__(
+        self, step: Step, batch: Batch, trial: Callable[[], Trial], memory: RankMemory
+    ) -> None:
+        self._step, self._batch, self._trial, self._memory = step, batch, trial, memory
+        self._body = body = batch.micro_batches[0].body
+        self._library = step.compiler.context.costs.library_bytes(body.program.ops)
+        constants = self._library + sum(part.trace.constant_bytes for part in batch.parts)
         reading = max(part.peak_bytes - part.trace.constant_bytes for part in batch.parts)
-        held = born + NAN_CHECK_BYTES * compiler.find_nan
-        given = Limits(compiler.budget, held, born + reading + HASHED_BYTES)
-        settings = (fusions[0], *compilation_settings())
-        key = (repr(layout), *bodies, held, given.recording_peak, *settings)
+        self._held = constants + (NAN_CHECK_BYTES if step.compiler.find_nan else 0)
+        self._recording_peak = constants + reading + HASHED_BYTES
 
-        def trial() -> Trial:  # Made inside `each`, so that an error reaches every rank.
-            return self._trials.get(key) or self._trials.put(
-                key, Trial(PipelineProgram(bodies, layout, self._weights.names, target))
+    def plain_peak(self) -> int:
+        search, limits = self._search(UNFUSED)[1], self._limits(self._step.memory.budgets)
+        return limits.peak(search.plain_peak(search.price(limits)))
+
+    def report(self, fusions: list[Fusion], plain_peak: int, is_final: bool) -> dict[str, Any]:
+        """Place the rank's weights and plan its stages. `plain_peak` is any rank's highest."""
+        step, batch = self._step, self._batch
+        step.memory.count(inputs := batch.tensors())
+        if not step.memory.placement:
+            step.table.block_bytes = piece_bytes(main_device(self._body.program))
+
+        def attempt() -> dict[str, Any]:
+            self.outcome = self._known_outcome(fusions, plain_peak, is_final)
+            if failure := self.outcome.report.get("failure"):
+                raise BudgetError(*failure)
+            return self.outcome.report | {"block_bytes": step.table.block_bytes}
+
+        try:
+            return step.memory.fit(
+                Demand(inputs, batch.parts[0].trace.outline, self._held, self.plain_peak), attempt
             )
+        except BudgetError as error:
+            return {"failure": error.args}
 
-        def prepare(position: int, fusion: Fusion) -> tuple[Share, Search[StageCandidate]]:
-            weights = {n: self._weights.tensors[n] for n in self.held(layout, position)}
-            share = Share(trial().pipeline, position, weights, self._optimizer)
-            return share, Search(
-                share.specs, share.memory_model, fusion, batch.inputs(), compiler.context
-            )
+    def _known_outcome(self, fusions: list[Fusion], plain_peak: int, is_final: bool) -> Outcome:
+        step, outcomes = self._step, self._trial().outcomes
+        stores = StageWeights(step).stores() if step.memory.placement else ()
+        place = (
+            step.table.ranks.stage,
+            self._held,
+            self._recording_peak,
+            stores,
+            self._streaming(),
+        )
+        key: Hashable = (*place, fusions[0], compilation_settings())
+        if known := outcomes.get((key, step.memory.budgets.key)):
+            return known
+        budgets = self._resolved(plain_peak)
+        limits = self._limits(budgets)
 
-        def own_plain_peak(position: int) -> int:
-            search = prepare(position, UNFUSED)[1]
-            return given.peak(search.plain_peak(search.price(given)))
-
-        is_share = compiler.budget.share and not self._budgets
-        plain_peak = max(self._team.each("planning", own_plain_peak)) if is_share else 0
-
-        def budget(position: int, share: Share) -> Budget:
-            if self._budgets:
-                return self._budgets[position]
-            if is_share and not bodies[0].trained:
-                return Budget(plain_peak)  # The share is of a training step's peak.
-            free, capacity = memory[position]
-            free = min(free, capacity - share.weight_bytes)
-            state = OPTIMIZER_COPIES * share.trainable_bytes
-            return compiler.budget.resolved(free, plain_peak, state, library)
-
-        def attempt(position: int, fusion: Fusion) -> dict[str, Any]:
-            share, search = prepare(position, fusion)
-            limits = given._replace(budget=budget(position, share))
+        def attempt(fusion: Fusion) -> Outcome:
+            share, search = self._search(fusion)
             # Until a layout is final, earlier decisions may be those of one that was rejected.
-            chosen = (search.fit(limits) if self.layout else search.fit_afresh(limits)).chosen
-            if position == own_position:
-                trial().codes = share.codes(chosen, compiler.find_nan)
-            return share.report(chosen, limits)
+            chosen = (search.fit(limits) if is_final else search.fit_afresh(limits)).chosen
+            codes = share.codes(chosen, step.compiler.find_nan) if step.compiler.measures else {}
+            return Outcome(share.report(chosen, limits, budgets), codes, budgets)
 
-        def fit(position: int) -> dict[str, Any]:
-            if position not in (known := trial().reports):
-                try:
-                    with progress("planning a step"):
-                        plan = partial(attempt, position)
-                        known[position] = compiler.fusing.first_that_fits(fusions, plan)
-                except DoesNotFit as failure:
-                    known[position] = {"failure": astuple(failure)}
-            return known[position]
+        try:
+            with progress("planning a step"):
+                outcome = step.compiler.fusing.first_that_fits(fusions, attempt)
+        except DoesNotFit as failure:
+            outcome = Outcome({"failure": failure.error(budgets).args}, {}, budgets)
+        return outcomes.put(
+            (key, budgets.key if self._body.trained else step.memory.budgets.key), outcome
+        )
 
-        reports = self._team.each("planning", fit)
-        return trial(), reports
+    def _resolved(self, plain_peak: int) -> Budgets:
+        budgets, table = self._step.memory.budgets, self._step.table
+        if not budgets.is_relative:
+            return budgets
+        if not self._body.trained:  # A share is of a training step's peak.
+            memory, device = (
+                replace(each, share=1.0) if each and each.share else each for each in budgets[:2]
+            )
+            budgets = budgets._replace(memory=memory, device=device)  # type: ignore[arg-type]
+        free, capacity = self._memory[table.ranks.stage]
+        weights = sum(param.stored.nbytes for param in table.held() if not param.store)
+        return budgets.resolved(min(free, capacity - weights), plain_peak, self._library)
 
-    def held(self, layout: StageLayout, position: int) -> list[int]:
-        """The numbers of the weights that a rank holds."""
-        holders, placement = layout.holders(len(self._weights.names)), layout.placement
-        return [n for n, stages in enumerate(holders) if position in (placement[s] for s in stages)]
+    def _limits(self, budgets: Budgets) -> Limits:
+        return Limits(budgets.step, self._held, self._recording_peak)
 
-    def _over_budget(self, reports: Sequence[Any]) -> BudgetError:
-        """Names the worst rank, and a budget that works on all."""
-        pairs = zip((rank for pipeline in self._team.grid for rank in pipeline), reports)
-        failures = {rank: DoesNotFit(*r["failure"]) for rank, r in pairs if "failure" in r}
-        rank, worst = max(failures.items(), key=lambda pair: pair[1].peak_bytes)
-        others = [RankPlan(*r["summary"]).peak_bytes for r in reports if "summary" in r]
-        return replace(worst, peak_bytes=max([worst.peak_bytes, *others])).error(f" on rank {rank}")
+    def _streaming(self) -> Streaming | None:
+        """The totals of offloaded gradients are always streamed."""
+        step = self._step
+        if not step.memory.placement:
+            return None
+        streaming = step.memory.placement.streaming(step.memory.budgets, self._held)
+        return (
+            streaming._replace(most_loaded_bytes=math.inf)
+            if step.compiler.context.exact
+            else streaming
+        )
+
+    def _search(self, fusion: Fusion) -> tuple[Share, Search[StageCandidate]]:
+        share = Share(self._trial().pipeline, self._step, self._streaming())
+        tensors, context = self._batch.inputs(), self._step.compiler.context
+        return share, Search(share.specs, share.memory_model, fusion, tensors, context)
+
+
+def _over_budget(reports: dict[int, Any]) -> BudgetError:
+    """Names the worst rank, and so a budget that works on all."""
+    failures = {rank: report["failure"] for rank, report in reports.items() if "failure" in report}
+    rank, (text, least) = max(failures.items(), key=lambda pair: pair[1][1])
+    return BudgetError(f"on rank {rank}, {text}", least)
 
 
 def _summarise(
@@ -238,6 +292,7 @@ def _summarise(
     pairs = zip(pipeline.bodies, pipeline.loads)
     loads = [load._replace(seconds=seconds[body]) for body, load in pairs]
     ranks = [RankPlan(*report["summary"]) for report in reports]
-    peak = max(each.peak_bytes for each in (ranks if position is None else [ranks[position]]))
+    own = max(ranks if position is None else [ranks[position]], key=lambda each: each.peak_bytes)
+    whole = None if own.resident_bytes is None else own.resident_bytes + own.peak_bytes
     job_times = simulate(pipeline.table, loads, target.link)
-    return PipelinePlan(peak, layout.schedule, len(loads), ranks, job_times)
+    return PipelinePlan(own.peak_bytes, layout.schedule, len(loads), ranks, job_times, whole)

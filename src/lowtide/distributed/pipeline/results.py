@@ -12,7 +12,7 @@ from lowtide.distributed.pipeline.batch import Batch
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.program import PipelineProgram, size_of
 from lowtide.ir import TensorType, kernels
-from lowtide.ranks.transport import Links
+from lowtide.ranks.mesh import Ranks
 from lowtide.record.tensors.placeholder import make_real
 from lowtide.runtime.execution import write_back
 
@@ -60,12 +60,12 @@ class Results:
         shares = enumerate(each.share for each in self._batch.micro_batches)
         return sum(share * float(self._outputs[j, 0]) for j, share in shares if share)
 
-    def publish(self, links: Links, loss: float) -> None:
+    def publish(self, ranks: Ranks, loss: float) -> None:
         """Make the returned placeholders real, and carry out the writes, on every rank."""
         pipeline, writes = self._pipeline, {}
         for j, body in enumerate(pipeline.bodies):
             for holder, stage in zip(pipeline.table.placement, pipeline.stages[body]):
-                source, outputs = links.pipeline[holder], []
+                source, outputs = ranks.stages[holder], []
                 for position, value in stage.results.items():
                     if position >= len(body.joins):
                         target = self._targets(j)[position - len(body.joins)]
@@ -73,12 +73,12 @@ class Results:
                     elif position:
                         blank = value.type.packed()
                         outputs.append(self._outputs.setdefault((j, position), blank.empty()))
-                _spread(links, outputs, source)
-        for source in links.pipeline:
+                _broadcast(ranks, outputs, source)
+        for source in ranks.stages:
             own = {place: target for place, (rank, target) in writes.items() if rank == source}
-            if source != links.rank:
+            if source != ranks.rank:
                 self._written |= {place: TensorType.of(t).empty() for place, t in own.items()}
-            _spread(links, [self._written[place] for place in own], source)
+            _broadcast(ranks, [self._written[place] for place in own], source)
             for place, target in own.items():
                 write_back(target, self._written[place])
         first, *others = self._batch.parts[-1].returned
@@ -103,9 +103,9 @@ class Results:
         return total
 
 
-def _spread(links: Links, tensors: Sequence[Tensor], source: int) -> None:
-    others = [rank for rank in links.pipeline if rank != source]
-    links.spread(tensors, [source, *others], "to share the step's results")
+def _broadcast(ranks: Ranks, tensors: Sequence[Tensor], source: int) -> None:
+    others = [rank for rank in ranks.stages if rank != source]
+    ranks.transport.broadcast(tensors, [source, *others], "to share the step's results")
 
 
 def _place(tensor: Tensor) -> Hashable:

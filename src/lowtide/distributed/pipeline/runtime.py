@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from lowtide.distributed.pipeline.stages import Stage
 from lowtide.distributed.pipeline.streams import mixed
 from lowtide.ir import Value, kernels
 from lowtide.lower import Code, Run
-from lowtide.ranks.transport import Links
+from lowtide.parameters.run import ParameterRun
 from lowtide.schedules import BACKWARD, FORWARD, Job
 from lowtide.schedules.instructions import Verb
 
@@ -30,41 +31,41 @@ class Runtime:
         pipeline: PipelineProgram,
         codes: Mapping[tuple[Body, int], Code],
         batch: Batch,
-        links: Links,
+        run: ParameterRun,
         totals: Mapping[int, Tensor],
         seeds: Sequence[Sequence[int]],
         scale: float,
     ) -> None:
-        self._pipeline, self._codes, self._batch, self._links = pipeline, codes, batch, links
+        self._pipeline, self._codes, self._batch = pipeline, codes, batch
+        self._weights, self._ranks = run, run.table.ranks
         self._totals, self._seeds, self._scale = totals, seeds, scale
         self._paused: dict[tuple[int, int], Run] = {}
         self._mail: dict[tuple[Job, Job], list[Tensor]] = {}
         self._transfers: dict[tuple[Job, Job], Callable[[], None]] = {}
         self.results = Results(batch, pipeline)
-        self.job = Job(FORWARD, pipeline.table.placement.index(links.position))
+        self.job = Job(FORWARD, pipeline.table.placement.index(self._ranks.stage))
         """The job that is running, or ran last."""
         self.times: list[tuple[Job, float, float]] = []
 
     def run(self) -> None:
-        links = self._links
-        peers = [links.pipeline[position] for position in self._pipeline.table.placement]
+        ranks, transport = self._ranks, self._ranks.transport
+        peers = [ranks.stages[position] for position in self._pipeline.table.placement]
         try:
-            for verb, subject in self._pipeline.instructions[links.position]:
+            for verb, subject in self._pipeline.instructions[ranks.stage]:
                 if verb is Verb.RUN:
-                    self.job, start = subject, time.perf_counter()
-                    self._run(subject)
-                    self.times.append((subject, start, time.perf_counter()))
+                    with self.timed(subject):
+                        self._run(subject)
                     continue
                 source, target = key = subject[:2]
                 if verb is Verb.SEND:
                     what = f"to take the results of {source}"
-                    self._transfers[key] = links.begin(
+                    self._transfers[key] = transport.begin(
                         "send", self._mail.pop(key), peers[target.stage], what
                     )
                 elif verb is Verb.RECEIVE:
                     self._mail[key] = [kind.empty() for kind in self._pipeline.contents(subject)]
                     what = f"to end {source}"
-                    self._transfers[key] = links.begin(
+                    self._transfers[key] = transport.begin(
                         "recv", self._mail[key], peers[source.stage], what
                     )
                 else:
@@ -74,11 +75,18 @@ class Runtime:
                 run.close()
             self._mail, self._transfers = {}, {}
 
+    @contextmanager
+    def timed(self, job: Job) -> Iterator[None]:
+        self.job, start = job, time.perf_counter()
+        yield
+        self.times.append((job, start, time.perf_counter()))
+
     def _run(self, job: Job) -> None:
         body, place = self._pipeline.bodies[job.micro_batch], (job.stage, job.micro_batch)
         stage = self._pipeline.stages[body][job.stage]
         if job.kind == FORWARD:
-            self._paused[place] = Run(self._codes[body, job.stage], self._inputs(job, stage))
+            code, stores = self._codes[body, job.stage], self._weights.stores
+            self._paused[place] = Run(code, self._inputs(job, stage), stores)
         run = self._paused[place]
         if job.kind == FORWARD:
             run.resume()
@@ -94,9 +102,9 @@ class Runtime:
 
     def _inputs(self, job: Job, stage: Stage) -> list[Tensor | None]:
         body, part, rows, share = self._batch.micro_batches[job.micro_batch]
-        seeds = [mixed(seed, self._links.replica) for seed in self._seeds[part]]
+        seeds = [mixed(seed, self._ranks.row) for seed in self._seeds[part]]
         own_seeds = [mixed(seed, job.micro_batch) for seed in seeds]
-        inputs: list[Tensor | None] = [*self.results.inputs(part)]
+        inputs: list[Tensor | None] = [*map(self._weights.whole, self.results.inputs(part))]
         inputs += [torch.tensor(each, dtype=torch.int64) for each in (seeds, own_seeds, [*rows])]
         inputs += [self._totals.get(body.weights[value]) for value in body.trained]
         if stage.loss and body.trained:

@@ -1,12 +1,11 @@
 """One rank's share of a step: its stages, planned within its budget and lowered."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from lowtide.compiler import describe
-from lowtide.compiler.budget import Limits
+from lowtide.compiler.budget import Budgets, Limits
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.memory_model import StageCandidate
 from lowtide.distributed.pipeline.plan import RankPlan
@@ -14,10 +13,10 @@ from lowtide.distributed.pipeline.program import PipelineProgram
 from lowtide.distributed.pipeline.results import result_bytes
 from lowtide.distributed.pipeline.stage_spec import StageSpec
 from lowtide.distributed.pipeline.stages import Stage
-from lowtide.distributed.pipeline.totals import gradient_bytes
-from lowtide.ir import TensorType
+from lowtide.distributed.pipeline.weights import StageWeights
 from lowtide.lower import Code, generate
-from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.offload.streaming import Streaming
+from lowtide.runtime.step import Step
 
 _SMALL_INPUTS = 2048
 """The bytes of one run's seeds."""
@@ -26,32 +25,30 @@ _SMALL_INPUTS = 2048
 class Share:
     """A rank's specs and memory model for the search, and what it makes of the result."""
 
-    def __init__(
-        self,
-        pipeline: PipelineProgram,
-        rank: int,
-        weights: dict[int, Tensor],
-        optimizer: InStepOptimizer | None,
-    ) -> None:
+    def __init__(self, pipeline: PipelineProgram, step: Step, streaming: Streaming | None) -> None:
+        rank, weights = step.table.ranks.stage, StageWeights(step)
         self._pipeline, self._programs, bodies = pipeline, pipeline.programs(rank), pipeline.bodies
-        self.specs = [StageSpec.of(body, pipeline.stages[body][s]) for body, s in self._programs]
-        numbers = {body.weights[value] for body in bodies for value in body.trained}
-        trained = [tensor for number, tensor in weights.items() if number in numbers]
-        self.trainable_bytes = sum(tensor.nbytes for tensor in trained)
-        self.weight_bytes = sum(tensor.nbytes for tensor in weights.values())
+        trained = {body.weights[value] for body in bodies for value in body.trained}
+        self.weight_bytes = sum(param.stored.nbytes for param in weights.params)
         rows = sum(body.program.inputs[-1].type.nbytes + _SMALL_INPUTS for body in bodies)
         self.memory_model = pipeline.memory_model(
             rank,
-            gradients=sum(gradient_bytes(TensorType.of(t), t.grad_dtype) for t in trained),
+            gradients=weights.held_bytes(trained),
             results=result_bytes(bodies) + self._programs.total() // len(bodies) * rows,
-            update=max(
-                [optimizer.clipping_bytes(), *(optimizer.workspace(t) or 0 for t in trained)]
-            )
-            if optimizer
-            else 0,
+            update=weights.workspace(trained),
         )
+        routes = {p.number: store.route for p in weights.params if (store := weights.store(p))}
+        spills = (
+            step.memory.placement.spills(self.memory_model.concurrency)
+            if step.memory.placement
+            else ()
+        )
+        specs = (StageSpec.of(b, pipeline.stages[b][s], routes) for b, s in self._programs)
+        self.specs = [replace(spec, spills=spills, streaming=streaming) for spec in specs]
 
-    def report(self, chosen: Sequence[StageCandidate], limits: Limits) -> dict[str, Any]:
+    def report(
+        self, chosen: Sequence[StageCandidate], limits: Limits, budgets: Budgets
+    ) -> dict[str, Any]:
         """What the other ranks need to know of this one's plan, as JSON."""
         memory_model, bodies = self.memory_model, list(self._pipeline.stages)
         total = sum(runs * each.seconds.sum() for runs, each in zip(memory_model.runs, chosen))
@@ -65,6 +62,7 @@ class Share:
             split=describe.split([piece for each in chosen for piece in each.variant.pieces]),
             recompute_share=max(float(1 - once / total), 0.0),
             alive=memory_model.at_the_peak(chosen, limits.held)[1],
+            resident_bytes=budgets.resident.total if budgets.device and budgets.resident else None,
         )
         reached = {
             body.weights[spec.receivers[index].value]

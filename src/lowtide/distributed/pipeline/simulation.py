@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from lowtide import _torch
 from lowtide.distributed.pipeline.batch import Batch, Model
 from lowtide.distributed.pipeline.plan import PipelinePlan
 from lowtide.distributed.pipeline.planner import Planner
+from lowtide.ir.placement import result_device
+from lowtide.ranks.mesh import SimulatedRanks
 
 UNBOUNDED = 2**60
 
@@ -17,26 +20,12 @@ UNBOUNDED = 2**60
 def pipeline_plan(
     model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: int
 ) -> PipelinePlan:
-    team, size = _SimulatedTeam(ranks), model.options.device_bytes or UNBOUNDED
-    try:
+    table, size = model.step.table, model.options.device_bytes or UNBOUNDED
+    table.ranks, table.is_pipeline = SimulatedRanks(ranks), True
+    with table.off_meta(result_device(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))):
         with torch.enable_grad():
-            recorded = Batch(model, args, kwargs, team.grid)
+            recorded = Batch(model, args, kwargs)
         try:
-            planner = Planner(model, None, team, lambda device: [(size, size)] * ranks)
-            return planner.plan(recorded, None).plan
+            return Planner(model, lambda device: [(size, size)] * ranks).plan(recorded).plan
         finally:
             recorded.undo()
-    finally:
-        model.weights.return_to_meta()
-
-
-class _SimulatedTeam:
-    """Ranks that this process plays one after another."""
-
-    replica = 0
-
-    def __init__(self, ranks: int) -> None:
-        self.grid = [list(range(ranks))]
-
-    def each(self, doing: str, work: Callable[[int], Any]) -> list[Any]:
-        return [work(position) for position in self.grid[0]]

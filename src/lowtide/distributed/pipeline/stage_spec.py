@@ -8,19 +8,20 @@ one job leaves for another stays in the paused program, which frees it at its la
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lowtide.compiler.deliveries import GradTarget, publication
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.stages import Stage
-from lowtide.distributed.pipeline.totals import total_type
 from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value, primitives
 from lowtide.ir.requests import Export, Import, Pause
+from lowtide.planner.traffic import Route
 from lowtide.record import Trace
 from lowtide.split import Split
-from lowtide.split.sums import into_totals
+from lowtide.split.sums import into_totals, total_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,9 @@ class StageSpec(StepSpec):
     """How many receivers are imports whose gradients go back. The trained weights follow them."""
 
     @staticmethod
-    def of(body: Body, stage: Stage) -> StageSpec:
+    def of(body: Body, stage: Stage, routes: Mapping[int, Route] | None = None) -> StageSpec:
+        """`routes` has the ways to the offloaded weights and their totals, by their numbers."""
+        remote = {value: routes[n] for value, n in body.weights.items() if routes and n in routes}
         imports = tuple(value for edge in stage.imports for value in edge.values)
         returned = [value for edge in stage.imports for value in edge.gradients]
         builder = Builder()
@@ -51,14 +54,16 @@ class StageSpec(StepSpec):
             targets=(stage.loss,) if stage.loss and is_seeded else tuple(targets),
             is_seeded=is_seeded,
             receivers=tuple(
-                GradTarget(value, False, False) for value in (*returned, *body.trained)
+                GradTarget(value, False, False, route=remote.get(value))
+                for value in (*returned, *body.trained)
             ),
+            remote=tuple(remote.items()),
             returned=len(returned),
         )
 
     def with_totals(
         self, program: Program, reached: list[int], split: Split
-    ) -> tuple[Program, list[int]]:
+    ) -> tuple[Program, dict[int, Value]]:
         for gradient in program.outputs:
             if gradient.type.is_sparse:
                 origin = program.producers()[gradient].origin
@@ -69,7 +74,9 @@ class StageSpec(StepSpec):
             for at, index in enumerate(reached)
             if index >= self.returned
         }
-        return into_totals(program, into, publication(program)), [reached[at] for at in into]
+        return into_totals(program, into, publication(program)), {
+            reached[at]: total for at, total in into.items()
+        }
 
     def hand_over(
         self, program: Program, reached: list[int]

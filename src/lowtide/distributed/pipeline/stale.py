@@ -11,24 +11,27 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from lowtide import _torch
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.offload.absent import Absent, absent
+from lowtide.offload.absent import absent, has_data
 from lowtide.offload.stored import become
-from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.table import Parameters
 
 
 class Copies:
     """The weights that only other ranks hold. They are taken to change when this rank's own do."""
 
-    def __init__(self, ownership: Ownership) -> None:
-        pairs = list(zip(ownership.weights.tensors, ownership.sharers))
-        self._others = [t for t, ranks in pairs if ranks and ownership.links.rank not in ranks]
-        self._own = {id(t): t for t, ranks in pairs if ownership.links.rank in ranks}
+    def __init__(self, table: Parameters) -> None:
+        self._table = table
+        self._others = [p.tensor for p in table.params if not (table.holds(p) or p.sharded)]
+        self._own = {id(param.tensor): param.tensor for param in table.held()}
         self._versions: list[int] = []
         _watched().add(self)
 
     def drop(self, frozen_too: bool = False) -> None:
-        for tensor in self._others:
-            if (tensor.requires_grad or frozen_too) and not isinstance(tensor, Absent):
+        """With `frozen_too` it also frees shards, and must be called while the step has them."""
+        table = self._table
+        shards = [p.stored for p in table.params if frozen_too and p.sharded and not table.holds(p)]
+        for tensor in (*self._others, *shards):
+            if (tensor.requires_grad or frozen_too) and has_data(tensor):
                 tensor.grad = None
                 with suppress(ArgumentError):  # A profiler holds it. The next update tries again.
                     become(tensor, absent(TensorType.of(tensor)))

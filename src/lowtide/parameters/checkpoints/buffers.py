@@ -13,12 +13,12 @@ from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.offload.absent import Absent
 from lowtide.offload.stored import become
-from lowtide.parameters.table import Weights
+from lowtide.parameters.table import Parameters
 
 
-def rebuild_buffers(weights: Weights, stored: Collection[int]) -> None:
+def rebuild_buffers(table: Parameters, stored: Collection[int]) -> None:
     """Fill absent buffers that are not `stored`, by `_init_weights` or `reset_parameters`."""
-    for prefix, root in weights.roots.items():
+    for prefix, root in table.roots.items():
         for path, module in root.named_modules():
             own = dict(module.named_buffers(recurse=False))
             lost = {k: t for k, t in own.items() if isinstance(t, Absent) and id(t) not in stored}

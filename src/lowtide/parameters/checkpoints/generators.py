@@ -1,4 +1,4 @@
-"""Saves and restores each rank's generators: PyTorch's, Python's and NumPy's."""
+"""Saves and restores each rank's generators: PyTorch's, Python's, NumPy's and the modules' own."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowtide.ir.placement import default_generator
 from lowtide.parameters.checkpoints import stores
-from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.table import Parameters
 
 
 class _Generator(NamedTuple):
@@ -23,9 +23,13 @@ class _Generator(NamedTuple):
     seed: Callable[[int], Any]
 
 
-def _generators(ownership: Ownership) -> dict[str, _Generator]:
-    devices = {torch.device("cpu"), *(ownership.weights.tensors[n].device for n in ownership.held)}
+def _generators(table: Parameters) -> dict[str, _Generator]:
+    devices = {torch.device("cpu"), *(param.stored.device for param in table.held())}
     own = {device.type: default_generator(device) for device in devices}
+    for prefix, root in table.roots.items():
+        for path, module in root.named_modules(prefix=prefix.rstrip(".")):
+            held = vars(module).items()
+            own |= {f"{path}.{name}": g for name, g in held if isinstance(g, torch.Generator)}
     return {
         **{kind: _Generator(g.get_state, g.set_state, g.manual_seed) for kind, g in own.items()},
         "python": _Generator(lambda: _encoded(random.getstate()), _set_python_s, random.seed),
@@ -55,31 +59,31 @@ def _digest(state: Tensor, salt: int = 0) -> int:
     return int.from_bytes(hashlib.sha256(state.numpy().tobytes() + b"%d" % salt).digest()[:4])
 
 
-def states(ownership: Ownership) -> dict[str, Tensor]:
-    rank = ownership.links.rank
-    return {f"random.{rank}.{k}": each.get_state() for k, each in _generators(ownership).items()}
+def states(table: Parameters) -> dict[str, Tensor]:
+    rank = table.ranks.rank
+    return {f"random.{rank}.{k}": each.get_state() for k, each in _generators(table).items()}
 
 
-def restore(ownership: Ownership, index: Mapping[str, stores.Entry], ranks: Sequence[int]) -> None:
+def restore(table: Parameters, index: Mapping[str, stores.Entry], ranks: Sequence[int]) -> None:
     """Give each rank its own states back. All ranks call it.
 
     If the ranks have changed, those whose generators agree now will agree afterwards, and others
     will not. If all agree now and the saved ones did not, each replica gets numbers of its own.
     """
-    links, generators = ownership.links, _generators(ownership)
-    now = links.each(
+    here, generators = table.ranks, _generators(table)
+    now = here.each(
         "comparing generators",
-        lambda _: {kind: _digest(each.get_state()) for kind, each in generators.items()},
+        lambda: {kind: _digest(each.get_state()) for kind, each in generators.items()},
     )
     for kind, generator in generators.items():
         entries = {r: index[key] for r in ranks if (key := f"random.{r}.{kind}") in index}
-        if list(ranks) == links.everyone and links.rank in entries:
-            generator.set_state(stores.read(entries[links.rank]))
+        if list(ranks) == here.everyone and here.rank in entries:
+            generator.set_state(stores.read(entries[here.rank]))
         elif entries:
             saved = list({_digest(s): s for s in map(stores.read, entries.values())}.values())
             groups = list(dict.fromkeys(each.get(kind) for each in now))
-            group = groups.index(now[links.everyone.index(links.rank)][kind])
-            group = links.replica if len(groups) == 1 < len(saved) else group
+            group = groups.index(now[here.everyone.index(here.rank)][kind])
+            group = here.row if len(groups) == 1 < len(saved) else group
             if group < len(saved):
                 generator.set_state(saved[group])
             else:

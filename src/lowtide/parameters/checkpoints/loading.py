@@ -15,12 +15,14 @@ from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
 from lowtide.offload.absent import Absent
 from lowtide.offload.stored import become
+from lowtide.parameters import relocation
 from lowtide.parameters.checkpoints import generators, manifest, stores
 from lowtide.parameters.checkpoints.buffers import rebuild_buffers
 from lowtide.parameters.checkpoints.optimizers import SavedOptimizer
-from lowtide.parameters.checkpoints.ownership import Ownership
+from lowtide.parameters.fsdp.weights import sharded_weight
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.parameters.placement import Placement
+from lowtide.parameters.table import Parameters
 from lowtide.support.interrupts import interrupts_held
 from lowtide.support.progress import progress
 
@@ -29,37 +31,39 @@ _LOOSE_TENSOR = re.compile(r"tensor\d+")
 
 
 def load(
-    ownership: Ownership,
+    table: Parameters,
     path: Any,
     optimizer: Optimizer | None,
     updates: InStepOptimizer | None,
     is_strict: bool,
-    placement: Placement | None = None,
+    placement: Placement | None,
 ) -> Any:
     """Load a checkpoint and return its `extra`. `updates` is the step's own optimizer."""
-    links, sources = ownership.links, list[_Source]()
+    ranks, sources = table.ranks, list[_Source]()
     is_own = bool(updates and optimizer is updates.wrapped)
 
-    def check(position: int) -> None:
-        sources.append(source := _Source(ownership, Path(path)))
+    def check() -> None:
+        sources.append(source := _Source(table, Path(path)))
         if is_strict:
             source.check_all_is_used(is_resumed=optimizer is not None)
         if optimizer:
-            source.open_optimizer(optimizer, bool(updates and is_own and updates.has_masters))
+            source.open_optimizer(optimizer, is_own and table.has_masters)
 
     with progress("loading"):
-        links.each(f"opening {path}", check)
+        ranks.each("opening the checkpoint", check)
         (source,), stays_half_updated = sources, False
         with interrupts_held():
             if updates:  # A load that fails from here on leaves a mixture too.
                 stays_half_updated = updates.is_half_updated and updates.has_state and not is_own
                 updates.is_half_updated = True
-            links.each(f"loading {path}", lambda position: source.load(placement))
+            ranks.each("loading the checkpoint", lambda: source.load(placement))
             if optimizer:
-                generators.restore(ownership, source.index, source.manifest["ranks"])
+                generators.restore(table, source.index, source.manifest["ranks"])
             if updates:
                 updates.is_half_updated = stays_half_updated
                 updates.forget_meta_state()
+                updates.discard()
+            ranks.transport.has_lost_data = False
     return source.manifest.get("extra")
 
 
@@ -80,12 +84,11 @@ class _Spelling(NamedTuple):
 class _Source:
     """One rank's view of the files. Making it checks them, and the weights' names and shapes."""
 
-    def __init__(self, ownership: Ownership, path: Path) -> None:
-        self._ownership, self._path, self.manifest = ownership, path, manifest.read(path)
+    def __init__(self, table: Parameters, path: Path) -> None:
+        self._table, self._path, self.manifest = table, path, manifest.read(path)
         self._optimizer: SavedOptimizer | None = None
-        links, ranks = ownership.links, self.manifest.get("ranks", ())
-        self._position = links.everyone.index(links.rank)
-        self._has_same_ranks = ranks == links.everyone
+        everyone, ranks = table.ranks.everyone, self.manifest.get("ranks", ())
+        self._position, self._has_same_ranks = everyone.index(table.ranks.rank), ranks == everyone
         folders = [path / self.manifest["folder"] / f"rank-{rank}" for rank in ranks] or [path]
         self._verify(folders)
         self._copies: dict[str, list[stores.Entry]] = {}
@@ -96,23 +99,22 @@ class _Source:
                 self._copies[key] = [stores.Entry.joined(self._copies[key], dim)]
         self.index = {key: copies[0] for key, copies in self._copies.items()}
 
-        weights = ownership.weights
         aliases: dict[int, tuple[Tensor, list[str]]] = {}
-        for name, tensor in weights.entries().items():
+        for name, tensor in table.entries().items():
             if torch.is_tensor(tensor) and not name.endswith(_EXTRA_STATE):
                 aliases.setdefault(id(tensor), (tensor, []))[1].append(name)
-        for name, tensor in zip(weights.names, weights.tensors):  # Wrappers may rename entries.
-            aliases.get(id(tensor), (tensor, []))[1].append(name)
-        self._spelling = self._likeliest_spelling([names for _, names in aliases.values()])
+        for param in (p for p in table.params if id(p.stored) in aliases):
+            aliases[id(param.stored)][1].append(param.name)  # Wrappers may rename entries.
+        self._names = [names for _, names in aliases.values()]
+        self._spelling = self._likeliest_spelling(self._names)
         found = [(tensor, self._find_weight(tensor, names)) for tensor, names in aliases.values()]
-        others = weights.numbers.keys() - {id(weights.tensors[n]) for n in ownership.held}
-        self._wanted = [(tensor, entry) for tensor, entry in found if id(tensor) not in others]
+        self._wanted = [(t, e) for t, e in found if not (p := table.find(t)) or table.holds(p)]
         self._stored = aliases.keys()
 
     def _verify(self, folders: Sequence[Path]) -> None:
         """The ranks share the work. Files of versions 1 and 2 have no checksums."""
         pairs = list(zip(folders, self.manifest.get("files", ())))
-        for folder, saved in pairs[self._position :: len(self._ownership.links.everyone)]:
+        for folder, saved in pairs[self._position :: len(self._table.ranks.everyone)]:
             with stores.reading(folder):
                 found = manifest.checksums(folder)
             for name in (name for name in saved if found.get(name) != saved[name]):
@@ -132,12 +134,12 @@ class _Source:
         key = next((key for key in map(self._spelling.key, names) if key in self.index), None)
         if key is None:
             raise ArgumentError(f"{self._path} has no tensor named {names[0]}")
-        sharded, saved = self._ownership.sharded.get(id(tensor)), self.index[key].shape
+        sharded, saved = sharded_weight(tensor), self.index[key].shape
         if saved != (shape := sharded.layout.whole.shape if sharded else tensor.shape):
             raise ArgumentError(
                 f"{names[0]} has the shape {list(shape)}, but {list(saved)} in {self._path}"
             )
-        if id(tensor) in self._ownership.weights.numbers or self._has_same_ranks:
+        if self._table.find(tensor) or self._has_same_ranks:
             return self._find(key, tensor)
         return self.index[key]  # The first rank's buffers go to all, as under DDP.
 
@@ -148,7 +150,7 @@ class _Source:
             entry = copies[self._position % len(copies)]
         elif any(not torch.equal(stores.read(entry), stores.read(other)) for other in others):
             raise self._tied_to_its_ranks(key)
-        sharded = self._ownership.sharded.get(id(weight))
+        sharded = None if weight is None else sharded_weight(weight)
         if not sharded or entry.shape != (layout := sharded.layout).whole.shape:
             return entry
         span = layout.span(sharded.managed.position)
@@ -162,12 +164,21 @@ class _Source:
 
     def check_all_is_used(self, is_resumed: bool) -> None:
         """Refuse to drop a stored tensor. The loss's are left out if only a model's are wanted."""
-        weights = self._ownership.weights
-        known = {*weights.entries(), *weights.names}
+        for names in self._names:
+            first, *others = dict.fromkeys(
+                k for k in map(self._spelling.key, names) if k in self.index
+            )
+            for key in others:
+                if not torch.equal(stores.read(self.index[first]), stores.read(self.index[key])):
+                    raise ArgumentError(
+                        f"{first} and {key} differ in {self._path}, but the model ties them. Untie "
+                        "them, or pass strict=False to take the first."
+                    )
+        known = {*self._table.entries(), *(param.name for param in self._table.params)}
         unused = [name for name in self._spelling.names(self.index) if name not in known]
         if not self.manifest:
             unused = [name for name in unused if not self._is_obsolete(name)]
-        elif "" in weights.roots and not is_resumed:
+        elif "" in self._table.roots and not is_resumed:
             outer = tuple(filter(None, self.manifest.get("roots") or ()))
             unused = [n for n in unused if not (n.startswith(outer) or _LOOSE_TENSOR.fullmatch(n))]
         if unused:
@@ -180,7 +191,7 @@ class _Source:
     def _is_obsolete(self, name: str) -> bool:
         """Published files hold buffers that their modules have since come to compute."""
         path, _, last = name.rpartition(".")
-        for prefix, root in self._ownership.weights.roots.items():
+        for prefix, root in self._table.roots.items():
             module = dict(root.named_modules(prefix=prefix.rstrip("."))).get(path)
             ignored = getattr(root, "_keys_to_ignore_on_load_unexpected", None) or ()
             if any(re.search(pattern, name) for pattern in ignored):
@@ -194,19 +205,24 @@ class _Source:
             raise ArgumentError(
                 f"{self._path} has no optimizer state. Load it without an optimizer."
             )
-        weights, shared = self._ownership.weights, self.manifest.get("shared", [None])
+        if (kind := self.manifest.get("kind")) not in (None, type(optimizer).__name__):
+            raise ArgumentError(
+                f"{self._path} has the state of {kind}, and not of {type(optimizer).__name__}. To "
+                "start from its weights, pass weights_only=True."
+            )
+        shared = self.manifest.get("shared", [None])
         if not self._has_same_ranks and any(each != shared[0] for each in shared):
             raise self._tied_to_its_ranks("state for the optimizer as a whole")
         own = shared[self._position % len(shared)]
-        held = {weights.names[n]: weights.tensors[n] for n in self._ownership.held}
+        held = {param.name: param.stored for param in self._table.held()}
         self._optimizer = SavedOptimizer(optimizer, saved, own, held, self._find, has_masters)
 
     def load(self, placement: Placement | None) -> None:
-        rebuild_buffers(self._ownership.weights, self._stored)
+        rebuild_buffers(self._table, self._stored)
         with torch.no_grad():
             for tensor, entry in self._wanted:
-                if placement and placement.has_home(tensor):
-                    placement.fill(tensor, stores.read(entry))
+                if store := placement and placement.place_of(tensor):
+                    relocation.fill(tensor, stores.read(entry), store)
                 elif isinstance(tensor, Absent):
                     become(tensor, TensorType.of(tensor).empty().copy_(stores.read(entry)))
                 else:
@@ -216,7 +232,7 @@ class _Source:
             self._optimizer.restore()
 
     def _load_extra_states(self) -> None:
-        for prefix, root in self._ownership.weights.roots.items():
+        for prefix, root in self._table.roots.items():
             for path, module in root.named_modules(prefix=prefix.rstrip(".")):
                 name = f"{path}.{_EXTRA_STATE}".lstrip(".")
                 if name in self.manifest.get("model", ()):

@@ -1,7 +1,7 @@
 """`lowtide.json`, which names the subfolder with one distributed checkpoint for each rank.
 
 Version 2 adds "shards": the tensors of which several ranks' folders hold a part, each with the axis
-along which those join. Version 3 adds "files", "roots" and "shared".
+along which those join. Version 3 adds "files", "roots", "shared", "kind" and "checksum".
 """
 
 from __future__ import annotations
@@ -28,15 +28,25 @@ def read(folder: str | os.PathLike[str]) -> dict[str, Any]:
     if not (path := Path(folder, NAME)).is_file():
         return {}
     with stores.reading(path):
-        manifest = json.loads(path.read_text(), object_hook=_from_json)
+        manifest = json.loads(saved := path.read_text(), object_hook=_from_json)
         if manifest["version"] not in range(1, VERSION + 1):
             raise ArgumentError(
                 f"{folder} has version {manifest['version']}; this lowtide reads 1 to {VERSION}"
             )
         has_ranks = all(type(rank) is int for rank in manifest["ranks"])
-        if not (has_ranks and SUBFOLDER.fullmatch(manifest["folder"])):
+        is_intact = manifest["version"] < 3 or _checksum(json.loads(saved)) == manifest["checksum"]
+        if not (has_ranks and is_intact and SUBFOLDER.fullmatch(manifest["folder"])):
             raise ArgumentError(f"{path} is damaged")
         return manifest
+
+
+def text(contents: Mapping[str, Any]) -> str:
+    return json.dumps({**contents, "checksum": _checksum(contents)})
+
+
+def _checksum(contents: Mapping[str, Any]) -> int:
+    rest = {key: item for key, item in contents.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(rest, sort_keys=True).encode())
 
 
 def checksums(folder: Path) -> dict[str, int]:

@@ -26,10 +26,12 @@ def roots_of(
 
     A module is named by its class. Where that is not enough, it is named by the variable through
     which `model` or `loss` refers to it, or else by its place among the modules of one call.
+    Parameters that such variables hold outside any module get one of their own.
     """
     owner = getattr(model, "__self__", model)
     roots = {"": owner} if isinstance(owner, nn.Module) else {}
-    held = {id(m): (path, m) for path, m in (*_held("model", model), *_held("loss", loss))}
+    reached = [*_held("model", model), *_held("loss", loss)]
+    held = {id(m): (path, m) for path, m in reached if isinstance(m, nn.Module)}
     found = {id(m): m for m in (*(m for _, m in held.values()), *called)}
     inner = {id(each) for m in found.values() for each in m.modules() if each is not m}
     outer = [m for m in found.values() if id(m) not in inner and m is not owner]
@@ -47,7 +49,10 @@ def roots_of(
                 "tells which is which. Make the model one nn.Module that holds them all."
             )
         roots[f"{name}."] = module
-    return roots
+    owned = {id(parameter) for root in roots.values() for parameter in root.parameters()}
+    bare = {id(p): (path, p) for path, p in reached if isinstance(p, nn.Parameter)}
+    named = {path.replace(".", ":"): p for key, (path, p) in bare.items() if key not in owned}
+    return roots | ({"bare.": nn.ParameterDict(named)} if named else {})
 
 
 def _is_apart(module: nn.Module, model: object) -> bool:
@@ -56,8 +61,8 @@ def _is_apart(module: nn.Module, model: object) -> bool:
     return bool({*map(id, module.state_dict(keep_vars=True).values())} - {*map(id, own)})
 
 
-def _held(path: str, item: Any, depth: int = _DEPTH) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(item, nn.Module):
+def _held(path: str, item: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    if isinstance(item, nn.Module | nn.Parameter):
         yield path, item
     elif depth:
         for name, member in _members(item).items():

@@ -5,11 +5,10 @@ A save is atomic: it fills a fresh subfolder, and only then replaces the manifes
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -24,58 +23,63 @@ from lowtide._torch import fsdp
 from lowtide.errors import ArgumentError
 from lowtide.parameters.checkpoints import generators, manifest, stores
 from lowtide.parameters.checkpoints.manifest import as_json
-from lowtide.parameters.checkpoints.ownership import Ownership
-from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.parameters.fsdp.weights import sharded_weight
+from lowtide.parameters.table import Parameters
 from lowtide.support.progress import progress
 
 _LOCK = "lowtide.lock"
 
 
 def save(
-    ownership: Ownership,
+    table: Parameters,
     path: Any,
     optimizer: Optimizer | None,
     extra: Any,
-    updates: InStepOptimizer | None,
+    check: Callable[[], None],
+    has_lasting_names: bool,
 ) -> None:
-    """`updates` is the step's own optimizer, which knows whether the weights are of one step."""
-    ownership.make_ready()
-    links, folder = ownership.links, Path(path)
-    is_first = links.rank == links.everyone[0]
+    """All ranks call it, and `check` may refuse first. The names from `roots_of` are lasting."""
+    ranks, folder = table.ranks, Path(path)
 
-    def begin(position: int) -> str:
-        if updates:
-            updates.check_is_whole()
+    def begin() -> str:
+        check()
         as_json(extra, "extra=")
-        if is_first:  # Another process's save would remove this one's subfolder.
+        if any(param.stored.is_meta for param in table.held()):
+            raise ArgumentError("the model is on the meta device, and has no weights to save")
+        if ranks.is_first:  # Another process's save would remove this one's subfolder.
             folder.mkdir(parents=True, exist_ok=True)
             lock.enter_context(FileLock(folder / _LOCK))
         return f"save-{uuid.uuid4().hex}"
 
+    def commit() -> None:
+        if ranks.is_first:
+            more: dict[str, Any] = {"roots": list(table.roots) if has_lasting_names else None}
+            more |= {
+                "extra": as_json(extra, "extra="),
+                "kind": optimizer and type(optimizer).__name__,
+            }
+            _commit(table, subfolder, written, more)
+
     with ExitStack() as lock:
-        subfolder = folder / links.each("starting to save", begin)[0]
+        subfolder = folder / ranks.each("starting to save", begin)[0]
         with progress("saving"):
-            written = links.each("saving", lambda _: _write(ownership, optimizer, subfolder))
-        links.each(
-            "ending the save",
-            lambda _: _commit(ownership, subfolder, written, extra) if is_first else None,
-        )
+            written = ranks.each("saving", lambda: _write(table, optimizer, subfolder))
+        ranks.each("ending the save", commit)
 
 
-def _write(ownership: Ownership, optimizer: Optimizer | None, subfolder: Path) -> dict[str, Any]:
+def _write(table: Parameters, optimizer: Optimizer | None, subfolder: Path) -> dict[str, Any]:
     """Write this rank's folder. Returns what the manifest must say of it."""
-    links, weights = ownership.links, ownership.weights
-    led = {weights.names[n]: weights.tensors[n] for n in ownership.led}
+    led = {param.name: param.stored for param in table.held() if table.leads(param)}
     tensors = {f"model.{key}": tensor.detach() for key, tensor in led.items()}
-    if links.rank == links.everyone[0] or ownership.sharded:  # FSDP leaves buffers to each rank.
-        others = {k: t for k, t in weights.entries().items() if id(t) not in weights.numbers}
-        tensors |= {f"model.{k}": t.detach() for k, t in others.items() if torch.is_tensor(t)}
-    tensors |= generators.states(ownership)
+    if table.ranks.is_first or table.sharded:  # FSDP leaves buffers to each rank.
+        others = {k: t for k, t in table.entries().items() if torch.is_tensor(t)}
+        tensors |= {f"model.{k}": t.detach() for k, t in others.items() if not table.find(t)}
+    tensors |= generators.states(table)
     described = _describe_parameters(optimizer, led, tensors) if optimizer else None
     shared = _describe_shared(optimizer, tensors) if optimizer else None
     shards: dict[str, int] = {}
     for key, weight in led.items():
-        if not (sharded := ownership.sharded.get(id(weight))):
+        if not (sharded := sharded_weight(weight)):
             continue
         state = (described or {}).get(key, {}).get("state", {"tensors": {}})
         for place in (f"model.{key}", *state["tensors"].values()):
@@ -87,7 +91,7 @@ def _write(ownership: Ownership, optimizer: Optimizer | None, subfolder: Path) -
             if tensors[place].shape == weight.shape:
                 tensors[place] = sharded.unpadded(tensors[place])
                 shards[place] = sharded.layout.dim
-    stores.write(tensors, own := subfolder / f"rank-{links.rank}")
+    stores.write(tensors, own := subfolder / f"rank-{table.ranks.rank}")
     _sync(own)
     files = manifest.checksums(own)
     return {"optimizer": described, "shared": shared, "shards": shards, "files": files}
@@ -132,28 +136,27 @@ def _describe(
     return described
 
 
-def _commit(ownership: Ownership, subfolder: Path, written: list[Any], extra: Any) -> None:
-    folder, ranks, weights = subfolder.parent, ownership.links.everyone, ownership.weights
+def _commit(table: Parameters, subfolder: Path, written: list[Any], more: dict[str, Any]) -> None:
+    folder, ranks = subfolder.parent, table.ranks.everyone
     if unseen := [rank for rank in ranks if not (subfolder / f"rank-{rank}").is_dir()]:
         raise ArgumentError(f"rank {unseen[0]}'s files are not in {folder}. Use a shared disk.")
 
     def merged(key: str) -> dict[str, Any]:
         return {name: item for own in written for name, item in own[key].items()}
 
-    plain = {key: item for key, item in weights.entries().items() if not torch.is_tensor(item)}
+    plain = {key: item for key, item in table.entries().items() if not torch.is_tensor(item)}
     contents = {
         "version": manifest.VERSION,
         "folder": subfolder.name,
         "ranks": ranks,
         "files": [own["files"] for own in written],
-        "roots": list(weights.roots) if weights.has_lasting_names else None,
         "shards": merged("shards"),
-        "extra": as_json(extra, "extra="),
         "model": as_json(plain, "extra state"),
         "optimizer": None if written[0]["optimizer"] is None else merged("optimizer"),
         "shared": [own["shared"] for own in written],
+        **more,
     }
-    (draft := subfolder / manifest.NAME).write_text(json.dumps(contents))
+    (draft := subfolder / manifest.NAME).write_text(manifest.text(contents))
     for path in (draft, subfolder, folder):
         _sync(path)
     draft.replace(folder / manifest.NAME)

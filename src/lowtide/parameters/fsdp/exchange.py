@@ -15,18 +15,18 @@ from torch import Tensor
 from lowtide._torch import c10d
 from lowtide.offload.store import Wait
 from lowtide.parameters.fsdp.layout import Interconnect
-from lowtide.ranks.transport import Links, Post
+from lowtide.ranks.mesh import Ranks
+from lowtide.ranks.transport import Post
 from lowtide.target import Hardware
 
 
 class Exchange:
-    """One rank's transfers. Each row of the links' grid holds one copy of the model, in shards."""
+    """One rank's transfers of shards."""
 
-    def __init__(self, links: Links, device: torch.device) -> None:
-        self._links, self._device = links, device
-        self.ranks, self.position = links.pipeline, links.position
-        self._others = [rank for rank in self.ranks if rank != links.rank]
-        self._replicas = [row[self.position] for row in links.grid]
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self._transport, self._device = ranks.transport, device
+        self.ranks, self.position, self._replicas = ranks.shards, ranks.shard, ranks.replicas
+        self._others = [rank for rank in self.ranks if rank != ranks.rank]
         self.interconnect = Interconnect.of(Hardware.usual(device), len(self.ranks))
 
     def gather(
@@ -53,19 +53,13 @@ class Exchange:
         if len(self._replicas) == 1:
             return within
         total = within()  # At once, so that this sum starts in the same turn on every rank.
-        wait = self._links.begin_sum([total], self._replicas, what)
+        wait = self._transport.all_reduce([total], self._replicas, what)
 
         def finish() -> Tensor:
             wait()
             return total
 
         return finish
-
-    def whole_norm(self, norm: Tensor) -> Tensor:
-        """The norm of all shards, from that of this rank's."""
-        square = norm.to(self._device, torch.float64).square()
-        self._links.add_up([square], self.ranks, "to clip the gradients")
-        return square.sqrt().to(norm.dtype)
 
     def _reduce_in_row(self, terms: Tensor, what: str) -> Callable[[], Tensor]:
         own = terms[self.position]
@@ -90,7 +84,7 @@ class Exchange:
     def _trade(self, leaving: dict[int, Tensor], arriving: dict[int, Tensor], what: str) -> Wait:
         return _in_turn(
             [
-                self._links.begin(verb, [tensors[rank]], rank, what)
+                self._transport.begin(verb, [tensors[rank]], rank, what)
                 for verb, tensors in (("recv", arriving), ("send", leaving))
                 for rank in self._others
                 if rank in tensors
@@ -98,7 +92,7 @@ class Exchange:
         )
 
     def _start(self, post: Post, what: str) -> Wait:
-        return self._links.start(self.ranks, self._device, post, self._others, what)
+        return self._transport.start(self.ranks, self._device, post, self._others, what)
 
 
 def _in_turn(waits: list[Callable[[], Any]]) -> Wait:

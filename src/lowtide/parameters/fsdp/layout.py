@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowtide.compiler.deliveries import Reduction
 from lowtide.ir import TensorType
-from lowtide.planner.transfers import Route
+from lowtide.planner.traffic import Route
 from lowtide.schedules import Link
 from lowtide.target import Hardware, allocated
 
@@ -73,16 +73,16 @@ class ShardLayout(NamedTuple):
 
     def unpack(self, pieces: Tensor, whole: Tensor) -> None:
         if self._is_even:
-            self._as_pieces(whole).copy_(pieces)
+            self.as_pieces(whole).copy_(pieces)
         else:
             whole.copy_(pieces.flatten(0, 1)[: len(whole)])
 
     def terms(self, gradient: Tensor) -> Tensor:
         """The pieces of a gradient, ready to be summed. They may be in its memory."""
         if self._is_ready_to_sum:
-            pieces = self._as_pieces(gradient)
+            pieces = self.as_pieces(gradient)
         elif self._is_even:
-            pieces = self.new_pieces(self.reduced).copy_(self._as_pieces(gradient))
+            pieces = self.new_pieces(self.reduced).copy_(self.as_pieces(gradient))
         else:
             rows = (pieces := self.new_pieces(self.reduced)).flatten(0, 1)
             rows[: len(gradient)], rows[len(gradient) :] = gradient, 0
@@ -131,7 +131,7 @@ class ShardLayout(NamedTuple):
         is_narrow = self.reduced == torch.float16 and self.divisor > 1
         return 2 ** math.ceil(math.log2(self.divisor) / 2) if is_narrow else 1
 
-    def _as_pieces(self, whole: Tensor) -> Tensor:
+    def as_pieces(self, whole: Tensor) -> Tensor:
         return whole.unflatten(self.dim, (self.ranks, self.shard_shape[self.dim])).movedim(
             self.dim, 0
         )

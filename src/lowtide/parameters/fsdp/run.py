@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,143 +18,175 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.spec import StepSpec
 from lowtide.errors import RankError
 from lowtide.ir.collectives import Collective
-from lowtide.ir.requests import Approach, Reduce, Reduced, Request
+from lowtide.ir.requests import Approach, Publish, Reduce, Reduced, Request
 from lowtide.lower.code import Code, CommStep
-from lowtide.offload import store_of
+from lowtide.offload import Mover, Store, store_of
 from lowtide.offload.store import Wait
-from lowtide.parameters.fsdp import bucket
+from lowtide.offload.streaming import Streaming
+from lowtide.parameters.fsdp import bucket, whole
 from lowtide.parameters.fsdp.exchange import Exchange
-from lowtide.parameters.fsdp.weights import ShardedWeight
+from lowtide.parameters.fsdp.weights import ShardedWeight, sharded_weight
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.parameters.relocation import check_none_is_left_behind, is_hooked
-from lowtide.parameters.run import Peers
-from lowtide.ranks.agreement import Meetings, Sequences
+from lowtide.parameters.run import Outgoing, ParameterRun
+from lowtide.parameters.table import Parameters
+from lowtide.ranks.agreement import Sequences
 from lowtide.ranks.order import CommOp, merged
 from lowtide.ranks.queue import CollectiveQueue, ShardSend
-from lowtide.runtime.call import Call
+from lowtide.record import Bindings, Trace
 from lowtide.support.caching import BoundedCache
 
 _GATHER, _REDUCE = "gather", "reduce"
-_itineraries: BoundedCache[list[CommOp]] = BoundedCache(64)
+_orders: BoundedCache[list[CommOp]] = BoundedCache(64)
 
 
-class Team(Peers):
-    """The `Peers` of a sharded step. Ranks fix one order of reductions, and otherwise plan apart.
+class ShardedRun(ParameterRun):
+    """A call whose weights are sharded. Ranks fix one order of reductions, and else plan apart.
 
-    A step calls `agree` after its recording, `depart` before it runs, and `arrive` after that.
+    A weight is gathered for each op that reads it, but small ones once in the bucket. A step that
+    streams gathers all others once too, into a store.
     """
 
-    hold_shards = True
+    holds_shards = True
 
     def __init__(
-        self,
-        weights: Sequence[ShardedWeight],
-        meetings: Meetings,
-        exchange: Exchange,
-        may_offload: bool,
+        self, table: Parameters, stores: Sequence[Store], exchange: Exchange, may_offload: bool
     ) -> None:
-        self._weights, self._meetings, self._exchange = weights, meetings, exchange
-        self._of = {id(weight.stand_in): weight for weight in weights}
-        self.bucketed = [weight for weight in weights if weight.is_bucketed]
-        staging = max(weight.staging_bytes(may_offload) for weight in weights)
+        super().__init__(table, stores)
+        self._weights, self._agreement, self.exchange = (
+            table.sharded,
+            table.ranks.agreement,
+            exchange,
+        )
+        self.bucketed = [weight for weight in self._weights if weight.is_bucketed]
+        staging = max(weight.staging_bytes(may_offload) for weight in self._weights)
         small = [weight.layout for weight in self.bucketed]
-        # A shard may be staged for a loan while another is brought in for the rank's own use.
-        self.held_bytes = bucket.held_bytes(small) + (1 + may_offload) * staging
+        # A shard may be staged for another rank while one is brought in for the rank's own use.
+        self.staging_bytes = 2 * staging if may_offload else staging
+        self.bucket_bytes = bucket.held_bytes(small)
+        staging = max((weight.staging_bytes(may_offload) for weight in self.bucketed), default=0)
         self.opening_bytes = bucket.gathering_bytes(small) + staging
-        self._reached_numbers: set[int] = set()
+        self._used: list[int] = []
+        self._reached: set[int] = set()
         self._order: list[int] = []
-        self._prompt: InStepOptimizer | None = None
+        self._early: InStepOptimizer | None = None
+        self._wholes: dict[int, Tensor] = {}
         self._sums: dict[int, tuple[Callable[[], Tensor], int]] = {}
-        self._queue = CollectiveQueue((), 0, self._loan)
-        meetings.serve = self._serve_reads
-        for weight in weights:
+        self._queue = CollectiveQueue((), 0, self._send_for)
+        self._agreement.serve = self._serve_reads
+        for weight in self._weights:
             weight.gather = self._gather
 
     def close(self) -> None:
         """Let go of transfers that a failure has left open, and break the reference cycles."""
-        del self._queue, self._sums, self._meetings.serve
+        del self._queue, self._sums, self._wholes, self._agreement.serve
         for weight in self._weights:
             del weight.gather
 
     # While recording
 
     def before_collective(self, group: str | None) -> None:
-        self._meetings.before_collective(
-            _members(group) if group else self._meetings.links.everyone
-        )
+        self._agreement.before_collective(_members(group) if group else self.table.ranks.everyone)
 
     def await_collective(self) -> bool:
-        return self._meetings.await_collective()
+        return self._agreement.await_collective()
 
     @contextmanager
     def reading(self, code: Code, inputs: Sequence[Tensor]) -> Iterator[None]:
-        if code.comm_ops:
-            self._set_off(self._meetings.announce_read(self._sequence(code, inputs)))
+        if sequence := self._sequence(code.comm_ops, inputs):
+            self._start(self._agreement.announce_read(sequence))
         yield
-        self._halt()
+        self.pause()
 
     def _serve_reads(self, sequences: Sequences) -> None:
         with _torch.plain_dispatch(), torch.no_grad():
-            self._set_off(sequences)
-            self._halt()
+            self._start(sequences)
+            self.pause()
 
     # Planning
 
-    def agree(
-        self, call: Call, optimizer: InStepOptimizer | None, has_backward: bool = True
-    ) -> None:
+    def agree(self, trace: Trace, bindings: Bindings, early: InStepOptimizer | None) -> None:
         """Settle the order of the reductions, and whether updates may follow them at once."""
-        check_none_is_left_behind(call.bindings.inputs.values())
-        for value in call.trace.overwritten:
-            if weight := self._of.get(id(call.bindings.inputs[value])):
-                weight.refuse(
-                    "a write to it in the forward, which FSDP would drop. Make it a buffer, or "
-                    "change it between steps"
-                )
-        used = [self._of[id(t)] for t in call.tensors if id(t) in self._of and has_backward]
-        for weight in used:
-            if is_hooked(weight.stand_in):
-                weight.refuse(
-                    "a hook that the forward puts on it. Hook its DTensor instead, with "
-                    "register_post_accumulate_grad_hook"
-                )
+        check_none_is_left_behind(bindings.inputs.values())
+        for weight in _sharded(bindings.inputs[value] for value in trace.overwritten):
+            weight.refuse(
+                "a write to it in the forward, which FSDP would drop. Make it a buffer, or "
+                "change it between steps"
+            )
+        trained = _sharded(bindings.receivers.values())
+        for weight in (each for each in trained if is_hooked(each.stand_in)):
+            weight.refuse(
+                "a hook that the forward puts on it. Hook its DTensor instead, with "
+                "register_post_accumulate_grad_hook"
+            )
         is_watched = any(_torch.has_accumulation_hooks(w.managed.parameter) for w in self._weights)
-        order = [*dict.fromkeys(weight.number for weight in used if not weight.is_bucketed)][::-1]
-        facts = [order, call.updates_early(optimizer) and not is_watched]
-        orders, prompts = zip(*self._meetings.meet("the planning", facts).values())
-        self._order, self._prompt = _common_order(orders), optimizer if all(prompts) else None
+        order = [*dict.fromkeys(weight.number for weight in trained)][::-1]
+        used = [weight.number for weight in _sharded(bindings.inputs.values())]
+        told = self.table.ranks.agree("the planning", [order, used, bool(early) and not is_watched])
+        orders, useds, are_early = zip(*told.values())
+        order, self._early = _common_order(orders), early if all(are_early) else None
+        self._order = [number for number in order if not self._weights[number].is_bucketed]
+        self._used = sorted({n for own in useds for n in own if not self._weights[n].is_bucketed})
+        shards = (self._weights[number].shard for number in order)
+        self.table.note_trained([*bindings.receivers.values(), *shards])
+
+    def agree_on_streaming(self, is_needed: bool, streaming: Streaming | None) -> None:
+        own = [is_needed, streaming.block_bytes if streaming else 0]
+        needs, sizes = zip(*self.table.ranks.agree("the plan", own).values())
+        if streaming and any(needs) and all(sizes):
+            self.streaming = streaming._replace(block_bytes=min(sizes))
+            self.opening_bytes = max(self.opening_bytes, self.held_bytes + self._whole_workspace())
+
+    def _whole_workspace(self) -> int:
+        assert self.streaming
+        layouts = (self._weights[number].layout for number in self._used)
+        return max(
+            (whole.workspace(each, self.streaming.block_bytes) for each in layouts), default=0
+        )
+
+    def store_for(self, tensor: Tensor) -> Store | None:
+        if (weight := sharded_weight(tensor)) and tensor is weight.stand_in:
+            return self.stores[-1] if self.streaming and not weight.is_bucketed else None
+        return store_of(tensor)
 
     def with_reductions(
-        self, spec: StepSpec, call: Call, optimizer: InStepOptimizer | None
+        self, spec: StepSpec, bindings: Bindings, optimizer: InStepOptimizer | None
     ) -> StepSpec:
-        receiver_of = {id(tensor): index for index, tensor in enumerate(call.tensors)}
+        small = [weight for weight in self.bucketed if weight.shard.requires_grad]
+        final = bucket.reducing_bytes([weight.layout for weight in small])
+        early = None if self.streaming else self._early
+        late = small if early else self._weights  # These are updated after the bucket's sum.
+        updates = [optimizer.sizes.workspace(weight.shard) or 0 for weight in late if optimizer]
+        if self.streaming:
+            shards = (self._weights[number].shard for number in self._order)
+            final += sum(shard.nbytes for shard in shards if not store_of(shard))
+            updates.append(self._whole_workspace())
+        reductions = [] if self.streaming else self._reductions(bindings, spec.is_seeded)
+        return spec.reducing(reductions, final + max([spec.final_bytes, *updates]))
+
+    def _reductions(self, bindings: Bindings, is_seeded: bool) -> list[Reduction]:
+        receiver_of = {id(tensor): at for at, tensor in enumerate(bindings.receivers.values())}
         positions: dict[int, list[int]] = {id(weight.stand_in): [] for weight in self._weights}
-        for at, tensor in enumerate(call.bindings.inputs.values()):
+        for at, tensor in enumerate(bindings.inputs.values()):
             positions.get(id(tensor), []).append(at)
 
         def reduction(weight: ShardedWeight) -> Reduction:
-            key, shard = id(weight.stand_in), weight.shard
-            is_away = bool(store_of(shard) or store_of(shard.grad))
-            update = self._prompt.workspace(shard) if self._prompt and not is_away else None
-            workspace = (update or 0) + (weight.staging_bytes(True) if is_away else 0)
-            keeps = shard.grad is None and not (update or is_away)
+            key, shard, early = id(weight.stand_in), weight.shard, self._early
+            is_offloaded = bool(store_of(shard) or store_of(shard.grad))
+            update = early.sizes.workspace(shard) if early and not is_offloaded else None
+            workspace = (update or 0) + (weight.staging_bytes(True) if is_offloaded else 0)
+            keeps = (shard.grad is None or not is_seeded) and not (update or is_offloaded)
             found = weight.layout.reduction(
-                self._exchange.interconnect, weight.number, receiver_of.get(key), workspace, keeps
+                self.exchange.interconnect, weight.number, receiver_of.get(key), workspace, keeps
             )
-            return found._replace(stepped=tuple(positions[key]) if self._prompt else ())
+            return found._replace(stepped=tuple(positions[key]) if early else ())
 
-        small = [weight for weight in self.bucketed if weight.shard.requires_grad]
-        final = bucket.reducing_bytes([weight.layout for weight in small])
-        if optimizer:  # Whatever is not updated promptly is in `finish`, after the bucket's sum.
-            late = small if self._prompt else self._weights
-            updates = (optimizer.workspace(weight.shard) or 0 for weight in late)
-            final += max([spec.final_bytes, *updates])
-        return spec.reducing([reduction(self._weights[number]) for number in self._order], final)
+        return [reduction(self._weights[number]) for number in self._order]
 
-    def check_fsdp_could_run(self, call: Call) -> None:
+    def check_eager_could_run(self, bindings: Bindings) -> None:
         """FSDP's own collectives match only if all ranks use the same weights in one order."""
-        used = [self._of[id(t)].number for t in call.bindings.inputs.values() if id(t) in self._of]
-        if any(own != used for own in self._meetings.meet("verify", used).values()):
+        used = [weight.number for weight in _sharded(bindings.inputs.values())]
+        if any(own != used for own in self.table.ranks.agree("verify", used).values()):
             raise RankError(
                 "verify compares with FSDP's own step, which cannot run ranks that use different "
                 "weights. Give all ranks one batch for it."
@@ -162,24 +194,50 @@ class Team(Peers):
 
     # Running
 
-    def depart(self, executable: Executable, call: Call) -> None:
-        """Agree on all that the step will send. Until now, a rank may still refuse."""
-        code, inputs = executable.code, list(call.bindings.inputs.values())
-        own = [
-            each.weight for each in code.comm_ops if isinstance(each, Reduce) and not each.is_zero
-        ]
-        delivered = (self._of.get(id(call.tensors[index])) for index in executable.deliveries)
-        own += [weight.number for weight in delivered if weight]
-        plans = self._meetings.meet("the run", [self._sequence(code, inputs), sorted(own)])
-        self._reached_numbers = {number for _, numbers in plans.values() for number in numbers}
-        self._set_off({rank: sequence for rank, (sequence, _) in plans.items()})
+    def begin(self, executable: Executable, bindings: Bindings, has_backward: bool = True) -> None:
+        steps, receivers = executable.code.comm_ops, [*bindings.receivers.values()]
+        for index in {*executable.deliveries} - {*executable.added} if self.streaming else ():
+            if (weight := sharded_weight(receivers[index])) and not weight.is_bucketed:
+                weight.refuse("a sparse gradient, in a step that must stream. Raise the budget")
+        self._agree_to_run(executable, bindings, steps if has_backward else _halves(steps)[0])
+        if self.streaming:
+            for weight in (self._weights[number] for number in self._used):
+                self.gather_whole(weight, self.stores[-1], self.streaming.block_bytes)
+
+    def resume(self, executable: Executable, bindings: Bindings, from_the_start: bool) -> None:
+        steps = executable.code.comm_ops
+        self._agree_to_run(executable, bindings, steps if from_the_start else _halves(steps)[1])
+
+    def _agree_to_run(
+        self, executable: Executable, bindings: Bindings, steps: Sequence[CommStep]
+    ) -> None:
+        """Agree on all that the step will send, and on the weights that get a gradient."""
+        receivers, sequence = [*bindings.receivers.values()], self._sequence(steps, bindings)
+        own = [each.weight for each in steps if isinstance(each, Reduce) and not each.is_zero]
+        given = (receivers[index] for index in (*executable.deliveries, *executable.added))
+        own += [weight.number for weight in _sharded(given)]
+        told = self.table.ranks.agree("the run", [sequence, sorted(set(own))])
+        self._reached = {number for _, numbers in told.values() for number in numbers}
+        self._start({rank: sequence for rank, (sequence, _) in told.items()})
+
+    def gather_whole(self, weight: ShardedWeight, store: Store | None, block_bytes: int) -> None:
+        """Gather a weight for the rest of the call. All ranks that have a shard of it do so."""
+        with _torch.plain_dispatch(), torch.no_grad():
+            self._wholes[id(weight.stand_in)] = whole.gather(
+                weight, store, self.exchange, block_bytes
+            )
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return self._wholes.get(id(tensor), tensor)
 
     @property
     def reached(self) -> list[ShardedWeight]:
         """The weights that any rank has a gradient for."""
-        return [self._weights[number] for number in sorted(self._reached_numbers)]
+        return [self._weights[number] for number in sorted(self._reached)]
 
-    def serve(self, request: Request, operands: Sequence[Tensor]) -> list[None] | None:
+    def serve(
+        self, request: Request, operands: Sequence[Tensor], mover: Mover, outgoing: Outgoing
+    ) -> list[None] | None:
         with _torch.plain_dispatch(), torch.no_grad():
             match request:
                 case Approach():
@@ -187,89 +245,112 @@ class Team(Peers):
                 case Reduce(number):
                     self._reduce(self._weights[number], operands[0])
                     return [None]
-                case Reduced(number) if number in self._sums:
+                case Reduced(number):
                     self._take_sum(self._weights[number])
+                case _:
+                    return super().serve(request, operands, mover, outgoing)
         return None
 
-    def arrive(self) -> None:
-        """End the run's transfers, and sum the gradients of the small weights."""
+    def pause(self) -> None:
+        self._queue.finish()
+        self._agreement.is_sending = False
+
+    def end(self, outgoing: Outgoing) -> None:
+        """End the run's transfers, and sum the gradients that its code has not."""
         with _torch.plain_dispatch(), torch.no_grad():
             self._queue.finish()
-            bucket.reduce((w for w in self.reached if w.is_bucketed), self._exchange)
+            self._wholes.clear()
+            totals = {id(t): total for t, total in outgoing.totals if sharded_weight(t)}
+            outgoing.totals[:] = [pair for pair in outgoing.totals if id(pair[0]) not in totals]
+            for weight in (w for w in self.reached if self.streaming and not w.is_bucketed):
+                assert self.streaming
+                total, size = totals.pop(id(weight.stand_in), None), self.streaming.block_bytes
+                whole.reduce(weight, total, weight.layout.divisor, self.exchange, size)
+            bucket.reduce((w for w in self.reached if w.is_bucketed), self.exchange)
+        super().end(outgoing)
 
     def _gather(self, weight: ShardedWeight) -> tuple[Tensor, Wait]:
-        layout, stop = weight.layout, self._queue.reach(f"{_GATHER} {weight.number}")
+        layout, op = weight.layout, self._queue.reach(f"{_GATHER} {weight.number}")
         pieces, kind = layout.new_pieces(layout.whole.dtype), layout.whole
-        own = pieces[self._exchange.position].copy_(weight.on_device())
-        wait = self._exchange.gather(own, pieces, stop.ranks, f"to gather {weight.name}")
-        self._queue.lend()
+        own = pieces[self.exchange.position].copy_(weight.on_device())
+        wait = self.exchange.gather(own, pieces, op.ranks, f"to gather {weight.name}")
+        self._queue.serve_others()
         if not layout.dim:
             return pieces.as_strided(kind.shape, kind.strides), wait
-        whole = kind.empty()
+        gathered = kind.empty()
 
         def finish() -> None:
             wait()
-            layout.unpack(pieces, whole)
+            layout.unpack(pieces, gathered)
 
-        return whole, finish
+        return gathered, finish
 
     def _reduce(self, weight: ShardedWeight, gradient: Tensor) -> None:
         self._queue.reach(f"{_REDUCE} {weight.number}")
-        if weight.number in self._reached_numbers:
+        if weight.number in self._reached:
             what = f"to sum the gradients of {weight.name}"
-            total = self._exchange.reduce(weight.layout.terms(gradient), what)
-            self._sums[weight.number] = total, self._queue.loans
-        self._queue.lend()
+            total = self.exchange.reduce(weight.layout.terms(gradient), what)
+            self._sums[weight.number] = total, self._queue.sends
+        self._queue.serve_others()
 
     def _take_sum(self, weight: ShardedWeight) -> None:
-        total, loans = self._sums.pop(weight.number)
+        if weight.number not in self._sums:
+            return
+        total, sends = self._sums.pop(weight.number)
         weight.add_gradient(weight.layout.mean(total()))
         del total
-        self._queue.call_in(loans)  # Some may be of this shard.
-        if self._prompt and not (store_of(weight.shard) or store_of(weight.shard.grad)):
-            self._prompt.update([weight.shard])
+        self._queue.wait_for(sends)  # Some may be of this shard.
+        if self._early and not (store_of(weight.shard) or store_of(weight.shard.grad)):
+            self._early.update([weight.shard])
 
-    def _loan(self, stop: CommOp) -> ShardSend:
-        verb, _, number = stop.name.partition(" ")
-        if verb != _GATHER or stop.ranks.isdisjoint(self._exchange.ranks):
+    def _send_for(self, op: CommOp) -> ShardSend:
+        verb, _, number = op.name.partition(" ")
+        if verb != _GATHER or op.ranks.isdisjoint(self.exchange.ranks):
             return ShardSend(lambda: lambda: None, False)
         weight = self._weights[int(number)]
 
         def start() -> Wait:
-            return self._exchange.gather(weight.piece(), None, stop.ranks, f"to lend {weight.name}")
+            return self.exchange.gather(weight.piece(), None, op.ranks, f"to send {weight.name}")
 
         return ShardSend(start, weight.staging_bytes(bool(store_of(weight.shard))) > 0)
 
-    def _sequence(self, code: Code, inputs: Sequence[Any]) -> list[str]:
-        def name(comm_op: CommStep) -> str:
-            if isinstance(comm_op, Collective):
-                everyone = self._meetings.links.everyone
-                members = [rank for rank in _members(comm_op.group) if rank in everyone]
-                return f"{comm_op.name} {json.dumps(members)}"
-            if isinstance(comm_op, Reduce):
-                return f"{_REDUCE} {comm_op.weight}"
-            return f"{_GATHER} {inputs[comm_op].source.number}"
+    def _sequence(self, steps: Sequence[CommStep], given: Bindings | Sequence[Tensor]) -> list[str]:
+        inputs: list[Any] = [*(given.inputs.values() if isinstance(given, Bindings) else given)]
+        names = []
+        for step in steps:
+            if isinstance(step, Collective):
+                members = [r for r in _members(step.group) if r in self.table.ranks.everyone]
+                names.append(f"{step.name} {json.dumps(members)}")
+            elif isinstance(step, Reduce):
+                names.append(f"{_REDUCE} {step.weight}")
+            elif isinstance(step, int):
+                names.append(f"{_GATHER} {inputs[step].source.number}")
+        return names
 
-        return [*map(name, code.comm_ops)]
-
-    def _set_off(self, sequences: Sequences) -> None:
-        links = self._meetings.links
+    def _start(self, sequences: Sequences) -> None:
+        ranks = self.table.ranks
 
         def members(name: str) -> Collection[int] | None:
             verb, _, rest = name.partition(" ")
-            return (
-                None if verb == _GATHER else links.everyone if verb == _REDUCE else json.loads(rest)
-            )
+            if verb == _GATHER:
+                return None
+            return ranks.everyone if verb == _REDUCE else json.loads(rest)
 
         key = tuple((rank, tuple(own)) for rank, own in sequences.items())
-        stops = _itineraries.get(key) or _itineraries.put(key, merged(sequences, members))
-        self._meetings.is_sending = True
-        self._queue = CollectiveQueue(stops, links.rank, self._loan)
-        self._queue.lend()
+        ops = _orders.get(key) or _orders.put(key, merged(sequences, members))
+        self._agreement.is_sending = True
+        self._queue = CollectiveQueue(ops, ranks.rank, self._send_for)
+        self._queue.serve_others()
 
-    def _halt(self) -> None:
-        self._queue.finish()
-        self._meetings.is_sending = False
+
+def _sharded(tensors: Iterable[Tensor]) -> list[ShardedWeight]:
+    return [weight for tensor in tensors if (weight := sharded_weight(tensor))]
+
+
+def _halves(steps: Sequence[CommStep]) -> tuple[Sequence[CommStep], Sequence[CommStep]]:
+    """Those of the forward, and those of the backward."""
+    at = steps.index(Publish()) if steps else 0
+    return steps[:at], steps[at:]
 
 
 def _members(group: str) -> list[int]:
@@ -281,5 +362,5 @@ def _common_order(orders: Sequence[Sequence[int]]) -> list[int]:
 
     Where they conflict, a number takes its last place, so that no rank waits for a late gradient.
     """
-    stops = merged({at: [*map(str, own)] for at, own in enumerate(orders)}, lambda name: None)
-    return [*dict.fromkeys(int(stop.name) for stop in reversed(stops))][::-1]
+    ops = merged({at: [*map(str, own)] for at, own in enumerate(orders)}, lambda name: None)
+    return [*dict.fromkeys(int(op.name) for op in reversed(ops))][::-1]

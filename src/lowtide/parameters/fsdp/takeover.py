@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,43 +15,32 @@ from torch.optim import Optimizer
 from lowtide import _torch
 from lowtide._torch import c10d, fsdp
 from lowtide.backends import backend_for
-from lowtide.compiler.compiler import Compiler
 from lowtide.errors import RankError
-from lowtide.offload import store_of
+from lowtide.offload import Store, store_of
 from lowtide.offload.absent import check_present
 from lowtide.parameters.fsdp import bucket
 from lowtide.parameters.fsdp.exchange import Exchange
 from lowtide.parameters.fsdp.layout import bucketed
-from lowtide.parameters.fsdp.run import Team
+from lowtide.parameters.fsdp.run import ShardedRun
 from lowtide.parameters.fsdp.weights import ShardedWeight
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
-from lowtide.parameters.run import Peers
-from lowtide.ranks.agreement import Meetings
-from lowtide.ranks.transport import Links
-from lowtide.record.state.modules import ShardedModule
-from lowtide.support.interrupts import cleanly_interruptible, interrupts_held
-
-T = TypeVar("T")
+from lowtide.parameters.table import Parameters
+from lowtide.support.interrupts import interrupts_held
 
 
-class Sharding:
-    """The sharded weights that one compiler's steps use. False if there are none."""
+class Takeover:
+    """Finds the table's sharded weights, and stands in for FSDP while a call uses them."""
 
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
+    def __init__(self, table: Parameters, may_offload: bool) -> None:
+        self._table, self._may_offload = table, may_offload
         self._units: list[fsdp.Unit] = []
-        self.weights: list[ShardedWeight] = []
-        self._meetings: Meetings | None = None
         self._held = ExitStack()
         """Gives the weights and their hooks back to FSDP."""
 
-    def __bool__(self) -> bool:
-        return bool(self.weights)
-
     def add(self, roots: Iterable[object]) -> bool:
         """Look for FSDP's units in these modules. Returns whether any is new."""
-        units, weights = list(self._units), list(self.weights)
-        for root in (each for each in roots if isinstance(each, nn.Module)):
+        table, units, weights = self._table, list(self._units), list(self._table.sharded)
+        for root in (each for each in roots if isinstance(each, nn.Module) and fsdp.is_in_use()):
             paths = {module: path for path, module in root.named_modules()}
             known = {unit.state for unit in units}
             for unit in (u for u in fsdp.units_among(paths) if u.state not in known):
@@ -61,148 +50,124 @@ class Sharding:
                     name = f"{paths.get(module, type(module).__name__)}.{name}".lstrip(".")
                     weights.append(ShardedWeight(managed, name, len(weights)))
                     _check(weights[-1], weights[0])
-        is_new, self._units, self.weights = len(units) > len(self._units), units, weights
+        if weights and not table.sharded:
+            mesh, device = weights[0].managed.parameter.device_mesh, weights[0].managed.device
+            seconds = c10d.timeout_seconds(mesh.get_group(mesh.ndim - 1), device)
+            table.ranks = table.ranks.with_shards(weights[0].grid(), seconds)
+        is_new, self._units, table.sharded = len(units) > len(self._units), units, weights
         return is_new
 
     @property
-    def meetings(self) -> Meetings:
-        if not self._meetings:
-            first = self.weights[0].managed
-            mesh = first.parameter.device_mesh
-            seconds = c10d.timeout_seconds(mesh.get_group(mesh.ndim - 1), first.device)
-            self._meetings = Meetings(Links(self.weights[0].grid(), seconds, RankError))
-        return self._meetings
-
-    @property
-    def _may_offload(self) -> bool:
-        return bool(self._compiler.residents and self._compiler.residents.may_move)
-
-    @property
     def syncs_gradients(self) -> bool:
-        return not self or any(unit.syncs_gradients for unit in self._units)
+        return not self._table.sharded or any(unit.syncs_gradients for unit in self._units)
 
     def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
 
-    @cleanly_interruptible
-    def around(
-        self, work: Callable[[Team | None], T], optimizer: InStepOptimizer | None = None
-    ) -> T:
-        """Do `work` with the weights taken over. It begins anew if it finds more of them."""
-        while True:
-            try:
-                if not self:
-                    return work(None)
-                with self._taken_over(optimizer) as team:
-                    return work(team)
-            except ShardedModule as found:
-                if not self.add([found.root]):
-                    raise
-
     @contextmanager
-    def as_shards(self, optimizer: Optimizer | None) -> Iterator[None]:
-        """Put plain shards in the DTensors' place, in the optimizers and in the modules."""
-        residents = self._compiler.residents
-        optimizers = (optimizer, residents and residents.optimizer)
+    def as_shards(self, optimizer: Optimizer | None = None) -> Iterator[None]:
+        """Put plain shards in the DTensors' place: in the modules, and in both optimizers."""
+        optimizers = {id(each): each for each in (optimizer, self._table.optimizer) if each}
         with ExitStack() as stack:
-            with interrupts_held(), _torch.plain_dispatch(), torch.no_grad():
-                if self:
-                    self._take(stack, {id(each): each for each in optimizers if each}.values())
+            if self._table.sharded:
+                with interrupts_held(), _torch.plain_dispatch(), torch.no_grad():
+                    self._take(stack, optimizers.values())
             yield
 
     def _take(self, stack: ExitStack, optimizers: Iterable[Optimizer]) -> None:
-        grid, is_movable = self.meetings.links.grid, self._may_offload
-        undo = ExitStack()
+        weights, ranks, undo = self._table.sharded, self._table.ranks, ExitStack()
         stack.callback(_uninterrupted, undo.close)
         self.reshard()
-        for weight in self.weights:
-            weight.take(grid, is_movable)
+        for weight in weights:
+            weight.take(len(ranks.replicas), len(ranks.shards), self._may_offload)
             undo.callback(weight.give_back)
-        shards = {id(weight.managed.parameter): weight.shard for weight in self.weights}
+        shards = {id(weight.managed.parameter): weight.shard for weight in weights}
         for optimizer in optimizers:
             undo.callback(self._give_back, optimizer)
             _replace_parameters(optimizer, shards)
-            for weight in self.weights:
+            for weight in weights:
                 weight.take_state(optimizer.state)
-        for weight in self.weights:
+        for weight in weights:
             weight.managed.show(weight.shard)
             undo.callback(weight.managed.show, weight.managed.parameter)
 
     def _give_back(self, optimizer: Optimizer) -> None:
-        _replace_parameters(optimizer, {id(w.shard): w.managed.parameter for w in self.weights})
-        for weight in self.weights:
+        weights = self._table.sharded
+        _replace_parameters(optimizer, {id(w.shard): w.managed.parameter for w in weights})
+        for weight in weights:
             weight.give_back_state(optimizer.state)
 
     @contextmanager
-    def _taken_over(self, optimizer: InStepOptimizer | None) -> Iterator[Team]:
-        compiler, meetings, residents = self._compiler, self.meetings, self._compiler.residents
-        exchange = Exchange(meetings.links, self.weights[0].managed.device)
-        with meetings.together(), self._held, ExitStack() as stack:
-            self._check_is_ready(optimizer)
-            self._held.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
-            small = bucketed([weight.layout for weight in self.weights])
-            for weight in self.weights:
+    def running(
+        self, optimizer: InStepOptimizer | None, stores: Sequence[Store], is_auto: bool
+    ) -> Iterator[ShardedRun]:
+        """One call, in which the model sees stand-ins. `is_auto` asks for ranks' free memory."""
+        table, weights, ranks = self._table, self._table.sharded, self._table.ranks
+        exchange, is_pipeline = Exchange(ranks, weights[0].managed.device), table.is_pipeline
+        with ranks.agreement.reporting("before anything more was sent"), ExitStack() as stack:
+            stack.enter_context(self._held)
+            self._check_is_ready(optimizer, is_pipeline)
+            self._held.enter_context(self.as_shards())
+            small = () if is_pipeline else bucketed([weight.layout for weight in weights])
+            for weight in weights:
                 weight.make_stand_in(exchange.interconnect, weight.number in small)
                 weight.managed.show(weight.stand_in)
             for unit in self._units:
                 self._held.enter_context(unit.only_casting())
-            team = Team(self.weights, meetings, exchange, self._may_offload)
-            stack.callback(self._leave, team)
-            compiler.peers = team
-            if residents:
-                residents.shards = {id(each.stand_in): each.shard for each in self.weights}
-            if optimizer:
-                optimizer.whole_norm = exchange.whole_norm
-            self._begin(team, optimizer, exchange)
-            yield team
-            meetings.meet("the end of a call")
+            run = ShardedRun(table, stores, exchange, self._may_offload)
+            stack.callback(self._leave, run)
+            self._begin(run, optimizer, is_auto)
+            yield run
+            ranks.agree("the end of a call")
+        ranks.transport.commit()
 
-    def _check_is_ready(self, optimizer: InStepOptimizer | None) -> None:
-        for weight in self.weights:
+    def _check_is_ready(self, optimizer: InStepOptimizer | None, is_pipeline: bool) -> None:
+        parameters = [weight.managed.parameter for weight in self._table.sharded]
+        for weight in self._table.sharded:
             weight.check()
-        check_present([weight.managed.parameter for weight in self.weights], allows_meta=False)
-        for unit in self._units:
-            unit.initialise()
+        if not is_pipeline:  # Its ranks lack the weights of other stages, which FSDP would refuse.
+            check_present(parameters, allows_meta=False)
+            for unit in self._units:
+                unit.initialise()
         if optimizer:
-            optimizer.check_for_shards({id(weight.managed.parameter) for weight in self.weights})
+            optimizer.check_for_shards(set(map(id, parameters)))
 
-    def _begin(self, team: Team, optimizer: InStepOptimizer | None, exchange: Exchange) -> None:
+    def _begin(self, run: ShardedRun, optimizer: InStepOptimizer | None, is_auto: bool) -> None:
         """Check that all ranks have one model and one purpose, and gather the small weights."""
-        compiler, meetings, device = self._compiler, self.meetings, self.weights[0].managed.device
-        facts = [_described(weight) for weight in self.weights]
-        facts.append(_purpose(optimizer))
-        is_open = compiler.budget.is_auto or compiler.device.budget.is_auto
-        free = backend_for(device).free_bytes() if is_open else math.inf
-        told = meetings.meet("the start of a call", [facts, free])
+        weights, ranks = self._table.sharded, self._table.ranks
+        facts = [*map(_described, weights), _purpose(optimizer)]
+        facts.append("may offload" if self._may_offload else "has no offload=")
+        free = backend_for(weights[0].managed.device).free_bytes() if is_auto else math.inf
+        told = ranks.agree("the start of a call", [facts, free])
         _check_alike({rank: facts for rank, (facts, _) in told.items()})
-        team.least_free = min(free for _, free in told.values())
-        meetings.is_sending = True
+        run.least_free = min(free for _, free in told.values())
+        ranks.agreement.is_sending = True
         with _torch.plain_dispatch(), torch.no_grad():
-            bucket.gather(team.bucketed, exchange)
-        meetings.is_sending = False
+            bucket.gather(run.bucketed, run.exchange)
+        ranks.agreement.is_sending = False
 
-    def _leave(self, team: Team) -> None:
-        self._compiler.peers = Peers()
-        if residents := self._compiler.residents:
-            residents.shards = {}
-        for store in {store_of(t) for w in self.weights for t in (w.shard, w.shard.grad)}:
+    def _leave(self, run: ShardedRun) -> None:
+        shards = (weight.shard for weight in self._table.sharded)
+        for store in {store_of(t) for shard in shards for t in (shard, shard.grad)}:
             if store:
                 store.drain()
-        for weight in team.bucketed:
+        for weight in run.bucketed:
             weight.stand_in.grad = None
-        team.close()
+        run.close()
 
     def end_backward(
-        self, team: Team, outer: Sequence[tuple[Tensor, Tensor]], optimizer: InStepOptimizer | None
+        self,
+        run: ShardedRun,
+        outer: Sequence[tuple[Tensor, Tensor]],
+        optimizer: InStepOptimizer | None,
     ) -> None:
         """Do what needs FSDP's own DTensors and hooks, once the step's gradients are summed.
 
         `outer` has the inputs with a history, which may lead into FSDP, and their gradients.
         """
-        team.arrive()
-        parameters = [weight.managed.parameter for weight in team.reached]
-        for weight in (w for w in self.weights if w.managed.parameter.grad is not None):
+        parameters = [weight.managed.parameter for weight in run.reached]
+        for weight in (w for w in self._table.sharded if w.managed.parameter.grad is not None):
             weight.refuse("a backward of FSDP's own within the step. Run that before or after")
         if outer or any(map(_torch.has_accumulation_hooks, parameters)):
             self._held.close()
@@ -211,11 +176,11 @@ class Sharding:
                 if outer:
                     torch.autograd.backward([t for t, _ in outer], [grad for _, grad in outer])
             finally:
-                self._held.enter_context(self.as_shards(optimizer.wrapped if optimizer else None))
+                self._held.enter_context(self.as_shards())
                 if optimizer:
                     optimizer.refresh()
         if optimizer:
-            self.meetings.meet("the update")
+            self._table.ranks.agree("the update")
 
 
 def _check(weight: ShardedWeight, first: ShardedWeight) -> None:

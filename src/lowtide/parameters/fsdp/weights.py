@@ -6,6 +6,7 @@ The model sees a *stand-in* of the whole shape. The optimizer, offloading and ch
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, MutableMapping
 from mmap import PAGESIZE
 from typing import Any, NoReturn
@@ -17,14 +18,20 @@ from lowtide import _torch
 from lowtide._torch import fsdp
 from lowtide.errors import ArgumentError
 from lowtide.ir import TensorType
-from lowtide.offload import store_of
+from lowtide.offload import blocks, store_of
 from lowtide.offload.absent import Absent
 from lowtide.offload.remote import remote
 from lowtide.offload.store import Source, Wait
 from lowtide.parameters.fsdp.layout import Interconnect, ShardLayout
-from lowtide.parameters.relocation import IS_SHARD
 
 State = MutableMapping[str, Any]
+_OWNER = "_lowtide_sharded_weight"
+
+
+def sharded_weight(tensor: Tensor) -> ShardedWeight | None:
+    """The weight whose shard or stand-in `tensor` is."""
+    owner = vars(tensor).get(_OWNER)
+    return owner and owner()
 
 
 class ShardedWeight(Source):
@@ -57,7 +64,7 @@ class ShardedWeight(Source):
             f"lowtide cannot take {self.name} over from FSDP, because of {obstacle}."
         )
 
-    def take(self, grid: list[list[int]], is_movable: bool) -> None:
+    def take(self, replicas: int, shards: int, is_movable: bool) -> None:
         """Make `shard`. If it `is_movable`, FSDP lets go of the memory meanwhile."""
         padded, managed = self.managed.padded(), self.managed
         parameter, policy = managed.parameter, managed.policy
@@ -65,13 +72,13 @@ class ShardedWeight(Source):
         self.layout = ShardLayout(
             TensorType.contiguous(parameter.shape, dtype, managed.device),
             managed.dim,
-            len(grid[0]),
+            shards,
             parameter.dtype,
             policy.reduce_dtype or dtype,
-            managed.divisor or len(grid) * len(grid[0]),
+            managed.divisor or replicas * shards,
         )
         self.shard = nn.Parameter(padded, parameter.requires_grad)
-        vars(self.shard)[IS_SHARD] = True
+        vars(self.shard)[_OWNER] = weakref.ref(self)
         self.shard.grad, parameter.grad = self._padded(parameter.grad), None
         self._storage = None if is_movable else _torch.storage_id(padded)
         if is_movable:
@@ -81,7 +88,7 @@ class ShardedWeight(Source):
 
     def give_back(self) -> None:
         shard, managed = self.shard.detach(), self.managed
-        if isinstance(shard, Absent):  # A load has failed.
+        if isinstance(shard, Absent):  # It is another stage's, or a load has failed.
             shard = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
         if self._storage != _torch.storage_id(shard):
             managed.set_memory(shard.view(-1), self.unpadded(shard))
@@ -134,13 +141,14 @@ class ShardedWeight(Source):
         if self._made_for != (kind, is_bucketed):
             self._made_for, self.is_bucketed = (kind, is_bucketed), is_bucketed
             self.stand_in = nn.Parameter(kind.empty() if is_bucketed else remote(kind, self), False)
+            vars(self.stand_in)[_OWNER] = weakref.ref(self)
         self.stand_in.requires_grad_(self.shard.requires_grad)
 
     def read(self, tensor: Tensor) -> tuple[Tensor, Wait]:
         return self.gather(self)
 
     def on_device(self) -> Tensor:
-        return _brought(self.shard.detach())
+        return blocks.read(self.shard.detach())
 
     def piece(self) -> Tensor:
         """The shard as it travels, in the dtype that the model computes in."""
@@ -161,14 +169,6 @@ class ShardedWeight(Source):
         if earlier is None:
             earlier = store.empty(TensorType.of(self.shard), source=term)
         else:
-            term.add_(_brought(earlier))
+            term.add_(blocks.read(earlier))
         store.write(earlier, term)()
         self.shard.grad = earlier
-
-
-def _brought(tensor: Tensor) -> Tensor:
-    if not (store := store_of(tensor)):
-        return tensor
-    copy, wait = store.read(tensor)
-    wait()
-    return copy

@@ -2,10 +2,12 @@
 
 Some are known to allow it. Any other must show it: the `step()` of a copy is recorded on tiny
 parameters, and no op may mix two of them, hand their data to Python, or change what they share.
+The copy has the options and counters of the step in hand, so it shows that anew for each step.
 """
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -41,7 +43,41 @@ _TINY_SHAPES = ((4, 6), (4, 6), (6,))
 _STEPS, _USUAL_RATE = 3, 1e-2
 
 
-def independence_of(optimizer: optim.Optimizer) -> Independence:
+class Inspector:
+    """Keeps up with one optimizer, whose options and counters may bring a coupling at any step."""
+
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._seen: object = None
+        self._found = Independence.NONE
+
+    def independence(self) -> Independence:
+        optimizer = self._optimizer
+        if (known := _known_independence(optimizer)) is not None:
+            return known
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        options = [{k: item for k, item in each.items() if k != "params"} for each in groups]
+        now = repr((options, [_counters(optimizer, group) for group in groups]))
+        if now != self._seen and (self._found or self._seen is None):
+            self._seen, self._found = now, _shown(optimizer, groups)
+        return self._found
+
+
+def is_wrapped(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` has been replaced, and by no scheduler of PyTorch's, nor by lowtide."""
+    step = vars(optimizer).get("step")
+    while step is not None:
+        function = getattr(step, "__func__", step)
+        if function is type(optimizer).step:
+            return False
+        module = getattr(function, "__globals__", {}).get("__name__", "")
+        if not module.startswith(("torch.optim.", "lowtide.")):
+            return True
+        step = getattr(function, "__wrapped__", None)
+    return False
+
+
+def _known_independence(optimizer: optim.Optimizer) -> Independence | None:
     if is_known_elementwise(optimizer):
         return Independence.ELEMENT
     kind = _implementing_class(optimizer)
@@ -51,14 +87,8 @@ def independence_of(optimizer: optim.Optimizer) -> Independence:
         manager = optimizer.mng  # type: ignore[attr-defined]
         has_overrides = manager.pid2config or manager.module_weight_config_triple
         return Independence.NONE if has_overrides else Independence.WEIGHT
-    if any(isinstance(member, optim.Optimizer) for member in vars(optimizer).values()):
-        return Independence.NONE
-    try:
-        with _torch.plain_dispatch(), generator_kept():
-            groups = [group for group in optimizer.param_groups if group["params"]]
-            return min((_shown(optimizer, group) for group in groups), default=Independence.NONE)
-    except Exception:  # It is coupled, or depends on its real parameters in some way.
-        return Independence.NONE
+    has_inner = any(isinstance(member, optim.Optimizer) for member in vars(optimizer).values())
+    return Independence.NONE if has_inner else None
 
 
 def is_known_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -83,45 +113,73 @@ def _is_inherited(kind: type, name: str) -> bool:
     return any(getattr(own, "__wrapped__", own) is vars(base).get(name) for base in bases)
 
 
-def _shown(optimizer: optim.Optimizer, group: dict[str, Any]) -> Independence:
-    with _Sources() as sources:
-        together, apart = (_trained(optimizer, group, sources, flag) for flag in (False, True))
-    if not all(map(torch.equal, together, apart)):  # As when a rate depends on a weight's position.
+def _counters(optimizer: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """The numbers in the state of one of the group's weights, such as its count of steps."""
+    states = (optimizer.state.get(weight) for weight in group["params"])
+    state = next((each for each in states if isinstance(each, dict) and each), {})
+    return {key: item for key, item in state.items() if _is_counter(item)}
+
+
+def _is_counter(item: Any) -> bool:
+    return type(item) is int or (type(item) is Tensor and not item.dim())
+
+
+def _shown(optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]]) -> Independence:
+    try:
+        with _torch.plain_dispatch(), generator_kept(), _Sources() as sources:
+            together, apart = (_trained(optimizer, groups, sources, flag) for flag in (False, True))
+    except Exception:  # It is coupled, or depends on its real parameters in some way.
+        return Independence.NONE
+    if not (groups and all(map(torch.equal, together, apart))):  # A rate may follow a position.
         return Independence.NONE
     return Independence.WEIGHT if sources.mixes_elements else Independence.ELEMENT
 
 
 def _trained(
-    optimizer: optim.Optimizer, group: dict[str, Any], sources: _Sources, is_apart: bool
+    optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]], sources: _Sources, is_apart: bool
 ) -> list[Tensor]:
-    device = "cpu" if group["params"][0].is_meta else group["params"][0].device
+    """Tiny weights after a few steps. The first makes their state, which then gets the counters."""
     with _torch.plain_dispatch():
-        twin = twin_of(optimizer, group)
-        ramps = [torch.arange(float(s.numel())).view(s) for s in map(torch.Size, _TINY_SHAPES)]
-        weights = [(ramp + at).sin().to(device).requires_grad_() for at, ramp in enumerate(ramps)]
-        if twin.param_groups[0].get("lr") == 0:  # A warm-up begins there, and nothing would move.
-            twin.param_groups[0]["lr"] = _USUAL_RATE
+        twin = twin_of(optimizer, groups)
+        own = [(group, _tiny_weights(group)) for group in twin.param_groups]
+        for group in (each for each in twin.param_groups if each.get("lr") == 0):
+            group["lr"] = _USUAL_RATE  # A warm-up begins at zero, and nothing would move.
         before = _shared_state(twin)
+    weights = [weight for _, members in own for weight in members]
+    calls = [[(group, [w])] for group, members in own for w in members] if is_apart else [own]
     for count in range(_STEPS):
         for at, weight in enumerate(weights):
             with _torch.plain_dispatch():
                 weight.grad = (weight.detach() * 100.0**count).cos() * 100.0 ** (1 - count)
             sources.mark([weight, weight.grad], at)
-        for chosen in [[weight] for weight in weights] if is_apart else [weights]:
-            twin.param_groups[0]["params"] = chosen
+        for call in calls:
+            twin.param_groups = [group for group, _ in call]
+            for group, members in call:
+                group["params"] = members
             twin.step()
+        with _torch.plain_dispatch():
+            for real, (_, members) in zip(groups, own) if count == 0 else ():
+                for weight in members:
+                    twin.state[weight].update(copy.deepcopy(_counters(optimizer, real)))
     with _torch.plain_dispatch():
+        twin.param_groups = [group for group, _ in own]
         if _shared_state(twin) != before:
             raise _Coupled
     return weights
 
 
+def _tiny_weights(group: dict[str, Any]) -> list[Tensor]:
+    device = "cpu" if group["params"][0].is_meta else group["params"][0].device
+    ramps = [torch.arange(float(s.numel())).view(s) for s in map(torch.Size, _TINY_SHAPES)]
+    return [(ramp + at).sin().to(device).requires_grad_() for at, ramp in enumerate(ramps)]
+
+
 def _shared_state(twin: optim.Optimizer) -> bytes:
-    (group,), own = twin.param_groups, ("param_groups", "state")
+    own = ("param_groups", "state")
     return pickle.dumps(
         [
             {name: item for name, item in vars(twin).items() if name not in own},
-            {name: item for name, item in group.items() if name != "params"},
+            [{k: item for k, item in each.items() if k != "params"} for each in twin.param_groups],
             {key: item for key, item in twin.state.items() if not isinstance(key, Tensor)},
         ]
     )

@@ -168,22 +168,3 @@ def is_elementwise(entry: Any) -> TypeGuard[Tensor]:
 def has_layout(tensor: Tensor, kind: TensorType) -> bool:
     """Whether the elements of `tensor` lie in memory as those of `kind` do."""
     return TensorType.of(tensor)._replace(dtype=kind.dtype).same_layout(kind)
-
-
-def norm_in_parts(gradient: Tensor, elements: int) -> Tensor:
-    """The norm of a dense gradient that is not on the device."""
-    squares = torch.zeros((), dtype=torch.float64, device=gradient.device)
-    with closing(Mover()) as mover:
-        for part in gradient.as_strided([gradient.numel()], [1]).split(elements):
-            mover.load(0, part)
-            squares += torch.linalg.vector_norm(mover.wait(0)).double() ** 2
-    return squares.sqrt().to(gradient.dtype.to_real())
-
-
-def scale_in_parts(gradient: Tensor, scale: Tensor, elements: int) -> None:
-    """Multiply a dense gradient that is not on the device."""
-    with closing(Mover()) as mover:
-        for part in gradient.as_strided([gradient.numel()], [1]).split(elements):
-            mover.load(0, part)
-            mover.send(1, mover.wait(0).mul_(scale), part)
-            mover.wait(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,7 +51,7 @@ def _state_of(
     """The count and size of the elements in each tensor of state. Adam's, if the trial fails."""
     tiny.grad = torch.ones_like(tiny)
     try:
-        twin = twin_of(optimizer, group)
+        twin = twin_of(optimizer, [group])
         twin.param_groups[0]["params"] = [tiny]
         with generator_kept():
             twin.step()
@@ -70,12 +70,12 @@ def generator_kept() -> Iterator[None]:
         set_state(torch.default_generator, own_state)
 
 
-def twin_of(optimizer: optim.Optimizer, group: dict[str, Any]) -> optim.Optimizer:
-    """A copy of `optimizer` with this one group, and no state or hooks."""
+def twin_of(optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
+    """A copy of `optimizer` with these groups, and no state or hooks."""
     twin = object.__new__(type(optimizer))
     shared = {id(p): p for each in optimizer.param_groups for p in each["params"]}
     members = {name: item for name, item in vars(optimizer).items() if name not in _OWN_PARTS}
     members |= {name: type(members[name])() for name in members if name.endswith("_hooks")}
     vars(twin).update(copy.deepcopy(members, shared))
-    twin.param_groups, twin.state = [copy.deepcopy(group, shared)], defaultdict(dict)
+    twin.param_groups, twin.state = copy.deepcopy([*groups], shared), defaultdict(dict)
     return twin

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.utils.checkpoint
@@ -19,12 +19,9 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.errors import CaptureError
-from lowtide.ir import Op, Value
+from lowtide.ir import Builder, Op, Value
 from lowtide.record.failures import caused_by_a_placeholder
 from lowtide.record.origins import refusal
-
-if TYPE_CHECKING:
-    from lowtide.record.recorder import Recorder
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -43,6 +40,17 @@ _ENTER = torch.autograd.graph.saved_tensors_hooks.__enter__
 _current = threading.local()
 
 
+class Saver(Protocol):
+    """The recorder, as far as it stands between autograd and the tensors that are saved."""
+
+    builder: Builder
+    side_effects: list[str]
+
+    def data(self, tensor: Tensor) -> Value: ...
+    def pack(self, tensor: Tensor) -> Any: ...
+    def unpack(self, saved: Any) -> Tensor: ...
+
+
 def foreign() -> Hooks | None:
     """The innermost hooks, if they might change what is saved."""
     hooks = _torch.innermost_saved_tensor_hooks()
@@ -56,7 +64,7 @@ def _might_lose(pack: Callable[..., Any]) -> bool:
 
 
 @contextmanager
-def saving_through(recorder: Recorder) -> Iterator[None]:
+def saving_through(recorder: Saver) -> Iterator[None]:
     """Have autograd save tensors with the recorder, after trying the user's hooks on each."""
     _current.recorder, outer = recorder, foreign()
     try:
@@ -75,12 +83,12 @@ def enter(context: torch.autograd.graph.saved_tensors_hooks) -> None:
         _try_on_each((context.pack_hook, context.unpack_hook), recorder)
 
 
-def _try_on_each(hooks: Hooks, recorder: Recorder) -> None:
+def _try_on_each(hooks: Hooks, recorder: Saver) -> None:
     recorder.side_effects.append("hooks on saved tensors run")
     _torch.replace_saved_tensor_hooks(partial(_packed, hooks, recorder), recorder.unpack)
 
 
-def _packed(hooks: Hooks, recorder: Recorder, tensor: Tensor) -> Any:
+def _packed(hooks: Hooks, recorder: Saver, tensor: Tensor) -> Any:
     (pack, unpack), ops = hooks, recorder.builder.ops
     value, first = recorder.data(tensor), len(ops)
     name = getattr(pack, "__qualname__", "pack hook")

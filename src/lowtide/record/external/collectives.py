@@ -6,7 +6,7 @@ Their derivatives need no rule here: PyTorch's are `Function`s that call further
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +15,12 @@ from lowtide import _torch
 from lowtide._torch import c10d
 from lowtide.ir import Operator, collectives
 from lowtide.record.origins import refusal
-
-if TYPE_CHECKING:
-    from lowtide.record.recorder import Recorder
+from lowtide.record.writes import WriteTracker
 
 Tensors = Sequence[Tensor]
 
 
-def record_collective(recorder: Recorder, target: Operator, given: dict[str, Any]) -> Any:
+def record_collective(recorder: WriteTracker, target: Operator, given: dict[str, Any]) -> Any:
     """Record one op, and return what its kernel would."""
     namespace, name = target.name.split(".")[:2]
     kind = _Plain if namespace == "c10d" else _Functional
@@ -40,7 +38,7 @@ def record_collective(recorder: Recorder, target: Operator, given: dict[str, Any
 class _Translation:
     """The IR's collectives on placeholders, within the group that an op's arguments name."""
 
-    def __init__(self, recorder: Recorder, given: dict[str, Any]) -> None:
+    def __init__(self, recorder: WriteTracker, given: dict[str, Any]) -> None:
         self._recorder, self._given = recorder, given
         named = given.get("process_group", given.get("group_name"))
         self._group: Any = None if named is None else c10d.process_group(named)

@@ -7,17 +7,26 @@ sequence, whichever of them read.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Op, collectives, kernels
+from lowtide.ir import Op, Value, collectives, kernels
 from lowtide.record.origins import refusal
 from lowtide.target import allocated
 
-if TYPE_CHECKING:
-    from lowtide.record.reading.reads import Reads
+
+class Reads(Protocol):
+    """Computes the operands of collectives; see `record.reading.reads.Reads`."""
+
+    def fetch(self, wanted: Sequence[Value], spare: int) -> list[Tensor]: ...
+
+    def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None: ...
+
+    def settle(self, value: Value, result: Tensor) -> None: ...
 
 
 class Sending(Enum):
@@ -31,7 +40,7 @@ class Sending(Enum):
 
 
 class Listeners(Protocol):
-    """The ranks that may need this one's shards meanwhile; see `parameters.run.Peers`."""
+    """The ranks that may need this one's shards meanwhile; see `parameters.run.ParameterRun`."""
 
     def before_collective(self, group: str | None) -> None: ...
 

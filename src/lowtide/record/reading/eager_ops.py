@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,7 @@ from lowtide.record.origins import refusal
 from lowtide.record.reading.seen import Read, measured_run, run_eagerly
 from lowtide.record.tensors.fingerprints import FINGERPRINT_BYTES, Fingerprints
 from lowtide.record.tensors.placeholder import Placeholder, start_of
-
-if TYPE_CHECKING:
-    from lowtide.record.recorder import Recorder
+from lowtide.record.tracking import Tracker
 
 _ITSELF = operator("aten.alias")
 _USUAL_BYTES_AN_ELEMENT = 48
@@ -27,7 +25,7 @@ _USUAL_BYTES_AN_ELEMENT = 48
 class EagerOps:
     """Runs ops on real data during recording, and logs each in `seen` for a replay to check."""
 
-    def __init__(self, recorder: Recorder, takes_fingerprints: bool) -> None:
+    def __init__(self, recorder: Tracker, takes_fingerprints: bool) -> None:
         self._recorder, self._takes_fingerprints = recorder, takes_fingerprints
         self.seen: list[Read] = []
 

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from lowtide.ir import Builder, Op, Operator, Program, Value, operator, primitives, values_in
-from lowtide.ir.program import substitute
 from lowtide.ir.provenance import scalars_of
+from lowtide.ir.ssa import substitute
 from lowtide.record.reading.seen import Read
 
 SHARE_OF_THE_ACTIVATIONS = 1 / 32

@@ -39,7 +39,7 @@ class Evaluator(Protocol):
     """Whether reads keep all that the step may need of them, however large. See `pins`."""
 
     @property
-    def peers(self) -> Listeners: ...
+    def run(self) -> Listeners: ...
 
     def __call__(self, program: Program, held: int, spare: int | None) -> list[Tensor] | None:
         """Run `program` on its `state` while `held` bytes of the budget are taken.
@@ -77,7 +77,7 @@ class Reads:
         self._known = ChainMap(self._pinned, self._kept)
         self._unpinned: dict[Value, list[_Unpinned]] = {}
         """What reads have computed and could not keep, with those reads."""
-        self.outbox = Outbox(evaluate.sending, evaluate.peers)
+        self.outbox = Outbox(evaluate.sending, evaluate.run)
         self.peak_bytes = 0
         """The recording's peak memory, excluding the programs that it ran."""
 

@@ -69,8 +69,8 @@ class ShardedModule(CaptureError):
 
     def __init__(self, root: nn.Module | None = None) -> None:
         super().__init__(
-            "lowtide.compile, capture and pipelines do not work with FSDP. Pass the sharded model "
-            "to lowtide.train_step, without pipeline=."
+            "this call cannot take over a module under fully_shard. lowtide.capture needs a whole "
+            "model, and a pipeline needs a sharded one as a module, not inside a function."
         )
         self.root = root
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide._torch import patches
-from lowtide.ir.program import Scope
+from lowtide.ir.ssa import Scope
 from lowtide.record.interceptor import is_handled_apart
 from lowtide.record.tape.callees import Callees, callees_of
 

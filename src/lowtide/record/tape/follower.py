@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import TensorType, Value
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.record.reading.reads import Reads
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen

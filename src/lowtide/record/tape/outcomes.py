@@ -13,7 +13,7 @@ from torch import Tensor
 from lowtide.ir import Op, TensorType, Value, operator, primitives
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import default_generator, device_of
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, SET_REQUIRES_GRAD, OffTape
 from lowtide.record.tensors.placeholder import Placeholder

@@ -9,7 +9,7 @@ from typing import Any
 
 from lowtide.ir import Op, Program, Value
 from lowtide.ir.outline import Outline, given
-from lowtide.ir.program import map_values
+from lowtide.ir.ssa import map_values
 from lowtide.record.reading.pins import Pins, pins_of
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.tape.tape import Tape

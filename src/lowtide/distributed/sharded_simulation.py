@@ -13,6 +13,7 @@ from lowtide.ir import TensorType
 from lowtide.parameters.fsdp import bucket
 from lowtide.parameters.fsdp.layout import Interconnect, ShardLayout, bucketed
 from lowtide.runtime.call import Call
+from lowtide.runtime.step import Step
 from lowtide.target import Hardware
 
 
@@ -28,7 +29,7 @@ def layouts_of(weights: Iterable[Tensor], shards: int) -> dict[int, ShardLayout]
 
 
 def sharded_plan(
-    call: Call, spec: StepSpec, layouts: dict[int, ShardLayout], hardware: Hardware
+    step: Step, call: Call, spec: StepSpec, layouts: dict[int, ShardLayout], hardware: Hardware
 ) -> Plan:
     """The plan of a step that keeps its shards of the gradients. Raises `BudgetError`."""
     everything = [*layouts.values()]
@@ -36,13 +37,15 @@ def sharded_plan(
     large = {key: each for at, (key, each) in enumerate(layouts.items()) if at not in small}
     interconnect = Interconnect.of(hardware, everything[0].ranks)
     inputs, receivers = call.bindings.inputs.items(), [*enumerate(call.tensors)][::-1]
-    away = tuple((v, large[id(t)].gathering(interconnect)) for v, t in inputs if id(t) in large)
+    remote = tuple((v, large[id(t)].gathering(interconnect)) for v, t in inputs if id(t) in large)
     reductions = [
         large[id(tensor)].reduction(interconnect, index, index, 0, keeps=True)
         for index, tensor in receivers
         if id(tensor) in large
     ]
     trained = [layouts[id(t)] for t in call.tensors if id(t) in layouts and id(t) not in large]
-    spec = replace(spec.reducing(reductions, bucket.reducing_bytes(trained)), remote=away)
+    spec = replace(spec.reducing(reductions, bucket.reducing_bytes(trained)), remote=remote)
     held = call.held(spec) + bucket.held_bytes(everything[at] for at in small)
-    return call.compiler.step(spec, call.bindings.inputs, held, call.recording_peak).plan
+    return step.compiler.step(
+        spec, call.bindings.inputs, step.memory.budgets, held, call.recording_peak
+    ).plan

@@ -1,0 +1,131 @@
+"""Divides the device's memory between the table's tensors and a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lowtide.compiler.budget import Budgets
+from lowtide.errors import BudgetError
+from lowtide.ir.outline import Outline
+from lowtide.ir.placement import result_device
+from lowtide.offload import Offload, Store
+from lowtide.offload.streaming import Streaming
+from lowtide.parameters import counting, relocation
+from lowtide.parameters.placement import Placement
+from lowtide.parameters.table import Parameters
+
+T = TypeVar("T")
+_SHARE_FOR_BLOCKS = 0.5
+"""A step that streams is short of room, so its updates do not get all of it."""
+
+
+class Demand(NamedTuple):
+    """What a recorded step asks of the device."""
+
+    inputs: Sequence[Tensor]
+    forward: Outline
+    held: int
+    """The bytes that are taken throughout the step."""
+    plain_peak: Callable[[], int]
+    streaming: Streaming | None = None
+    """The sizes, if they are fixed already."""
+
+
+class DeviceMemory:
+    """A step's budgets, with what is resident counted anew at each call, and moved if it may be."""
+
+    def __init__(self, table: Parameters, budgets: Budgets, offload: Offload | None) -> None:
+        self._table, self.asked = table, budgets
+        self.budgets = budgets
+        """The first step that is planned turns a share, or "auto", into bytes."""
+        self.placement = Placement(table, offload) if offload else None
+        self._earlier_weights = self._argument_bytes = self._other_inputs = 0
+
+    @property
+    def stores(self) -> Sequence[Store]:
+        return self.placement.stores if self.placement else ()
+
+    @property
+    def counts(self) -> bool:
+        """Whether a budget depends on what is resident."""
+        return self.budgets.device is not None or self.budgets.memory.is_auto
+
+    def keep_trained(self) -> None:
+        """Leave trained weights on the device, where others must see their gradients."""
+        if self.placement:
+            self.placement.keeps_trained = True
+
+    def adopt(self, resolved: Budgets) -> None:
+        """Keep the bytes that a plan has turned the budgets into."""
+        self.budgets = self.budgets._replace(memory=resolved.memory, device=resolved.device)
+
+    def estimate(self, arguments: Sequence[Tensor]) -> None:
+        """Count before a recording, for its reads. Other inputs are taken to be as last time."""
+        if self.budgets.device:
+            now = counting.resident(self._table, arguments)
+            self._earlier_weights, self._argument_bytes = now.weights, now.inputs
+            if self.budgets.resident:
+                resident = now._replace(inputs=now.inputs + self._other_inputs)
+                self.budgets = self.budgets._replace(resident=resident)
+
+    def count(self, inputs: Sequence[Tensor]) -> None:
+        """Count what is resident beside a recorded step with these inputs."""
+        if self.counts:
+            now = counting.resident(self._table, inputs)
+            self._other_inputs = max(now.inputs - self._argument_bytes, 0)
+            # A tensor that the forward replaces in a module lives until the step ends.
+            resident = now._replace(weights=max(now.weights, self._earlier_weights))
+            self.budgets = self.budgets._replace(resident=resident)
+
+    def settle(self, device: torch.device) -> None:
+        """Move the weights to where they belong."""
+        if self.placement:
+            self.budgets = self.placement.settle(device, self.budgets)
+
+    def resettle(self, inputs: Sequence[Tensor]) -> None:
+        self.settle(result_device(inputs))
+        self._earlier_weights = 0
+        self.count(inputs)
+
+    def fit(self, demand: Demand, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, and move more weights off the device for as long as it does not fit."""
+        if not (placement := self.placement):
+            return attempt()
+        relocation.check_none_is_left_behind(demand.inputs)
+        resettle = partial(self.resettle, demand.inputs)
+        if placement.begin_anew():
+            resettle()
+        self._size_blocks(placement, demand)
+        budgets = placement.make_room(self.budgets, demand.forward, demand.held, demand.plain_peak)
+        if budgets:
+            self.budgets = budgets
+            resettle()
+        has_failed = False
+        while True:
+            self._size_blocks(placement, demand)
+            try:
+                return attempt()
+            except BudgetError as error:
+                assert self.budgets.device
+                lack = None if has_failed else error.minimum_bytes - self.budgets.device.most
+                if not placement.shrink(lack):
+                    raise placement.explained(error) from None
+            has_failed = True
+            resettle()
+
+    def streaming(self, held: int) -> Streaming | None:
+        """The sizes for a step that streams, if there are stores and a budget in bytes to meet."""
+        if not (self.placement and self.stores):
+            return None
+        streaming = self.placement.streaming(self.budgets, held, share=_SHARE_FOR_BLOCKS)
+        return streaming if streaming.most_loaded_bytes < math.inf else None
+
+    def _size_blocks(self, placement: Placement, demand: Demand) -> None:
+        streaming = demand.streaming or placement.streaming(self.budgets, demand.held)
+        self._table.block_bytes = streaming.block_bytes

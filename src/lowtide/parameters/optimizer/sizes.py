@@ -1,0 +1,92 @@
+"""How each weight is updated, whole or in parts, and the workspace that this takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from lowtide.ir import TensorType
+from lowtide.offload import store_of
+from lowtide.offload.host import Host
+from lowtide.parameters.optimizer import masters, parts
+from lowtide.parameters.optimizer.independence import is_known_elementwise
+from lowtide.parameters.table import Parameters
+from lowtide.target import allocated, piece_bytes
+
+SCALAR_BYTES = 64
+_TEMPORARIES = 6
+"""The assumed maximum number of parameter-sized temporaries in one update."""
+_TEMPORARIES_OF_LISTS = 2
+"""And that of all parameters together in an ordinary `step()`, which may work on whole lists."""
+_LARGEST_OFFLOADED_PIECES = 2
+_SECONDS_PER_BYTE_ON_A_THREAD, _PASSES_ON_HOST, _PASSES_INWARD = 2.5e-10, 7, 4
+"""Adam reads four tensors and writes three. On the link, the writes hide behind the reads."""
+
+
+class UpdateSizes:
+    """The sizes of one optimizer's updates."""
+
+    def __init__(self, table: Parameters, optimizer: optim.Optimizer) -> None:
+        self._table, self._optimizer = table, optimizer
+        self._is_known_elementwise = is_known_elementwise(optimizer)
+        self.groups: dict[int, dict[str, Any]] = {}
+        """The group of each parameter, by its id."""
+
+    def workspace(self, parameter: Tensor) -> int | None:
+        """An update's temporary bytes, or None if the optimizer does not own `parameter`."""
+        if id(parameter) not in self.groups:
+            return None
+        elements, size = self.elements_per_part(parameter), self.updated_bytes(parameter)
+        size = size if elements is None else min(elements * size // parameter.numel(), size)
+        copies = 0 if self.is_fused(parameter) else _TEMPORARIES + self._has_master(parameter)
+        device, each = parameter.device, allocated(size, parameter.device)
+        if store := store_of(parameter):
+            copies += parts.MOST_IN_FLIGHT if elements else parts.MOST_TENSORS
+            each += store.route.padding
+        return copies * each + 4 * allocated(SCALAR_BYTES, device)
+
+    def ordinary_workspace(self, trained: list[Tensor]) -> int:
+        """The temporary bytes of one `step()` on all of these."""
+        sizes = [allocated(self.updated_bytes(p) + SCALAR_BYTES, p.device) for p in trained]
+        widened = sum(size for size, p in zip(sizes, trained) if self._has_master(p))
+        return _TEMPORARIES * max(sizes, default=0) + _TEMPORARIES_OF_LISTS * sum(sizes) + widened
+
+    def _has_master(self, parameter: Tensor) -> bool:
+        state = self._optimizer.state.get(parameter, {})
+        return masters.is_due(parameter, state, self._table.has_masters)
+
+    def updated_bytes(self, parameter: Tensor) -> int:
+        is_wide = self._has_master(parameter)
+        return parameter.numel() * masters.DTYPE.itemsize if is_wide else parameter.nbytes
+
+    def is_fused(self, parameter: Tensor) -> bool:
+        """Whether the update is one kernel of PyTorch's that works in place."""
+        is_asked_for = self.groups[id(parameter)].get("fused") and not self._has_master(parameter)
+        return bool(is_asked_for) and self._is_known_elementwise
+
+    def elements_per_part(self, parameter: Tensor) -> int | None:
+        """None if the parameter is updated in one piece."""
+        size, most = self.updated_bytes(parameter), piece_bytes(parameter.device)
+        if store_of(parameter):
+            most = min(self._table.block_bytes, _LARGEST_OFFLOADED_PIECES * most)
+        elif size <= most or self.is_fused(parameter):
+            return None
+        kind, state = TensorType.of(parameter), self._optimizer.state.get(parameter, {})
+        entries = filter(parts.is_elementwise, state.values())
+        is_flat = kind.is_dense and all(parts.has_layout(each, kind) for each in entries)
+        can_be_cut = is_flat and self._is_known_elementwise
+        return most * kind.numel // size if can_be_cut else None
+
+    def is_cheaper_on_host(self, parameter: Tensor) -> bool:
+        """Whether the host's threads pass over the state sooner than the link would bring it."""
+        store, group = store_of(parameter), self.groups[id(parameter)]
+        if not isinstance(store, Host) or not self.is_fused(parameter):
+            return False
+        if group.get("capturable") or any(map(torch.is_tensor, group.values())):
+            return False
+        state = filter(parts.is_elementwise, self._optimizer.state.get(parameter, {}).values())
+        seconds = _PASSES_ON_HOST * _SECONDS_PER_BYTE_ON_A_THREAD / torch.get_num_threads()
+        is_there = all(store_of(each) is store for each in (parameter.grad, *state))
+        return is_there and seconds < _PASSES_INWARD * store.route.per_byte

@@ -1,0 +1,128 @@
+"""Calls the user's `optimizer.step()` on one weight at a time, on parts of one, or on all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from lowtide import _torch
+from lowtide.offload import store_of
+from lowtide.offload.disk import Disk
+from lowtide.parameters.clipping import Clipping
+from lowtide.parameters.optimizer import masters, parts
+from lowtide.parameters.optimizer.independence import ELEMENTWISE
+from lowtide.parameters.optimizer.sizes import UpdateSizes
+
+
+class Updates:
+    """Applies gradients, and frees them."""
+
+    def __init__(
+        self, optimizer: optim.Optimizer, sizes: UpdateSizes, clipping: Clipping, has_masters: bool
+    ) -> None:
+        self._optimizer, self._sizes, self._clipping = optimizer, sizes, clipping
+        self._has_masters = has_masters
+        self.is_exact = False
+        """Whether all must be computed on the device, as the host rounds differently."""
+        self.interrupt: KeyboardInterrupt | None = None
+        """One that has been put off."""
+
+    def at_once(self, parameters: list[Tensor]) -> None:
+        optimizer, states = self._optimizer, self._optimizer.state
+        with ExitStack() as stack:
+            updated = {
+                id(p): stack.enter_context(masters.standing_in(p, states, self._has_masters))
+                for p in parameters
+            }
+            for members in (group["params"] for group in optimizer.param_groups):
+                stack.callback(members.__setitem__, slice(None), list(members))
+                members[:] = [updated.get(id(p), p) for p in members]
+            optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
+
+    def one_by_one(self, parameters: list[Tensor]) -> None:
+        states, streamed = self._optimizer.state, []
+        for parameter in parameters:
+            is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+            elements = None if is_sparse else self._sizes.elements_per_part(parameter)
+            if elements and store_of(parameter):
+                streamed.append((parameter, elements))
+            elif elements or store_of(parameter) or store_of(parameter.grad):
+                update = parts.Update(parameter, states, elements)
+                parts.run_updates([update], states, self._step_part, 0)
+            else:
+                self._step(parameter, self._sizes.groups[id(parameter)])
+                parameter.grad = None
+        if streamed:
+            size = max(
+                min(n, p.numel()) * self._sizes.updated_bytes(p) // p.numel() for p, n in streamed
+            )
+            updates = (
+                parts.Update(p, states, n, not self.is_exact and self._sizes.is_cheaper_on_host(p))
+                for p, n in streamed
+            )
+            is_light = all(
+                self._sizes.is_fused(p) and isinstance(store_of(p), Disk) for p, _ in streamed
+            )
+            with _on_one_thread() if is_light else nullcontext():
+                parts.run_updates(updates, states, self._step_part, size)
+
+    def _step_part(self, parameter: Tensor, part: Tensor) -> None:
+        scale = self._clipping.scale
+        if scale is not None and part.grad is not None and store_of(parameter.grad):
+            part.grad.mul_(scale.to(part.device))
+        self._step(part, self._sizes.groups[id(parameter)])
+
+    def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        optimizer = self._optimizer
+        with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
+            if type(optimizer) is optim.Adagrad and not optimizer.state[updated]:
+                # In torch 2.11, only its constructor makes state.
+                start = group["initial_accumulator_value"]
+                twin = optim.Adagrad(
+                    [group | {"params": [updated]}], initial_accumulator_value=start
+                )
+                optimizer.state[updated].update(twin.state[updated])
+            groups, members = optimizer.param_groups, group["params"]
+            try:
+                optimizer.param_groups, group["params"] = [group], [updated]
+                self._step_despite_an_interrupt(updated, group)
+            finally:
+                optimizer.param_groups, group["params"] = groups, members
+
+    def _step_despite_an_interrupt(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        """Put off a `KeyboardInterrupt` that no signal has brought, if nothing was written yet.
+
+        Only PyTorch's unfused updates are known to show all their writes in versions.
+        """
+        optimizer = self._optimizer
+
+        def versions() -> list[int]:
+            tensors = (parameter, *optimizer.state.get(parameter, {}).values())
+            return [_torch.version(each) for each in tensors if torch.is_tensor(each)]
+
+        shows_writes = isinstance(optimizer, ELEMENTWISE) and not group.get("fused")
+        before = versions() if shows_writes else None
+        try:
+            optimizer.step()
+        except KeyboardInterrupt as interrupt:
+            if versions() != before:
+                raise
+            self.interrupt = interrupt
+            optimizer.step()
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """One keeps up with a disk. The others would spin between parts, and slow a virtual one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,84 @@
+"""Handles the ATen ops that cannot be recorded as they are dispatched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Operator
+from lowtide.record.tensors.placeholder import Placeholder
+from lowtide.record.tracking import Tracker
+
+aten = torch.ops.aten
+
+
+def special_handler(func: Any) -> Callable[[Tracker, Operator, dict[str, Any]], Any] | None:
+    if func is aten._fused_moving_avg_obs_fq_helper.default:
+        return _observe
+    if func is aten.lift_fresh.default:
+        return _lift
+    if func is aten.index.Tensor:
+        return _index
+    if func.overloadpacket in (aten.index_put, aten.index_put_, aten._index_put_impl_):
+        return _index_put
+    return None
+
+
+def _lift(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Tensor:
+    """Make an input of a tensor that was built from Python data."""
+    tensor = given["self"]
+    if isinstance(tensor, Placeholder):
+        return tensor
+    if tensor.untyped_storage().resizable():
+        return tracker.constant(tensor)
+    tracker.side_effects.append("the model makes a tensor from a NumPy array")
+    with _torch.plain_dispatch():  # NumPy owns it, and may refill it before the step runs.
+        copy = tensor.clone()
+    tracker.binding(copy).storage.exposed = ((tensor, copy),)
+    return tracker.constant(copy)
+
+
+def _index(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:
+    """Convert masks to indices, so that finding the result's shape reads only the masks."""
+    indices: list[Any] = []
+    for index in given["indices"]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            indices.append(index)
+            continue
+        check_mask(index, given["self"], len(indices))
+        with tracker:
+            indices += index.nonzero().unbind(1)
+    tracker.prepare_op()
+    return tracker.emit(target, {**given, "indices": indices})
+
+
+def _index_put(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:
+    """Convert masks to indices if `values` needs a gradient, whose shape depends on them."""
+    is_wanted = tracker.is_tracking and given["values"].requires_grad
+    return _index(tracker, target, given) if is_wanted else tracker.emit(target, given)
+
+
+def _observe(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:
+    """Size a per-channel observer's buffers, as its kernel does undeclared on first call."""
+    if given.get("per_row_fake_quant") and not given["running_min"].numel():
+        channels = [given["self"].size(given["ch_axis"])]
+        with tracker, torch.no_grad():
+            given["running_min"].resize_(channels).fill_(math.inf)
+            given["running_max"].resize_(channels).fill_(-math.inf)
+            given["scale"].resize_(channels)
+            given["zero_point"].resize_(channels)
+        tracker.prepare_op()
+    return tracker.emit(target, given)
+
+
+def check_mask(mask: Tensor, tensor: Tensor, axis: int) -> None:
+    if mask.shape != tensor.shape[axis : axis + mask.dim()]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the "
+            f"indexed tensor {list(tensor.shape)} at index {axis}"
+        )

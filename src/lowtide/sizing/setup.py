@@ -1,0 +1,84 @@
+"""How and where a model is to be trained, for a forecast."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lowtide.compiler.costs import Estimated
+from lowtide.compiler.options import Options
+from lowtide.compiler.search import SHALLOW
+from lowtide.ir.types import CPU
+from lowtide.planner.traffic import Route
+from lowtide.runtime.step import Step
+from lowtide.sizing.gpus import Gpu
+from lowtide.target import Hardware, usual_routes
+
+_STATE_BYTES = {
+    "adamw": lambda width: 2 * width,
+    "adamw8bit": lambda width: 2,
+    "momentum": lambda width: width,
+    "sgd": lambda width: 0,
+}
+"""For each element, given the bytes of the weight that the optimizer updates."""
+
+
+class Setup(NamedTuple):
+    """How and where a model is to be trained."""
+
+    optimizer: str
+    has_master_weights: bool
+    device_bytes: int
+    stages: int
+    gpu: Gpu | None
+    host_bytes: int = 0
+    has_disk: bool = False
+
+    def state_of(self, weight: torch.Tensor) -> int:
+        """The optimizer's state, and its float32 copy of a half-precision weight."""
+        has_copy = self.has_master_weights and weight.itemsize < 4
+        each = _STATE_BYTES[self.optimizer](4 if has_copy else weight.itemsize) + 4 * has_copy
+        return weight.numel() * each
+
+    def state_bytes(self, model: nn.Module) -> int:
+        return sum(self.state_of(p) for p in model.parameters() if p.requires_grad)
+
+    def routes(self) -> dict[str, Route]:
+        """The ways to where offloading may put things. Only a GPU has a host beside it."""
+        device = torch.device("cuda") if self.gpu or self.host_bytes else CPU
+        is_given = {"host": self.host_bytes, "disk": self.has_disk}
+        return {name: route for name, route in usual_routes(device).items() if is_given[name]}
+
+    def hardware(self, model: nn.Module) -> Hardware | None:
+        """The GPU's speeds in practice, which are about half of its data sheet's."""
+        if not self.gpu:
+            return None
+        weights = (p for p in model.parameters() if p.is_floating_point())
+        is_half = max(weights, key=torch.numel).itemsize < 4
+        teraflops = self.gpu.half_teraflops if is_half else self.gpu.single_teraflops
+        link = Hardware.usual(torch.device("cuda")).link_bandwidth
+        return Hardware(teraflops * 1e12 / 2, self.gpu.gigabytes_a_second * 1e9 / 2, link)
+
+    def step(self, model: nn.Module, room: int) -> Step:
+        """A step that only plans. Weights without data can be recorded from now on."""
+        step = Step(model, Options(room), Estimated(self.hardware(model)), SHALLOW)
+        step.table.leave_meta(CPU)
+        return step
+
+    def kernels(self) -> AbstractContextManager[object]:
+        """A GPU's attention keeps no scores even with dropout. The CPU's does so only without."""
+        attention: Any = F.scaled_dot_product_attention
+
+        def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
+            return (
+                attention(*args[:4], 0.0, *args[5:], **kwargs)
+                if args[4:]
+                else attention(*args, **kwargs)
+            )
+
+        return patch.object(F, attention.__name__, without_dropout) if self.gpu else nullcontext()
