@@ -342,3 +342,51 @@ def test_weights_with_an_alias_are_not_offloaded_from_under_it(tmp_path):
     lowtide.train_step(model, loss=energy, optimizer=optimizer, **offload)(features(8, 64))
     assert_close(alias, model[1].state_dict())
     assert lowtide.offload.store_of(model[0][1].weight)
+
+
+def with_state_outside_the_state_dict(kind):
+    """A step whose generator or parameter no `state_dict` has."""
+    seed_all(0)
+    model, scale = mlp(1), nn.Parameter(torch.ones(()))
+    model.generator = torch.Generator().manual_seed(3)
+    trained = [*model.parameters(), scale] if kind == "trained" else model.parameters()
+
+    def loss(output):
+        return energy(output * scale + torch.rand(WIDTH, generator=model.generator))
+
+    return lowtide.train_step(model, loss=loss, optimizer=optim.Adam(trained, 0.1)), scale
+
+
+@pytest.mark.parametrize("kind", ["trained", "set by hand"])
+def test_a_bare_parameter_and_a_module_s_generator_resume(kind, tmp_path):
+    (step, scale), x = with_state_outside_the_state_dict(kind), features()
+    step(x), scale.data.mul_(2), step.save(tmp_path)
+    resumed, _ = with_state_outside_the_state_dict(kind)
+    resumed.load(tmp_path)
+    assert [resumed(x), resumed(x)] == [step(x), step(x)]
+
+
+def test_accumulated_gradients_are_neither_left_out_of_a_save_nor_kept_by_a_load(tmp_path):
+    (_, _, step), x = trained(), features()
+    step.save(tmp_path)
+    expected = [step(x), step(x)]
+    with step.accumulate():
+        step(x * torch.nan)
+    with pytest.raises(lowtide.ArgumentError, match="yet to be applied"):
+        step.save(tmp_path)
+    step.load(tmp_path)
+    assert [step(x), step(x)] == expected
+
+
+def test_a_changed_manifest_another_optimizer_and_a_new_tie_are_refused(tmp_path):
+    trained()[2].save(tmp_path)
+    model = mlp()
+    with pytest.raises(lowtide.ArgumentError, match="state of AdamW, and not of SGD"):
+        lowtide.train_step(model, optimizer=optim.SGD(model.parameters())).load(tmp_path)
+    model[1][1].weight = model[0][1].weight
+    with pytest.raises(lowtide.ArgumentError, match="the model ties them"):
+        lowtide.train_step(model).load(tmp_path)
+    manifest = tmp_path / "lowtide.json"
+    manifest.write_text(manifest.read_text().replace("0.001", "0.101"))
+    with pytest.raises(lowtide.ArgumentError, match="damaged"):
+        trained()[2].load(tmp_path)

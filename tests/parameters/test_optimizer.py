@@ -1,8 +1,9 @@
+import random
 from functools import partial
 
 import pytest
 import torch
-from oracle import energy, features, mlp
+from oracle import energy, features, mlp, seed_all
 from torch import nn, optim
 from torch.testing import assert_close
 
@@ -230,3 +231,48 @@ def test_a_failure_says_that_it_has_dropped_earlier_gradients():
         with pytest.raises(ZeroDivisionError) as caught:
             step(features())
     assert "earlier calls were dropped" in caught.value.__notes__[-1]
+
+
+def coupled_later(optimizer, group, weights):
+    for p in weights:
+        count = optimizer.state[p]["count"] = optimizer.state[p].get("count", 0) + 1
+    norm = torch.stack([p.grad.norm() for p in weights]).norm() if weights and count > 5 else 1
+    for p in weights:
+        p.sub_(0.1 * p.grad / norm)
+
+
+def by_position(optimizer, group, weights):
+    position = [each is group for each in optimizer.param_groups].index(True)
+    for p in weights:
+        p.sub_(p.grad, alpha=0.1 / (1 + position))
+
+
+def with_clipping_in_its_step(groups):
+    optimizer = optim.SGD(groups, 0.1)
+    weights, step = [p for g in optimizer.param_groups for p in g["params"]], optimizer.step
+    optimizer.step = lambda: (nn.utils.clip_grad_norm_(weights, 0.01), step())
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        variant(coupled_later),
+        variant(by_position),
+        variant(lambda o, g, ps: [p.sub_(p.grad, alpha=random.random()) for p in ps]),
+        with_clipping_in_its_step,
+    ],
+)
+def test_a_coupling_is_found_whenever_and_however_it_comes(make):
+    x, found = features(), []
+    for is_inside in (False, True):
+        seed_all(0)
+        model = mlp()
+        optimizer = make([{"params": block.parameters()} for block in model])
+        step = lowtide.train_step(model, loss=energy, optimizer=optimizer if is_inside else None)
+        for _ in range(8):
+            step(x)
+            if not is_inside:
+                optimizer.step(), optimizer.zero_grad()
+        found.append(model.state_dict())
+    assert_close(*found)

@@ -123,3 +123,51 @@ def test_a_workspace_is_learned(place):
         step.plan.recompute_seconds
         and peak_bytes(lambda: step(x)) <= step.plan.peak_bytes <= budget
     )
+
+
+def unrepeatable(kind, own):
+    name = f"lowtide_foreign::op{next(_numbers)}"
+    if kind == "a mask":
+        schema, kernel = "(Tensor x) -> Tensor", lambda x: torch.rand(x.shape, generator=own) < 0.5
+        mask = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
+        mask.register_fake(lambda x: torch.empty_like(x, dtype=torch.bool))
+        return lambda x: x * mask(x.detach())
+    if kind == "a write":
+        schema, kernel = "(Tensor(a!) x) -> ()", lambda x: (x.uniform_(generator=own), None)[1]
+        fill = torch.library.custom_op(name, kernel, mutates_args=["x"], schema=schema)
+        return lambda x: (fill(noise := torch.empty_like(x)), x * noise)[1]
+    return library_op(lambda x: x * (1.0 if random.random() < 0.999 else -1.0))
+
+
+@pytest.mark.parametrize("kind", ["a mask", "a write", "a rare coin"])
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_no_kind_of_unrepeatable_op_is_recomputed(kind, is_marked):
+    op = unrepeatable(kind, torch.Generator())
+
+    def marked(x):
+        with lowtide.always_recompute():
+            return op(x).sin()
+
+    model = Stack(marked if is_marked else op)
+    with pytest.raises(lowtide.CaptureError, match="gives other results when it runs again"):
+        lowtide.train_step(model, "auto" if is_marked else "min")(features(512))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_an_op_that_draws_and_has_no_fake_kernel(static, has_gradient):
+    noise = library_op(lambda x: x * torch.rand_like(x), has_fake=False)
+    op = noise if has_gradient else lambda x: x * noise(x.detach())
+    assert_like_eager(lambda: Stack(op, 0.2, depth=2), static=static)
+
+
+def test_backwards_draw_in_the_order_of_their_calls():
+    class Noisy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * torch.rand(grad.shape))
+
+    def used_in_another_order(model, h):
+        first, second, third = (Noisy.apply(h * scale) for scale in (1, 2, 3))
+        return third.sin() * second.cos() + first
+
+    assert_like_eager(lambda: Sandwich(used_in_another_order))

@@ -185,3 +185,24 @@ def test_prepare_sets_a_shared_generator_back_only_past_its_own_draws(
         loader.submit(int).result()
         lowtide.train_step(Sandwich(middle)).prepare(features())
         assert seen and (draw() == seen[0]) == (not loader_draws)
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self, x):
+        self.count += 1
+        return x * self.count
+
+
+def test_prepare_sets_the_user_s_objects_and_arrays_back():
+    def middle(model, h):
+        model.array += 1
+        return model.counter(model.holder.inner(h))
+
+    holder, loss = Counter(), Counter()
+    holder.inner = Counter()
+    model = Sandwich(middle, holder=holder, counter=Counter(), array=np.zeros(1))
+    lowtide.train_step(model, loss=loss).prepare(features())
+    assert [loss.count, holder.inner.count, model.counter.count, *model.array] == [0] * 4

@@ -47,8 +47,9 @@ class TrainStep(BaseStep):
     ) -> None:
         """`apply(model, *args, **kwargs)` calls the model."""
         super().__init__(step)
-        self.model, self._replicas, self._apply = model, Replicas(model), apply
+        self.model, self._replicas = model, Replicas(model)
         self._model, self._loss = self._replicas.module, loss
+        self._forward = partial(_forward, loss, apply, self._model)
         if self._replicas and step.optimizer:
             raise ArgumentError(
                 "optimizer= cannot honour DistributedDataParallel, whose gradients are whole only "
@@ -146,14 +147,6 @@ class TrainStep(BaseStep):
         finally:
             call.bindings.undo()
 
-    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            raise ArgumentError(
-                "a training step was called under no_grad or inference_mode. To evaluate, call "
-                "the model itself."
-            )
-        return checked(self._loss(self._apply(self._model, *args, **kwargs)))
-
     def _spec(self, call: Call, optimizer: InStepOptimizer | None) -> StepSpec:
         loss = call.value_of(scalar_in(call.bindings.result))
         return call.spec([loss], True, optimizer, can_send=not self._replicas)
@@ -194,3 +187,14 @@ class TrainStep(BaseStep):
             groups = optimizer.param_groups if optimizer else []
             self._step.table.index(roots, [p for group in groups for p in group["params"]])
             yield
+
+
+def _forward(
+    loss: Callable[..., Any], apply: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        raise ArgumentError(
+            "a training step was called under no_grad or inference_mode. To evaluate, call "
+            "the model itself."
+        )
+    return checked(loss(apply(*args, **kwargs)))

@@ -7,6 +7,9 @@ The first run at each larger size is measured, and stands for the smaller sizes 
 from __future__ import annotations
 
 import operator
+import pickle
+import random
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -15,6 +18,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +27,7 @@ from lowtide.cost.estimate import CALL_SECONDS, Cost, estimate
 from lowtide.cost.measure import Meter, storage_bytes
 from lowtide.errors import CaptureError
 from lowtide.ir import Op, Operator, Value
-from lowtide.ir.metering import can_meter, metered
+from lowtide.ir.metering import can_meter, metered, unprofiled
 from lowtide.ir.operators import RNG, Arguments
 from lowtide.ir.placement import default_generator
 from lowtide.ir.registry import seen_to_draw
@@ -126,30 +130,42 @@ def _observe(
     **kwargs: Any,
 ) -> Any:
     global surprises
-    size = _Size.of(target, dict(zip(target.slots, args)) | kwargs)
-    is_repeated, run = _is_repeated.get(), partial(kernel, *args, **kwargs)
-    runs_twice = is_repeated and not target.writes
-    is_hidden = _torch.is_profiled() and not runs_twice  # Metering would take a second run.
-    if _covering(size, is_repeated) or is_hidden:
-        return run()
+    given = dict(zip(target.slots, args)) | kwargs
+    size = _Size.of(target, given)
+    is_repeated = _is_repeated.get()
+    if _covering(size, is_repeated):
+        return kernel(*args, **kwargs)
     generator = kwargs.get("generator") or default_generator(device)
-    state = generator.clone_state()
+    state, written = (
+        generator.clone_state(),
+        _tensors([given[s] for s in target.written_slots(given)]),
+    )
+    before = [tensor.clone() for tensor in written] if is_repeated else []
 
-    def from_the_state() -> Any:
-        generator.set_state(state.get_state())
+    def run() -> Any:
         with _torch.below_autograd():
-            return run()
+            return kernel(*args, **kwargs)
 
-    results, peak = metered(from_the_state, device)
+    # Under a profiler it runs on another thread, as it may be allowed only one run.
+    results, peak = unprofiled(lambda: metered(run, device), device)
     if not torch.equal(generator.get_state(), state.get_state()):
         seen_to_draw.add(target)
-    made = sum(map(storage_bytes, _tensors(results)))
-    seconds = 0.0 if is_repeated else None
-    if runs_twice:
-        first, stop = _samples(results), meter.stopwatch()
+    made, seconds = sum(map(storage_bytes, _tensors(results))), None
+    if is_repeated:
+        first, shared = _samples([results, written]), _shared_generators()
         del results
-        results, seconds = from_the_state(), stop()
-        _check_alike(target, first, _samples(results))
+        generator.set_state(state.get_state())
+        for tensor in written:
+            tensor.copy_(before.pop(0))
+        stop = meter.stopwatch()
+        results, seconds = run(), stop()
+        is_alike = all(map(_are_alike, first, _samples([results, written])))
+        if not is_alike or _shared_generators() != shared:
+            raise CaptureError(
+                f"{target.name} gives other results when it runs again on the same arguments, and "
+                "this step has to repeat it. Have it draw from PyTorch's default generator, or "
+                "take its seed or its state as an argument."
+            )
     usual = 2 * (size.nbytes + made)
     workspace = max(peak - made, 0) if can_meter(device) else 2 * usual
     surprises += workspace > usual
@@ -161,25 +177,27 @@ def _tensors(results: Any) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
 
 
+def _shared_generators() -> bytes | None:
+    """The states of Python's and NumPy's generators, unless another thread may be using them."""
+    is_alone = threading.active_count() == 1
+    return pickle.dumps((random.getstate(), np.random.get_state())) if is_alone else None
+
+
 def _samples(results: Any) -> list[Tensor]:
-    """Some elements of each floating-point result. Others may be scratch or a generator's state."""
+    """Some elements of each result. Integers beside floats may be scratch, or an unused seed."""
+    tensors = [tensor for tensor in _tensors(results) if tensor.numel()]
+    if any(tensor.is_floating_point() for tensor in tensors):
+        tensors = [t for t in tensors if t.is_floating_point() or t.dtype is torch.bool]
     samples = []
-    for result in _tensors(results):
-        if result.is_floating_point() and result.numel():
-            every = result.numel() // _COMPARED_ELEMENTS | 1
-            samples.append(
-                result.take(torch.arange(0, result.numel(), every, device=result.device))
-            )
+    for tensor in tensors:
+        every = tensor.numel() // _COMPARED_ELEMENTS | 1
+        samples.append(tensor.take(torch.arange(0, tensor.numel(), every, device=tensor.device)))
     return samples
 
 
-def _check_alike(target: Operator, first: list[Tensor], second: list[Tensor]) -> None:
-    for one, other in zip(first, second):
-        most = min(_ROUNDINGS * torch.finfo(one.dtype).eps, 1 / 16)
-        one, other = (sample.cpu().double().nan_to_num(0, 0, 0) for sample in (one, other))
-        if (one - other).norm() > most * one.norm():
-            raise CaptureError(
-                f"{target.name} gives other results when it runs again on the same arguments, and "
-                "this step has to repeat it. Have it draw from PyTorch's default generator, or "
-                "take its seed or its state as an argument."
-            )
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    if not one.is_floating_point():
+        return torch.equal(one, other)
+    most = min(_ROUNDINGS * torch.finfo(one.dtype).eps, 1 / 16)
+    one, other = (sample.cpu().double().nan_to_num(0, 0, 0) for sample in (one, other))
+    return bool((one - other).norm() <= most * one.norm())

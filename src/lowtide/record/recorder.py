@@ -26,7 +26,7 @@ from lowtide.record.state.modules import refuse_placements
 from lowtide.record.state.process import before_unseen
 from lowtide.record.state.rollback import Rollback
 from lowtide.record.tensors.placeholder import Placeholder
-from lowtide.record.tracer import Handler, Tracer
+from lowtide.record.tracer import Advance, Handler, Tracer
 from lowtide.record.writes import WriteTracker
 
 aten = torch.ops.aten
@@ -83,11 +83,16 @@ class Recorder(WriteTracker):
         return super().handler(func)
 
     def emit_untyped(
-        self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
+        self,
+        target: Operator,
+        given: dict[str, Any],
+        args: Arguments,
+        reason: NeedsData,
+        advance: Advance | None,
     ) -> Any:
         if self.journal is not None and isinstance(reason, NoMetaKernel):
-            return super().emit_untyped(target, given, args, reason)
-        return self.eager_ops.run_for_its_results(target, given, args)
+            return super().emit_untyped(target, given, args, reason, advance)
+        return self.eager_ops.run_for_its_results(target, given, args, advance)
 
     def add_callback(self, callback: Callable[..., Sequence[Tensor | None]]) -> Callback:
         self.callbacks.append(callback)

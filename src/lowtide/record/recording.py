@@ -19,7 +19,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import Op, Program, TensorType, Value
 from lowtide.marks import own_marks
 from lowtide.record.autograd import saved_hooks
-from lowtide.record.autograd.opaque import finish
+from lowtide.record.autograd.opaque import draws_in_order, finish
 from lowtide.record.failures import caused_by_a_placeholder, own_faults_named
 from lowtide.record.interceptor import Interceptor
 from lowtide.record.origins import refusal
@@ -61,7 +61,7 @@ def record(
             own_marks(),
             modules.watching(model),
         ):
-            rollback.watch([*args, *kwargs.values()])
+            rollback.watch([function, model, *args, *kwargs.values()])
             with closing(Recorder(evaluate, rollback, modules.path, for_replay)) as recorder:
                 sent = recorder.reads.outbox.sent
                 recording = _record(function, args, kwargs, recorder, tapes)
@@ -282,7 +282,7 @@ def _with_backwards(recorder: Recorder) -> tuple[list[Op], list[Read]]:
                 f"was made or changed after its result was used, at {op.origin}."
             )
         defined.update(op.defined)
-    return ops, reads
+    return draws_in_order(ops, [op for own in finished.values() for op in own]), reads
 
 
 def _check_unseen_changes(interceptor: Interceptor) -> None:

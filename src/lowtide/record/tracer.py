@@ -33,6 +33,8 @@ from lowtide.record.tensors.windows import cut, paste
 aten = torch.ops.aten
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 Handler = Callable[[Operator, dict[str, Any]], Any]
+Advance = Callable[[Value], None]
+"""Takes a generator's state after a draw."""
 
 
 @contextmanager
@@ -191,14 +193,16 @@ class Tracer(_torch.DispatchMode):
         fix_device_arguments(given)
         operand = self.operand
         args = {slot: self.convert(arg, operand) for slot, arg in given.items()}
-        if target.draws and target.is_random(args):
-            return self._emit_draw(target, given, args, generator)
+        advance = None
+        if (target.draws and target.is_random(args)) or self.may_draw(target):
+            device = args.get("device") or result_device(v.type for v in values_in(args.values()))
+            args[RNG], advance = self.begin_draw(target, generator, device)
         try:
-            if self.may_draw(target, args):
-                return self._emit_draw(target, given, args, generator)
             op, inferred = self.append(target, args)
         except NeedsData as reason:
-            return self.emit_untyped(target, given, args, reason)
+            return self.emit_untyped(target, given, args, reason, advance)
+        if advance:
+            advance(op.results[-1])
         return self.deliver(target, given, op.results, inferred.offsets)
 
     def append(self, target: Operator, args: Arguments) -> tuple[Op, Inferred]:
@@ -214,7 +218,12 @@ class Tracer(_torch.DispatchMode):
         return self.builder.define(target, args, results, inferred.signature), inferred
 
     def emit_untyped(
-        self, target: Operator, given: dict[str, Any], args: Arguments, reason: NeedsData
+        self,
+        target: Operator,
+        given: dict[str, Any],
+        args: Arguments,
+        reason: NeedsData,
+        advance: Advance | None,
     ) -> Any:
         """Emit an op whose result types cannot be inferred. Gradient rules have no real data."""
         if not isinstance(reason, NoMetaKernel):
@@ -226,6 +235,8 @@ class Tracer(_torch.DispatchMode):
             )
         inferred = infer_from_zeros(target, args, signature(target, args))
         op = self.builder.define(target, args, new_values(inferred.types))
+        if advance:
+            advance(op.results[-1])
         return self.deliver(target, given, op.results, inferred.offsets)
 
     def deliver(
@@ -271,24 +282,14 @@ class Tracer(_torch.DispatchMode):
 
     # Draws
 
-    def may_draw(self, target: Operator, args: Arguments) -> bool:
+    def may_draw(self, target: Operator) -> bool:
         """Whether an op that is not known to be random gets a generator's state all the same."""
         return False
 
-    def _emit_draw(
-        self, target: Operator, given: dict[str, Any], args: dict[str, Any], generator: Any
-    ) -> Any:
-        asked = args.get("device")
-        device = asked or result_device([value.type for value in values_in(args.values())])
-        args[RNG], advance = self.begin_draw(target, generator, device)
-        op, _ = self.append(target, args)
-        advance(op.results[-1])
-        return self.deliver(target, given, op.results)
-
     def begin_draw(
         self, target: Operator, generator: Any, device: torch.device
-    ) -> tuple[Value, Callable[[Value], None]]:
-        """Return a draw's start state, and a callback that takes the state after the draw."""
+    ) -> tuple[Value, Advance]:
+        """The state that a draw starts from, and where to leave the one that it ends in."""
         if self.rng is None:
             raise refusal(f"{target.name} in a gradient rule: it draws random numbers")
         return self.rng, lambda state: setattr(self, "rng", state)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Op, Operator, Origin, TensorType, Value
-from lowtide.ir.infer import Inferred, infer
+from lowtide.ir.infer import Inferred
 from lowtide.ir.operators import Arguments
 from lowtide.ir.placement import default_generator
 from lowtide.ir.registry import is_foreign, seen_to_draw
-from lowtide.ir.ssa import NEVER_AGAIN, TOP_LEVEL, Scope, signature
+from lowtide.ir.ssa import NEVER_AGAIN, TOP_LEVEL, Scope
 from lowtide.marks import Mark, current_mark
 from lowtide.record.autograd.gradients import Gradients
 from lowtide.record.origins import PathOf, current_origin, refusal
@@ -28,7 +27,7 @@ from lowtide.record.state.process import before_unseen
 from lowtide.record.state.rollback import Rollback
 from lowtide.record.tensors.inputs import Inputs
 from lowtide.record.tensors.placeholder import Binding, Placeholder, start_of
-from lowtide.record.tracer import Tracer
+from lowtide.record.tracer import Advance, Tracer
 
 
 class Tracker(Tracer):
@@ -166,17 +165,16 @@ class Tracker(Tracer):
             self.gradients.expect_node(tensor, tensor.binding.value, self.wanted)
         return tensor
 
-    def may_draw(self, target: Operator, args: Arguments) -> bool:
+    def may_draw(self, target: Operator) -> bool:
         """A foreign op in the forward may be recomputed, and must then draw what it drew before.
 
         One in a backward runs once, on the real generator, and in its turn if it is known to draw.
         """
         if not is_foreign(target) or target.view_of:
             return False
-        infer(target, args, signature(target, args))  # Without a fake kernel, it is run at once.
         return self.journal is None or target in seen_to_draw
 
     def begin_draw(
         self, target: Operator, generator: Any, device: torch.device
-    ) -> tuple[Value, Callable[[Value], None]]:
+    ) -> tuple[Value, Advance]:
         return self.draws.begin(generator or default_generator(device))

@@ -203,13 +203,16 @@ class Call:
         return self._compiler.step(spec, inputs, budgets, held, self.recording_peak)
 
     def _try_foreign_ops(self, spec: StepSpec) -> None:
-        """Where the budget is tight, run the forward as far as the last foreign op that is new.
+        """If foreign ops may be recomputed, run the forward as far as the last one that is new.
 
         That measures them on real data, in eager's order, and shows that they can be recomputed.
         """
-        if not any(map(_is_untried, self.trace.outline.models)) or self._fits_with_ease(spec):
+        if not any(map(_is_untried, self.trace.outline.models)):
             return
         inputs, program = self.bindings.inputs, self.trace.program
+        is_marked = any(op.scope.region > 0 and _is_untried(op) for op in program.ops)
+        if not is_marked and self._fits_with_ease(spec):
+            return
         if not self._compiler.measures or not all(map(has_data, inputs.values())):
             return
         known, untried = set(program.inputs), list[Op]()

@@ -18,7 +18,7 @@ from torch import Tensor, optim
 
 from lowtide import _torch
 from lowtide.ir import operator
-from lowtide.parameters.optimizer.probe import generator_kept, twin_of
+from lowtide.parameters.optimizer.probe import generators_kept, twin_of
 
 
 class Independence(IntEnum):
@@ -126,7 +126,7 @@ def _is_counter(item: Any) -> bool:
 
 def _shown(optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]]) -> Independence:
     try:
-        with _torch.plain_dispatch(), generator_kept(), _Sources() as sources:
+        with _torch.plain_dispatch(), generators_kept(), _Sources() as sources:
             together, apart = (_trained(optimizer, groups, sources, flag) for flag in (False, True))
     except Exception:  # It is coupled, or depends on its real parameters in some way.
         return Independence.NONE

@@ -14,6 +14,7 @@ from torch import Tensor, optim
 from lowtide import _torch
 from lowtide.compiler.budget import OPTIMIZER_COPIES
 from lowtide.record.state.draws import claim, set_state, state_bytes
+from lowtide.record.state.shared_generators import followed_generators
 
 _OWN_PARTS = ("param_groups", "state", "step")
 _PRIMES = (3, 5, 7, 11, 13)
@@ -53,7 +54,7 @@ def _state_of(
     try:
         twin = twin_of(optimizer, [group])
         twin.param_groups[0]["params"] = [tiny]
-        with generator_kept():
+        with generators_kept():
             twin.step()
         made = [t for t in _torch.tree_flatten(twin.state[tiny])[0] if isinstance(t, Tensor)]
     except Exception:
@@ -62,12 +63,16 @@ def _state_of(
 
 
 @contextmanager
-def generator_kept() -> Iterator[None]:
-    own_state = state_bytes(claim(torch.default_generator)[0])  # A copy may draw from it.
+def generators_kept() -> Iterator[None]:
+    """Set the global generators back afterwards, as a copy of an optimizer may draw from them."""
+    own_state = state_bytes(claim(torch.default_generator)[0])
+    shared = followed_generators()
     try:
         yield
     finally:
         set_state(torch.default_generator, own_state)
+        for generator in shared:
+            generator.undo()
 
 
 def twin_of(optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
 from lowtide.ir.kernels import generator_lock
+from lowtide.ir.operators import RNG
 from lowtide.ir.requests import Callback
+from lowtide.ir.ssa import in_dependency_order
 from lowtide.record.recorder import Recorder
 from lowtide.record.state.process import MATERIALIZES, RESULT_TYPES
 
@@ -36,6 +38,23 @@ def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
         return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
     args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
     return [unfinished.replace(primitives.custom, {**unfinished.args, **args})]
+
+
+def draws_in_order(ops: list[Op], latest_first: list[Op]) -> list[Op]:
+    """`ops`, such that the backwards that draw run in eager's order, which `latest_first` has.
+
+    A function's op stands where its result was first used, but eager goes by when it was called.
+    """
+    ops, drawing = [*ops], [*filter(_draws_in_backward, latest_first)]
+    for later, earlier in pairwise(drawing):
+        if ops.index(earlier) > ops.index(later):
+            ops.insert(ops.index(later), earlier)
+    return in_dependency_order(ops) if len(drawing) > 1 else ops
+
+
+def _draws_in_backward(op: Op) -> bool:
+    bodies = [op.args.get("backward"), *(body for _, body in op.args.get("cases", ()))]
+    return any(RNG in each.args for b in bodies if isinstance(b, Program) for each in b.ops)
 
 
 def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]:

@@ -10,11 +10,12 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Operator, kernels, operator, values_in
 from lowtide.ir.infer import NeedsData, new_values, types_of
-from lowtide.ir.operators import Arguments
+from lowtide.ir.operators import RNG, Arguments
 from lowtide.record.origins import refusal
 from lowtide.record.reading.seen import Read, measured_run, run_eagerly
 from lowtide.record.tensors.fingerprints import FINGERPRINT_BYTES, Fingerprints
 from lowtide.record.tensors.placeholder import Placeholder, start_of
+from lowtide.record.tracer import Advance
 from lowtide.record.tracking import Tracker
 
 _ITSELF = operator("aten.alias")
@@ -79,7 +80,13 @@ class EagerOps:
         self.seen.append(self._read(target, args, True))
         return self._as_constants(results)
 
-    def run_for_its_results(self, target: Operator, given: dict[str, Any], args: Arguments) -> Any:
+    def run_for_its_results(
+        self,
+        target: Operator,
+        given: dict[str, Any],
+        args: Arguments,
+        advance: Advance | None = None,
+    ) -> Any:
         """Run an op whose result or output shape depends on the values of its operands."""
         recorder, operands = self._recorder, values_in(args.values())
         spare = _USUAL_BYTES_AN_ELEMENT * sum(value.type.numel for value in operands)
@@ -87,6 +94,9 @@ class EagerOps:
         real = dict(zip(operands, recorder.reads.show(operands, spare, anywhere=is_number)))
         with _torch.plain_dispatch():
             results, peak = measured_run(target, args, real)
+            if advance and torch.equal(results[-1], real[args[RNG]]):  # It has drawn nothing.
+                args = {slot: arg for slot, arg in args.items() if slot != RNG}
+                results, advance = results[:-1], None
             try:
                 types = types_of(results)
             except NeedsData:
@@ -99,8 +109,12 @@ class EagerOps:
         if operands:
             self._note(self._read(target, args, is_constant), results)
         if is_constant:
+            if advance:
+                advance(recorder.data(recorder.constant(results.pop())))
             return self._as_constants(results)
         op = recorder.builder.define(target, args, new_values(types))
+        if advance:
+            advance(op.results[-1])
         for value in op.defined:
             value.stop_gradient = not recorder.is_tracking
         viewed = [real[args[target.view_of]]] if target.view_of else []

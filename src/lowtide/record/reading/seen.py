@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Operator, Value, kernels, substitute
+from lowtide.ir import Operator, Value, kernels, substitute, values_in
 from lowtide.ir.metering import can_meter, metered
 from lowtide.ir.operators import Arguments
 from lowtide.ir.placement import result_device
@@ -66,7 +66,7 @@ def run_eagerly(target: Operator, args: Arguments, real: Mapping[Value, Tensor])
     given = {slot: substitute(arg, real) for slot, arg in args.items()}
     for slot in target.written_slots(args):
         given[slot] = kernels.map_tensors(Tensor.clone, given[slot])
-    return kernels.apply(target, given)
+    return kernels.apply(target, given, result_device(v.type for v in values_in(args.values())))
 
 
 def measured_run(

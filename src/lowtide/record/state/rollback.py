@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import random
+import site
+import sys
+import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, filterfalse
 from operator import itemgetter
-from types import ModuleType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,6 +31,7 @@ _ATOMS = (bool, int, float, str, type(None))
 _EXACT_ATOMS = frozenset(_ATOMS)
 _CONTAINERS = (dict, list, set, deque, tuple)
 _NOT_FOLLOWED = (*_ATOMS, torch.Tensor, nn.Module, ModuleType)
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _DEPTH = 3
 """How far containers and plain objects are followed from a module or an argument."""
 _LARGEST = 10_000
@@ -83,13 +87,15 @@ class Rollback:
                 self._watch_generator(item)
             elif type(item) is torch.Generator:
                 self.torch_generators.append(item)
-            elif (
-                (objects or _is_plain_data(item))
-                and depth
-                and hasattr(item, "__dict__")
-                and not callable(item)
-            ):
-                # Objects held by objects tend to be shared machinery, such as loggers.
+            elif type(item) is np.ndarray:
+                if item.size <= _LARGEST and item.flags.writeable:
+                    self._copies[id(item)] = (None, None)
+                    self.add(partial(np.copyto, item, item.copy()))
+            elif isinstance(item, partial):
+                self.watch([item.func, *item.args, *item.keywords.values()], depth, objects)
+            elif isinstance(item, MethodType):
+                self.watch([item.__self__], depth, objects=False)
+            elif depth and hasattr(item, "__dict__") and _is_followed(item, objects):
                 self.watch([vars(item)], depth, objects=False)
 
     def _watch_generator(self, generator: Any) -> None:
@@ -139,8 +145,21 @@ class Rollback:
         self._copies, self._empty = {}, []
 
 
-def _is_plain_data(item: object) -> bool:
-    return isinstance(item, SimpleNamespace | Namespace) or dataclasses.is_dataclass(item)
+def _is_followed(item: object, is_held_directly: bool) -> bool:
+    """A library's objects, if held by other objects, tend to be shared, as loggers are."""
+    kind: type = type(item)
+    return (is_held_directly and not callable(item)) or _is_plain_data(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_plain_data(kind: type) -> bool:
+    """Whether the class is a mere record, or the user's own."""
+    if kind.__module__.startswith("lowtide."):
+        return False
+    if issubclass(kind, SimpleNamespace | Namespace) or dataclasses.is_dataclass(kind):
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(file and not file.startswith(_INSTALLED))
 
 
 def _unchanged(container: Any, copy: Any) -> bool:

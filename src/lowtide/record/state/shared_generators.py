@@ -64,6 +64,13 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def followed_generators() -> list[SharedGenerator]:
+    generators = [SharedGenerator(module) for module in _STATE_FUNCTIONS]
+    for generator in generators:
+        generator.follow_draws()
+    return generators
+
+
 @contextmanager
 def draws_announced(is_recording: Callable[[], bool]) -> Iterator[None]:
     """Have the modules' functions tell a recording thread's generators of its draws."""
