@@ -17,8 +17,8 @@ import lowtide
 from conformance import Outcome, Verdict, device, fuse, programs, served, zoo
 from conformance.interpreted import interpreted
 from conformance.judge import judge
+from lowtide.compiler.ranking import Ranking
 from lowtide.compiler.scheduler import Scheduler
-from lowtide.compiler.variants import Variants
 from lowtide.planner import Schedule
 from lowtide.split import Split
 
@@ -73,10 +73,12 @@ def check(name: str) -> Outcome:
     zoo.hf.logging.set_verbosity_error()
     train, tolerance = (_of_a_program, 1e-9) if name.isdigit() else (_of_the_zoo, 1e-4)
     slices, tiles = random.Random(name).choice([(2, 0), (4, 0), (1, 2), (2, 4), (1, 12)])
-    split = property(lambda variants: Split(slices, (tiles and variants._largest // tiles) or None))
+    split = property(
+        lambda self: Split(slices, (tiles and self._variants.largest_bytes // tiles) or None)
+    )
     expected = train(name, _by_backward)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Variants, "lowest", split))
+        stack.enter_context(patch.object(Ranking, "lowest", split))
         stack.enter_context(patch.object(Scheduler, "frontier", _plain_order))
         if fuse() is not True:
             stack.enter_context(interpreted())

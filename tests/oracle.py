@@ -1,7 +1,9 @@
 """Holds lowtide against eager PyTorch."""
 
 import random
+from collections import Counter
 from contextlib import nullcontext
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import lowtide
+from lowtide.compiler.compiler import Compiler
 
 WIDTH = 16
 
@@ -120,3 +123,23 @@ def assert_like_eager(build, batch=lambda: (features(),), forms=FORMS, tolerance
 
 def operators(program):
     return [op.operator.name for op in program.ops]
+
+
+def kernels(plan):
+    """How often the plan's code names each operator, in place or not. A loop counts once."""
+    code = plan._details.code
+    lines = zip(code._source.splitlines(), code._places)
+    places = groupby(place for line, place in lines if place and "(" in line)
+    return Counter(name.removesuffix("_") for (name, _), _ in places)
+
+
+def count_searches(monkeypatch):
+    """A function that tells how many steps and value reads have been compiled in full."""
+    compilers, init = [], Compiler.__init__
+
+    def noted(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        compilers.append(self)
+
+    monkeypatch.setattr(Compiler, "__init__", noted)
+    return lambda subject: sum(c.searches for c in compilers if c._subject == subject)

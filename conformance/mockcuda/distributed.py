@@ -11,6 +11,8 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
+from conformance.mockcuda.kernels import waits_uncounted
+
 
 class _Work:
     """Gloo's sends and receives make progress only while someone waits for them."""
@@ -37,7 +39,8 @@ class _Work:
         except TimeoutError:
             raise RuntimeError("the operation timed out") from None
         if has_ended:
-            self._finish()
+            with waits_uncounted():
+                self._finish()
 
     def abort(self):
         """The stream goes on, with whatever the tensors hold."""
@@ -57,6 +60,7 @@ class ProcessGroupNCCL:
     def __init__(self, store, rank, size, timeout):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
+    @waits_uncounted()
     def _start(self, verb, tensors, *args):
         (tensor,) = tensors
         assert tensor.is_cuda and tensor.is_contiguous()
@@ -72,6 +76,7 @@ class ProcessGroupNCCL:
     def allreduce(self, tensors):
         return self._start("allreduce", tensors)
 
+    @waits_uncounted()
     def _allgather_base(self, output, own):
         _check(output, own)
         assert output.numel() == own.numel() * self._gloo.size()
@@ -79,12 +84,14 @@ class ProcessGroupNCCL:
         work = self._gloo.allgather([copies], [own.cpu()])
         return _Work(work, lambda: output.copy_(torch.stack(copies).view(output.shape)))
 
+    @waits_uncounted()
     def _reduce_scatter_base(self, output, terms):
         _check(output, terms)
         work, size = self._gloo.allreduce([total := terms.cpu()]), self._gloo.size()
         own = total.view(size, *output.shape)[self._gloo.rank()]
         return _Work(work, lambda: output.copy_(own))
 
+    @waits_uncounted()
     def alltoall(self, outputs, inputs):
         _check(*outputs, *inputs)
         received, sent = ([each.numel() for each in own] for own in (outputs, inputs))

@@ -200,7 +200,7 @@ def _solve(args: argparse.Namespace) -> None:
     front = [plain] if plain.peak <= budget else frontier(graph, THOROUGH)
     if (lowest := front[0].peak) > budget:
         raise BudgetError(f"found no order within {budget}; the lowest peak is {lowest}", lowest)
-    best = [each for each in front if each.peak <= budget][-1]
+    best = [schedule for schedule in front if schedule.peak <= budget][-1]
     bound = min(plain.cost + least_extra_cost(graph, budget), best.cost)
     if args.json:
         figures = {"peak": best.peak, "cost": best.cost, "cost_lower_bound": bound}

@@ -179,8 +179,8 @@ def _divisions(text: str) -> tuple[int, ...]:
         else:
             own = min(int(key).bit_length() - 1, _SIZE_CLASSES - 1)
             classes, last = range(own if last >= 0 else 0, own + 1), own
-        for each in classes:
-            found[each] = int(count)
+        for size_class in classes:
+            found[size_class] = int(count)
     return tuple(found)
 
 

@@ -15,8 +15,9 @@ TRITON = "tests/backends/cuda/test_cuda_triton.py"
 OTHERS = ["tests/backends/cuda", "--ignore", TRITON]
 LONG = (
     "conformance_suites or gaps_between_blocks or allocator_s_settings or attention_with_dropout "
-    "or test_cuda_sharding or test_cuda_ranks"
+    "or (test_cuda_sharding and not never_stops_the_host) or test_cuda_ranks"
 )
+MODES = ["tests/parameters/test_modes.py", "tests/offload/test_streaming.py"]
 
 pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="the mock needs a build for CPUs")
 
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="the mock needs
     [
         pytest.param([*OTHERS, "-k", f"not ({LONG})"], id="quick"),
         pytest.param([*OTHERS, "-k", LONG], id="long", marks=pytest.mark.slow),
+        pytest.param(MODES, id="modes", marks=pytest.mark.slow),
         pytest.param([TRITON], id="triton", marks=pytest.mark.slow),
     ],
 )

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracle import FORMS, Sandwich, assert_like_eager, energy, features, mlp, state_of
+from oracle import FORMS, Sandwich, assert_like_eager, energy, features, kernels, mlp, state_of
 from torch import nn
 from torch.testing import assert_close
 
@@ -49,7 +49,7 @@ def test_a_rerun_repeats_the_draws_and_updates_no_buffer_again():
 
     assert_like_eager(build, lambda: (features(2048),), exact=True, tolerance=0)
     plan = lowtide.train_step(build(), "min", exact=True).prepare(features(2048))
-    assert plan.code.count("aten_native_batch_norm(") > 16
+    assert kernels(plan)["aten.native_batch_norm"] > 16
 
 
 def test_a_budget_error_names_a_budget_that_works_and_loses_nothing():

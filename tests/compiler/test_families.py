@@ -1,13 +1,23 @@
 """New sizes and scalars are served from earlier ones, with eager's results, within the budget."""
 
-import logging
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import FORMS, WIDTH, Sandwich, assert_like_eager, energy, features, mlp, whole_step
+from oracle import (
+    FORMS,
+    WIDTH,
+    Sandwich,
+    assert_like_eager,
+    count_searches,
+    energy,
+    features,
+    mlp,
+    whole_step,
+)
 from torch import nn
 
 import lowtide
@@ -25,10 +35,9 @@ def compared():
 
 
 @pytest.fixture
-def compiles(caplog):
+def compiles(monkeypatch):
     """A function that counts the steps compiled in full."""
-    caplog.set_level(logging.INFO, "lowtide")
-    return lambda: sum(line.startswith("planned a step") for line in caplog.messages)
+    return partial(count_searches(monkeypatch), "step")
 
 
 class TestMonomials:

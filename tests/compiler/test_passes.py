@@ -80,5 +80,5 @@ def test_a_stage_s_passes_leave_valid_programs_and_only_sinks_read_its_totals():
         program = programs_by_pass(StageSpec.of(body, stage), EVERYTHING)["hand_over"]
         sink = next(op for op in program.ops if op.totals)
         (builder := Builder(program.ops)).call("aten.neg", sink.totals[0])
-        with pytest.raises(lowtide.IRError, match="take the receipts"):
+        with pytest.raises(lowtide.IRError, match="take the tokens"):
             lowtide.parse(str(program.with_ops(builder.ops)))

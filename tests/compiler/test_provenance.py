@@ -10,7 +10,7 @@ from torch import nn
 import lowtide
 from conformance import served
 from lowtide.backends.cpu import CpuBackend
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.ir.assumptions import decided
 from lowtide.ir.metering import peak_of
 from lowtide.passes.rewrite import rewrite
@@ -52,7 +52,7 @@ def test_a_mean_s_weight_is_not_a_scalar_that_equalled_it(split, monkeypatch):
             h = super().forward(x).tanh()
             return energy(h) + h[:, 0].sum() * (1 / labelled) + h.sum() * (0.25 / len(x))
 
-    monkeypatch.setattr(Variants, "lowest", split)
+    monkeypatch.setattr(Ranking, "lowest", split)
     sizes = [(64, 64), (72, 72), (68, 68), (76, 76), (72, 4), (60, 13)]
     batches = [(features(rows), labelled) for rows, labelled in sizes]
     with served.compared() as counts:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import Sandwich, assert_like_eager, energy, features, mlp
+from oracle import Sandwich, assert_like_eager, energy, features, kernels, mlp
 from torch import nn
 
 import lowtide
@@ -98,7 +98,7 @@ def test_casts_of_weights_are_redone_under_autocast():
 
 
 def gelus(plan):
-    return plan.code.count("aten_gelu(") + plan.code.count("aten_gelu_(")
+    return kernels(plan)["aten.gelu"]
 
 
 class TestMarks:

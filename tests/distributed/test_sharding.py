@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from oracle import kernels
 from sharded import WIDTH, Network, adam, assert_like_fsdp, made, mesh_of, sharded, shards_of, words
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -97,7 +98,7 @@ def test_a_sliced_step_reduces_each_gradient_once():
         return words((32, 2)[dist.get_rank()] * (turn + 2), 64, turn)
 
     step = assert_like_fsdp(batch=batch, memory="700KiB", steps=3, fuse=False)
-    assert dist.get_rank() or ("64 tiles" in str(step.plan) and "for i0" in step.plan.code)
+    assert dist.get_rank() or ("64 tiles" in str(step.plan) and kernels(step.plan)["lowtide.part"])
     assert step.plan.code.count("yield Reduce(") == 5
 
 

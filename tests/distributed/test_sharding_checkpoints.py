@@ -37,7 +37,6 @@ def train(turns, source=None, target=None, dim=0):
     return step.state_dict()
 
 
-@pytest.mark.slow
 def test_two_ranks_save_and_three_or_one_resume(tmp_path):
     two, one = tmp_path / "two", tmp_path / "one"
     expected = train([0, 1, 2])

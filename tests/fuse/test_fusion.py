@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import Sandwich, assert_like_eager, energy, features, whole_step
+from oracle import Sandwich, assert_like_eager, energy, features, kernels, whole_step
 from pipelined import Language, assert_gradients, tokens
 from torch import nn
 from torch.testing import assert_close
@@ -43,7 +43,7 @@ def test_compiled_regions_give_eager_s_results_and_draws_within_the_plan():
     assert_like_eager(Attentive, attentive_batch, [whole_step], fuse=True, memory="100%")
     step, batch = lowtide.train_step(Attentive(), "100%", fuse=True), attentive_batch()
     assert peak_bytes(lambda: step(*batch)) <= step.plan.peak_bytes
-    assert "aten_tanh" not in step.plan.code and "unpack_bits(" not in step.plan.code
+    assert not {"aten.tanh", "lowtide.unpack_bits"} & kernels(step.plan).keys()
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_filter_gradients_as_products_equal_eager(interpreted, monkeypatch, geom
 
     build = partial(Network, 128, 136, **geometry)
     assert_like_eager(build, batch, fuse=True, memory="1GiB")
-    assert "aten_mm" in lowtide.train_step(build(), fuse=True).prepare(*batch()).code
+    assert kernels(lowtide.train_step(build(), fuse=True).prepare(*batch()))["aten.mm"]
 
 
 class Products(nn.Module):

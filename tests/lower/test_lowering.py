@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,10 +23,7 @@ class TestShapeOnlyReads:
         x = torch.randn(1, 1, 512, 512, requires_grad=True)
         step = lowtide.train_step(lambda x: F.avg_pool2d(x * 2, 64).square().sum(), "min")
         step(x)
-        forward, backward = step.plan.code.split("yield Publish()")
-        (doubled,) = re.findall(r"(v\d+) = .*aten_mul", forward)
-        assert re.search(rf"del .*\b{doubled}\b", forward)
-        assert not re.search(rf"\b{doubled}\b", backward)
+        assert not step.plan.recompute_seconds and step.plan.peak_bytes < 1.5 * x.nbytes
         assert_close(x.grad, torch.autograd.grad(F.avg_pool2d(x * 2, 64).square().sum(), x)[0])
 
     def test_a_value_in_a_shape_slot_and_a_data_slot_is_data(self):
@@ -121,7 +116,7 @@ def test_an_unfused_step_returns_the_gaps_that_outgrow_its_budget(monkeypatch):
     assert step(600, 640, 600) == 1, "small growth between steps must not add up"
     assert step(900, 850, 700) == 0
     model = lowtide.train_step(torch.nn.Linear(8, 1024), loss=torch.sum, fuse=False)
-    assert "Gaps_watch" in model.prepare(torch.ones(4096, 8)).code
+    assert model.prepare(torch.ones(4096, 8))._details.code.watched
 
 
 def test_a_hook_may_give_a_weight_other_strides():

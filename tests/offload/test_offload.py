@@ -90,10 +90,10 @@ def test_split_steps_of_changing_size_and_gradients_that_the_user_keeps(disk):
 def test_with_room_for_everything_nothing_moves(disk):
     model, _, step = planned(disk, "1GiB", partial(stack, 2))
     step(batch(0))
-    assert not away(model) and "mover" not in step.plan.code
+    assert not away(model) and not step.plan._details.code.moves
     model, _, tight = planned(disk, step.plan.device_peak_bytes + 64 * KIB, partial(stack, 2))
     tight(batch(0))
-    assert not away(model) and "mover" not in tight.plan.code
+    assert not away(model) and not tight.plan._details.code.moves
 
 
 def test_the_error_names_a_budget_that_works(disk):

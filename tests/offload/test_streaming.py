@@ -112,6 +112,7 @@ def test_a_block_that_is_written_leaves_its_neighbours(seed, tmp_path):
     assert_close(blocks.read(tensor), expected, rtol=0, atol=0)
 
 
+@pytest.mark.skipif(device() != "cpu", reason="on CUDA it ends the process, as in eager")
 def test_a_bad_index_is_an_error(tmp_path):
     model, (ids, labels) = Tied(3000, 256).to(device()), batch(0, 0, 2, 8)
     step = lowtide.train_step(model, device_memory="2900KiB", offload=offload(tmp_path))

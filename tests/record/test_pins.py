@@ -1,17 +1,25 @@
 """A value that Python has read is the step's own to the bit, however either is fused or split."""
 
-import logging
 import random
 from itertools import count
 
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import FORMS, WIDTH, Sandwich, assert_like_eager, energy, features, whole_step
+from oracle import (
+    FORMS,
+    WIDTH,
+    Sandwich,
+    assert_like_eager,
+    count_searches,
+    energy,
+    features,
+    whole_step,
+)
 from torch import nn
 
 import lowtide
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.ir.metering import peak_of
 from lowtide.runtime.reading import Reading
 from lowtide.split import Split
@@ -64,7 +72,7 @@ class Scores(Sandwich):
 @pytest.mark.parametrize("name", RELATIONS)
 def test_exact_relations_hold(name, interpreted, monkeypatch):
     draw = random.Random(name)
-    monkeypatch.setattr(Variants, "lowest", draw.choice([Split(), Split(2), Split(1, 2 << 10)]))
+    monkeypatch.setattr(Ranking, "lowest", draw.choice([Split(), Split(2), Split(1, 2 << 10)]))
     rows = iter([32, 32, 32, 48, 40] * 2)
     options = {"fuse": draw.random() < 0.5, "static": draw.random() < 0.5, "steps": 5}
     assert_like_eager(
@@ -171,8 +179,8 @@ def test_pins_count_against_the_budget():
     assert max(peak_of(lambda: step(x), x.device) for _ in range(3)) <= budget
 
 
-def test_hundreds_of_reads_are_compiled_once(caplog):
-    cell, x = nn.Linear(4, 4), features(4, 4)
+def test_hundreds_of_reads_are_compiled_once(monkeypatch):
+    cell, x, searches = nn.Linear(4, 4), features(4, 4), count_searches(monkeypatch)
 
     def forward(state):
         for _ in range(300):
@@ -182,6 +190,6 @@ def test_hundreds_of_reads_are_compiled_once(caplog):
 
     step = lowtide.train_step(forward, "1GiB", fuse=False)
     step(x), step(x)
-    caplog.set_level(logging.DEBUG, "lowtide")
+    before = searches("value read"), searches("step")
     step(x)
-    assert "planned a" not in caplog.text
+    assert (searches("value read"), searches("step")) == before

@@ -12,7 +12,6 @@ from oracle import Sandwich, features
 import lowtide
 from benchmarks.meter import MIB
 from lowtide.cli import main
-from lowtide.sizing import forecast as forecasting
 from lowtide.sizing import setup
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
@@ -81,7 +80,7 @@ def test_ranks_are_compared_on_named_gpus_and_links(plan, folder):
     )
     running = [each for each in said["options"] if each["runs"]]
     assert (
-        len(running) == 3
+        len(running) == 4
         and said["recommended"] == min(running, key=lambda e: e["seconds"])["name"]
     )
     slower = plan(*options, "--network", "ethernet 25", "--json")[1]["options"][0]
@@ -129,7 +128,7 @@ def test_the_largest_batch_and_smaller_ones_fit(
         return plan(tmp_path, *options.split(), "--length", 256, "--batch", batch, "--json")[1]
 
     # As for a large model, the tries run out.
-    monkeypatch.setattr(forecasting, "SHALLOW", forecasting.SHALLOW._replace(most_ops=500))
+    monkeypatch.setattr(setup, "SHALLOW", setup.SHALLOW._replace(most_ops=500))
     config.save_pretrained(tmp_path)
     largest = ask(1)["largest_batch"]
     assert largest >= least

@@ -1,5 +1,6 @@
 """Slices and tiles as loops: any number of them, with the whole step's results."""
 
+import ast
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.passes.loops import close_loops
 from lowtide.split import Split, split_forward
 
@@ -19,7 +20,7 @@ from lowtide.split import Split, split_forward
 @pytest.fixture
 def force(monkeypatch):
     def force(*split):
-        monkeypatch.setattr(Variants, "lowest", Split(*split))
+        monkeypatch.setattr(Ranking, "lowest", Split(*split))
 
     monkeypatch.setattr("lowtide.split.recipe._MOST_UNROLLED_OPS", 0)
     return force
@@ -35,7 +36,8 @@ def test_any_slices_and_tiles_give_eager_s_results(force, seed):
     batch, length = chance.randint(2, 9), chance.randint(9, 40)
     force(chance.randint(1, batch), 1 << chance.randint(12, 16))
     assert_like_eager(Language, lambda: tokens(batch, length), steps=2)
-    assert "for i" in code_of(Language(), *tokens(batch, length))
+    code = ast.parse(code_of(Language(), *tokens(batch, length)))
+    assert any(isinstance(node, ast.For) for node in ast.walk(code))
 
 
 def test_two_loops_that_each_need_a_result_of_the_other(force):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import WIDTH, Sandwich, assert_like_eager, energy, features, mlp, whole_step
+from oracle import WIDTH, Sandwich, assert_like_eager, energy, features, kernels, mlp, whole_step
 from torch import nn
 
 import lowtide
@@ -172,7 +172,7 @@ def test_with_room_the_step_takes_the_products_that_a_read_has_computed(exact):
 
         def run(x):
             loss = step(x)
-            assert "aten_addmm" not in step.plan.code and "aten_mm" in step.plan.code
+            assert kernels(step.plan)["aten.mm"] and not kernels(step.plan)["aten.addmm"]
             return loss
 
         return run

@@ -7,7 +7,7 @@ from oracle import assert_like_eager, features, whole_step
 from torch import nn
 
 import lowtide
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.split import Split
 
 ROWS = 256
@@ -16,7 +16,7 @@ SIGNS = torch.tensor([1.0, -1.0]).repeat_interleave(ROWS // 2)[:, None]
 
 @pytest.fixture(autouse=True, params=[Split(4), Split(1, 16 << 10)], ids=str)
 def forced(request, monkeypatch):
-    monkeypatch.setattr(Variants, "lowest", request.param)
+    monkeypatch.setattr(Ranking, "lowest", request.param)
 
 
 class Head(nn.Linear):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.split import Split
 
 VOCABULARY = 2048
@@ -41,7 +41,7 @@ def tokens(batch=5, length=67):
 
 @pytest.fixture(params=[Split(3), Split(1, 64 << 10), Split(5, 256 << 10)], ids=str)
 def forced(request, monkeypatch):
-    monkeypatch.setattr(Variants, "lowest", request.param)
+    monkeypatch.setattr(Ranking, "lowest", request.param)
     return request.param
 
 
@@ -119,7 +119,7 @@ def test_a_tiled_loss_computes_nothing_twice_and_has_no_weight_sized_temporary()
 
 @pytest.mark.parametrize(("rows", "tiles"), [(1024, 8), (1000, 7)])
 def test_tiles_fill_a_kernel_s_blocks_where_a_few_more_would(monkeypatch, rows, tiles):
-    monkeypatch.setattr(Variants, "lowest", Split(1, 150 * VOCABULARY * 4))
+    monkeypatch.setattr(Ranking, "lowest", Split(1, 150 * VOCABULARY * 4))
     head, labels = nn.Linear(16, VOCABULARY), torch.randint(VOCABULARY, (rows,))
     step = lowtide.train_step(lambda x: F.cross_entropy(head(x), labels), "min")
     assert f"in {tiles} tiles" in str(step.prepare(features(rows)))
@@ -141,7 +141,7 @@ def test_compile_gains_when_the_logits_are_not_kept():
 
 
 def test_half_precision_gradients_are_added_in_float32(monkeypatch):
-    monkeypatch.setattr(Variants, "lowest", Split(64))
+    monkeypatch.setattr(Ranking, "lowest", Split(64))
     layer = nn.Linear(8, 8).bfloat16()
     x = torch.full((64 * 101, 8), 1.0, dtype=torch.bfloat16)
     step = lowtide.train_step(lambda x: layer(x).float().sum(), "min")
@@ -161,7 +161,7 @@ def test_half_precision_gradients_are_added_in_float32(monkeypatch):
     ],
 )
 def test_convolutions_in_slabs(monkeypatch, options):
-    monkeypatch.setattr(Variants, "lowest", Split(1, 4 << 10))
+    monkeypatch.setattr(Ranking, "lowest", Split(1, 4 << 10))
 
     def build():
         layers = nn.Conv3d(2, 4, **options), nn.GroupNorm(2, 4), nn.Conv3d(4, 2, 3, padding=1)

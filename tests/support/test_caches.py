@@ -4,7 +4,7 @@ import pytest
 from oracle import Sandwich, features
 
 import lowtide
-from lowtide.compiler import scheduler, variants
+from lowtide.compiler import ranking, scheduler
 from lowtide.support import disk
 
 
@@ -77,7 +77,7 @@ def test_a_new_process_takes_the_plan_that_this_code_found(monkeypatch):
     first = plan()
     assert first._details.split and first._details.recomputed
     monkeypatch.setattr(scheduler, "frontier", refuse)
-    monkeypatch.setattr(variants.Variants, "_rank", refuse)
+    monkeypatch.setattr(ranking.Ranking, "_rank", refuse)
     assert plan().code == first.code
     monkeypatch.setattr(disk, "_own_code", lambda: "another release")
     with pytest.raises(AssertionError, match="searched again"):

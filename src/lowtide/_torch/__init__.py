@@ -420,12 +420,12 @@ def tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
 
 
 def children(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    return [each for module in modules for each in module._modules.values() if each is not None]
+    return [child for module in modules for child in module._modules.values() if child is not None]
 
 
 def parameters_of_class(modules: Iterable[torch.nn.Module], name: str) -> list[Any]:
-    parameters = (each for module in modules for each in module._parameters.values())
-    return [each for each in parameters if type(each).__name__ == name]
+    parameters = (parameter for module in modules for parameter in module._parameters.values())
+    return [parameter for parameter in parameters if type(parameter).__name__ == name]
 
 
 def global_module_hooks() -> list[Any]:
@@ -470,7 +470,7 @@ def triton_written_arguments(kernel: Any, arguments: dict[str, Any]) -> set[str]
     if not hasattr(analysis, "identify_accessed_tensors"):
         return set(analysis.identify_mutated_tensors(kernel, arguments, {}))  # type: ignore[attr-defined]
     found = analysis.identify_accessed_tensors(kernel, arguments, {})
-    return {each.name for each in found.read_writes.writes}
+    return {write.name for write in found.read_writes.writes}
 
 
 def launch_wrapped_triton(**arguments: Any) -> None:

@@ -41,7 +41,9 @@ def is_in_use() -> bool:
 def units_among(modules: Iterable[nn.Module]) -> list[Unit]:
     if not (package := sys.modules.get("torch.distributed.fsdp")):
         return []
-    states = (each._get_fsdp_state() for each in modules if isinstance(each, package.FSDPModule))
+    states = (
+        module._get_fsdp_state() for module in modules if isinstance(module, package.FSDPModule)
+    )
     return [*map(Unit, dict.fromkeys(states))]
 
 
@@ -70,7 +72,7 @@ class Unit:
         return any(group.reduce_grads and group.all_reduce_grads for group in self._groups)
 
     def managed(self) -> list[Managed]:
-        return [Managed(each, group) for group in self._groups for each in group.fsdp_params]
+        return [Managed(param, group) for group in self._groups for param in group.fsdp_params]
 
     def initialise(self) -> None:
         """Do what the first forward of a root would. It finds ties that cross units."""
@@ -87,13 +89,13 @@ class Unit:
         """Have its hooks move and cast inputs and outputs, and do nothing else."""
         state = self.state
         handles = (state._pre_forward_hook_handle, state._post_forward_hook_handle)
-        keys = {each.id for handle in handles for each in getattr(handle, "handles", [handle])}
+        keys = {member.id for handle in handles for member in getattr(handle, "handles", [handle])}
         hooks: dict[str, Callable[..., Any]] = {"_pre": self._before, "": self._after}
         with ExitStack() as stack:
             for when, hook in hooks.items():
                 vars(state)[name := f"{when or '_post'}_forward"] = hook
                 stack.callback(vars(state).pop, name)
-                for table in (vars(each)[f"_forward{when}_hooks"] for each in self.modules):
+                for table in (vars(module)[f"_forward{when}_hooks"] for module in self.modules):
                     stack.callback(table.update, own := {k: table[k] for k in keys & table.keys()})
                     table.update(dict.fromkeys(own, hook))
             yield
@@ -162,7 +164,7 @@ class Managed:
             return "set_all_reduce_hook. Use a mesh with a replica axis instead"
         whole = getattr(own, "_unsharded_param", None)
         unsent = (getattr(whole, "grad", None), own.unsharded_accumulated_grad)
-        if any(each is not None for each in (*unsent, group._partial_reduce_output)):
+        if any(output is not None for output in (*unsent, group._partial_reduce_output)):
             return (
                 "a gradient from FSDP's own backward, which is not synchronised yet. Finish that "
                 "accumulation first"

@@ -26,7 +26,10 @@ COMPILED = frozenset(
 
 _BINDINGS = {
     Tensor: dict(vars(_C.TensorBase)),
-    **{each: dict(vars(each)) for each in (_C._nn, _C._linalg, _C._fft, _C._special, _C._sparse)},
+    **{
+        namespace: dict(vars(namespace))
+        for namespace in (_C._nn, _C._linalg, _C._fft, _C._special, _C._sparse)
+    },
 }
 """The namespaces in which a compiled function looks itself up for a mode, with their contents."""
 
@@ -61,8 +64,10 @@ def really_called(func: Any) -> Any:
 
 @cache
 def _function_of(code: types.CodeType) -> types.FunctionType:
-    functions = (each for each in gc.get_referrers(code) if isinstance(each, types.FunctionType))
-    return next(each for each in functions if each.__code__ is code)
+    functions = (
+        referrer for referrer in gc.get_referrers(code) if isinstance(referrer, types.FunctionType)
+    )
+    return next(function for function in functions if function.__code__ is code)
 
 
 # Kernels

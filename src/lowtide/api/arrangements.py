@@ -83,12 +83,12 @@ class Arrangements:
     @property
     def best(self) -> Arrangement | None:
         """The fastest that fits."""
-        fitting = [each for each in self.options if each.seconds is not None]
-        return min(fitting, key=lambda each: each.seconds or 0, default=None)
+        fitting = [option for option in self.options if option.seconds is not None]
+        return min(fitting, key=lambda option: option.seconds or 0, default=None)
 
     def __str__(self) -> str:
-        width = 2 + max(len(each.name) for each in self.options)
-        lines = [f"{each.name:{width}}{each.outcome()}" for each in self.options]
+        width = 2 + max(len(option.name) for option in self.options)
+        lines = [f"{option.name:{width}}{option.outcome()}" for option in self.options]
         return "\n".join([*lines, f"recommended: {self.best.name if self.best else 'none fits'}"])
 
 
@@ -110,12 +110,12 @@ class Workload(NamedTuple):
     def share(self, parts: int) -> tuple[Any, Any]:
         """The arguments of one of so many ranks that divide the batch."""
         leaves, tree = _torch.tree_flatten((tuple(self.args), dict(self.kwargs)))
-        samples = sample_count(each.shape for each in leaves if isinstance(each, Tensor))
+        samples = sample_count(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
         if samples < parts:
             raise ArgumentError(f"a batch of {samples} cannot be divided among {parts} ranks")
         own = [
-            each[: -(-samples // parts)] if getattr(each, "shape", ())[:1] == (samples,) else each
-            for each in leaves
+            leaf[: -(-samples // parts)] if getattr(leaf, "shape", ())[:1] == (samples,) else leaf
+            for leaf in leaves
         ]
         return _torch.tree_unflatten(own, tree)
 

@@ -211,7 +211,7 @@ class PipelinedStep(BaseStep):
     ) -> None:
         ranks, weights, start = self._table.ranks, StageWeights(self._step), time.perf_counter()
         firsts, running = reports[:: len(ranks.stages)], ranks.transport.running
-        terms, samples = ([each[key] for each in firsts] for key in ("terms", "samples"))
+        terms, samples = ([first[key] for first in firsts] for key in ("terms", "samples"))
         shares = weighting.shares(terms, samples, self._model.options.per_micro_batch)
         scale, seeds = float(self.loss_scale) * shares[ranks.row], firsts[ranks.row]["seeds"]
         runtime = Runtime(*executable[:2], batch, self._step.run, weights.totals, seeds, scale)

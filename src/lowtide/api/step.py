@@ -17,7 +17,8 @@ from lowtide import _torch
 from lowtide.api.base import BaseStep, Roots
 from lowtide.api.verification import Comparison, Verification
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.plan import Plan, Point
+from lowtide.compiler.plan import Plan
+from lowtide.compiler.plan_data import Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.distributed.ddp import Replicas
 from lowtide.errors import ArgumentError

@@ -65,7 +65,7 @@ def _entries(items: Any) -> tuple[Any, ...]:
 
 
 def _members(entries: tuple[Any, ...]) -> list[Value | None]:
-    return [each for entry in entries for each in (entry if type(entry) is tuple else (entry,))]
+    return [member for entry in entries for member in (entry if type(entry) is tuple else (entry,))]
 
 
 def _refresh(program: Program) -> None:
@@ -205,7 +205,7 @@ class _ReversePass:
         else:
             gradient = in_dtype(self._builder, gradient, self._dtype(value))
         if earlier and (earlier.type.is_sparse or gradient.type.is_sparse):
-            pair = sorted((earlier, gradient), key=lambda each: each.type.is_sparse)
+            pair = sorted((earlier, gradient), key=lambda term: term.type.is_sparse)
             gradient = self._builder.call(primitives.add_sparse, *pair)
         elif earlier:
             gradient = self._builder.call("aten.add.Tensor", earlier, gradient)

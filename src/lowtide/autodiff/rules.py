@@ -85,8 +85,10 @@ def _custom(builder: Builder, op: Op, tangents: Gradients, wanted: Wanted) -> Gr
     inputs, (before, after) = op.args["inputs"], op.args["hooks"]
     given = [t and builder.with_strides(t, v.type.strides) for t, v in zip(tangents, op.defined)]
     if before is not None:
-        given = builder.call(primitives.host, before, given, [each and each.type for each in given])
-    filled = [each or builder.full(result.type, 0) for each, result in zip(given, op.defined)]
+        given = builder.call(
+            primitives.host, before, given, [tangent and tangent.type for tangent in given]
+        )
+    filled = [tangent or builder.full(result.type, 0) for tangent, result in zip(given, op.defined)]
     gradients = builder.inline(_backward_of(op, given), [*filled, *op.args["saved"]])
     dtypes = dict(zip(op.operands, wanted))
     gradients = tuple(

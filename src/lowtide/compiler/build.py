@@ -109,10 +109,10 @@ class StepBuilder:
 
     def keep_what_is_used(self, forward: Program) -> Program:
         handed = (*forward.outputs, *forward.writes.values(), *self._spec.transient)
-        program, receipts = check_unread_indices(
+        program, tokens = check_unread_indices(
             Program(forward.inputs, forward.ops, (*handed, *self._spec.targets))
         )
-        return replace(program, outputs=(*handed, *receipts, *self._spec.targets)).pruned()
+        return replace(program, outputs=(*handed, *tokens, *self._spec.targets)).pruned()
 
     def narrow(self, forward: Program) -> Program:
         return split.narrow(forward, self._spec.wrt)
@@ -198,7 +198,11 @@ class _Passes:
         types = tuple(target.type.packed() for target in targets)
         seeds = tuple(map(Value, types)) if spec.is_seeded else ()
         tangents = builder.call(primitives.host, Publish(), handed, () if seeds else types) or seeds
-        dtypes = {each.value: each.grad_dtype for each in spec.receivers if each.grad_dtype}
+        dtypes = {
+            receiver.value: receiver.grad_dtype
+            for receiver in spec.receivers
+            if receiver.grad_dtype
+        }
         gradients = backpropagate(builder, zip(targets, tangents), wrt, grad_dtypes=dtypes)
         self.reached = [i for i, value in enumerate(wrt) if value in gradients]
         results = tuple(gradients[wrt[i]] for i in self.reached)

@@ -17,7 +17,7 @@ from lowtide.compiler.executable import Executable, lower, recording_seconds
 from lowtide.compiler.families import Families
 from lowtide.compiler.fusing import Fusing
 from lowtide.compiler.memory_model import Candidate, SingleRun
-from lowtide.compiler.plan import Point
+from lowtide.compiler.plan_data import Point
 from lowtide.compiler.scheduler import searched_frontier
 from lowtide.compiler.search import Context, Depth, Fit, Search
 from lowtide.compiler.spec import UNFUSED, Fusion, StepSpec
@@ -119,13 +119,13 @@ class Compiler:
             search = Search([spec], SingleRun(), fusion, tensors, self.context)
             budget = _resolved(search, budgets, limits, library).step
             price = search.price(limits._replace(budget=budget))
-            (variants,) = search.variants
-            splits = [WHOLE] if self.context.exact else variants.spread()
+            (variants,), (ranking,) = search.variants, search.rankings
+            splits = [WHOLE] if self.context.exact else ranking.spread()
             graphs = (price(form.storage) for split in splits for form in variants.forms(split))
             return pareto(
-                fastest_within(graph, [each], each.peak)
+                fastest_within(graph, [schedule], schedule.peak)
                 for graph in graphs
-                for each in searched_frontier(graph)
+                for schedule in searched_frontier(graph)
             )
 
         with _torch.plain_dispatch(), progress("planning for all budgets"):
@@ -134,7 +134,7 @@ class Compiler:
                 fusing.choices(spec.key[0], [spec.trace.outline]), schedules
             )
         # Of the schedules that the recording's peak hides, the last is the fastest.
-        times = {limits.peak(each.peak): each.cost for each in front}
+        times = {limits.peak(schedule.peak): schedule.cost for schedule in front}
         return [Point(peak, cost + recording_seconds(spec)) for peak, cost in times.items()]
 
     def plain_peak(self, spec: StepSpec) -> int:

@@ -78,9 +78,9 @@ def with_deliveries(
     `totals` are the inputs that gradients which leave the device are added to, by receiver.
     """
     program, outputs = _with_distinct_outputs(program, forward, remote)
-    receipts = program.outputs[len(receivers) :]
+    tokens = program.outputs[len(receivers) :]
     (deliveries := _Deliveries(program, totals)).write(receivers, reductions)
-    builder, kept = Builder(deliveries.builder.ops), [*outputs, *deliveries.kept, *receipts]
+    builder, kept = Builder(deliveries.builder.ops), [*outputs, *deliveries.kept, *tokens]
     if final_bytes:
         builder.call(primitives.host, Finish(final_bytes), kept, ())
     return Program(program.inputs, builder.ops, ()), kept

@@ -88,8 +88,10 @@ def transfers(graph: Graph, schedule: Schedule) -> list[str]:
     if not schedule.transfers:
         return []
     rounds, sizes = Boundaries(graph, schedule.order).rounds, Counter[tuple[Kind, str]]()
-    for each in schedule.transfers:
-        sizes[each.kind, each.route.name] += moved_bytes(graph, each) * int(rounds[each.start])
+    for transfer in schedule.transfers:
+        sizes[transfer.kind, transfer.route.name] += moved_bytes(graph, transfer) * int(
+            rounds[transfer.start]
+        )
     return [
         f"{format_size(size)} {words} the {place}"
         for kind, words in _MOVES.items()
@@ -105,10 +107,14 @@ def at_the_peak(
     life = Timeline(graph, schedule.order)
     step = int(np.argmax(memory := schedule.memory(graph)))
     node, alive = schedule.order[step], life.alive_at(step)
-    spills = {each.slot: each for each in schedule.transfers if each.kind is Kind.SPILL}
-    reloads = (each for each in schedule.transfers if each.kind is Kind.RELOAD)
-    away = [each.item for each in reloads if spills[each.slot].start <= step < each.end]
-    alive = alive[~np.isin(alive, away)]
+    spills = {
+        transfer.slot: transfer for transfer in schedule.transfers if transfer.kind is Kind.SPILL
+    }
+    reloads = (transfer for transfer in schedule.transfers if transfer.kind is Kind.RELOAD)
+    offloaded = [
+        reload.item for reload in reloads if spills[reload.slot].start <= step < reload.end
+    ]
+    alive = alive[~np.isin(alive, offloaded)]
     workspace = graph.workspace[node] - (graph.traffic.used_bytes()[node] if graph.traffic else 0)
     moving = memory[step] - graph.size[alive].sum() - workspace if schedule.transfers else 0
     sizes, counts = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
@@ -124,7 +130,7 @@ def at_the_peak(
             sizes[key] += int(graph.size[buffer])
             counts[key] += 1
     rows = [
-        Alive(size, f"{counts[key]} of " * (counts[key] > 1) + key[0], *key[1:])
+        Alive(size, f"{counts[key]} of {key[0]}" if counts[key] > 1 else key[0], *key[1:])
         for key, size in sizes.items()
     ]
     rows += [
@@ -147,7 +153,7 @@ def shortened(rows: Sequence[Alive], most: int) -> list[Alive]:
 
 def as_lines(rows: Sequence[Alive]) -> str:
     return "\n".join(
-        f"  {format_size(nbytes):>10}  {what}" + f" at {line} (in {module})" * bool(line)
+        f"  {format_size(nbytes):>10}  {what}" + (f" at {line} (in {module})" if line else "")
         for nbytes, what, module, line in shortened(rows, MOST_ROWS + 2)
     )
 

@@ -8,7 +8,8 @@ from lowtide.backends import backend_for
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Limits
 from lowtide.compiler.memory_model import Candidate
-from lowtide.compiler.plan import Details, Plan
+from lowtide.compiler.plan import Plan
+from lowtide.compiler.plan_data import Details
 from lowtide.compiler.search import Fit
 from lowtide.compiler.spec import StepSpec
 from lowtide.ir import values_in

@@ -60,10 +60,10 @@ class Fusing:
         return fusions[:1] if fusions[0].is_on else fusions[::-1]
 
     def _new_shape(self, forwards: Sequence[Outline]) -> tuple[float, float]:
-        if sum(each.total(storage_bytes) for each in forwards) < _LEAST_ACTIVATION_BYTES:
+        if sum(forward.total(storage_bytes) for forward in forwards) < _LEAST_ACTIVATION_BYTES:
             return 0.0, 0.0
         wait, self._is_first = 0.0 if self._is_first else _SECONDS_THAT_PAY, False
-        return sum(each.total(_seconds) for each in forwards), wait
+        return sum(forward.total(_seconds) for forward in forwards), wait
 
     def first_that_fits(self, fusions: list[Fusion], plan: Callable[[Fusion], T]) -> T:
         """The first plan that fits. If none does, raises the failure with the lowest peak."""

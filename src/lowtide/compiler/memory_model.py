@@ -29,7 +29,7 @@ class MemoryModel(ABC, Generic[C]):
     """The search's account of memory, for one candidate of each spec."""
 
     key: Hashable = None
-    """Equal for ledgers under which the same splits are likely to suit."""
+    """Equal for memory models under which the same splits are likely to suit."""
     base_bytes = 0
     """What is held at every moment, whichever candidates are chosen."""
     concurrency = 1
@@ -66,8 +66,8 @@ class SingleRun(MemoryModel[Candidate]):
 
     def choose(self, offers: Sequence[Sequence[Candidate]], room: float) -> list[Candidate]:
         best = []
-        for graph, own in groupby(offers[0], lambda each: each.graph):
-            schedules = [(last := each).schedule for each in own]
+        for graph, own in groupby(offers[0], lambda candidate: candidate.graph):
+            schedules = [(last := candidate).schedule for candidate in own]
             best.append(replace(last, schedule=fastest_within(graph, schedules, room)))
         return [min(best, key=lambda c: (max(c.schedule.peak, room), c.schedule.cost))]
 

@@ -1,21 +1,16 @@
-"""What users see of a compiled step."""
+"""A compiled step's plan, as text and as a page."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from lowtide.compiler.budget import Budgets
-from lowtide.compiler.describe import MOST_ROWS, TRANSFER_BUFFERS, Alive, Rerun, shortened
+from lowtide.compiler.describe import MOST_ROWS, TRANSFER_BUFFERS, Alive, shortened
+from lowtide.compiler.plan_data import PlanData
 from lowtide.compiler.scheduler import searched_frontier
-from lowtide.lower import Code
 from lowtide.planner import Graph, Schedule
-from lowtide.planner.bound import least_extra_cost
 from lowtide.planner.schedule import pareto
 from lowtide.planner.search import NO_SEARCH, frontier
 from lowtide.report.page import Page
@@ -26,68 +21,8 @@ _MOST_ROWS_ON_A_PAGE = 12
 _MOST_POINTS = 1500
 
 
-class Point(NamedTuple):
-    """One plan on the frontier of memory against time."""
-
-    peak_bytes: int
-    seconds: float
-
-
-class Details(NamedTuple):
-    """What a plan's text and page are made from."""
-
-    split: list[str]
-    recomputed: list[Rerun]
-    alive: list[Alive]
-    transfers: list[str]
-    blockers: list[str]
-    lost_savings: list[str]
-    code: Code
-    graph: Graph
-    schedule: Schedule
-    held: int
-    unsplit: Graph | None
-    """If the plan splits, an estimate of the step that does not, perhaps at another size."""
-    split_slowdown: float
-
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """The predicted peak and time of a compiled step, and what it splits and recomputes."""
-
-    peak_bytes: int
-    """The most that a step allocates at once."""
-    seconds: float
-    """The predicted time of a step."""
-    budget_bytes: int | None
-    """The budget in bytes, or None for "min"."""
-    plain_peak_bytes: int
-    """The peak with nothing recomputed or split. An estimate, if this plan splits."""
-    recompute_seconds: float
-    _describe: Callable[[], Details]
-    _budgets: Budgets | None = None
-
-    @property
-    def device_peak_bytes(self) -> int | None:
-        """Under `device_memory=`, the most that training holds on the device, with this step."""
-        resident = self._budgets and self._budgets.device and self._budgets.resident
-        return resident.total + self.peak_bytes if resident else None
-
-    @cached_property
-    def _details(self) -> Details:
-        return self._describe()
-
-    @cached_property
-    def least_recompute_seconds(self) -> float:
-        """A lower bound on `recompute_seconds`, for any order of these ops within the budget."""
-        details = self._details
-        room = self.budget_bytes - details.held if self.budget_bytes else details.schedule.peak
-        return min(least_extra_cost(details.graph, room), self.recompute_seconds)
-
-    @property
-    def code(self) -> str:
-        """The Python that runs the step."""
-        return str(self._details.code)
+class Plan(PlanData):
+    """What users see of a compiled step."""
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no network."""
@@ -141,8 +76,10 @@ def _of(budget_bytes: int | None) -> str:
 
 
 def listed(title: str, rows: Sequence[str]) -> list[str]:
-    more = [f"and {len(rows) - MOST_ROWS} more"] * (len(rows) > MOST_ROWS)
-    return [f"{title}:"] * bool(rows) + [f"  {row}" for row in (*rows[:MOST_ROWS], *more)]
+    lines = [f"{title}:", *(f"  {row}" for row in rows[:MOST_ROWS])]
+    if len(rows) > MOST_ROWS:
+        lines.append(f"  and {len(rows) - MOST_ROWS} more")
+    return lines if rows else []
 
 
 def show_alive(page: Page, heading: str, rows: Sequence[Alive]) -> None:
@@ -169,7 +106,9 @@ def describe_on(page: Page, plan: Plan) -> None:
         ).tolist()
 
     def front(schedules: list[Schedule], time: float, size: float) -> charts.Curve:
-        points = [(overhead + time * each.cost, held + size * each.peak) for each in schedules]
+        points = [
+            (overhead + time * schedule.cost, held + size * schedule.peak) for schedule in schedules
+        ]
         return [seconds for seconds, _ in points], [peak for _, peak in points]
 
     with progress("drawing the plan"):

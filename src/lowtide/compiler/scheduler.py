@@ -35,7 +35,7 @@ def searched_frontier(graph: Graph) -> list[Schedule]:
 
     def search() -> list[tuple[str, int, float]]:
         found = frontier(graph, QUICK, LOWEST_SLOWDOWN)
-        return [(_as_text(each.order), each.peak, each.cost) for each in found]
+        return [(_as_text(schedule.order), schedule.peak, schedule.cost) for schedule in found]
 
     if known := _frontiers.get(graph.identity):
         return known

@@ -16,6 +16,7 @@ from lowtide.compiler.budget import Budget, DoesNotFit, Limits
 from lowtide.compiler.build import Variant
 from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.memory_model import C, MemoryModel
+from lowtide.compiler.ranking import Ranking
 from lowtide.compiler.scheduler import LOWEST_SLOWDOWN, Effort, Scheduler
 from lowtide.compiler.spec import Fusion, StepSpec, Strategy
 from lowtide.compiler.variants import Variants
@@ -94,14 +95,13 @@ class Search(Generic[C]):
         self._memory_model, self._tensors, self._context = memory_model, tensors, context
         self.device = main_device(specs[0].forward)
         target = context.costs.target(self.device)
-        self.variants = [Variants(spec, target, fusion, context.depth.most_ops) for spec in specs]
-        self._activation_bytes = sum(each.activation_bytes for each in self.variants)
+        self.variants = [Variants(spec, target, fusion) for spec in specs]
+        self.rankings = [Ranking(variants, context.depth.most_ops) for variants in self.variants]
+        self._activation_bytes = sum(variants.activation_bytes for variants in self.variants)
         kinds = ((spec.forward.structure(), bool(spec.receivers)) for spec in specs)
         self._key = (memory_model.key, fusion, *kinds)
         self._efforts = context.depth.efforts
-        if (
-            specs[0].remote and specs[0].spills
-        ):  # Spills do better than what local search would add.
+        if specs[0].remote and specs[0].spills:  # Spills do better than local search.
             self._efforts = tuple(dict.fromkeys([Effort.SEEDED, *self._efforts]))
         self._is_shared = len(specs) > 1 or memory_model.concurrency > 1
         """Whether several runs hold memory at once. On the last rank of 1F1B they do not."""
@@ -119,19 +119,20 @@ class Search(Generic[C]):
         price = self.price(limits)
         if limits.room is None:
             chosen = self._lowest(price)
-            if not limits.allow(
-                self._memory_model.peak(chosen)
-            ):  # A slower step may be lower still.
+            if not limits.allow(self._memory_model.peak(chosen)):  # A slower step may be lower.
                 return self.fit_afresh(limits._replace(budget=Budget(int(limits.budget.cap))))
         else:
             chosen = self._first_that_fits(self._attempts(limits.room), price, limits.room)
         if not limits.allow(self._memory_model.peak(chosen)):
             raise self._failure(chosen, limits)
-        strategies = [each.variant.strategy for each in chosen]
+        strategies = [candidate.variant.strategy for candidate in chosen]
         decision = Decision(
             strategies,
-            [each.slowdown(strategy.split) for each, strategy in zip(self.variants, strategies)],
-            [each.estimated(WHOLE) for each in self.variants],
+            [
+                variants.slowdown(strategy.split)
+                for variants, strategy in zip(self.variants, strategies)
+            ],
+            [variants.estimated(WHOLE) for variants in self.variants],
             self._activation_bytes,
             plain_peak := self.plain_peak(self._context.costs.known),
             self._blockers(chosen) if self._memory_model.peak(chosen) < plain_peak else [],
@@ -146,7 +147,9 @@ class Search(Generic[C]):
 
     def plain_peak(self, price: Price) -> int:
         """The peak with nothing split or recomputed."""
-        offers = self._offers([[each.get(WHOLE)] for each in self.variants], Effort.PLAIN, price)
+        offers = self._offers(
+            [[variants.get(WHOLE)] for variants in self.variants], Effort.PLAIN, price
+        )
         return self._memory_model.peak(self._memory_model.choose(offers, math.inf))
 
     def _likely_plain_peak(self, decision: Decision) -> int:
@@ -168,7 +171,7 @@ class Search(Generic[C]):
         else:
             return None
         attempts = (
-            ([[each.get(*choice)] for each, choice in zip(self.variants, choices)], effort)
+            ([[variants.get(*choice)] for variants, choice in zip(self.variants, choices)], effort)
             for choices in dict.fromkeys([tuple(first), tuple(decided)])
             for effort in Effort
         )
@@ -183,7 +186,7 @@ class Search(Generic[C]):
         that an error names is one that works."""
         for splits in self._splits(room):
             pairs = list(zip(self.variants, splits))
-            yield [[each.get(split) for split in own] for each, own in pairs], Effort.PLAIN
+            yield [[variants.get(split) for split in own] for variants, own in pairs], Effort.PLAIN
             yield from ((self._forms(splits), effort) for effort in self._efforts)
 
     def _splits(self, room: int) -> Iterator[Sequence[Sequence[Split]]]:
@@ -193,9 +196,9 @@ class Search(Generic[C]):
         if self._is_shared:
             yield [[split] for split in self._shared_splits(room)]
         else:
-            ranked = self.variants[0].ranked(room - self._memory_model.base_bytes)
+            ranked = self.rankings[0].ranked(room - self._memory_model.base_bytes)
             yield from ([[split]] for split in ranked)
-        yield [list(dict.fromkeys([WHOLE, each.lowest])) for each in self.variants]
+        yield [list(dict.fromkeys([WHOLE, ranking.lowest])) for ranking in self.rankings]
 
     def _shared_splits(self, room: int) -> list[Split]:
         """The best choice among each spec's splits for all the room, and for a share of it."""
@@ -203,19 +206,24 @@ class Search(Generic[C]):
             return [WHOLE] * len(self.variants)
         offers: list[list[C]] = []
         free = room - self._memory_model.base_bytes
-        for each in self.variants:
+        for variants, ranking in zip(self.variants, self.rankings):
             best = [
-                each.ranked(share)[0] for share in (free, free / self._memory_model.concurrency)
+                ranking.ranked(share)[0] for share in (free, free / self._memory_model.concurrency)
             ]
             offers.append([])
             for split in dict.fromkeys([WHOLE, *best]):
-                variant, graph = each.get(split), each.estimated(split)
-                offers[-1] += self._candidates(variant, graph, each.outlook(split), recomputes=True)
-        return [each.variant.strategy.split for each in self._memory_model.choose(offers, room)]
+                variant, graph = variants.get(split), variants.estimated(split)
+                offers[-1] += self._candidates(
+                    variant, graph, variants.quick_frontier(split), recomputes=True
+                )
+        return [
+            candidate.variant.strategy.split
+            for candidate in self._memory_model.choose(offers, room)
+        ]
 
     def _lowest_variants(self) -> list[list[Variant]]:
         """The variants with the lowest peaks. Where runs overlap, the whole one may be lower."""
-        splits = [[WHOLE if self._context.exact else each.lowest] for each in self.variants]
+        splits = [[WHOLE if self._context.exact else ranking.lowest] for ranking in self.rankings]
         if self._is_shared:
             splits = [list(dict.fromkeys([WHOLE, *own])) for own in splits]
         return self._forms(splits)
@@ -242,7 +250,9 @@ class Search(Generic[C]):
         for forms, effort in attempts:
             chosen = self._memory_model.choose(self._offers(forms, effort, price), room)
             # Spills may fit the plain order where recomputing, which comes next, is faster.
-            is_rash = effort is Effort.PLAIN and any(each.schedule.transfers for each in chosen)
+            is_rash = effort is Effort.PLAIN and any(
+                candidate.schedule.transfers for candidate in chosen
+            )
             if self._memory_model.peak(chosen) <= room and not is_rash:
                 break
         return chosen
@@ -275,14 +285,18 @@ class Search(Generic[C]):
         if self._context.exact:
             return []
         found = [
-            each for own in self.variants for each in own.blockers(self._memory_model.peak(chosen))
+            blocker
+            for own in self.variants
+            for blocker in own.blockers(self._memory_model.peak(chosen))
         ]
-        return describe.blocking(sorted(found, key=lambda each: -each.nbytes))
+        return describe.blocking(sorted(found, key=lambda blocker: -blocker.nbytes))
 
     def _forms(self, splits: Sequence[Sequence[Split]]) -> list[list[Variant]]:
         """For each spec, the variants with its splits, compact ones included."""
         pairs = zip(self.variants, splits)
-        return [[form for split in own for form in each.forms(split)] for each, own in pairs]
+        return [
+            [form for split in own for form in variants.forms(split)] for variants, own in pairs
+        ]
 
     def _offers(
         self, forms: Sequence[Sequence[Variant]], effort: Effort, price: Price
@@ -292,12 +306,14 @@ class Search(Generic[C]):
             schedules = self._context.scheduler.frontier(graph, effort)
             return self._candidates(variant, graph, schedules, effort is not Effort.PLAIN)
 
-        return [[each for variant in own for each in candidates(variant)] for own in forms]
+        return [
+            [candidate for variant in own for candidate in candidates(variant)] for own in forms
+        ]
 
     def _candidates(
         self, variant: Variant, graph: StepGraph, schedules: list[Schedule], recomputes: bool
     ) -> list[C]:
         seeds = self._memory_model.seeds(graph, variant) if recomputes else ()
-        distinct = {each.order.tobytes(): each for each in (*schedules, *seeds)}
+        distinct = {schedule.order.tobytes(): schedule for schedule in (*schedules, *seeds)}
         ways = partial(self._memory_model.candidates, variant, graph)
-        return [each for schedule in distinct.values() for each in ways(schedule)]
+        return [candidate for schedule in distinct.values() for candidate in ways(schedule)]

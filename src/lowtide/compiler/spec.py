@@ -105,7 +105,7 @@ class StepSpec:
     def lasting_bytes(self) -> int:
         """About the bytes that outlive the step: its outputs, and new gradients."""
         kept = [receiver.value for receiver in self.receivers if receiver.keeps]
-        shards = sum(each.kept_bytes for each in self.reductions)
+        shards = sum(reduction.kept_bytes for reduction in self.reductions)
         return shards + sum(value.type.nbytes for value in (*self.outputs, *kept))
 
     def with_outputs_on_the_host(self) -> "StepSpec":
@@ -122,10 +122,10 @@ class StepSpec:
 
     def reducing(self, reductions: Sequence[Reduction], final_bytes: int) -> "StepSpec":
         """This step with some gradients summed over ranks, and not kept whole."""
-        reduced = {each.receiver for each in reductions}
+        reduced = {reduction.receiver for reduction in reductions}
         receivers = (
-            each._replace(keeps=False) if index in reduced else each
-            for index, each in enumerate(self.receivers)
+            target._replace(keeps=False) if index in reduced else target
+            for index, target in enumerate(self.receivers)
         )
         return replace(
             self, receivers=(*receivers,), reductions=(*reductions,), final_bytes=final_bytes
@@ -196,11 +196,14 @@ class StepSpec:
     @cached_property
     def _stepped(self) -> dict[int, list[Value]]:
         inputs = values_in(self.trace.program.inputs)
-        return {each.weight: [inputs[at] for at in each.stepped] for each in self.reductions}
+        return {
+            reduction.weight: [inputs[at] for at in reduction.stepped]
+            for reduction in self.reductions
+        }
 
     def offloading(self, totals: Mapping[int, Value]) -> Offloading:
         earlier = {v: route for i, v in totals.items() if (route := self.receivers[i].total_route)}
-        gradients = {i: each.route for i, each in enumerate(self.receivers) if each.route}
-        reductions = {each.weight: each.route for each in self.reductions}
+        gradients = {i: target.route for i, target in enumerate(self.receivers) if target.route}
+        reductions = {reduction.weight: reduction.route for reduction in self.reductions}
         pauses = (Pause,) if self.is_seeded else (Pause, Publish)
         return Offloading(dict(self.remote) | earlier, gradients, self.spills, reductions, pauses)

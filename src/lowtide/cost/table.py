@@ -75,7 +75,7 @@ class _Table:
         ratio = work_seconds(op) / max(work, 1e-12)
         if cost.workspace > _SCALAR_BYTES or ratio > _FARTHEST_SCALING:
             return None
-        seconds, in_place = (max(ratio * each, CALL_SECONDS) for each in cost[:2])
+        seconds, in_place = (max(ratio * seconds, CALL_SECONDS) for seconds in cost[:2])
         return Cost(seconds, in_place, cost.workspace + piece_workspace(op), typed_result_bytes(op))
 
 
@@ -158,20 +158,20 @@ def extrapolated_costs(
     They say what budget to try, and no plan may rest on them.
     """
 
-    def measured(op: Op) -> Cost | None:
+    def best_known(op: Op) -> tuple[Cost, bool]:
         (cost,) = op_costs([op], target, meters, room, lambda op: {})
-        return None if cost.workspace == estimate(op).workspace else cost
+        return cost, cost.workspace != estimate(op).workspace
 
     def cost_of(op: Op) -> Cost:
-        if cost := measured(op):
-            return cost
+        cost, is_measured = best_known(op)
         is_measurable = not (op.operator.effect or op.operator.streams or is_foreign(op.operator))
-        small = shrunk(op, room / 4) if is_measurable else None
-        if not (small and (cost := measured(small[0]))):
-            return estimate(op)
-        fixed = max(cost.workspace - piece_workspace(small[0]), 0)
+        small = shrunk(op, room / 4) if is_measurable and not is_measured else None
+        if not small or small[1] == 1:
+            return cost
+        sample, is_measured = best_known(small[0])
+        fixed = max(sample.workspace - piece_workspace(small[0]), 0)
         growing = math.ceil(fixed * small[1]) if fixed > _SCALAR_BYTES else fixed
-        return estimate(op)._replace(workspace=growing + piece_workspace(op))
+        return cost._replace(workspace=growing + piece_workspace(op)) if is_measured else cost
 
     costs = {key: cost_of(op) for key, op in {op.signature: op for op in ops}.items()}
     return [costs[op.signature] for op in ops]

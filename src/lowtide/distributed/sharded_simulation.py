@@ -34,7 +34,7 @@ def sharded_plan(
     """The plan of a step that keeps its shards of the gradients. Raises `BudgetError`."""
     everything = [*layouts.values()]
     small = bucketed(everything)
-    large = {key: each for at, (key, each) in enumerate(layouts.items()) if at not in small}
+    large = {key: layout for at, (key, layout) in enumerate(layouts.items()) if at not in small}
     interconnect = Interconnect.of(hardware, everything[0].ranks)
     inputs, receivers = call.bindings.inputs.items(), [*enumerate(call.tensors)][::-1]
     remote = tuple((v, large[id(t)].gathering(interconnect)) for v, t in inputs if id(t) in large)

@@ -114,7 +114,9 @@ class Kernel:
             nonlocal region
             region = self._symbolic.region(symbols) if self._symbolic else region
             blanks = [*map(_blank, [value.type for value in region.inputs], self.aligned)]
-            return self._viewed(blanks), [region.outputs[0].type.strides] * (overwritten is None)
+            return self._viewed(blanks), [
+                region.outputs[0].type.strides
+            ] if overwritten is None else []
 
         return inductor.inductor_source(function, examples, sizes)
 

@@ -61,7 +61,10 @@ def _worth_rewriting(program: Program, softmaxes: Iterable[Op], least_gain: floa
     def suits(op: Op) -> bool:
         (log_probs,), kind = op.defined, op.args["self"].type
         is_plain = kind == log_probs.type and kind.is_contiguous and kind.dtype.itemsize >= 4
-        is_loss = [each.operator for each in readers[log_probs]] == [_PICK, cross_entropy_backward]
+        is_loss = [reader.operator for reader in readers[log_probs]] == [
+            _PICK,
+            cross_entropy_backward,
+        ]
         return is_plain and is_loss and all(map(is_unweighted, readers[log_probs]))
 
     def is_unweighted(op: Op) -> bool:

@@ -74,7 +74,7 @@ def norms_from_statistics(
     def suits(op: Op) -> bool:
         result, reading = op.defined[0], set(readers[op.defined[0]])
         members = members_of(reading, target.device, dialect)
-        is_smooth = {each for each in members if not members[each].has_kink} == reading
+        is_smooth = {member for member in members if not members[member].has_kink} == reading
         is_lean = roots[op.args["input"]].type.nbytes <= result.type.nbytes
         is_kept = len(reading) > 1 and bool(readers[_PARTS[op.operator](op).scale])
         return is_smooth and is_lean and is_kept and result not in results

@@ -34,14 +34,14 @@ def _scale_factor(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] |
     (result,), chain = op.defined, _from_thin_product(op.args["self"], sole)
     if not chain or result.type != op.args["self"].type or result.type.dtype not in _WIDE_RANGE:
         return None
-    if len({(each.scope, each.defined[0].stop_gradient) for each in (*chain, op)}) > 1:
+    if len({(link.scope, link.defined[0].stop_gradient) for link in (*chain, op)}) > 1:
         return None
-    if any(each.operator in registered_rules for each in (*chain, op)):
+    if any(link.operator in registered_rules for link in (*chain, op)):
         return None
     first, left = len(builder.ops), chain[0].args["self"]
     value = builder.call(_SCALE, left, scale)
-    for each in chain:
-        (value,) = builder.append(each.operator, {**each.args, _first_slot(each): value}).defined
+    for link in chain:
+        (value,) = builder.append(link.operator, {**link.args, _first_slot(link): value}).defined
     for new in builder.ops[first:]:
         new.defined[0].stop_gradient = result.stop_gradient
     return [value]

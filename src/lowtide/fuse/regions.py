@@ -82,12 +82,12 @@ class _Fusion:
         (value,) = op.defined
         if value in self._written or not self._readers[value]:
             return False
-        is_spread = any(1 < each.type.numel < value.type.numel for each in op.operands)
+        is_spread = any(1 < operand.type.numel < value.type.numel for operand in op.operands)
         return not (is_spread and any(self._members[r].keeps_rows for r in self._readers[value]))
 
     def _is_broadcast(self, value: Value, times: int = _BROADCAST) -> bool:
         """Whether fusing `value` into its readers would compute each element many times."""
-        largest = max(each.type.numel for op in self._readers[value] for each in op.operands)
+        largest = max(operand.type.numel for op in self._readers[value] for operand in op.operands)
         return largest >= times * value.type.numel
 
     def _repeatable(self) -> set[Op]:
@@ -100,7 +100,7 @@ class _Fusion:
             parts = [cones.get(root) or _Cone(frozenset([root]), 0) for root in roots]
             sources = frozenset[Value]().union(*(part.sources for part in parts))
             (value,), count = op.defined, 1 + sum(part.ops for part in parts)
-            is_lean = sum(each.type.nbytes for each in sources) < 1.5 * value.type.nbytes
+            is_lean = sum(source.type.nbytes for source in sources) < 1.5 * value.type.nbytes
             is_slow = member.is_slow or any(part.is_slow for part in parts)
             is_spread = sources and self._is_broadcast(value, 2 if is_slow else _BROADCAST)
             if is_lean and count <= _MOST_REPEATED_OPS and not is_spread:

@@ -52,8 +52,8 @@ def _fold(builder: Builder, op: Op, sole: Producer) -> Sequence[Value] | None:
     is_lean = 16 * op.args["weight"].type.numel <= 9 * op.args["input"].type.numel
     if not (is_free and is_lean and _seconds(trial.ops) < _seconds(old)):
         return None
-    for each in old:
-        decided(_suits, each)
+    for superseded in old:
+        decided(_suits, superseded)
     builder.ops += trial.ops
     return [result]
 
@@ -65,7 +65,9 @@ def _suits(op: Op) -> bool:
         is_3x3 = op.args["weight"].type.shape[2:] == (3, 3)
         return is_3x3 and set(ones) == {1} and not op.args["transposed"]
     if op.operator is _JOIN:
-        is_whole = all(len(each.type.shape) == 4 and each.type.numel for each in op.operands)
+        is_whole = all(
+            len(operand.type.shape) == 4 and operand.type.numel for operand in op.operands
+        )
         return is_whole and op.arg("dim") in (1, -3)
     if op.operator in _UPSAMPLES:
         doubled = tuple(2 * size for size in op.args["self"].type.shape[2:])
@@ -87,7 +89,7 @@ def _parts(value: Value, sole: Producer, is_stopped: bool) -> tuple[list[_Part],
     ]
     if not any(part.is_doubled for part in parts):
         return [_Part(value)], []
-    return parts, [op, *(each for _, ops in found for each in ops)]
+    return parts, [op, *(op for _, ops in found for op in ops)]
 
 
 def _convolved(builder: Builder, op: Op, parts: Sequence[_Part]) -> Value:

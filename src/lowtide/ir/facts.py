@@ -148,9 +148,9 @@ def _in_the_suggested_format(operand: TensorType, result: TensorType) -> tuple[i
 
 def _in_the_operand_s_format(operand: TensorType, result: TensorType) -> tuple[int, ...]:
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(operand.shape))
-    for each in filter(None, (torch.contiguous_format, last)):
-        if operand.same_layout(operand.in_format(each)):
-            return result.in_format(each).strides
+    for memory_format in filter(None, (torch.contiguous_format, last)):
+        if operand.same_layout(operand.in_format(memory_format)):
+            return result.in_format(memory_format).strides
     return _in_the_suggested_format(operand, result)
 
 

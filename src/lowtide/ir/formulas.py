@@ -131,7 +131,10 @@ def _added(kind: TensorType, dim: int, index: TensorType, source: TensorType, _:
 
 @_formula("native_layer_norm")
 def _layer_norm(kind: TensorType, size: Shape, weight: Any, bias: Any, _: float) -> Any:
-    shapes = {kind.shape[-len(size) :], *(each.shape for each in (weight, bias) if each)}
+    shapes = {
+        kind.shape[-len(size) :],
+        *(parameter.shape for parameter in (weight, bias) if parameter),
+    }
     statistic = (*kind.shape[: -len(size)], *[1] * len(size))
     is_usual = shapes == {size} and kind.dtype.itemsize >= 4
     return [kind.shape, statistic, statistic] if is_usual else None

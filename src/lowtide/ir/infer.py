@@ -81,7 +81,7 @@ def _infer(operator: Operator, args: Arguments, signature: Hashable) -> Inferred
 def new_values(types: Any) -> Any:
     if type(types) is TensorType:
         return Value(types)
-    return tuple([new_values(each) for each in types]) if type(types) is tuple else types
+    return tuple([new_values(kind) for kind in types]) if type(types) is tuple else types
 
 
 def types_of(results: Any) -> Any:

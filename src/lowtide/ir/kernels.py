@@ -94,5 +94,5 @@ def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:
     if isinstance(item, Tensor):
         return function(item)
     if isinstance(item, tuple | list):
-        return tuple([map_tensors(function, each) for each in item])
+        return tuple([map_tensors(function, member) for member in item])
     return item

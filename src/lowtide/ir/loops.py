@@ -66,7 +66,7 @@ def summed(value: Tensor, count: int, loop: int) -> Tensor:
 ENTRIES, EXITS = (part, each), (joined, summed)
 
 
-RECEIPT = TensorType.contiguous([0], torch.uint8)
+TOKEN = TensorType.contiguous([0], torch.uint8)
 """The type of the empty tensor that stands for a loop's having run."""
 
 
@@ -84,7 +84,7 @@ def _loop_types(
     if given != [value.type for value in body.inputs] or body.writes:
         raise IRError(f"the body should only read inputs of types {', '.join(map(str, given))}")
     results = [_gathered_type(value.type, dim, count) for value, dim in zip(body.outputs, joins)]
-    return tuple(results), RECEIPT
+    return tuple(results), TOKEN
 
 
 @primitive(
@@ -98,10 +98,10 @@ def loop(
     count: int,
     body: Any,
 ) -> Any:
-    """Runs `body` on each of `count` parts of `operands`, and gives its results and a receipt.
+    """Runs `body` on each of `count` parts of `operands`, and gives its results and a token.
 
     An operand whose axis is None goes to each round whole. The body's first outputs are
-    concatenated along `joins`, or summed for None. Its others are receipts for `totals`.
+    concatenated along `joins`, or summed for None. Its others are tokens for `totals`.
     """
     has_no_kernel()
 

@@ -106,7 +106,7 @@ class Operator:
     """The slot of the totals that the kernel adds into, in place.
 
     Such an op runs exactly once, in any order. No other kind of op may read a total, unless it
-    also takes the receipts of all that add into it.
+    also takes the tokens of all that add into it.
     """
     mark: bool = False
     """The op is an annotation for autodiff, and is removed before lowering."""

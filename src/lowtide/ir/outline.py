@@ -87,5 +87,7 @@ def inner_programs(ops: Sequence[Op]) -> Iterator[Program]:
     for op in [op for op in ops if op.operator.overload is None]:
         for arg in op.args.values():
             yield from (
-                each for each in (arg if type(arg) is tuple else [arg]) if type(each) is Program
+                member
+                for member in (arg if type(arg) is tuple else [arg])
+                if type(member) is Program
             )

@@ -45,7 +45,9 @@ class Printer:
             text = f"{', '.join(map(self._definition, op.results))} = {text}"
         if op.origin.file or op.origin.module:
             file, line, module = op.origin.without_folders()
-            text += f" at {json.dumps(file)}:{line}" + f" in {json.dumps(module)}" * bool(module)
+            text += f" at {json.dumps(file)}:{line}"
+            if module:
+                text += f" in {json.dumps(module)}"
         return text
 
     def _definition(self, item: Any) -> str:
@@ -54,7 +56,7 @@ class Printer:
         if type(item) is not Value:
             return self._term(item)
         name = f" {json.dumps(item.name)}" if item.name else ""
-        return f"{self._term(item)}{name}: {item.type}{' stop' * item.stop_gradient}"
+        return f"{self._term(item)}{name}: {item.type}{' stop' if item.stop_gradient else ''}"
 
     def _term(self, item: Any) -> str:
         match item:

@@ -104,7 +104,9 @@ def _inputs(found: Operator) -> list[tuple[str, str]]:
 def _overloads(packet_name: str) -> list[Operator]:
     namespace, name = packet_name.split(".")
     packet = getattr(getattr(torch.ops, namespace), name, None)
-    return [operator(getattr(packet, each)) for each in packet.overloads()] if packet else []
+    return (
+        [operator(getattr(packet, overload)) for overload in packet.overloads()] if packet else []
+    )
 
 
 def _overload(name: str) -> Any:
@@ -127,7 +129,10 @@ def _seeded_kernel(overload: Any) -> Callable[..., Any] | None:
 
     packet, wanted = overload.overloadpacket, slots(overload) | {"generator": "Optional[Generator]"}
     candidates = (overload, *(getattr(packet, name) for name in packet.overloads()))
-    return next((_torch.fast_kernel(each) for each in candidates if slots(each) == wanted), None)
+    return next(
+        (_torch.fast_kernel(candidate) for candidate in candidates if slots(candidate) == wanted),
+        None,
+    )
 
 
 def _from_schema(overload: Any) -> Operator:

@@ -91,7 +91,7 @@ def values_in(items: Iterable[Any]) -> list[Value]:
         if type(item) is Value:
             found.append(item)
         elif type(item) is tuple:
-            found += [each for each in item if type(each) is Value]
+            found += [member for member in item if type(member) is Value]
     return found
 
 
@@ -99,7 +99,7 @@ def map_values(function: Callable[[Value], Any], item: Any) -> Any:
     if type(item) is Value:
         return function(item)
     if type(item) is tuple:
-        return tuple([map_values(function, each) for each in item])
+        return tuple([map_values(function, member) for member in item])
     return item
 
 
@@ -117,7 +117,7 @@ def _frozen(arg: Any) -> Hashable:
     if kind is Value:
         return arg.type
     if kind is tuple:
-        return tuple([each if type(each) is int else _frozen(each) for each in arg])
+        return tuple([member if type(member) is int else _frozen(member) for member in arg])
     if isinstance(arg, (float, bool, complex)):
         return repr(arg), None  # In Python, 1 == 1.0 == True and 0.0 == -0.0.
     return arg.key() if isinstance(arg, Block) else arg
@@ -217,7 +217,7 @@ def _refilled(items: Iterable[Any], values: Iterable[Value]) -> list[Any]:
     return [
         take()
         if type(item) is Value
-        else tuple([take() if type(each) is Value else each for each in item])
+        else tuple([take() if type(member) is Value else member for member in item])
         if type(item) is tuple
         else item
         for item in items

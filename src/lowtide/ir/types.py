@@ -149,7 +149,7 @@ class TensorType(NamedTuple):
             text += f' on "{self.device}"'
         if self.is_sparse:
             text += f" sparse {self.sparse_bytes}"
-        return text + " conj" * self.conj + " neg" * self.neg
+        return text + (" conj" if self.conj else "") + (" neg" if self.neg else "")
 
 
 @lru_cache(maxsize=4096)

@@ -53,14 +53,14 @@ def verify(program: Program) -> None:
 
 
 def _verify_totals(program: Program) -> None:
-    receipts: dict[Value, set[Value]] = defaultdict(set)
+    tokens: dict[Value, set[Value]] = defaultdict(set)
     for op in program.ops:
         for total in op.totals:
-            receipts[total].add(op.defined[-1])
+            tokens[total].add(op.defined[-1])
     for op in program.ops:
-        for total in (receipts.keys() & op.data_operands).difference(op.totals):
-            if not receipts[total].issubset(op.operands):
-                raise IRError("an op that reads a total must take the receipts of all its terms")
+        for total in (tokens.keys() & op.data_operands).difference(op.totals):
+            if not tokens[total].issubset(op.operands):
+                raise IRError("an op that reads a total must take the tokens of all its terms")
 
 
 def _verify_nested(args: Iterable[Any]) -> None:
@@ -72,8 +72,8 @@ def _verify_nested(args: Iterable[Any]) -> None:
 
 
 def _are_tensors(items: tuple[Any, ...]) -> bool:
-    members = (each for item in items for each in (item if type(item) is tuple else (item,)))
-    return all(each is None or type(each) is Value for each in members)
+    members = (member for item in items for member in (item if type(item) is tuple else (item,)))
+    return all(member is None or type(member) is Value for member in members)
 
 
 def _fault(op: Op, defined: set[Value]) -> str | None:
@@ -109,7 +109,9 @@ def _fault(op: Op, defined: set[Value]) -> str | None:
 def _gives_tensors(op: Op) -> bool:
     if op.operator.overload is None or op.operator.writes or RNG in op.args:
         return True
-    return any("Tensor" in str(each.type) for each in _torch.schema(op.operator.overload).returns)
+    return any(
+        "Tensor" in str(result.type) for result in _torch.schema(op.operator.overload).returns
+    )
 
 
 def _pieces(op: Op) -> int:

@@ -97,8 +97,10 @@ def _coming_bytes(graph: Graph, schedule: Schedule) -> np.ndarray:
     made = graph.workspace + np.bincount(graph.producer, graph.size, len(graph)).astype(np.int64)
     made -= graph.traffic.used_bytes() if graph.traffic else 0
     coming = made[schedule.order] * ~Timeline(graph, schedule.order).in_place
-    for each in schedule.transfers:
-        coming[min(each.start, len(coming) - 1)] += size_of(graph, each) * each.is_inward
+    for transfer in schedule.transfers:
+        coming[min(transfer.start, len(coming) - 1)] += (
+            size_of(graph, transfer) * transfer.is_inward
+        )
     return coming
 
 
@@ -315,7 +317,7 @@ class _Writer:
         if kind is Value:
             return self._names[item]
         if kind is tuple:
-            members = ", ".join([self._term(each) for each in item])
+            members = ", ".join([self._term(member) for member in item])
             return f"({members},)" if len(item) == 1 else f"({members})"
         if item is None or kind in (int, bool, str) or (kind is float and math.isfinite(item)):
             return repr(item)

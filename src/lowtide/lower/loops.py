@@ -22,7 +22,7 @@ def begin_loop(types: Sequence[TensorType], sums: Sequence[bool], count: int, lo
 
 
 @primitive(result_types=lambda results, **_: (tuple(v.type for v in results),), work=Work.NONE)
-def end_loop(results: Sequence[Tensor], receipts: Sequence[Tensor]) -> Any:
+def end_loop(results: Sequence[Tensor], tokens: Sequence[Tensor]) -> Any:
     """Gives the `results` that `begin_loop` allocated, in the same memory."""
     return results
 
@@ -60,11 +60,11 @@ class _Layout:
         ops, outputs = self._applied(body, [*map(in_round, operands, axes), *totals])
         self.extend(ops)
         builder.follow(op)
-        receipts = [
+        tokens = [
             builder.call(sink if axis is None else sink_copy, in_round(result, axis), output)
             for result, axis, output in zip(results, joins, outputs)
         ]
-        args = {"results": results, "receipts": (*receipts, *outputs[len(joins) :])}
+        args = {"results": results, "tokens": (*tokens, *outputs[len(joins) :])}
         builder.define(end_loop, args, (tuple(op.defined),))
 
     def _applied(self, body: Program, operands: Sequence[Value]) -> tuple[list[Op], Any]:

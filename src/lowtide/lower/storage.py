@@ -166,7 +166,7 @@ class StorageGraph:
         """An effect's node reads the last blocking effect's token, and makes one if it blocks."""
         request = op.request or Request()
         reads = [*node.reads] if token is None else [*node.reads, token]
-        sizes = [*node.sizes, *[0] * request.blocks]
+        sizes = [*node.sizes, 0] if request.blocks else [*node.sizes]
         return Node(node.cost, sizes, reads, node.workspace, once=True)
 
     def _owns(self, op: Op, slot: str, writable: Mapping[Value, int]) -> bool:

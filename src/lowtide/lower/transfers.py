@@ -55,34 +55,36 @@ class TransferWriter:
     def outward(self, at: int) -> None:
         """Emit what gives up memory at a boundary."""
         writer = self._writer
-        for phase, each in self._due.get((at, False), ()):
+        for phase, transfer in self._due.get((at, False), ()):
             if phase is Phase.RELEASE:
-                writer.free([self._value(each)])
-            elif each.kind is Kind.SEND:  # The host has started it, in serving the request.
-                request = self._storage.nodes[each.item].request
+                writer.free([self._value(transfer)])
+            elif transfer.kind is Kind.SEND:  # The host has started it, in serving the request.
+                request = self._storage.nodes[transfer.item].request
                 if phase is Phase.END_OUT and isinstance(request, Reduce):
                     writer.line(f"yield {Reduced(request.weight)!r}, ()")
                 elif phase is Phase.END_OUT:
                     writer.line(f"mover.wait({request!r})")
             elif phase is Phase.START_OUT:
-                name = writer.name(value := self._value(each))
-                writer.line(f"mover.spill({each.slot}, {name}, {each.route.name!r})")
+                name = writer.name(value := self._value(transfer))
+                writer.line(f"mover.spill({transfer.slot}, {name}, {transfer.route.name!r})")
                 writer.free([value])
             else:
-                writer.line(f"mover.wait({each.slot})")
+                writer.line(f"mover.wait({transfer.slot})")
 
     def inward(self, at: int) -> None:
         """Emit what takes memory at a boundary."""
         writer = self._writer
-        for phase, each in self._due.get((at, True), ()):
+        for phase, transfer in self._due.get((at, True), ()):
             if phase is Phase.END_IN:
-                writer.assign(self._value(each), f"mover.wait({each.slot})")
-            elif each.kind is Kind.LOAD:
-                writer.line(f"mover.load({each.slot}, remote_{writer.name(self._value(each))})")
-                if each.route.is_collective:
-                    self.comm_ops.append((at, self._positions[self._value(each)]))
+                writer.assign(self._value(transfer), f"mover.wait({transfer.slot})")
+            elif transfer.kind is Kind.LOAD:
+                writer.line(
+                    f"mover.load({transfer.slot}, remote_{writer.name(self._value(transfer))})"
+                )
+                if transfer.route.is_collective:
+                    self.comm_ops.append((at, self._positions[self._value(transfer)]))
             else:
-                writer.line(f"mover.reload({each.slot})")
+                writer.line(f"mover.reload({transfer.slot})")
 
     def before(self, at: int, op: Op) -> None:
         """Note the op at a step of the schedule, if other ranks take part in it."""

@@ -35,7 +35,7 @@ class _Segment:
         if not (fitting := [pair for pair in fitting if pair[0] >= size]):
             return None
         start, end = self._holes[at := min(fitting)[1]]
-        self._holes[at : at + 1] = [(start + size, end)] * (start + size < end)
+        self._holes[at : at + 1] = [(start + size, end)] if start + size < end else []
         return start
 
     def give_back(self, start: int, end: int) -> None:

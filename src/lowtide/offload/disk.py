@@ -98,7 +98,7 @@ class Disk(Store):
             release_mapped(storage.data_ptr(), storage.nbytes())
 
     def fill(self, tensor: Tensor, contents: Tensor) -> None:
-        kinds = [TensorType.of(each)._replace(device=CPU) for each in (tensor, contents)]
+        kinds = [TensorType.of(side)._replace(device=CPU) for side in (tensor, contents)]
         if kinds[0] == kinds[1] and not extent_of(contents) and tensor.data_ptr() % PAGESIZE == 0:
             self.write(tensor, contents)()
         else:

@@ -64,7 +64,7 @@ class ScratchFile(DirectFile):
                 path = f"/proc/self/fd/{file.fileno()}"
                 super().__init__(path, os.O_RDWR, f"the scratch file in {folder}")
         except OSError as error:
-            cause = "its file system has no direct access" * (error.errno == errno.EINVAL)
+            cause = "its file system has no direct access" if error.errno == errno.EINVAL else ""
             raise ArgumentError(
                 f"Offload(disk=) cannot keep a scratch file in {folder}: {cause or error.strerror}"
             ) from None
@@ -146,7 +146,7 @@ class MappedFile(DirectFile):
         """The file that has the very bytes of this memory and their position, if there is one."""
         for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
             span, modes, offset, _, inode, *path = line.split(maxsplit=5)
-            start, end = (int(each, 16) for each in span.split("-"))
+            start, end = (int(bound, 16) for bound in span.split("-"))
             if start <= address and address + nbytes <= end and int(inode) and modes[-1] == "p":
                 try:
                     stamp = _stamp(os.stat(path[0]))

@@ -24,14 +24,14 @@ class Mover:
         self._spilled: dict[Hashable, tuple[int, Tensor]] = {}
 
     def load(self, slot: Hashable, tensor: Tensor) -> None:
-        """Start to copy a tensor that is away to the device."""
+        """Start to copy a tensor that is offloaded to the device."""
         source = source_of(tensor)
         assert source
         self._sources.add(source)
         self._open[slot] = source.read(tensor)
 
     def send(self, slot: Hashable, source: Tensor, tensor: Tensor) -> None:
-        """Start to copy `source` into a tensor that is away."""
+        """Start to copy `source` into a tensor that is offloaded."""
         store = store_of(tensor)
         assert store
         self._sources.add(store)

@@ -39,7 +39,7 @@ def step_share(forward: Outline) -> int:
 
 def device_room(claims: Sequence[Claim], free: float, for_the_step: float) -> float:
     """The part of the `free` bytes that goes to `claims`."""
-    small = sum(each.on_device for each in claims if each.weight_bytes < _SMALL_BYTES)
+    small = sum(claim.on_device for claim in claims if claim.weight_bytes < _SMALL_BYTES)
     return max(free - for_the_step, min(small, _SHARE_FOR_THE_SMALL * free), 0)
 
 

@@ -1,4 +1,4 @@
-"""`Stored`, which lets a model use a tensor that is away as if it were on the accelerator."""
+"""`Stored`, which lets a model use a tensor that is offloaded as if it were on the accelerator."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Stored(Tensor):
         given = dict(zip(target.slots, args)) | (kwargs or {})
         if target.view_of and isinstance(base := given[target.view_of], Stored):
             views, layout = _torch.tree_flatten(func(**given | {target.view_of: base.backing}))
-            return _torch.tree_unflatten([stored(each, base.device) for each in views], layout)
+            return _torch.tree_unflatten([stored(view, base.device) for view in views], layout)
         if func is torch.ops.aten.copy_.default:
             backing_of(args[0]).copy_(backing_of(args[1]))
             return args[0]

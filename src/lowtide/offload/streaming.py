@@ -53,7 +53,7 @@ def _cost(args: Arguments, slot: str, multiplications: int, passes: int) -> Stre
     odd = (k for k in others if k.is_narrow or k.overlaps or 1 not in k.strides[-2:])
     copies = sum(allocated(k.numel * max(k.dtype.itemsize, 4), k.device) for k in odd)
     workspace = (BLOCKS_IN_FLIGHT + 1) * (block + stream.route.padding) + copies
-    if any(each.is_narrow for each in others) and multiplications:
+    if any(other.is_narrow for other in others) and multiplications:
         workspace += torch.get_num_threads() * _LIBRARY_BYTES
     seconds = passes * -(-kind.shape[0] // rows) * stream.route.seconds(block)
     return Streamed(slot, multiplications, seconds, workspace)

@@ -83,7 +83,7 @@ class Placement:
         (units, claims), resident, budget = self._claims(), budgets.resident, budgets.device
         assert resident and budget and self._device
         if budget.share is not None:
-            offloaded = sum(each.total for _, each in budgets.offloaded)
+            offloaded = sum(resident.total for _, resident in budgets.offloaded)
             budget = Budget(math.ceil(budget.share * (resident.total + offloaded + plain_peak())))
         here = sum(u.lasting(self._device) for u in units if not store_of(u.weight))
         free = (budget.bytes or 0) - resident.total + here - held

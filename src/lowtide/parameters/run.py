@@ -101,7 +101,8 @@ class ParameterRun:
         self, inputs: Mapping[Value, Tensor], copied: Collection[Value] = ()
     ) -> tuple[tuple[Value, Route], ...]:
         """The inputs that are not on the device, but for those that the host has `copied` there."""
-        wanted = ((v, t) for v, t in inputs.items() if v not in copied and v.type.numel)
+        given = ((v, t) for v, t in inputs.items() if t is not None)  # Else it is only a shape.
+        wanted = ((v, t) for v, t in given if v not in copied and v.type.numel)
         sources = ((value, self.store_for(t) or source_of(t)) for value, t in wanted)
         return tuple((value, source.route) for value, source in sources if source)
 

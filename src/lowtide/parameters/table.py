@@ -126,13 +126,17 @@ class Parameters:
         groups = self.optimizer.param_groups if self.optimizer else []
         first = int(not has_attributes)
         tables = (t for module in self._modules.values() for t in _torch.tables(module)[first:])
-        members = [each for table in tables for each in table.values() if isinstance(each, Tensor)]
+        members = [
+            member for table in tables for member in table.values() if isinstance(member, Tensor)
+        ]
         members += [parameter for group in groups for parameter in group["params"]]
         if self.sharded:
-            members = [w.shard if (w := sharded_weight(each)) else each for each in members]
+            members = [w.shard if (w := sharded_weight(member)) else member for member in members]
         if self.stage_ranks:
             members = [t for t in members if not (param := self.find(t)) or self.holds(param)]
-        real = (t for each in members if not isinstance(each, Placeholder) for t in _parts(each))
+        real = (
+            t for member in members if not isinstance(member, Placeholder) for t in _parts(member)
+        )
         return list({id(tensor): tensor for tensor in real}.values())
 
     def note_trained(self, tensors: Iterable[Tensor]) -> None:
@@ -201,7 +205,7 @@ class Parameters:
                 become(tensor, TensorType.of(tensor).on_meta())
 
     def check_knows(self, trained: Iterable[Tensor]) -> None:
-        for tensor in (each for each in trained if not self.find(each)):
+        for tensor in (unknown for unknown in trained if not self.find(unknown)):
             raise ArgumentError(
                 f"a tensor of type {TensorType.of(tensor)} needs a gradient, but was unknown "
                 "when the pipeline was cut. Create a new step for the changed model."

@@ -15,11 +15,11 @@ from lowtide.ir.provenance import product
 from lowtide.ir.registry import primitive
 
 
-def _receipt(indices: Value, **_: object) -> tuple[TensorType]:
+def _token(indices: Value, **_: object) -> tuple[TensorType]:
     return (TensorType.contiguous([0], indices.type.dtype, indices.type.device),)
 
 
-@primitive(result_types=_receipt)
+@primitive(result_types=_token)
 def check_indices(indices: Tensor, low: int, high: int, ignored: int | None) -> Tensor:
     """Fails if an index is out of range. The empty result is a handle to keep the op alive."""
     wide = (
@@ -40,14 +40,14 @@ def check_unread_indices(program: Program) -> tuple[Program, list[Value]]:
 
 def index_checks(program: Program) -> Program:
     """A program that only checks the indices of this one's ops."""
-    checked, receipts = _with_checks(program, set())
-    return checked.cone(receipts)
+    checked, tokens = _with_checks(program, set())
+    return checked.cone(tokens)
 
 
 def _with_checks(program: Program, exempt: set[Op]) -> tuple[Program, list[Value]]:
     """Indices that other ops than the `exempt` compute from floats, as `argmax` does, or get from
     a collective, are not checked: computing them costs too much."""
-    builder, costly, receipts = Builder(), set[Value](), []
+    builder, costly, tokens = Builder(), set[Value](), []
     for op in program.ops:
         builder.ops.append(op)
         if op in exempt:
@@ -59,5 +59,5 @@ def _with_checks(program: Program, exempt: set[Op]) -> tuple[Program, list[Value
             if checked.indices.type.numel and checked.indices not in costly:
                 indices, low, high, ignored = checked
                 bounds = product(low), product(high)  # Each is zero or a size, perhaps negated.
-                receipts.append(builder.call(check_indices, indices, *bounds, ignored))
-    return program.with_ops(builder.ops), receipts
+                tokens.append(builder.call(check_indices, indices, *bounds, ignored))
+    return program.with_ops(builder.ops), tokens

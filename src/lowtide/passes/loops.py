@@ -80,7 +80,7 @@ class _Level:
         for itself, but each group computes again what it shares with another."""
         depths: dict[Value, int] = {}
         groups: dict[tuple[int, bool, int], list[Op]] = defaultdict(list)
-        exits = {op for both in self._exits.values() for each in both for op in each}
+        exits = {op for both in self._exits.values() for exits in both for op in exits}
         for op in self._position:
             depth = max((depths.get(value, 0) for value in op.operands), default=0)
             if op in exits:
@@ -120,7 +120,7 @@ class _Level:
             body=close_loops(body, self._forward),
         )
         results = tuple(op.defined[0] for op in exits)
-        receipt, scope = Value(loops.RECEIPT), exits[0].scope
+        token, scope = Value(loops.TOKEN), exits[0].scope
         if results[-1] not in self._forward:
             scope = scope._replace(region=NEVER_AGAIN)
-        return Op(loops.loop, args._asdict(), (results, receipt), exits[0].origin, scope)
+        return Op(loops.loop, args._asdict(), (results, token), exits[0].origin, scope)

@@ -29,7 +29,7 @@ def run_passes(
     dump: Callable[[str, Program], object] | None = None,
 ) -> Program:
     """Apply `passes`, given by name or as functions. `dump` sees each name and result."""
-    for name, run in [_resolve(each) for each in passes]:
+    for name, run in [_resolve(given) for given in passes]:
         program = run(program)
         if dump:
             dump(name, program)

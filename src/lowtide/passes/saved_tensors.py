@@ -100,7 +100,7 @@ def _signs(builder: Builder, op: Op, value: Value) -> Restore:
 def _index_dtype(op: Op) -> torch.dtype:
     plane = math.prod(op.args["self"].type.shape[-3 if "3d" in op.operator.name else -2 :])
     fitting = (torch.uint8, torch.uint16, torch.int32, torch.int64)
-    return next(each for each in fitting if plane - 1 <= torch.iinfo(each).max)
+    return next(dtype for dtype in fitting if plane - 1 <= torch.iinfo(dtype).max)
 
 
 def _narrow_indices(builder: Builder, op: Op, indices: Value) -> Restore:

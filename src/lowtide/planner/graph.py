@@ -50,7 +50,7 @@ class Graph:
         self.size = _integers([size for node in nodes for size in node.sizes])
         self.first_write = np.cumsum(_integers([0, *(len(node.sizes) for node in nodes)]))
         self.first_read = np.cumsum(_integers([0, *map(len, reads)]))
-        self.read = _integers([buffer for each in reads for buffer in each])
+        self.read = _integers([buffer for read in reads for buffer in read])
         self.producer = np.repeat(np.arange(len(nodes)), np.diff(self.first_write))
         self.reader = np.repeat(np.arange(len(nodes)), np.diff(self.first_read))
         self.kept = np.zeros(len(self.size), dtype=bool)

@@ -84,6 +84,8 @@ class _Replay:
         _require(self._loaded.keys() >= set(sources), "an input is read before it arrives", at)
         touched = graph.read[graph.first_read[node] : graph.first_read[node + 1]].tolist()
         touched += range(graph.first_write[node], graph.first_write[node + 1])
-        _require(self._spilled.keys().isdisjoint(touched), "a buffer is used while it is away", at)
+        _require(
+            self._spilled.keys().isdisjoint(touched), "a buffer is used while it is offloaded", at
+        )
         if node in self._traffic.sends:
             self._unsent = node

@@ -15,10 +15,10 @@ class _Body:
     """The frontier of a loop's body, and for each point the bytes beyond the body's inputs."""
 
     def __init__(self, graph: Graph, front: Sequence[Schedule]) -> None:
-        self.orders = [each.order[each.order > 0] for each in front]
-        self.costs = np.array([each.cost for each in front])
+        self.orders = [schedule.order[schedule.order > 0] for schedule in front]
+        self.costs = np.array([schedule.cost for schedule in front])
         inputs = graph.size[: graph.first_write[1]].sum()
-        self.workspaces = np.array([each.peak for each in front]) - inputs
+        self.workspaces = np.array([schedule.peak for schedule in front]) - inputs
 
     def fastest_within(self, room: Integers | np.int64) -> Integers:
         return np.maximum(np.searchsorted(self.workspaces, room, "right") - 1, 0)
@@ -39,10 +39,10 @@ class Contraction:
             at: subgraph(graph, last_use, self._firsts[at] + 1, self._lasts[at])[0]
             for at in np.flatnonzero(self._lasts > self._firsts).tolist()
         }
-        distinct = {each.identity: each for each in graphs.values()}
+        distinct = {graph.identity: graph for graph in graphs.values()}
         nodes = len(self._firsts) + sum(map(len, distinct.values()))
         bodies = {key: _Body(g, search(g, len(g) / nodes)) for key, g in distinct.items()}
-        self._bodies = {at: bodies[each.identity] for at, each in graphs.items()}
+        self._bodies = {at: bodies[body.identity] for at, body in graphs.items()}
         self.share = len(self._firsts) / nodes
         """The share of the work that is left for `outer`."""
         self.outer = self._outer()
@@ -73,17 +73,17 @@ class Contraction:
 
     def frontier(self, front: Sequence[Schedule]) -> list[Schedule]:
         """The whole graph's frontier, from that of `outer`. Spare bytes go to faster bodies."""
-        runs = [self._runs(each) for each in front]
+        runs = [self._runs(schedule) for schedule in front]
         peaks = [
-            np.maximum(around + body.workspaces, each.peak)
-            for each, own in zip(front, runs)
+            np.maximum(around + body.workspaces, schedule.peak)
+            for schedule, own in zip(front, runs)
             for _, body, around in own
         ]
         targets = thinned(np.concatenate(peaks))
         costs = [
-            np.where(each.peak <= targets, each.cost, np.inf)
+            np.where(schedule.peak <= targets, schedule.cost, np.inf)
             + sum(b.costs[b.fastest_within(targets - around)] - b.costs[0] for _, b, around in own)
-            for each, own in zip(front, runs)
+            for schedule, own in zip(front, runs)
         ]
         return pareto(map(self.expanded, [front[at] for at in np.argmin(costs, 0)], targets))
 

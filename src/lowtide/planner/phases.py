@@ -33,10 +33,10 @@ def frontier_by_phases(
     distinct = {phase.identity: phase for phase, _ in phases}
     fronts = {key: search(phase, 1 / len(distinct)) for key, phase in distinct.items()}
     peaks = [
-        np.array([each.peak for each in fronts[phase.identity]]) + passing
+        np.array([schedule.peak for schedule in fronts[phase.identity]]) + passing
         for phase, passing in phases
     ]
-    targets = thinned(np.maximum(np.concatenate(peaks), max(each[0] for each in peaks)))
+    targets = thinned(np.maximum(np.concatenate(peaks), max(peak[0] for peak in peaks)))
 
     def within(target: int) -> Schedule:
         parts = []

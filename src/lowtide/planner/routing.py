@@ -40,11 +40,11 @@ def fastest_within(graph: Graph, front: Sequence[Schedule], room: float) -> Sche
     if graph.traffic:
         is_ample = front[-1].peak <= room and len(front[-1].order) == len(graph)
         chosen = set(np.linspace(0, len(front) - 1, _SAMPLES).astype(int).tolist())
-        peaks = [each.peak for each in front]
+        peaks = [schedule.peak for schedule in front]
         chosen |= {int(np.searchsorted(peaks, room * _FILLED**n, "right")) - 1 for n in range(3)}
         chosen = {len(front) - 1} if is_ample and not graph.traffic.sources else chosen - {-1}
         front = [routed(graph, front[at].order, room) for at in sorted(chosen)]
-    return min(front, key=lambda each: (max(each.peak, room), each.cost))
+    return min(front, key=lambda schedule: (max(schedule.peak, room), schedule.cost))
 
 
 def routed(graph: Graph, order: np.ndarray, room: float, empties_pause: bool = False) -> Schedule:
@@ -103,7 +103,7 @@ class _Router:
                     is_stuck[step], self._room = True, max(self._room, memory[step])
                     continue
                 at = around[np.argmax(gain[around])]
-                route = next(each for each in left if size[at] + each.padding <= left[each])
+                route = next(route for route in left if size[at] + route.padding <= left[route])
                 is_open[at], left[route] = False, left[route] - size[at] - route.padding
                 memory[out[at] : back[at]] -= size[at]
                 memory[back[at] :] += route.padding
@@ -153,7 +153,7 @@ class _Router:
 
     def _hold(self, source: int, stays: list[tuple[int, int]], first: int, last: int) -> None:
         """Join the `stays` that reach between two boundaries, if there is room all the way."""
-        if not (joined := [each for each in stays if each[0] < last and first < each[1]]):
+        if not (joined := [stay for stay in stays if stay[0] < last and first < stay[1]]):
             return
         memory = self.memory[first:last]
         extra = np.full(len(memory), self._traffic.sources[source].nbytes)
@@ -167,8 +167,10 @@ class _Router:
     def overlap(self) -> None:
         """Start loads earlier and wait for stores later, as far as spare bytes reach."""
         transfers = self.transfers
-        sizes = [size_of(self._graph, each) for each in transfers]
-        seconds = [each.route.seconds(moved_bytes(self._graph, each)) for each in transfers]
+        sizes = [size_of(self._graph, transfer) for transfer in transfers]
+        seconds = [
+            transfer.route.seconds(moved_bytes(self._graph, transfer)) for transfer in transfers
+        ]
         usual = sum(seconds) / max(len(seconds), 1)  # A short one may queue behind others.
         in_turn = sorted(range(len(transfers)), key=lambda at: transfers[at].start)
         shared = [at for at in in_turn if transfers[at].route.is_collective]

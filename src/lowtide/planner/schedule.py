@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
 
     @property
     def offloads(self) -> bool:
-        return any(not each.route.is_collective for each in self.transfers)
+        return any(not transfer.route.is_collective for transfer in self.transfers)
 
     def on(self, graph: Graph) -> Schedule:
         """This order with its transfers, on a graph of the same structure."""
@@ -118,7 +118,7 @@ def _spans(first: Integers, order: np.ndarray) -> tuple[Integers, Integers]:
 def pareto(schedules: Iterable[Schedule]) -> list[Schedule]:
     """The schedules that no other beats in both peak and cost, from the lowest peak up."""
     front: list[Schedule] = []
-    for schedule in sorted(schedules, key=lambda each: (each.peak, each.cost)):
+    for schedule in sorted(schedules, key=lambda schedule: (schedule.peak, schedule.cost)):
         if not front or schedule.cost < front[-1].cost:
             front.append(schedule)
     return front

@@ -56,7 +56,7 @@ def holding_little(graph: Graph, turn: int) -> Iterable[Schedule]:
     if not graph.span.any():
         return seeds(graph, turn)
     loops = Contraction(graph, lambda body, share: frontier(body, NO_SEARCH))
-    return (loops.expanded(each, each.peak) for each in seeds(loops.outer, loops.node_of[turn]))
+    return (loops.expanded(seed, seed.peak) for seed in seeds(loops.outer, loops.node_of[turn]))
 
 
 class _Sweeps:
@@ -89,7 +89,7 @@ class _Sweeps:
         return self._front
 
     def _visit(self, budget: int, above: int, work: int) -> None:
-        fitting = [each for each in self._front if each.peak <= budget]
+        fitting = [schedule for schedule in self._front if schedule.peak <= budget]
         if len(fitting) == len(self._front):
             return
         over = self._front[len(fitting)]

@@ -57,13 +57,19 @@ class Phase(IntEnum):
 def events(transfers: Sequence[Transfer]) -> list[tuple[int, Phase, Transfer]]:
     """All that `transfers` do, with the boundaries, in order. What is due first starts first."""
     found = []
-    for each in sorted(transfers, key=lambda each: each.end):
-        if each.is_inward:
-            found += [(each.start, Phase.START_IN, each), (each.end, Phase.END_IN, each)]
+    for transfer in sorted(transfers, key=lambda transfer: transfer.end):
+        if transfer.is_inward:
+            found += [
+                (transfer.start, Phase.START_IN, transfer),
+                (transfer.end, Phase.END_IN, transfer),
+            ]
         else:
-            found += [(each.start, Phase.START_OUT, each), (each.end, Phase.END_OUT, each)]
-        if each.kind is Kind.LOAD:
-            found.append((each.until, Phase.RELEASE, each))
+            found += [
+                (transfer.start, Phase.START_OUT, transfer),
+                (transfer.end, Phase.END_OUT, transfer),
+            ]
+        if transfer.kind is Kind.LOAD:
+            found.append((transfer.until, Phase.RELEASE, transfer))
     return sorted(found, key=lambda event: event[:2])
 
 
@@ -86,24 +92,24 @@ def added_bytes(graph: Graph, order: np.ndarray, transfers: Sequence[Transfer]) 
     if not (transfers and graph.traffic):
         return np.zeros(len(order), np.int64)
     change = np.zeros(len(order) + 1, np.int64)
-    for each in transfers:
-        size = size_of(graph, each)
-        if each.kind is Kind.SPILL:
-            change[each.end] -= size
-        elif each.kind is Kind.RELOAD:  # Ops that work in place may hand the padding on.
-            change[each.start] += size + each.route.padding
+    for transfer in transfers:
+        size = size_of(graph, transfer)
+        if transfer.kind is Kind.SPILL:
+            change[transfer.end] -= size
+        elif transfer.kind is Kind.RELOAD:  # Ops that work in place may hand the padding on.
+            change[transfer.start] += size + transfer.route.padding
         else:
-            change[each.start] += size
-            change[max(each.end, each.until)] -= size
+            change[transfer.start] += size
+            change[max(transfer.end, transfer.until)] -= size
     return np.cumsum(change[:-1]) - graph.traffic.used_bytes()[order]
 
 
 def spilled_bytes(graph: Graph, transfers: Sequence[Transfer]) -> dict[Route, int]:
     """The room that the spills take at the end of each route."""
     taken: dict[Route, int] = defaultdict(int)
-    for each in transfers:
-        if each.kind is Kind.SPILL:
-            taken[each.route] += size_of(graph, each) + each.route.padding
+    for transfer in transfers:
+        if transfer.kind is Kind.SPILL:
+            taken[transfer.route] += size_of(graph, transfer) + transfer.route.padding
     return dict(taken)
 
 
@@ -137,13 +143,15 @@ def simulated_seconds(graph: Graph, order: np.ndarray, transfers: Sequence[Trans
     clock, rounds = boundaries.clock.tolist(), boundaries.rounds.tolist()
     idle_from: dict[tuple[str, bool], float] = defaultdict(float)
     done: dict[int, float] = {}
-    for at, phase, each in events(transfers):
+    for at, phase, transfer in events(transfers):
         if phase in (Phase.START_IN, Phase.START_OUT):
-            size = moved_bytes(graph, each)
-            lane = (each.route.name, each.is_inward or each.route.is_collective)
+            size = moved_bytes(graph, transfer)
+            lane = (transfer.route.name, transfer.is_inward or transfer.route.is_collective)
             begun = max(clock[at] + delay, idle_from[lane])
-            done[each.slot] = idle_from[lane] = begun + rounds[at] * each.route.seconds(size)
-            delay += rounds[at] * size * each.route.compute_per_byte
+            done[transfer.slot] = idle_from[lane] = begun + rounds[at] * transfer.route.seconds(
+                size
+            )
+            delay += rounds[at] * size * transfer.route.compute_per_byte
         elif phase is not Phase.RELEASE:
-            delay = max(delay, done[each.slot] - clock[at])
+            delay = max(delay, done[transfer.slot] - clock[at])
     return clock[-1] + delay

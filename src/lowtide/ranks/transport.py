@@ -92,7 +92,7 @@ class Transport:
     ) -> dict[int, bytes]:
         """Send `data` to `takers`, and receive so many bytes from each rank in `lengths`."""
         received = {rank: bytearray(length) for rank, length in lengths.items()}
-        messages = [("recv", *each) for each in received.items()]
+        messages = [("recv", *pair) for pair in received.items()]
         messages += [("send", rank, bytearray(data)) for rank in takers]
         group, works = self._group(self.everyone), []
         for verb, rank, buffer in messages:

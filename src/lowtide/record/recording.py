@@ -273,7 +273,7 @@ def _with_backwards(recorder: Recorder) -> tuple[list[Op], list[Read]]:
     finished |= {op: [] for op in recorder.reads.outbox.sent}
     moved = [0, *accumulate(len(finished.get(op, [op])) for op in ops)]
     reads = [read._replace(position=moved[min(read.position, len(ops))]) for read in reads]
-    ops = [each for op in ops for each in finished.get(op, [op])]
+    ops = [part for op in ops for part in finished.get(op, [op])]
     defined = set(recorder.inputs.sources)
     for op in ops:
         if not defined.issuperset(op.operands):

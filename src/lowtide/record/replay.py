@@ -210,7 +210,9 @@ class _Replay:
 
     def _members_now(self) -> list[Any]:
         tables = (table for module in self._modules for table in _torch.tables(module))
-        return [each for table in tables for each in table.values()] + _torch.global_module_hooks()
+        return [
+            member for table in tables for member in table.values()
+        ] + _torch.global_module_hooks()
 
     def _tensors(self, leaves: Sequence[Any]) -> dict[Value, Any]:
         resident = {value: reference() for value, reference in self._resident.items()}
@@ -254,8 +256,12 @@ class _Replay:
         if not self._is_as_recorded(leaves, sources):
             return None
         template, program = self._bindings, self._trace.program
-        sources |= {value: claim(each)[0] for value, each in template.generator_starts.items()}
-        states = {each: state_bytes(sources[v]) for v, each in template.generator_starts.items()}
+        sources |= {
+            value: claim(generator)[0] for value, generator in template.generator_starts.items()
+        }
+        states = {
+            generator: state_bytes(sources[v]) for v, generator in template.generator_starts.items()
+        }
 
         def undo() -> None:
             for generator, state in states.items():

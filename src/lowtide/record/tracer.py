@@ -123,7 +123,10 @@ class Tracer(_torch.DispatchMode):
             return to_value(item)
         if isinstance(item, list | tuple):
             return tuple(
-                [each if type(each) is int else self.convert(each, to_value) for each in item]
+                [
+                    member if type(member) is int else self.convert(member, to_value)
+                    for member in item
+                ]
             )
         return item
 

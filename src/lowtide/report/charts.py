@@ -27,7 +27,7 @@ _MOST_JOBS_AS_SHAPES = 3000
 def memory_over_time(ours: Curve, plain: Curve, budget: int | None) -> str:
     axes, (unit, name) = _axes(), _unit(max(plain[1]))
     for (seconds, held), color, label in ((plain, _OTHER, "no saving"), (ours, _OURS, "this plan")):
-        sizes = [each / unit for each in held]
+        sizes = [size / unit for size in held]
         axes.fill_between(seconds, sizes, color=color, alpha=0.15, linewidth=0)
         axes.plot(seconds, sizes, color=color, linewidth=1, label=label)
     if budget and budget < 1.5 * max(plain[1]):
@@ -44,7 +44,7 @@ def frontier(ours: Curve, unsplit: Curve | None, seconds: float, peak: int) -> s
     ]
     for curve, color, label in curves:
         if curve:
-            sizes = [each / unit for each in curve[1]]
+            sizes = [size / unit for size in curve[1]]
             axes.step(sizes, curve[0], ".-", where="post", color=color, label=label, markersize=3)
     axes.plot(peak / unit, seconds, "*", color=_LIMIT, markersize=13, label="this plan")
     axes.set(xlabel=f"peak {name}", ylabel="seconds", xlim=(0, None))
@@ -68,7 +68,7 @@ def timeline(job_times: JobTimes) -> str:
 
 def peaks_by_rank(peaks: Sequence[int], budgets: Sequence[int | None]) -> str:
     axes, (unit, name) = _axes(2.4), _unit(max(peaks))
-    axes.bar(range(len(peaks)), [each / unit for each in peaks], color=_OURS, label="peak")
+    axes.bar(range(len(peaks)), [peak / unit for peak in peaks], color=_OURS, label="peak")
     if (budget := min(filter(None, budgets), default=0)) and budget < 3 * max(peaks):
         axes.axhline(budget / unit, color=_LIMIT, linestyle="--", linewidth=1, label="budget")
     axes.set(xlabel="rank", ylabel=name)
@@ -78,7 +78,7 @@ def peaks_by_rank(peaks: Sequence[int], budgets: Sequence[int | None]) -> str:
 
 def _unit(largest: float) -> tuple[int, str]:
     units = ((1 << 30, "GiB"), (1 << 20, "MiB"))
-    return next((each for each in units if largest >= 3 * each[0]), (1 << 10, "KiB"))
+    return next((unit for unit in units if largest >= 3 * unit[0]), (1 << 10, "KiB"))
 
 
 def _axes(height: float = 3.0) -> Any:

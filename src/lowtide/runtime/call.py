@@ -17,7 +17,7 @@ from lowtide.compiler.budget import Budgets
 from lowtide.compiler.compiler import Compiler
 from lowtide.compiler.deliveries import GradTarget
 from lowtide.compiler.executable import Executable
-from lowtide.compiler.plan import Point
+from lowtide.compiler.plan_data import Point
 from lowtide.compiler.spec import StepSpec
 from lowtide.cost import foreign
 from lowtide.ir import Op, Program, TensorType, Value, kernels
@@ -85,7 +85,7 @@ class Call:
         remote = run.routes(self.bindings.inputs, self.trace.overwritten)
         receivers = self._receivers(is_seeded, early, can_send and bool(remote))
         final = optimizer.final_workspace(bool(early)) if optimizer else 0
-        if any(each.route for each in receivers) and (run.streaming or not is_seeded):
+        if any(receiver.route for receiver in receivers) and (run.streaming or not is_seeded):
             final = max(final, settling_bytes(run.table.block_bytes))
         spec = StepSpec(
             trace=self.trace,
@@ -178,9 +178,8 @@ class Call:
         copies = [*self.trace.overwritten, *seeds, *spec.given]
         device = result_device([value.type for value in self.bindings.inputs])
         fixed = NAN_CHECK_BYTES * self._compiler.find_nan + self.run.held_bytes
-        fixed += allocated(8, device) * sum(
-            each.route is not None for each in spec.receivers
-        )  # Norms.
+        norms = sum(receiver.route is not None for receiver in spec.receivers)
+        fixed += norms * allocated(8, device)
         copied = sum(allocated(value.type.nbytes, value.type.device) for value in copies)
         if not spec.is_seeded:  # Taken after the forward, and again before the backward.
             watched = len(self.bindings.inputs) + len(spec.outputs)

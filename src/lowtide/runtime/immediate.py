@@ -167,6 +167,8 @@ class _SeededBackward:
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         if self._optimizer:  # Autograd has put the last gradients into `.grad` by now.
             delivered = (self._tensors[i] for i in self._delivered)
-            self._optimizer.update(each for each in delivered if not self._run.store_for(each))
+            self._optimizer.update(
+                weight for weight in delivered if not self._run.store_for(weight)
+            )
         self._delivered = receivers
         return self._execution.gradients(receivers, finish)

@@ -43,7 +43,7 @@ def guarded(
     with torch.enable_grad():
         for value in sorted([*bases, *views], key=lambda value: position.get(value, -1)):
             if value in bases:
-                tensors = [made[each] for each in earlier]
+                tensors = [made[value] for value in earlier]
                 made[value] = _Output.apply((flow, value, earlier), bases[value], *tensors)
                 earlier = [value]
             elif node := outputs.make_view(value, made).grad_fn:
@@ -53,7 +53,9 @@ def guarded(
 
 
 def _unmarked(tangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return tuple(each.outside if isinstance(each, _Partial) else each for each in tangents)
+    return tuple(
+        tangent.outside if isinstance(tangent, _Partial) else tangent for tangent in tangents
+    )
 
 
 class _Flow:

@@ -53,7 +53,9 @@ def greedy(table: Timetable, loads: Sequence[Load], link: Link, most: int) -> li
         first, second = rank, 2 * ranks - 1 - rank
         held = [done[FORWARD, stage] - done[WEIGHTS, stage] for stage in (first, second)]
         # Reserve room for one forward of the second chunk, or no backward could start.
-        forwards = [second] * (sum(held) < most) + [first] * (held[0] + max(held[1], 1) < most)
+        forwards = [second] if sum(held) < most else []
+        if held[0] + max(held[1], 1) < most:
+            forwards.append(first)
         wishes = [(FORWARD, stage) for stage in forwards]
         wishes += [(kind, stage) for kind in (BACKWARD, WEIGHTS) for stage in (second, first)]
         for wish in wishes:
@@ -92,7 +94,7 @@ def tight(table: Timetable) -> list[list[Job]]:
     for rank in range(ranks):
         beats = pattern(rank, turns)
         for stage in (2 * ranks - 1 - rank, rank):
-            taken, beat = {each % 6 for each in beats.values()}, beats[BACKWARD, stage]
+            taken, beat = {beat % 6 for beat in beats.values()}, beats[BACKWARD, stage]
             beats[WEIGHTS, stage] = next(t for t in range(beat, beat + 6) if t % 6 not in taken)
         own = [Job(*what, j) for what in beats for j in range(table.micro_batches)]
         jobs.append(sorted(own, key=lambda job: beats[job[:2]] + 6 * job.micro_batch))

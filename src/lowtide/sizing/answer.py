@@ -60,7 +60,10 @@ def answer(args: argparse.Namespace) -> bool:
         page.table(
             "",
             (),
-            [*rows, ("", caveat + " Compare the seconds only with each other." * (not args.gpu))],
+            [
+                *rows,
+                ("", caveat if args.gpu else f"{caveat} Compare the seconds only with each other."),
+            ],
         )
         if isinstance(result.plan, single.Plan):
             single.describe_on(page, result.plan)
@@ -91,7 +94,7 @@ def _figures(
     args: argparse.Namespace, subject: subjects.Subject, result: Forecast
 ) -> dict[str, Any]:
     plan, parameters = result.plan, list(subject.model.parameters())
-    floats = [each for each in parameters if each.is_floating_point()] or parameters
+    floats = [parameter for parameter in parameters if parameter.is_floating_point()] or parameters
     split, recomputed, plain = list[str](), list[str](), None
     if isinstance(plan, single.Plan):
         split, plain = plan._details.split, plan.plain_peak_bytes
@@ -129,11 +132,12 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
     sizes = {
         key: format_size(n) for key, n in figures.items() if "_bytes" in key and type(n) is int
     }
-    away = figures["offloaded_bytes"] or {}
+    offloaded = figures["offloaded_bytes"] or {}
     counts = f"{figures['parameters']:,} parameters in {figures['dtype']}"
-    counts += f" on a base in {figures['base']}" * bool(figures["base"])
+    if figures["base"]:
+        counts += f" on a base in {figures['base']}"
     if "step_bytes" not in sizes:
-        step = "no room is left" + "; try more --stages" * (not figures["advice"])
+        step = "no room is left" if figures["advice"] else "no room is left; try more --stages"
     elif not figures["fits"]:
         step = f"~{sizes['step_bytes']} at the least, gradients included"
     else:
@@ -145,22 +149,23 @@ def _rows(figures: dict[str, Any]) -> list[tuple[str, str]]:
         step = f"~{sizes['step_bytes']}, gradients included{plain}"
     largest, stages = figures["largest_batch"], figures["stages"]
     batch = largest and f"~{largest}" + " or more" * figures["larger_batches_untried"]
-    gpu = f" on {figures['gpu']}" * bool(figures["gpu"])
+    gpu = f" on {figures['gpu']}" if figures["gpu"] else ""
+    length = f" of length {figures['length']}" if figures["length"] else ""
     copies = ", with float32 master weights" * figures["master_weights"]
     longest = figures["longest_length"]
     rows = [
         ("model", f"{counts}, {figures['trainable_parameters']:,} of them trained"),
+        ("batch", f"{figures['batch']}{length}"),
         (
-            "batch",
-            f"{figures['batch']}" + f" of length {figures['length']}" * bool(figures["length"]),
+            "device",
+            sizes["device_bytes"] + gpu + (f", the fullest of {stages}" if stages > 1 else ""),
         ),
-        ("device", sizes["device_bytes"] + gpu + f", the fullest of {stages}" * (stages > 1)),
         ("weights", sizes["weight_bytes"]),
         ("optimizer state", f"{sizes['optimizer_bytes']} for {figures['optimizer']}{copies}"),
         ("step", step),
         *(
             (f"on the {k}", f"{format_size(n)} of weights, gradients and state")
-            for k, n in away.items()
+            for k, n in offloaded.items()
         ),
         ("slowdown", figures["slowdown"] and f"~{figures['slowdown']:.2f} times"),
         ("largest batch", "any, in more micro-batches" if largest is None else batch),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import _torch
+from lowtide.compiler.ranking import Ranking
 from lowtide.compiler.spec import UNFUSED, StepSpec
 from lowtide.compiler.variants import Variants
 from lowtide.ir.placement import main_device
@@ -133,7 +134,8 @@ class BatchSearch:
                 target = self._step.compiler.context.costs.target(main_device(spec.forward))
                 variants, held = Variants(spec, target, UNFUSED), call.held(spec)
                 self._can_slice = self._can_slice or variants.batch > 1
-                peak = variants.least_peak(variants.fallback(self._room - held, sliced)) + held
+                split = Ranking(variants).fallback(self._room - held, sliced)
+                peak = variants.least_peak(split) + held
                 self._trials[samples, sliced] = _Trial(samples, max(peak, call.recording_peak))
         return self._trials[samples, sliced]
 

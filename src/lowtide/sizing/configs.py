@@ -69,10 +69,10 @@ def _check(name: str, item: Any, key: str = "", depth: int = 1) -> None:
     if isinstance(item, dict | list):
         if depth > MOST_DEPTH:
             raise _too_deep(name)
-        for inner, each in (
+        for inner, member in (
             item.items() if isinstance(item, dict) else zip(itertools.repeat(key), item)
         ):
-            _check(name, each, inner, depth + 1)
+            _check(name, member, inner, depth + 1)
     elif isinstance(item, int):
         for pattern, most in _MOST_COUNTED.items():
             if item > most and pattern.search(key):

@@ -42,8 +42,8 @@ def offloaded(subject: Subject, setup: Setup) -> Offloaded:
         fixed = stored_bytes(model) - sum(claim.weight_bytes for claim in claims)
         free = setup.device_bytes - fixed
         room = policy.device_room(claims, free, policy.step_share(call.trace.outline))
-        for each in dict.fromkeys([room, 0]):
-            names = policy.assign(claims, each, setup.host_bytes, setup.has_disk)
+        for given_room in dict.fromkeys([room, 0]):
+            names = policy.assign(claims, given_room, setup.host_bytes, setup.has_disk)
             if (result := _planned(call, spec, setup, weights, names, subject)).plan:
                 break
         return result
@@ -86,8 +86,8 @@ def _planned(
 def _with_routes(call: Call, spec: StepSpec, routes: dict[int, Route]) -> StepSpec:
     inputs = call.bindings.inputs.items()
     receivers = (
-        each._replace(keeps=False, route=routes[id(tensor)]) if id(tensor) in routes else each
-        for each, tensor in zip(spec.receivers, call.tensors)
+        target._replace(keeps=False, route=routes[id(tensor)]) if id(tensor) in routes else target
+        for target, tensor in zip(spec.receivers, call.tensors)
     )
     remote = tuple((value, routes[id(tensor)]) for value, tensor in inputs if id(tensor) in routes)
     return replace(spec, receivers=tuple(receivers), remote=remote)

@@ -31,7 +31,7 @@ def answer(args: argparse.Namespace) -> bool:
         raise ArgumentError("--ranks compares times, and so needs --gpu")
     for name in (
         *(name for name in _NOT_WITH_RANKS if getattr(args, name)),
-        *["stages"] * (args.stages > 1),
+        *(["stages"] if args.stages > 1 else []),
     ):
         raise ArgumentError(f"--ranks does not go with --{name.replace('_', '-')}")
     link, size = args.link or args.gpu.link, args.memory or args.gpu.usable_bytes
@@ -66,12 +66,15 @@ def answer(args: argparse.Namespace) -> bool:
         options = {"options": [*map(_figures, found.options)], "recommended": best and best.name}
         print(json.dumps(figures | options))
     else:
-        between = f", {args.node} to a node, and {args.network} between nodes" * (
-            args.ranks > args.node
+        between = (
+            f", {args.node} to a node, and {args.network} between nodes"
+            if args.ranks > args.node
+            else ""
         )
         print(f"{args.model} {'fits' if best else 'does not fit'}, simulated")
         print(f"{args.ranks} of {args.gpu.name} with {format_size(size)} each, on {link}{between}")
-        print(f"a batch of {samples}" + f" of length {subject.length}" * bool(subject.length))
+        length = f" of length {subject.length}" if subject.length else ""
+        print(f"a batch of {samples}{length}")
         print(found, CAVEAT_FOR_A_GPU, sep="\n")
     return bool(best)
 

@@ -135,7 +135,7 @@ def _configured(name: str, length: int | None, dtype: torch.dtype | None, trusts
             length=side,
         )
     length = length or min(_USUAL_LENGTH, longest or _USUAL_LENGTH)
-    tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     if length > longest and any(0 <= len(table.weight) - longest <= 2 for table in tables):
         raise ArgumentError(f"{name} has only {longest} positions, and --length is {length}")
     options = {} if task == "MaskedLM" else {"use_cache": False}

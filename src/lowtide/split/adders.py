@@ -61,20 +61,20 @@ def add_rows(total: Tensor, grad: Tensor, indices: Tensor, padding: int) -> Tens
 
 
 def _sink(adder: Callable[..., Tensor], name: str, work: Work) -> Operator:
-    """A variant of `adder` that changes its total, and returns an empty tensor, the receipt.
+    """A variant of `adder` that changes its total, and returns an empty tensor, the token.
 
-    Whatever reads the total takes the receipts too, so no sink is dropped or comes late.
+    Whatever reads the total takes the tokens too, so no sink is dropped or comes late.
     """
 
     @wraps(adder)
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         return adder(*args, **kwargs).new_empty(0)
 
-    def receipt(total: Value, **_: Any) -> tuple[TensorType]:
+    def token(total: Value, **_: Any) -> tuple[TensorType]:
         return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
 
     kernel.__name__ = name
-    return primitive(accumulates="total", result_types=receipt, work=work)(kernel)
+    return primitive(accumulates="total", result_types=token, work=work)(kernel)
 
 
 sink = _sink(lambda total, term: total.add_(term), "sink", Work.STREAM)
@@ -86,6 +86,6 @@ SINKS = {
 
 
 @primitive(**_INTO_TOTAL, work=Work.NONE)
-def settled(total: Tensor, receipts: Sequence[Tensor]) -> Tensor:
+def settled(total: Tensor, tokens: Sequence[Tensor]) -> Tensor:
     """`total`, once all its terms are in."""
     return total

@@ -102,7 +102,7 @@ def _find(op: Op, position: int, cut: Cut) -> OpCuts | None:
         return cut._replace(dim=labels.index(label)) if label in labels else None
 
     cuts = [place(labels) for labels in labelled]
-    if label is None or not all(each.fits(shape) for each, shape in zip(cuts, shapes) if each):
+    if label is None or not all(cut.fits(shape) for cut, shape in zip(cuts, shapes) if cut):
         return None
     operands, results = tuple(cuts[: len(op.operands)]), tuple(cuts[len(op.operands) :])
     if any(results):
@@ -139,7 +139,7 @@ def cut_rule(
             return None
         if cuts.adds_to_first and op.operands[0] not in zeros:
             return None
-        lost = (value for value, each in zip(op.defined, cuts.results) if not each)
+        lost = (value for value, cut in zip(op.defined, cuts.results) if not cut)
         return cuts if cuts.reduction or not any(uses[value] for value in lost) else None
 
     return rule

@@ -67,7 +67,7 @@ class BatchAxis:
                 raise _coupling(op, "combines the samples, or is not known to keep them apart")
             self._add(op, cuts)
         elif hinted := [(i, self._hints[v]) for i, v in enumerate(op.operands) if v in self._hints]:
-            cuts = next(filter(None, (self._rule(op, *each) for each in hinted)), None)
+            cuts = next(filter(None, (self._rule(op, *hint) for hint in hinted)), None)
             if cuts and is_learned and any(cuts.results):
                 self._add(op, cuts)
                 return

@@ -36,8 +36,8 @@ def find_blockers(forward: Program, least_bytes: float, can_slice: bool) -> list
         *_of_tiles(program, least_bytes),
     ]
     distinct: dict[object, Blocker] = {}
-    for each in sorted(found, key=lambda each: -each.nbytes):
-        distinct.setdefault((each.operator, each.origin[:2]), each)
+    for blocker in sorted(found, key=lambda blocker: -blocker.nbytes):
+        distinct.setdefault((blocker.operator, blocker.origin[:2]), blocker)
     return list(distinct.values())
 
 

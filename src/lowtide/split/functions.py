@@ -37,7 +37,7 @@ def backward_cuts(body: Program, cut: Cut) -> BackwardCuts | None:
     region = find_region(ops, {*tangents[1:], *saved}, uses, 0, cut, rule_with_source)
     assert region
     cuts = dict(region.cuts)
-    sums = {value for value, each in cuts.items() if not each}
+    sums = {value for value, cut in cuts.items() if not cut}
     """The values of which each piece has a term."""
     for op in body.ops:
         own = region.members.get(op)
@@ -95,7 +95,7 @@ def _custom(op: Op, position: int, cut: Cut) -> OpCuts | None:
         operands = tuple(map(found.cuts.get, [*gradients, *body.inputs[1]]))
         results = tuple(map(found.cuts.get, body.inputs[0]))
         is_read = body.use_counts()
-        is_whole = (is_read[value] and not each for value, each in zip(body.inputs[0], results))
+        is_whole = (is_read[value] and not cut for value, cut in zip(body.inputs[0], results))
         if (*operands, *results)[position] == cut and not any(is_whole):
             return OpCuts(operands, results, None)
     return None

@@ -128,7 +128,7 @@ def even_pieces(units: int, pieces: int) -> list[tuple[int, int]]:
     """At most so many pieces, as (units, count): equal ones, and perhaps a smaller last one."""
     each = -(-units // pieces)
     count, rest = divmod(units, each)
-    return [(each, count), *[(rest, 1)] * bool(rest)]
+    return [(each, count), (rest, 1)] if rest else [(each, count)]
 
 
 def split(

@@ -178,7 +178,9 @@ class _Splitter:
         elif pieces > (_MOST_UNROLLED_SLICES if is_batch else _MOST_UNROLLED_TILES) or (
             len(self._ops) > _MOST_UNROLLED_OPS
         ):
-            return [Copy(*each, next(self._numbers)) for each in even_pieces(region.units, pieces)]
+            return [
+                Copy(*sizes, next(self._numbers)) for sizes in even_pieces(region.units, pieces)
+            ]
         return [Copy(units) for units, n in even_pieces(region.units, pieces) for _ in range(n)]
 
     def _apply(self, region: Region, pieces: int, is_batch: bool) -> None:
@@ -210,7 +212,7 @@ class _Splitter:
 
     def batch_region(self) -> Region | None:
         least = _LEAST_COVERAGE * sum(storage_bytes(op) for op in self._ops if RNG not in op.args)
-        return next((each for each in self.wide_regions() if _covered(each) >= least), None)
+        return next((region for region in self.wide_regions() if _covered(region) >= least), None)
 
     def wide_regions(self) -> Iterator[Region]:
         """The regions that grow from the axes of the largest tensors."""

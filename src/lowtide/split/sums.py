@@ -124,7 +124,7 @@ def total_type(weight: TensorType) -> TensorType:
 def into_totals(program: Program, totals: Mapping[int, Value], earliest: int = 0) -> Program:
     """Add the outputs that `totals` indexes into their totals, no sooner than op `earliest`.
 
-    The result returns the other outputs, and then the sinks' receipts.
+    The result returns the other outputs, and then the sinks' tokens.
     """
     return _outputs_sunk(program, {at: _Target(total) for at, total in totals.items()}, earliest)
 
@@ -143,7 +143,7 @@ def sum_loops_in_place(program: Program) -> Program:
         sinks.append(builder, op)
         for value in filter(sums.__contains__, op.defined):
             builder.scope = op.scope._replace(region=NEVER_AGAIN)
-            args = {"total": totals[value], "receipts": tuple(sinks.receipts[totals[value]])}
+            args = {"total": totals[value], "tokens": tuple(sinks.tokens[totals[value]])}
             builder.define(settled, args, (value,))
     ops = [op for op in builder.ops if not (is_sum(op) and op.defined[0] in sums)]
     return program.with_ops(in_dependency_order(ops + zeros.ops)).pruned()
@@ -177,8 +177,8 @@ def _outputs_sunk(program: Program, targets: Mapping[int, _Target], earliest: in
     for op in program.ops:
         sinks.append(builder, op)
     others = [value for at, value in enumerate(program.outputs) if at not in targets]
-    receipts = dict.fromkeys(each for own in sinks.receipts.values() for each in own)
-    return replace(program, ops=builder.ops, outputs=(*others, *receipts)).pruned()
+    tokens = dict.fromkeys(token for own in sinks.tokens.values() for token in own)
+    return replace(program, ops=builder.ops, outputs=(*others, *tokens)).pruned()
 
 
 class _Sinks:
@@ -190,14 +190,14 @@ class _Sinks:
         self.sole = {v: op for v, op in program.producers().items() if uses[v] == 1}.get
         self._due: dict[Op, list[tuple[_Term, Value]]] = defaultdict(list)
         self._inside: dict[Op, dict[int, _Target]] = defaultdict(dict)
-        self.receipts: dict[Value, list[Value]] = defaultdict(list)
+        self.tokens: dict[Value, list[Value]] = defaultdict(list)
 
     def plan(self, whole: _Term, total: Value) -> None:
         pending = [whole]
         while pending:
             value, is_transposed, op = term = pending.pop()
             if op and (is_sum(op) or self._is_needless_cast(op, total)):
-                pending += [_Term.of(each, is_transposed, self.sole) for each in op.operands]
+                pending += [_Term.of(operand, is_transposed, self.sole) for operand in op.operands]
             elif op and op.operator is loop and op.args["joins"][op.defined.index(value)] is None:
                 self._inside[op][op.defined.index(value)] = _Target(total, is_transposed)
             elif not (op and op.operator is operator("aten.full") and op.args["fill_value"] == 0):
@@ -223,10 +223,10 @@ class _Sinks:
 
     def _add(self, builder: Builder, term: _Term, total: Value) -> None:
         if found := term.adder(builder, total):
-            receipt = builder.call(SINKS[found[0]], total, *found[1])
+            token = builder.call(SINKS[found[0]], total, *found[1])
         else:
-            receipt = builder.call(sink, total, term.addend(builder, total, self.sole))
-        self.receipts[total].append(receipt)
+            token = builder.call(sink, total, term.addend(builder, total, self.sole))
+        self.tokens[total].append(token)
 
     def _sinking(self, op: Op) -> Op:
         """The loop `op`, with a body that adds some of its outputs into totals."""
@@ -237,7 +237,7 @@ class _Sinks:
         joins = tuple(old.joins[at] for at in left)
         new = old._replace(totals=old.totals + totals, joins=joins, body=body)
         for total in totals:
-            self.receipts[total].append(op.defined[-1])
+            self.tokens[total].append(op.defined[-1])
         return op.replace(
             loop, new._asdict(), (tuple(op.defined[at] for at in left), op.results[1])
         )

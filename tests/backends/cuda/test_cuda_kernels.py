@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lowtide
 from benchmarks.meter import device_peaks
-from lowtide.compiler.variants import Variants
+from lowtide.compiler.ranking import Ranking
 from lowtide.split import Split
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
@@ -33,7 +33,7 @@ def test_the_mock_prefers_cudnn_s_attention(mock):
 
 
 def test_slices_of_a_mask_of_odd_length_are_aligned_within_the_budget(monkeypatch):
-    monkeypatch.setattr(Variants, "lowest", Split(3))
+    monkeypatch.setattr(Ranking, "lowest", Split(3))
     batch = [torch.randn(3, 63, 16, **HALF), torch.randn(3, 1, 63, 63, **HALF)]
     assert_like_eager(Attends, lambda: batch, [whole_step], 1e-2, steps=1, fuse=False)
     step = lowtide.train_step(Attends(), "min", fuse=False)
@@ -57,7 +57,7 @@ def test_an_embedding_s_gradient_is_not_rounded_row_by_row(split, monkeypatch):
         def forward(self, ids):
             return super().forward(ids).float().exp().mean() + self.weight.float().sum() / 4096
 
-    monkeypatch.setattr(Variants, "lowest", split)
+    monkeypatch.setattr(Ranking, "lowest", split)
     model, ids = Model(2, 16, **HALF), torch.randint(2, (2048,), device="cuda")
     (expected,) = torch.autograd.grad(model(ids), model.weight)
     lowtide.train_step(model, "min", fuse=False)(ids)

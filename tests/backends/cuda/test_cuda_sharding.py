@@ -1,6 +1,7 @@
 """Sharded steps over NCCL, against the mean of the ranks' gradients in eager."""
 
 import copy
+import sys
 import time
 
 import pytest
@@ -75,3 +76,15 @@ def test_a_rank_that_fails_wakes_one_that_waits_on_nccl():
         with pytest.raises(lowtide.RankError, match=r"rank 0 failed.*ZeroDivisionError"):
             step(words())
     assert time.monotonic() - start < 100, "it waited for the timeout"
+
+
+@on_ranks(2)
+def test_a_step_never_stops_the_host_as_fsdp_s_does_not():
+    if not (mock := sys.modules.get("conformance.mockcuda")):
+        return  # Only the mock counts waits.
+    model, ids, nccl = pair()[0], words(), mock.distributed.ProcessGroupNCCL
+    step = lowtide.train_step(model, "min", optimizer=adam(model), max_grad_norm=1.0)
+    step(ids), step(ids)
+    before = mock.waits(), nccl.host_waits
+    step(ids)
+    assert (mock.waits(), nccl.host_waits) == before

@@ -31,8 +31,8 @@ class _Odd(NamedTuple):
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     total = x * coefficients[-1]
-    for each in coefficients[-2:0:-1]:
-        total = (total + each) * x
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
     return total + coefficients[0]
 
 

@@ -19,7 +19,7 @@ _BLOCK_ROWS = (16, 64)
 
 def _sum(self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     """Sum rows in blocks that stay in the cache. Inductor's C++ would walk down each column."""
-    dims = sorted(each % self.dim() for each in dim or ()) if self.dim() else []
+    dims = sorted(axis % self.dim() for axis in dim or ()) if self.dim() else []
     rows = math.prod(self.shape[: len(dims)])
     blocks = range(*_BLOCK_ROWS) if isinstance(rows, int) else ()  # It may be a symbol.
     block = next((n for n in blocks if rows % n == 0), 0)

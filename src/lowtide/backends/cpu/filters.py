@@ -42,7 +42,7 @@ def _as_products(builder: Builder, op: Op) -> Sequence[Value]:
     rows, (_, weight, bias) = _as_rows(builder, grad), op.results
     columns, (outputs, inputs, *taps) = builder.call("aten.t", rows), weight.type.shape
     windows = _windows(builder, op, grad.type)
-    products = [builder.call("aten.mm", columns, _as_rows(builder, each)) for each in windows]
+    products = [builder.call("aten.mm", columns, _as_rows(builder, window)) for window in windows]
     joined = builder.call("aten.cat", products, 1) if len(products) > 1 else products[0]
     filters = builder.call("aten.view", joined, (outputs, *taps, inputs))
     filters = builder.call("aten.permute", filters, _CHANNELS_SECOND)
@@ -61,7 +61,7 @@ def _windows(builder: Builder, op: Op, grad: TensorType) -> list[Value]:
     shape = (*grad.shape[:3], image.type.shape[3])
     strides = (sample, row * stride[0], column * stride[1], channel)
     offsets = decided(_offsets, op, builder.ops[-1])
-    return [builder.call(primitives.window, image, shape, strides, each) for each in offsets]
+    return [builder.call(primitives.window, image, shape, strides, offset) for offset in offsets]
 
 
 def _offsets(op: Op, padding: Op) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ def _container_room() -> list[int]:
         return rooms
     nested = {folder for group in groups for folder in (Path(group), *Path(group).parents)}
     for mount, limit, usage, cache in _CGROUP_FILES:
-        for folder in (Path(mount + str(each)) for each in nested):
+        for folder in (Path(mount + str(group)) for group in nested):
             try:
                 stats = dict(
                     line.split() for line in (folder / "memory.stat").read_text().splitlines()

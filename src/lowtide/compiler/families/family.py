@@ -60,7 +60,7 @@ class Family:
         (self._base,) = fit.chosen
         self.is_split = self._base.variant.strategy.split != WHOLE
         self._predictor = _fitted(self.samples)
-        self._bytes = [activation_bytes(each.forward) for each in self.samples]
+        self._bytes = [activation_bytes(sample.forward) for sample in self.samples]
         self._sources: dict[bytes, tuple[np.ndarray, OrderCode]] = {}
         self._lost_seconds = 0.0
         """How much slower steps have been for want of code for a better order."""
@@ -74,7 +74,7 @@ class Family:
         self._kernels = FamilyKernels(self.samples[-1].regions, table, calls)
         ladder = [self._base.schedule, Schedule.plain(graph)]
         ladder += [Schedule.of(graph, order) for order in orders]
-        self._ladder = sorted(ladder, key=lambda each: each.cost)
+        self._ladder = sorted(ladder, key=lambda schedule: schedule.cost)
 
     def lower_base(self, spec: StepSpec, limits: Limits) -> Executable:
         if not self._predictor:
@@ -126,10 +126,10 @@ class Family:
         written = [order for order, _ in self._sources.values()]
         written.sort(key=lambda order: graph.cost[order].sum())
         best = _first_that_fits(graph, written, limits)
-        faster = [each.order for each in self._ladder]
+        faster = [rung.order for rung in self._ladder]
         if best:
             scale = best.peak / max(self._base_peak(best.order), 1)
-            faster = [each.order for each in self._ladder if each.peak * scale <= limits.room]
+            faster = [rung.order for rung in self._ladder if rung.peak * scale <= limits.room]
             faster = [order for order in faster if graph.cost[order].sum() < best.cost]
             self._lost_seconds += best.cost - graph.cost[faster[0]].sum() if faster else 0
             if self._lost_seconds < _WRITING_SECONDS_PER_NODE * len(graph):
@@ -140,7 +140,7 @@ class Family:
         raise NoFit("no known order fits the budget")
 
     def _base_peak(self, order: np.ndarray) -> int:
-        return next(each.peak for each in self._ladder if np.array_equal(each.order, order))
+        return next(rung.peak for rung in self._ladder if np.array_equal(rung.order, order))
 
     def _executable(
         self, spec: StepSpec, resized: _Resized, schedule: Schedule, limits: Limits, plain_peak: int
@@ -173,7 +173,7 @@ def _first_that_fits(
     graph: StepGraph, orders: Sequence[np.ndarray], limits: Limits
 ) -> Schedule | None:
     schedules = (Schedule.of(graph, order) for order in orders)
-    return next((each for each in schedules if limits.allow(each.peak)), None)
+    return next((schedule for schedule in schedules if limits.allow(schedule.peak)), None)
 
 
 class Families:
@@ -187,7 +187,7 @@ class Families:
         self, key: Hashable, spec: StepSpec, inputs: Sequence[Tensor], limits: Limits
     ) -> Executable | None:
         """An executable from a family with this `key`, if one has a fit for the spec's sizes."""
-        for family in [each for each in self._families if each.key == key]:
+        for family in [family for family in self._families if family.key == key]:
             try:
                 executable = family.serve(spec, inputs, limits, self._costs)
             except NoFit as reason:
@@ -207,12 +207,12 @@ class Families:
     ) -> Executable:
         """Lower what a search has found, and learn from it. `orders` suit its graph too."""
         sample = Sample.of(spec.trace.outline, fit.chosen[0].variant)
-        own = (each for each in self._families if each.key == key)
-        old = next((each for each in own if sample.is_alike(each.samples[-1])), None)
+        own = (family for family in self._families if family.key == key)
+        old = next((relative for relative in own if sample.is_alike(relative.samples[-1])), None)
         samples = [*(old.samples if old else ()), sample][-_MOST_SAMPLES:]
         self._put_first(family := Family(key, samples, fit, orders, self._find_nan), old)
         return family.lower_base(spec, limits)
 
     def _put_first(self, family: Family, replaced: Family | None) -> None:
-        others = [each for each in self._families if each is not replaced]
+        others = [family for family in self._families if family is not replaced]
         self._families = [family, *others][: self._capacity]

@@ -46,7 +46,7 @@ class _Dynamic:
         """The sizes and the region, given an op of each class."""
         models = [ops[number] for number in self.classes]
         found = [Numbers.of(op) for op in models]
-        integers = [n for each in found for n in each.integers]
+        integers = [n for numbered in found for n in numbered.integers]
         sizes = [integers[at] for at in self._places]
         if integers != [formula.of(sizes) for formula in self._formulas] or any(
             new.floats != old.floats for new, old in zip(found, self._numbers)
@@ -55,7 +55,7 @@ class _Dynamic:
         return sizes, self._like_base(models)
 
     def kernel(self, sizes: list[int], region: Program) -> Kernel | None:
-        return next(filter(None, (each.at(sizes, region) for each in self._versions)), None)
+        return next(filter(None, (version.at(sizes, region) for version in self._versions)), None)
 
     def new_version(self, sizes: list[int]) -> Kernel:
         """A kernel to `add` once it is built."""
@@ -69,7 +69,7 @@ class _Dynamic:
     def _region(self, sizes: Sequence[Any]) -> Program:
         integers = (formula.of(sizes) for formula in self._formulas)
         filled = (n._replace(integers=[next(integers) for _ in n.integers]) for n in self._numbers)
-        return self._like_base([each.op() for each in filled])
+        return self._like_base([form.op() for form in filled])
 
     def _like_base(self, models: Sequence[Op]) -> Program:
         base, types = self._base.region, (op.defined[0].type for op in models)
@@ -86,7 +86,7 @@ def _formula(column: tuple[int, ...], symbols: list[tuple[int, ...]]) -> _Formul
     for count in range(_MOST_FACTORS + 1):
         for factors in itertools.combinations_with_replacement(range(len(symbols)), count):
             products = [math.prod(symbols[at][i] for at in factors) for i in range(len(column))]
-            if tuple(column[0] // products[0] * each for each in products) == column:
+            if tuple(column[0] // products[0] * product for product in products) == column:
                 return _Formula(column[0] // products[0], factors)
     symbols.append(column)
     return _Formula(1, (len(symbols) - 1,))
@@ -112,17 +112,21 @@ class FamilyKernels:
         """`ops`, one of each class, with calls of kernels in place of the `lowtide.fused` ops."""
         if self._has_failed:
             raise NoFit("kernels with dynamic sizes have failed to compile")
-        wanted = {each: each.wanted(ops) for each in self._dynamic.values()}
-        kernels = {each: each.kernel(*wanted[each]) for each in wanted}
-        new = {each: each.new_version(wanted[each][0]) for each in wanted if not kernels[each]}
+        wanted = {dynamic: dynamic.wanted(ops) for dynamic in self._dynamic.values()}
+        kernels = {dynamic: dynamic.kernel(*wanted[dynamic]) for dynamic in wanted}
+        new = {
+            dynamic: dynamic.new_version(wanted[dynamic][0])
+            for dynamic in wanted
+            if not kernels[dynamic]
+        }
         try:
             build(new.values())
         except CompilerFailure as failure:
             self._has_failed = True
             raise NoFit(str(failure)) from failure
-        for each, version in new.items():
-            each.add(version)
-            kernels[each] = each.kernel(*wanted[each])
+        for changed, version in new.items():
+            changed.add(version)
+            kernels[changed] = changed.kernel(*wanted[changed])
         found = list(ops)
         for number, call in self._calls.items():
             operator = call.operator

@@ -63,4 +63,4 @@ def _factors(number: int) -> Counter[int]:
             divisor += 1
         else:
             found[divisor], number = found[divisor] + 1, number // divisor
-    return found + Counter([number] * (number > 1))
+    return found + Counter([number]) if number > 1 else found

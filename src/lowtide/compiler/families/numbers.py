@@ -46,7 +46,7 @@ class Numbers(NamedTuple):
                 integers.extend(numbers)
                 return skeleton
             if kind is tuple:
-                return tuple, *[strip(each) for each in item]
+                return tuple, *[strip(member) for member in item]
             return _Fixed(None if kind is Program else item, kind in (float, bool) and repr(item))
 
         fixed = _fixed_slots(op.operator)
@@ -82,7 +82,7 @@ class _Type(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _stripped(kind: TensorType) -> tuple[_Type, list[int]]:
-    sizes = (*kind.shape, *kind.strides, *[kind.sparse_bytes or 0] * kind.is_sparse)
+    sizes = (*kind.shape, *kind.strides, *([kind.sparse_bytes or 0] if kind.is_sparse else []))
     skeleton = tuple([None if size > 1 else size for size in sizes])
     axes = [axis for axis, size in enumerate(kind.shape) if size > 1]
     layout = (*sorted(axes, key=kind.strides.__getitem__), kind.overlaps)
@@ -101,7 +101,7 @@ def _fill(part: Any, integers: Iterator[int], floats: Iterator[float]) -> Any:
         return TensorType(sizes[:rank], sizes[rank : 2 * rank], *part.rest, *sizes[2 * rank :])
     if type(part) is not tuple:
         return next(floats) if part is _FLOAT else -next(integers)
-    members = [_fill(each, integers, floats) for each in part[1:]]
+    members = [_fill(member, integers, floats) for member in part[1:]]
     return tuple(members) if part[0] is tuple else part[0](*members)
 
 
@@ -119,13 +119,15 @@ class Table:
     """
 
     def __init__(self, outlines: Sequence[Outline]) -> None:
-        joint = np.stack([each.classes for each in outlines])
+        joint = np.stack([outline.classes for outline in outlines])
         own, self.firsts, classes = np.unique(joint, True, True, axis=1)
         self.classes = classes.reshape(-1)
         """The class of each op. `firsts` gives the first op of each class."""
-        self.models = [[each.models[at] for at in row] for each, row in zip(outlines, own.tolist())]
+        self.models = [
+            [outline.models[at] for at in row] for outline, row in zip(outlines, own.tolist())
+        ]
         """For each list, an op of each class."""
-        rows = [_numbers(each.models, row) for each, row in zip(outlines, own.tolist())]
+        rows = [_numbers(outline.models, row) for outline, row in zip(outlines, own.tolist())]
         self._base = rows[-1]
         for row in rows:
             self._check(row)

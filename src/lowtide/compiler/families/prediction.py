@@ -28,13 +28,13 @@ class Predictor:
     """A fit to `samples`, the last of which is the base. Raises `NoFit`."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        if unexplained := next(filter(None, (each.unexplained for each in samples)), None):
+        if unexplained := next(filter(None, (sample.unexplained for sample in samples)), None):
             raise NoFit(unexplained)
-        self._forward = Table([each.forward for each in samples])
-        self.table = Table([each.compiled for each in samples])
+        self._forward = Table([sample.forward for sample in samples])
+        self.table = Table([sample.compiled for sample in samples])
         _, self._atoms, self._copies = np.unique(self._forward.integers, True, True, axis=1)
         atoms = self._forward.integers[:, self._atoms]
-        splits = list(zip(*(each.pieces for each in samples)))
+        splits = list(zip(*(sample.pieces for sample in samples)))
         self._splits: dict[tuple[Piece, ...], _Split] = {}
         for pieces in splits:
             if (sizes := _sizes(pieces)) not in self._splits:
@@ -60,8 +60,11 @@ class Predictor:
     def _worth_checking(self, evidence: Sequence[Evidence]) -> list[tuple[Assumption, list[int]]]:
         """The distinct assumptions whose ops vary, each with the classes of those."""
         classes, varying = self.table.classes.tolist(), set(self.table.varying)
-        found = ((each, classes[first:end]) for each, first, end in evidence)
-        distinct = {(each.holds, *each.arguments, *own): (each, own) for each, own in found}
+        found = ((assumption, classes[first:end]) for assumption, first, end in evidence)
+        distinct = {
+            (assumption.holds, *assumption.arguments, *own): (assumption, own)
+            for assumption, own in found
+        }
 
         def may_fail(assumption: Assumption, own: list[int]) -> bool:
             if assumption.is_of_scalars:
@@ -103,8 +106,8 @@ class _Split:
 
     def __init__(self, pieces: Sequence[Piece], atoms: np.ndarray) -> None:
         self._base = pieces[-1]
-        self._sizes = Monomials(atoms, [(each.units, each.elements) for each in pieces])
-        self.atoms = np.array([_atoms(each) for each in pieces], np.int64)
+        self._sizes = Monomials(atoms, [(piece.units, piece.elements) for piece in pieces])
+        self.atoms = np.array([_atoms(piece) for piece in pieces], np.int64)
         self._is_fixed = (self.atoms == self.atoms[-1]).all(axis=0)
 
     def at(self, atoms: np.ndarray) -> Piece:

@@ -59,12 +59,16 @@ class Sample(NamedTuple):
                     regions[kernel] = KernelSpan(kernel, at, len(ops) - len(own), len(ops))
                 args = {"operands": tuple(op.operands), "region": f"at {regions[kernel].caller}"}
                 ops[at] = op.replace(primitives.fused, args)
-        for each in variant.assumptions:
-            ops += map(_anonymous, map(without_origins, each.ops))
-            evidence.append(Evidence(each, len(ops) - len(each.ops), len(ops)))
+        for assumption in variant.assumptions:
+            ops += map(_anonymous, map(without_origins, assumption.ops))
+            evidence.append(Evidence(assumption, len(ops) - len(assumption.ops), len(ops)))
         names = tuple([(op.args.get("loop"), op.request) for op in program.ops])
-        rules = tuple([(each.holds, len(each.ops)) for each in variant.assumptions])
-        kernels = [(wiring(each.region), each.overwritten, *each.aligned) for each in regions]
+        rules = tuple(
+            [(assumption.holds, len(assumption.ops)) for assumption in variant.assumptions]
+        )
+        kernels = [
+            (wiring(region.region), region.overwritten, *region.aligned) for region in regions
+        ]
         plain = program.with_ops(ops[len(program.inputs) :][: len(program.ops)])
         key = HashedKey((wiring(plain), names, rules, len(variant.pieces), *kernels))
         found = (evidence, [*regions.values()], variant.pieces, variant.unexplained)

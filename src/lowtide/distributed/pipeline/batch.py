@@ -189,7 +189,7 @@ class Batch:
     ) -> Forward:
         program, rows = trace.program, map(self._table.find, bindings.inputs.values())
         values = dict(zip(map(id, bindings.escaped), program.outputs))
-        bare = replace(program, outputs=tuple(values[each] for each in returned))
+        bare = replace(program, outputs=tuple(values[value] for value in returned))
         weights = {value: param.number for value, param in zip(bindings.inputs, rows) if param}
         inputs = {id(tensor): value for value, tensor in bindings.inputs.items()}
         arguments = tuple(inputs[id(leaf)] for leaf in leaves if id(leaf) in inputs)
@@ -261,7 +261,7 @@ def _draw_seeds(bindings: Bindings, forward: Forward) -> list[int]:
 def _communicates(op: Op) -> bool:
     """Whether the op is a collective, or stands for a `Function` whose backward has one."""
     bodies = [op.args.get("backward"), *(body for _, body in op.args.get("cases", ()))]
-    inner = (each for body in bodies if isinstance(body, Program) for each in body.ops)
+    inner = (op for body in bodies if isinstance(body, Program) for op in body.ops)
     return any(map(is_collective, (op, *inner)))
 
 

@@ -118,9 +118,9 @@ class CutSearch:
             self._even(len(placement)), self._imbalance(placement), _BALANCING_TRIES
         )
         tries = _SIMULATED_JOBS // (3 * len(placement) * self._micro_batches)
-        cuts = self._descend(cuts, lambda each: self._outlook(name, each, rooms), tries)
+        cuts = self._descend(cuts, lambda trial: self._estimate(name, trial, rooms), tries)
         layout = StageLayout.at(name, self._ranks, self._backbone, [self._firsts[i] for i in cuts])
-        return self._outlook(name, cuts, rooms), layout
+        return self._estimate(name, cuts, rooms), layout
 
     def _even(self, stages: int) -> Cuts:
         """Cuts of equal work, placed from the end since a head can exceed a stage's share."""
@@ -167,11 +167,11 @@ class CutSearch:
         ]
         for step in (1, -1, 2, -2, 3, -3, 6, -6):
             for shift in shifts:
-                moved = tuple(cut + step * each for cut, each in zip(cuts, shift))
+                moved = tuple(cut + step * offset for cut, offset in zip(cuts, shift))
                 if all(a < b for a, b in pairwise([-1, *moved, len(self._firsts)])):
                     yield moved
 
-    def _outlook(self, name: str, cuts: Cuts, rooms: Sequence[float]) -> Estimate:
+    def _estimate(self, name: str, cuts: Cuts, rooms: Sequence[float]) -> Estimate:
         borders = [self._borders[cut] for cut in cuts]
         widths = [0, *map(int, self._backbone.widths[borders])]
         inbox = {(FORWARD, s): [(s - 1, widths[s])] for s in range(1, len(widths))}

@@ -95,12 +95,12 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
                 yield StageCandidate(variant, graph, way, seconds * waiting, nbytes)
 
     def peak(self, chosen: Sequence[StageCandidate]) -> int:
-        stages = np.einsum("mpu,pu->m", self.counts, [each.nbytes for each in chosen])
+        stages = np.einsum("mpu,pu->m", self.counts, [candidate.nbytes for candidate in chosen])
         return self.base_bytes + max(int((self.messages + stages).max()), self.update_bytes)
 
     def at_the_peak(self, chosen: Sequence[StageCandidate], held: int) -> tuple[str, list[Alive]]:
         """Describes the peak of the largest job, or the optimizer's if that is higher."""
-        job = max(chosen, key=lambda each: np.max(each.nbytes))
+        job = max(chosen, key=lambda candidate: np.max(candidate.nbytes))
         running, rows = describe.at_the_peak(job.variant.storage, job.graph, job.schedule, held)
         varying = self.peak(chosen) - self.base_bytes
         rows.append(Alive(varying - job.schedule.peak, "messages and other micro-batches"))
@@ -118,11 +118,12 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
     ) -> list[StageCandidate]:
         """A greedy descent from the fastest offers."""
         sizes = [
-            self.counts[:, i] @ np.array([each.nbytes for each in own]).T
+            self.counts[:, i] @ np.array([candidate.nbytes for candidate in own]).T
             for i, own in enumerate(offers)
         ]
         costs = [
-            np.array([each.cost for each in own]) * runs for own, runs in zip(offers, self.runs)
+            np.array([candidate.cost for candidate in own]) * runs
+            for own, runs in zip(offers, self.runs)
         ]
 
         def with_each(picks: list[int], i: int) -> np.ndarray:
@@ -133,7 +134,7 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
         def peak(picks: list[int]) -> int:
             return int(with_each(picks, 0)[:, picks[0]].max())
 
-        picks = [int(np.argmin(each)) for each in costs]
+        picks = [int(np.argmin(cost)) for cost in costs]
         while peak(picks) > room:  # Give up the least time for each byte over.
             moves = []
             for i, pick in enumerate(picks):
@@ -145,7 +146,7 @@ class RankMemoryModel(MemoryModel[StageCandidate]):
                 break
             picks[i] = pick
         if peak(picks) > room:  # This must not depend on the room, or its peak might not work.
-            picks = [int(np.argmin(each.max(0))) for each in sizes]
+            picks = [int(np.argmin(size.max(0))) for size in sizes]
             for i in [*range(len(picks))] * 2:
                 picks[i] = int(np.argmin(with_each(picks, i).max(0)))
         limit = max(room, peak(picks))

@@ -82,7 +82,8 @@ class PipelinePlan:
         hidden = range(_MOST_RANKS_SHOWN // 2, len(self.ranks) - _MOST_RANKS_SHOWN // 2)
         for number, rank in enumerate(self.ranks):
             if number in hidden:
-                lines += [f"... {len(hidden)} more ranks"] * (number == hidden[0])
+                if number == hidden[0]:
+                    lines.append(f"... {len(hidden)} more ranks")
                 continue
             budget = f" of {format_size(rank.budget_bytes)}" if rank.budget_bytes else ""
             lines.append(

@@ -89,7 +89,7 @@ class Planner:
         """Plan on all ranks together."""
         step, ranks = self._step, self._step.table.ranks
         with _torch.plain_dispatch(), collection_paused():
-            bodies = tuple(each.body for each in batch.micro_batches)
+            bodies = tuple(micro_batch.body for micro_batch in batch.micro_batches)
             outlines = (Outline.of(body.program.ops) for body in bodies)
             fusions = step.compiler.fusing.choices(bodies, outlines)
             target = step.compiler.context.costs.target(main_device(bodies[0].program))
@@ -141,7 +141,7 @@ class Planner:
 
         with progress("choosing the cuts"):
             proposed = step.table.ranks.each("choosing the cuts", propose)[0]
-        return [StageLayout(*each) for each in proposed]
+        return [StageLayout(*fields) for fields in proposed]
 
     def _trial(self, layout: StageLayout, bodies: Sequence[Body], target: Target) -> Trial:
         """It is first asked for inside `Ranks.each`, so that an error reaches every rank."""
@@ -243,7 +243,8 @@ class _RankSearch:
             return budgets
         if not self._body.trained:  # A share is of a training step's peak.
             memory, device = (
-                replace(each, share=1.0) if each and each.share else each for each in budgets[:2]
+                replace(budget, share=1.0) if budget and budget.share else budget
+                for budget in budgets[:2]
             )
             budgets = budgets._replace(memory=memory, device=device)  # type: ignore[arg-type]
         free, capacity = self._memory[table.ranks.stage]
@@ -292,7 +293,7 @@ def _summarise(
     pairs = zip(pipeline.bodies, pipeline.loads)
     loads = [load._replace(seconds=seconds[body]) for body, load in pairs]
     ranks = [RankPlan(*report["summary"]) for report in reports]
-    own = max(ranks if position is None else [ranks[position]], key=lambda each: each.peak_bytes)
+    own = max(ranks if position is None else [ranks[position]], key=lambda rank: rank.peak_bytes)
     whole = None if own.resident_bytes is None else own.resident_bytes + own.peak_bytes
     job_times = simulate(pipeline.table, loads, target.link)
     return PipelinePlan(own.peak_bytes, layout.schedule, len(loads), ranks, job_times, whole)

@@ -68,7 +68,9 @@ class PipelineProgram:
             if verb is Verb.RUN:
                 own = counts[number[self.bodies[subject.micro_batch], subject.stage]]
                 turn, load = kinds.index(subject.kind), self.loads[subject.micro_batch]
-                messages += sent[subject] - sum(each.nbytes for each in load.messages_for(subject))
+                messages += sent[subject] - sum(
+                    message.nbytes for message in load.messages_for(subject)
+                )
                 own[PAUSED + turn - 1] -= turn > 0
                 is_last = subject.kind == kinds[-1]
                 for part in range(turn, PAUSED if is_last else turn + 1):
@@ -94,7 +96,7 @@ def size_of(types: Iterable[TensorType]) -> int:
 
 def _inboxes(stages: Sequence[Stage]) -> dict[tuple[str, int], list[tuple[int, int]]]:
     inboxes = defaultdict(list)
-    for source, target, values, gradients in (edge for each in stages for edge in each.imports):
+    for source, target, values, gradients in (edge for stage in stages for edge in stage.imports):
         if values:
             inboxes[FORWARD, target].append((source, size_of(v.type for v in values)))
         if gradients:

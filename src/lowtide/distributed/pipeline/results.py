@@ -57,7 +57,7 @@ class Results:
         """The loss, on the last stage's rank. Skips unlabelled micro-batches, which give NaN."""
         if (0, 0) not in self._outputs:
             return None
-        shares = enumerate(each.share for each in self._batch.micro_batches)
+        shares = enumerate(batch.share for batch in self._batch.micro_batches)
         return sum(share * float(self._outputs[j, 0]) for j, share in shares if share)
 
     def publish(self, ranks: Ranks, loss: float) -> None:
@@ -96,10 +96,10 @@ class Results:
             return pieces[0]
         is_narrow = TensorType.of(pieces[0]).is_narrow
         total = torch.zeros_like(pieces[0], dtype=torch.float32 if is_narrow else None)
-        whole = sum(each.share for each in micro_batches)
-        for piece, each in zip(pieces, micro_batches):
-            if each.share:
-                total.add_(piece, alpha=each.share / whole if join == "mean" else 1)
+        whole = sum(batch.share for batch in micro_batches)
+        for piece, micro_batch in zip(pieces, micro_batches):
+            if micro_batch.share:
+                total.add_(piece, alpha=micro_batch.share / whole if join == "mean" else 1)
         return total
 
 

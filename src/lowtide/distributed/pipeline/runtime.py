@@ -105,7 +105,9 @@ class Runtime:
         seeds = [mixed(seed, self._ranks.row) for seed in self._seeds[part]]
         own_seeds = [mixed(seed, job.micro_batch) for seed in seeds]
         inputs: list[Tensor | None] = [*map(self._weights.whole, self.results.inputs(part))]
-        inputs += [torch.tensor(each, dtype=torch.int64) for each in (seeds, own_seeds, [*rows])]
+        inputs += [
+            torch.tensor(numbers, dtype=torch.int64) for numbers in (seeds, own_seeds, [*rows])
+        ]
         inputs += [self._totals.get(body.weights[value]) for value in body.trained]
         if stage.loss and body.trained:
             inputs.append(stage.loss.type.packed().empty().fill_(self._scale * share))

@@ -51,28 +51,34 @@ class Share:
     ) -> dict[str, Any]:
         """What the other ranks need to know of this one's plan, as JSON."""
         memory_model, bodies = self.memory_model, list(self._pipeline.stages)
-        total = sum(runs * each.seconds.sum() for runs, each in zip(memory_model.runs, chosen))
-        once = sum(runs * each.graph.cost.sum() for runs, each in zip(memory_model.runs, chosen))
+        total = sum(
+            runs * candidate.seconds.sum() for runs, candidate in zip(memory_model.runs, chosen)
+        )
+        once = sum(
+            runs * candidate.graph.cost.sum() for runs, candidate in zip(memory_model.runs, chosen)
+        )
         stages = dict.fromkeys(stage for _, stage in self._programs)
         summary = RankPlan(
             peak_bytes=limits.peak(memory_model.peak(chosen)),
             budget_bytes=limits.budget.bytes,
             weight_bytes=self.weight_bytes,
             stages=[f"stage {s}: {_extent(self._pipeline.stages[bodies[0]][s])}" for s in stages],
-            split=describe.split([piece for each in chosen for piece in each.variant.pieces]),
+            split=describe.split(
+                [piece for candidate in chosen for piece in candidate.variant.pieces]
+            ),
             recompute_share=max(float(1 - once / total), 0.0),
             alive=memory_model.at_the_peak(chosen, limits.held)[1],
             resident_bytes=budgets.resident.total if budgets.device and budgets.resident else None,
         )
         reached = {
             body.weights[spec.receivers[index].value]
-            for (body, _), spec, each in zip(self._programs, self.specs, chosen)
-            for index in each.variant.reached
+            for (body, _), spec, candidate in zip(self._programs, self.specs, chosen)
+            for index in candidate.variant.reached
             if index >= spec.returned
         }
         seconds = [
-            (bodies.index(body), stage, each.seconds.tolist())
-            for (body, stage), each in zip(self._programs, chosen)
+            (bodies.index(body), stage, candidate.seconds.tolist())
+            for (body, stage), candidate in zip(self._programs, chosen)
         ]
         return {"summary": summary, "reached": sorted(reached), "seconds": seconds}
 
@@ -80,8 +86,10 @@ class Share:
         self, chosen: Sequence[StageCandidate], find_nan: bool
     ) -> dict[tuple[Body, int], Code]:
         return {
-            program: generate(each.variant.storage, each.graph, each.schedule, find_nan)
-            for program, each in zip(self._programs, chosen)
+            program: generate(
+                candidate.variant.storage, candidate.graph, candidate.schedule, find_nan
+            )
+            for program, candidate in zip(self._programs, chosen)
         }
 
 

@@ -78,7 +78,7 @@ class Backbone:
         self.position = defined_at(self.ops)
         self.active = reached_from(self._ops, body.trained)
         numbers = [{body.weights[v] for v in n.weights if v in body.weights} for n in self.needs]
-        self.readers = [at for at, each in enumerate(numbers) if each]
+        self.readers = [at for at, number in enumerate(numbers) if number]
         """The positions of the ops that read parameters. `reads` has those parameters' numbers."""
         self.reads = [sorted(numbers[at]) for at in self.readers]
         self.widths = self._widths()
@@ -136,8 +136,8 @@ class Backbone:
                 self._with_floating(self.ops[start:end], own.values()), key=order.__getitem__
             )
             needs = [*self.needs[start:end], self._needs_of([*own.values()], [*own.values()])]
-            data = frozenset().union(*(each.data for each in needs))
-            earlier = {v for each in needs for v in each.values if self.position[v] < start}
+            data = frozenset().union(*(need.data for need in needs))
+            earlier = {v for need in needs for v in need.values if self.position[v] < start}
             targets = [value for edge in exports[number] for value in edge.gradients]
             reached = self._reached(ops, [loss] if loss else targets)
             imports = []

@@ -51,7 +51,7 @@ def terms_of(program: Program, batched: Iterable[Value], weights: Iterable[Value
         if value not in sampled or not (op := producers.get(value)):
             known.append(FIXED)
             continue
-        inner = [each for each in op.operands if each in sampled]
+        inner = [operand for operand in op.operands if operand in sampled]
         divisor = op.args["other"] if op.operator is _DIVISION else None
         if is_mean_of_picked_losses(op):
             divisors.append(label_count(builder, op))
@@ -59,14 +59,14 @@ def terms_of(program: Program, batched: Iterable[Value], weights: Iterable[Value
             divisors.append(divisor)
             divisions.add(op)
         elif (
-            all(each.type.numel == 1 for each in inner)
+            all(value.type.numel == 1 for value in inner)
             and not _reduction(op)
             and _passes(op, inner)
         ):
             # A constant factor may be this part's batch size. A tensor argument is taken not to be.
             is_scaled |= op.operator.affine in ("in each", "in the first") and len(op.operands) == 1
             passed = op.operands if op.operator.affine == "in all" else inner
-            pending += [(each, is_scaled) for each in passed]
+            pending += [(operand, is_scaled) for operand in passed]
         elif _reduction(op) == MEAN:
             known.append(op.operands[0].type.numel)
         else:
@@ -118,7 +118,7 @@ def merged(parts: Sequence[Sequence[Term]]) -> list[Term]:
     """The terms of all these parts together."""
     if len({tuple(t if isinstance(t, str) else "" for t in part) for part in parts}) > 1:
         return [UNKNOWN]
-    return [each[0] if isinstance(each[0], str) else sum(each) for each in zip(*parts)]
+    return [column[0] if isinstance(column[0], str) else sum(column) for column in zip(*parts)]
 
 
 def shares(

@@ -50,7 +50,7 @@ class StageWeights:
     def held_bytes(self, trained: Collection[int]) -> int:
         """What a step allocates for them on the device: gathered weights, and gradients."""
         nbytes = 0
-        for param in (each for each in self.params if not self.store(each)):
+        for param in (param for param in self.params if not self.store(param)):
             kind = TensorType.of(param.seen)
             if param.sharded:
                 nbytes += allocated(kind.nbytes, kind.device)
@@ -112,7 +112,7 @@ class StageWeights:
     def finish(self, timed: Callable[[int], AbstractContextManager[None]]) -> None:
         """Sum the totals over ranks, in one order on all, and apply them, stage by stage."""
         table, groups = self._table, defaultdict(list)
-        for param in (each for each in self.params if each.number in self.totals):
+        for param in (param for param in self.params if param.number in self.totals):
             groups[len(param.stages) > 1, bool(param.sharded), *param.stages].append(param)
         for _, params in sorted(groups.items(), key=lambda pair: pair[0]):
             places = table.stage_ranks or ()
@@ -143,7 +143,7 @@ class StageWeights:
         if not self._step.memory.placement:
             yield tensors
             return
-        for tensor in (each for each in tensors if each.numel()):
+        for tensor in (tensor for tensor in tensors if tensor.numel()):
             count = self._table.block_bytes // tensor.itemsize
             if not TensorType.of(tensor).is_dense:
                 yield [tensor]

@@ -28,7 +28,7 @@ def rebuild_buffers(table: Parameters, stored: Collection[int]) -> None:
                 root.get_submodule(path.rsplit(".", i)[0]) for i in range(path.count(".") + 1)
             ]
             setters = [
-                each._init_weights for each in (*parents, root) if hasattr(each, "_init_weights")
+                owner._init_weights for owner in (*parents, root) if hasattr(owner, "_init_weights")
             ]
             # Initialise from zeros and from ones: a buffer that was really set comes out equal.
             outcomes = [_set(module, lost, setters[:1], flag) for flag in (False, True)]

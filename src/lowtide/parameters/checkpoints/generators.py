@@ -61,7 +61,9 @@ def _digest(state: Tensor, salt: int = 0) -> int:
 
 def states(table: Parameters) -> dict[str, Tensor]:
     rank = table.ranks.rank
-    return {f"random.{rank}.{k}": each.get_state() for k, each in _generators(table).items()}
+    return {
+        f"random.{rank}.{k}": generator.get_state() for k, generator in _generators(table).items()
+    }
 
 
 def restore(table: Parameters, index: Mapping[str, stores.Entry], ranks: Sequence[int]) -> None:
@@ -73,7 +75,7 @@ def restore(table: Parameters, index: Mapping[str, stores.Entry], ranks: Sequenc
     here, generators = table.ranks, _generators(table)
     now = here.each(
         "comparing generators",
-        lambda: {kind: _digest(each.get_state()) for kind, each in generators.items()},
+        lambda: {kind: _digest(generator.get_state()) for kind, generator in generators.items()},
     )
     for kind, generator in generators.items():
         entries = {r: index[key] for r in ranks if (key := f"random.{r}.{kind}") in index}
@@ -81,7 +83,7 @@ def restore(table: Parameters, index: Mapping[str, stores.Entry], ranks: Sequenc
             generator.set_state(stores.read(entries[here.rank]))
         elif entries:
             saved = list({_digest(s): s for s in map(stores.read, entries.values())}.values())
-            groups = list(dict.fromkeys(each.get(kind) for each in now))
+            groups = list(dict.fromkeys(digests.get(kind) for digests in now))
             group = groups.index(now[here.everyone.index(here.rank)][kind])
             group = here.row if len(groups) == 1 < len(saved) else group
             if group < len(saved):

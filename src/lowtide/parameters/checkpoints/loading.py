@@ -124,10 +124,12 @@ class _Source:
         prefixes = sorted({name.partition(".")[0] + "." for names in tensors for name in names})
         spellings = [_Spelling("model.")]
         if not self.manifest:
-            spellings = [_Spelling(), *spellings, *(_Spelling("", each) for each in prefixes)]
+            spellings = [_Spelling(), *spellings, *(_Spelling("", prefix) for prefix in prefixes)]
         return max(
             spellings,
-            key=lambda each: sum(any(each.key(n) in self.index for n in own) for own in tensors),
+            key=lambda stored: sum(
+                any(stored.key(n) in self.index for n in own) for own in tensors
+            ),
         )
 
     def _find_weight(self, tensor: Tensor, names: list[str]) -> stores.Entry:
@@ -183,7 +185,7 @@ class _Source:
             unused = [n for n in unused if not (n.startswith(outer) or _LOOSE_TENSOR.fullmatch(n))]
         if unused:
             raise ArgumentError(
-                f"{self._path} has {unused[0]}{' and more' * (len(unused) > 1)}, for which the "
+                f"{self._path} has {unused[0]}{' and more' if unused[1:] else ''}, for which the "
                 "model has no place. If the step calls a module that the model does not hold, call "
                 "step.prepare first. To leave such tensors out, pass strict=False."
             )
@@ -211,7 +213,7 @@ class _Source:
                 "start from its weights, pass weights_only=True."
             )
         shared = self.manifest.get("shared", [None])
-        if not self._has_same_ranks and any(each != shared[0] for each in shared):
+        if not self._has_same_ranks and any(state != shared[0] for state in shared):
             raise self._tied_to_its_ranks("state for the optimizer as a whole")
         own = shared[self._position % len(shared)]
         held = {param.name: param.stored for param in self._table.held()}

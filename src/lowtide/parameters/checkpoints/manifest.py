@@ -64,11 +64,11 @@ def as_json(item: Any, what: str) -> Any:
     """`item` as JSON data. Mappings with non-string keys become pairs, to keep the keys' types."""
     if isinstance(item, Mapping):
         if all(type(key) is str and key != _PAIRS for key in item):
-            return {key: as_json(each, what) for key, each in item.items()}
+            return {key: as_json(member, what) for key, member in item.items()}
         if all(isinstance(key, _ATOMS) for key in item):
             return {_PAIRS: as_json(list(item.items()), what)}
     if isinstance(item, list | tuple):
-        return [as_json(each, what) for each in item]
+        return [as_json(member, what) for member in item]
     if not isinstance(item, _ATOMS):
         raise ArgumentError(f"cannot save {what} as JSON: it holds a {type(item).__name__}")
     return item

@@ -33,7 +33,7 @@ def roots_of(
     reached = [*_held("model", model), *_held("loss", loss)]
     held = {id(m): (path, m) for path, m in reached if isinstance(m, nn.Module)}
     found = {id(m): m for m in (*(m for _, m in held.values()), *called)}
-    inner = {id(each) for m in found.values() for each in m.modules() if each is not m}
+    inner = {id(inner) for m in found.values() for inner in m.modules() if inner is not m}
     outer = [m for m in found.values() if id(m) not in inner and m is not owner]
     outer = [module for module in outer if _is_apart(module, owner)]
     counts, last = Counter(type(m).__name__ for m in outer), [*map(id, last_called)]

@@ -20,7 +20,7 @@ def state_dict(table: Parameters) -> dict[str, Any]:
     If the table is spread, all ranks call it, and all but the first get an empty one.
     """
     entries, ranks = table.entries(), table.ranks
-    tensors = {id(each): each for each in entries.values() if isinstance(each, Tensor)}
+    tensors = {id(entry): entry for entry in entries.values() if isinstance(entry, Tensor)}
     if table.is_spread:
         held = [t for t in tensors.values() if not (p := table.find(t)) or table.holds(p)]
         ranks.each("gathering the weights", lambda: check_present(held, allows_meta=False))
@@ -38,7 +38,7 @@ def state_dict(table: Parameters) -> dict[str, Any]:
                 )
     if table.is_spread and not ranks.is_first:
         return {}
-    return {name: on_host.get(id(each), each) for name, each in entries.items()}
+    return {name: on_host.get(id(entry), entry) for name, entry in entries.items()}
 
 
 def _gathered(table: Parameters, param: Param) -> Tensor | None:
@@ -46,7 +46,7 @@ def _gathered(table: Parameters, param: Param) -> Tensor | None:
     ranks, stored, what = table.ranks, backing_of(param.stored).detach(), f"to gather {param.name}"
     senders = ranks.mesh[0, : None if param.sharded else 1, table.places(param)[0]].tolist()
     first, pieces = ranks.everyone[0], []
-    for sender in (each for each in senders if ranks.rank in (first, each)):
+    for sender in (sender for sender in senders if ranks.rank in (first, sender)):
         pieces.append(piece := torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
         if ranks.rank == sender:
             piece.copy_(stored)

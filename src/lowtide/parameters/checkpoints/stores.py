@@ -50,7 +50,7 @@ class Entry(NamedTuple):
 
     @staticmethod
     def joined(shards: Sequence[Entry], dim: int) -> Entry:
-        pieces = tuple((each, 0, each.shape[dim]) for each in shards)
+        pieces = tuple((shard, 0, shard.shape[dim]) for shard in shards)
         shape = _resized(shards[0].shape, dim, sum(length for *_, length in pieces))
         return shards[0]._replace(shape=shape, pieces=pieces, dim=dim)
 
@@ -60,7 +60,8 @@ class Entry(NamedTuple):
         pieces, at = [], 0
         for entry, first, size in whole:
             low, high = max(start - at, 0), min(start + length - at, size)
-            pieces += [(entry, first + low, high - low)] * (low < high)
+            if low < high:
+                pieces.append((entry, first + low, high - low))
             at += size
         pieces = pieces or [(whole[0][0], 0, 0)]
         return self._replace(shape=_resized(self.shape, dim, padded), pieces=(*pieces,), dim=dim)
@@ -121,10 +122,13 @@ def index(path: Path) -> dict[str, Entry]:
             _check_lengths(path, metadata.storage_data.values())
             records = metadata.state_dict_metadata.items()
             tensors = [
-                (k, each) for k, each in records if isinstance(each, dcp.TensorStorageMetadata)
+                (k, metadata)
+                for k, metadata in records
+                if isinstance(metadata, dcp.TensorStorageMetadata)
             ]
             return {
-                k: Entry(path, k, tuple(each.size), each.properties.dtype) for k, each in tensors
+                k: Entry(path, k, tuple(metadata.size), metadata.properties.dtype)
+                for k, metadata in tensors
             }
         entries = {}
         for file in _safetensors_files(path):
@@ -135,7 +139,7 @@ def index(path: Path) -> dict[str, Entry]:
 
 
 def _check_lengths(folder: Path, places: Iterable[Any]) -> None:
-    ends = dict(sorted((each.relative_path, each.offset + each.length) for each in places))
+    ends = dict(sorted((place.relative_path, place.offset + place.length) for place in places))
     for name, end in ends.items():
         if (folder / name).stat().st_size < end:
             raise ArgumentError(f"cannot read {folder / name}: it is cut short")
@@ -184,7 +188,7 @@ def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             homes = {name: backing_of(tensor) for name, tensor in tensors.items()}
-            used = {store for each in tensors.values() if (store := store_of(each))}
+            used = {store for tensor in tensors.values() if (store := store_of(tensor))}
             check_sources(used)
             dcp.save(homes, checkpoint_id=folder, planner=_Releasing(used), no_dist=True)
             check_sources(used)

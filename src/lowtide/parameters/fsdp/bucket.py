@@ -15,19 +15,19 @@ from lowtide.target import allocated
 
 
 def held_bytes(layouts: Iterable[ShardLayout]) -> int:
-    return sum(allocated(each.whole.nbytes, each.whole.device) for each in layouts)
+    return sum(allocated(layout.whole.nbytes, layout.whole.device) for layout in layouts)
 
 
 def gathering_bytes(layouts: Sequence[ShardLayout]) -> int:
     """The most that `gather` allocates: the weights, all pieces, and a copy of one's."""
-    pieces = [each.nbytes(each.whole.dtype, each.ranks) for each in layouts]
+    pieces = [layout.nbytes(layout.whole.dtype, layout.ranks) for layout in layouts]
     return held_bytes(layouts) + sum(pieces) + max(pieces, default=0)
 
 
 def reducing_bytes(layouts: Sequence[ShardLayout]) -> int:
     """The most that `reduce` allocates: all terms, as many received, one's, and the shards."""
-    terms = [each.nbytes(each.reduced, each.ranks) for each in layouts]
-    shards = sum(each.nbytes(each.stored) for each in layouts)
+    terms = [layout.nbytes(layout.reduced, layout.ranks) for layout in layouts]
+    shards = sum(layout.nbytes(layout.stored) for layout in layouts)
     return 2 * sum(terms) + max(terms, default=0) + shards
 
 

@@ -142,7 +142,7 @@ def bucketed(layouts: Sequence[ShardLayout]) -> set[int]:
 
     Each would otherwise wait longer for the link to answer than for its bytes.
     """
-    own = sum(each.nbytes(each.stored) for each in layouts)
+    own = sum(layout.nbytes(layout.stored) for layout in layouts)
     left, chosen = min(_SHARE_FOR_THE_BUCKET * own, _BUCKET_BYTES), set()
     for number in sorted(range(len(layouts)), key=lambda at: layouts[at].whole.nbytes):
         size = layouts[number].whole.nbytes

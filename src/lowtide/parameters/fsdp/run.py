@@ -114,7 +114,7 @@ class ShardedRun(ParameterRun):
                 "change it between steps"
             )
         trained = _sharded(bindings.receivers.values())
-        for weight in (each for each in trained if is_hooked(each.stand_in)):
+        for weight in (candidate for candidate in trained if is_hooked(candidate.stand_in)):
             weight.refuse(
                 "a hook that the forward puts on it. Hook its DTensor instead, with "
                 "register_post_accumulate_grad_hook"
@@ -141,7 +141,7 @@ class ShardedRun(ParameterRun):
         assert self.streaming
         layouts = (self._weights[number].layout for number in self._used)
         return max(
-            (whole.workspace(each, self.streaming.block_bytes) for each in layouts), default=0
+            (whole.workspace(layout, self.streaming.block_bytes) for layout in layouts), default=0
         )
 
     def store_for(self, tensor: Tensor) -> Store | None:
@@ -213,7 +213,7 @@ class ShardedRun(ParameterRun):
     ) -> None:
         """Agree on all that the step will send, and on the weights that get a gradient."""
         receivers, sequence = [*bindings.receivers.values()], self._sequence(steps, bindings)
-        own = [each.weight for each in steps if isinstance(each, Reduce) and not each.is_zero]
+        own = [step.weight for step in steps if isinstance(step, Reduce) and not step.is_zero]
         given = (receivers[index] for index in (*executable.deliveries, *executable.added))
         own += [weight.number for weight in _sharded(given)]
         told = self.table.ranks.agree("the run", [sequence, sorted(set(own))])

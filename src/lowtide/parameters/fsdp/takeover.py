@@ -40,7 +40,7 @@ class Takeover:
     def add(self, roots: Iterable[object]) -> bool:
         """Look for FSDP's units in these modules. Returns whether any is new."""
         table, units, weights = self._table, list(self._units), list(self._table.sharded)
-        for root in (each for each in roots if isinstance(each, nn.Module) and fsdp.is_in_use()):
+        for root in (root for root in roots if isinstance(root, nn.Module) and fsdp.is_in_use()):
             paths = {module: path for path, module in root.named_modules()}
             known = {unit.state for unit in units}
             for unit in (u for u in fsdp.units_among(paths) if u.state not in known):
@@ -68,7 +68,7 @@ class Takeover:
     @contextmanager
     def as_shards(self, optimizer: Optimizer | None = None) -> Iterator[None]:
         """Put plain shards in the DTensors' place: in the modules, and in both optimizers."""
-        optimizers = {id(each): each for each in (optimizer, self._table.optimizer) if each}
+        optimizers = {id(given): given for given in (optimizer, self._table.optimizer) if given}
         with ExitStack() as stack:
             if self._table.sharded:
                 with interrupts_held(), _torch.plain_dispatch(), torch.no_grad():
@@ -203,7 +203,7 @@ def _call_hooks(parameters: Iterable[Tensor]) -> None:
 
 def _replace_parameters(optimizer: Optimizer, new: Mapping[int, Tensor]) -> None:
     for group in optimizer.param_groups:
-        group["params"][:] = [new.get(id(each), each) for each in group["params"]]
+        group["params"][:] = [new.get(id(parameter), parameter) for parameter in group["params"]]
 
 
 def _uninterrupted(work: Callable[[], None]) -> None:

@@ -80,7 +80,7 @@ class InStepOptimizer:
 
     @property
     def has_state(self) -> bool:
-        return any(not isinstance(each, dict) or each for each in self.wrapped.state.values())
+        return any(not isinstance(state, dict) or state for state in self.wrapped.state.values())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -147,7 +147,7 @@ class InStepOptimizer:
 
     def forget_meta_state(self) -> None:
         """Drop state that was made for weights on the meta device. An update makes it anew."""
-        for state in (each for each in self.wrapped.state.values() if isinstance(each, dict)):
+        for state in (state for state in self.wrapped.state.values() if isinstance(state, dict)):
             if any(isinstance(entry, Tensor) and entry.is_meta for entry in state.values()):
                 state.clear()
 
@@ -161,7 +161,7 @@ class InStepOptimizer:
         if self.coupling:
             return max(clipping, self.sizes.ordinary_workspace(trained))
         left = [p for p in trained if not updates_early or p.grad is not None or store_of(p)]
-        return max([clipping, *(self.sizes.workspace(each) or 0 for each in left)])
+        return max([clipping, *(self.sizes.workspace(parameter) or 0 for parameter in left)])
 
     def parameters(self) -> list[Tensor]:
         return [p for group in self.wrapped.param_groups for p in group["params"]]

@@ -56,7 +56,7 @@ class Inspector:
         if (known := _known_independence(optimizer)) is not None:
             return known
         groups = [group for group in optimizer.param_groups if group["params"]]
-        options = [{k: item for k, item in each.items() if k != "params"} for each in groups]
+        options = [{k: item for k, item in group.items() if k != "params"} for group in groups]
         now = repr((options, [_counters(optimizer, group) for group in groups]))
         if now != self._seen and (self._found or self._seen is None):
             self._seen, self._found = now, _shown(optimizer, groups)
@@ -116,7 +116,7 @@ def _is_inherited(kind: type, name: str) -> bool:
 def _counters(optimizer: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """The numbers in the state of one of the group's weights, such as its count of steps."""
     states = (optimizer.state.get(weight) for weight in group["params"])
-    state = next((each for each in states if isinstance(each, dict) and each), {})
+    state = next((state for state in states if isinstance(state, dict) and state), {})
     return {key: item for key, item in state.items() if _is_counter(item)}
 
 
@@ -142,7 +142,7 @@ def _trained(
     with _torch.plain_dispatch():
         twin = twin_of(optimizer, groups)
         own = [(group, _tiny_weights(group)) for group in twin.param_groups]
-        for group in (each for each in twin.param_groups if each.get("lr") == 0):
+        for group in (group for group in twin.param_groups if group.get("lr") == 0):
             group["lr"] = _USUAL_RATE  # A warm-up begins at zero, and nothing would move.
         before = _shared_state(twin)
     weights = [weight for _, members in own for weight in members]
@@ -179,7 +179,10 @@ def _shared_state(twin: optim.Optimizer) -> bytes:
     return pickle.dumps(
         [
             {name: item for name, item in vars(twin).items() if name not in own},
-            [{k: item for k, item in each.items() if k != "params"} for each in twin.param_groups],
+            [
+                {k: item for k, item in group.items() if k != "params"}
+                for group in twin.param_groups
+            ],
             {key: item for key, item in twin.state.items() if not isinstance(key, Tensor)},
         ]
     )
@@ -199,7 +202,7 @@ class _Sources(_torch.DispatchMode):
         """By storage. The tensor is kept, so that no other gets its address."""
 
     def mark(self, tensors: Sequence[Any], source: int) -> None:
-        self._sources.update({_torch.storage_id(each): (source, each) for each in tensors})
+        self._sources.update({_torch.storage_id(tensor): (source, tensor) for tensor in tensors})
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "profiler":
@@ -211,7 +214,9 @@ class _Sources(_torch.DispatchMode):
         if is_list := name.startswith("_foreach_"):
             name = name.removeprefix("_foreach_")
         for operands, results in _calls(given, result, is_list):
-            keys = {_torch.storage_id(each) for each in _tensors(operands)} & self._sources.keys()
+            keys = {
+                _torch.storage_id(tensor) for tensor in _tensors(operands)
+            } & self._sources.keys()
             if not (found := {self._sources[key][0] for key in keys}):
                 continue
             made = _tensors([results, [operands.get(slot) for slot in target.written_slots(given)]])
@@ -243,4 +248,4 @@ def _is_elementwise(name: str) -> bool:
         return True
     packet = getattr(torch.ops.aten, name)
     tags = (getattr(packet, overload).tags for overload in packet.overloads())
-    return name not in ("max", "min") and any(torch.Tag.pointwise in each for each in tags)
+    return name not in ("max", "min") and any(torch.Tag.pointwise in tag for tag in tags)

@@ -52,7 +52,9 @@ def keep_through_loading(optimizer: Optimizer) -> None:
 
 
 def check_unrounded(states: Iterable[Any]) -> None:
-    if any(type(each) is dict and KEY in each and each[KEY].dtype in _HALVES for each in states):
+    if any(
+        type(state) is dict and KEY in state and state[KEY].dtype in _HALVES for state in states
+    ):
         raise ArgumentError(
             "optimizer.load_state_dict has rounded the master weights and their state to half "
             "precision. Call it after train_step(..., master_weights=True), which prevents that."

@@ -44,7 +44,7 @@ class Update:
         if elements and not has_layout(gradient, kind):
             gradient = kernels.copy_as(gradient, kind._replace(dtype=gradient.dtype))
         self.tensors = {_WEIGHT: parameter.detach(), _GRADIENT: gradient}
-        self.tensors |= {key: each for key, each in self.before.items() if is_elementwise(each)}
+        self.tensors |= {key: entry for key, entry in self.before.items() if is_elementwise(entry)}
 
     def starts(self) -> range:
         return range(0, self.parameter.numel(), self.elements) if self.elements else range(1)

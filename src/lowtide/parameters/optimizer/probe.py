@@ -59,7 +59,7 @@ def _state_of(
         made = [t for t in _torch.tree_flatten(twin.state[tiny])[0] if isinstance(t, Tensor)]
     except Exception:
         made = [tiny] * OPTIMIZER_COPIES
-    return [(each.numel(), each.itemsize) for each in made if each.device == tiny.device]
+    return [(tensor.numel(), tensor.itemsize) for tensor in made if tensor.device == tiny.device]
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def generators_kept() -> Iterator[None]:
 def twin_of(optimizer: optim.Optimizer, groups: Sequence[dict[str, Any]]) -> optim.Optimizer:
     """A copy of `optimizer` with these groups, and no state or hooks."""
     twin = object.__new__(type(optimizer))
-    shared = {id(p): p for each in optimizer.param_groups for p in each["params"]}
+    shared = {id(p): p for group in optimizer.param_groups for p in group["params"]}
     members = {name: item for name, item in vars(optimizer).items() if name not in _OWN_PARTS}
     members |= {name: type(members[name])() for name in members if name.endswith("_hooks")}
     vars(twin).update(copy.deepcopy(members, shared))

@@ -75,7 +75,7 @@ class UpdateSizes:
             return None
         kind, state = TensorType.of(parameter), self._optimizer.state.get(parameter, {})
         entries = filter(parts.is_elementwise, state.values())
-        is_flat = kind.is_dense and all(parts.has_layout(each, kind) for each in entries)
+        is_flat = kind.is_dense and all(parts.has_layout(entry, kind) for entry in entries)
         can_be_cut = is_flat and self._is_known_elementwise
         return most * kind.numel // size if can_be_cut else None
 
@@ -88,5 +88,5 @@ class UpdateSizes:
             return False
         state = filter(parts.is_elementwise, self._optimizer.state.get(parameter, {}).values())
         seconds = _PASSES_ON_HOST * _SECONDS_PER_BYTE_ON_A_THREAD / torch.get_num_threads()
-        is_there = all(store_of(each) is store for each in (parameter.grad, *state))
+        is_there = all(store_of(tensor) is store for tensor in (parameter.grad, *state))
         return is_there and seconds < _PASSES_INWARD * store.route.per_byte

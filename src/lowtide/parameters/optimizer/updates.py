@@ -104,7 +104,7 @@ class Updates:
 
         def versions() -> list[int]:
             tensors = (parameter, *optimizer.state.get(parameter, {}).values())
-            return [_torch.version(each) for each in tensors if torch.is_tensor(each)]
+            return [_torch.version(tensor) for tensor in tensors if torch.is_tensor(tensor)]
 
         shows_writes = isinstance(optimizer, ELEMENTWISE) and not group.get("fused")
         before = versions() if shows_writes else None

@@ -54,7 +54,7 @@ def draws_in_order(ops: list[Op], latest_first: list[Op]) -> list[Op]:
 
 def _draws_in_backward(op: Op) -> bool:
     bodies = [op.args.get("backward"), *(body for _, body in op.args.get("cases", ()))]
-    return any(RNG in each.args for b in bodies if isinstance(b, Program) for each in b.ops)
+    return any(RNG in op.args for b in bodies if isinstance(b, Program) for op in b.ops)
 
 
 def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]:
@@ -87,7 +87,7 @@ def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]
     counts = range(1, len(used) + 1) if few else (1, len(used) - 1, len(used))
     attributes = dict(vars(node))
     bodies: dict[tuple[int, ...], Program | str] = {}
-    for given in (each for count in counts for each in combinations(used, count)):
+    for given in (case for count in counts for case in combinations(used, count)):
         try:
             bodies[given] = _record_backward(recorder, node, unfinished, given)
         except Exception as error:  # The backward may assume that a gradient is never None.

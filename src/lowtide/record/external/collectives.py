@@ -217,13 +217,13 @@ class _Plain(_Translation):
 
     @_in_place()
     def gather_(self, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
-        outputs = [each for group in output_tensors for each in group]
+        outputs = [tensor for group in output_tensors for tensor in group]
         received = _sizes(outputs) or [0] * self._group.size()
         self._trade(outputs, input_tensors, received, self._only_for(root_rank, input_tensors))
 
     @_in_place("output_tensors")
     def scatter_(self, output_tensors: Any, input_tensors: Any, root_rank: int, **_: Any) -> None:
-        inputs = [each for group in input_tensors for each in group]
+        inputs = [tensor for group in input_tensors for tensor in group]
         sent = _sizes(inputs) or [0] * self._group.size()
         self._trade(output_tensors, inputs, self._only_for(root_rank, output_tensors), sent)
 

@@ -121,9 +121,9 @@ def _operator(
 
         def grid(meta: Mapping[str, Any]) -> tuple[int, ...]:
             """The recorded grid for the config that the autotuner chose."""
-            for (_, case), each in zip(_cases(kernel, args), grids):
+            for (_, case), case_grid in zip(_cases(kernel, args), grids):
                 if all(meta.get(k, v) == v for k, v in case.items() if k not in args):
-                    return each
+                    return case_grid
             raise LookupError("Triton's autotuner chose a config that was not recorded")
 
         with made_current(args[written[0]].device):

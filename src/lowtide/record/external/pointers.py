@@ -35,9 +35,13 @@ def written_arguments(function: Any, arguments: Mapping[str, Any]) -> frozenset[
     if (known := _known.get(key)) is not None:
         return known
     given = {name: arguments[name] for name in function.arg_names}
-    types = {name: TensorType.of(each) for name, each in given.items() if isinstance(each, Tensor)}
+    types = {
+        name: TensorType.of(argument)
+        for name, argument in given.items()
+        if isinstance(argument, Tensor)
+    }
     with _torch.plain_dispatch(), _torch.fake_mode():
-        blanks = given | {name: each.empty() for name, each in types.items()}
+        blanks = given | {name: kind.empty() for name, kind in types.items()}
         return _known.put(key, frozenset(_torch.triton_written_arguments(function, blanks)))
 
 
@@ -51,10 +55,14 @@ def _not_only_loaded(function: Any) -> frozenset[str]:
             found.update(name for part in (*call.args, *call.keywords) for name in _names(part))
     assignments = [n for n in nodes if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign)]
     for _ in assignments:  # Enough rounds to follow a name back through every assignment.
-        for each in assignments:
-            targets = each.targets if isinstance(each, ast.Assign) else [each.target]
-            if each.value and any(name in found for target in targets for name in _names(target)):
-                found.update(_names(each.value))
+        for assignment in assignments:
+            targets = (
+                assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target]
+            )
+            if assignment.value and any(
+                name in found for target in targets for name in _names(target)
+            ):
+                found.update(_names(assignment.value))
     return frozenset(found)
 
 

@@ -99,7 +99,7 @@ class Related:
                 self.rounded.update([value] if _rounds(op) else [])
             elif op and op not in self.ops:
                 if not is_ready:
-                    pending += [(value, True), *((each, False) for each in op.data_operands)]
+                    pending += [(value, True), *((operand, False) for operand in op.data_operands)]
                     continue
                 self.ops[op] = None
                 if _rounds(op) or not self.rounded.isdisjoint(op.data_operands):
@@ -187,7 +187,7 @@ class _Flow:
             for op in filter(_relates, self._readers[value]):
                 if any(self._latest[op].get(kind, -1) >= read.position for kind in kinds):
                     return True
-                pending += [each for each in op.defined if each not in reached]
+                pending += [value for value in op.defined if value not in reached]
                 reached.update(op.defined)
         return False
 

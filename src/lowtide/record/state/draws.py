@@ -79,7 +79,7 @@ class _Stream:
     generator: torch.Generator
     before: torch.Generator
     """A copy from before the recording, or from its first draw if it was not known then."""
-    home: bytes | None = None
+    restored: bytes | None = None
     """The state that `undo` restores. Set at the first claim."""
     input: Value | None = None
     tokens: dict[bytes, Value | None] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class _Stream:
         start, token = claim(self.generator)
         with _torch.plain_dispatch():
             state = state_bytes(start)
-        self.home = self.home or self.without_our_changes(state)
+        self.restored = self.restored or self.without_our_changes(state)
         self.claimed.add(token)
         return state, token
 
@@ -119,8 +119,8 @@ class _Stream:
 
     def undo(self) -> None:
         state = _state_of(self.generator)
-        if (home := self.home or self.without_our_changes(state)) != state:
-            set_state(self.generator, home)
+        if (restored := self.restored or self.without_our_changes(state)) != state:
+            set_state(self.generator, restored)
 
 
 class Draws:
@@ -189,8 +189,8 @@ class Draws:
         is_all_young = gc.get_count()[1:] == self._collections
         objects = gc.get_objects(0) if is_all_young else gc.get_objects()
         with _torch.no_torch_function():
-            tensors = [each for each in objects if type(each) is Tensor]
-            return [weakref.ref(each) for each in tensors if self._as_a_state(each) in tokens]
+            tensors = [tensor for tensor in objects if type(tensor) is Tensor]
+            return [weakref.ref(tensor) for tensor in tensors if self._as_a_state(tensor) in tokens]
 
     def claim_ahead(self, generator: torch.Generator) -> bool:
         """Claim for a draw that may be recorded later. True if it starts where the last ended."""
@@ -212,7 +212,7 @@ class Draws:
     def _start(self, stream: _Stream, state: bytes) -> Value:
         kind = TensorType.contiguous([len(state)], torch.uint8)
         is_first = not stream.tokens
-        if self.read_live and (state in stream.tokens or (is_first and state == stream.home)):
+        if self.read_live and (state in stream.tokens or (is_first and state == stream.restored)):
             return self.read_live(stream.generator, kind)
         with _torch.plain_dispatch():
             tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8).clone()
@@ -230,7 +230,10 @@ class Draws:
         ends = {
             stream.generator: stream.tokens.get(_state_of(stream.generator)) for stream in streams
         }
-        ends |= {each: self._value_of(_state_of(each)) for each in self._set_to_another_s_token()}
+        ends |= {
+            generator: self._value_of(_state_of(generator))
+            for generator in self._set_to_another_s_token()
+        }
         return {generator: end for generator, end in ends.items() if end}
 
     def _set_to_another_s_token(self) -> list[torch.Generator]:
@@ -293,7 +296,7 @@ class Draws:
                 if stream.tokens or stream.generator.initial_seed() != stream.before.initial_seed():
                     stream.undo()
                 stream.before = untouched.get(stream, stream.before)
-                stream.home, stream.tokens = None, {}
+                stream.restored, stream.tokens = None, {}
 
         return resume
 

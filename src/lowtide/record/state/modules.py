@@ -28,8 +28,8 @@ class Modules:
     def path(self, module: nn.Module) -> str | None:
         while self._unnamed:
             root, prefix = self._unnamed.pop(0)
-            for path, each in root.named_modules(prefix=prefix):
-                self._paths.setdefault(id(each), path)
+            for path, inner in root.named_modules(prefix=prefix):
+                self._paths.setdefault(id(inner), path)
         return self._paths.get(id(module))
 
     @contextmanager
@@ -55,7 +55,7 @@ class Modules:
     def _watch(self, root: nn.Module, prefix: str) -> None:
         found, level = list[nn.Module](), [root]
         while level:
-            new = {id(each): each for each in level if id(each) not in self._seen}
+            new = {id(module): module for module in level if id(module) not in self._seen}
             self._seen.update(new)
             found += new.values()
             level = _torch.children(new.values())
@@ -89,16 +89,16 @@ def refuse_placements(items: object) -> None:
 def _refuse_wrappers(root: nn.Module, modules: Sequence[nn.Module]) -> None:
     """Reject DDP and FSDP, whose hooks communicate and swap weights where no recording sees."""
     classes = set(map(type, modules))
-    if any(issubclass(each, nn.parallel.DistributedDataParallel) for each in classes):
+    if any(issubclass(kind, nn.parallel.DistributedDataParallel) for kind in classes):
         raise CaptureError(
             "lowtide cannot capture DistributedDataParallel inside a model. Pass the wrapper "
             "itself to train_step, or wrap what lowtide.compile returns."
         )
     if not (sharding := sys.modules.get("torch.distributed.fsdp")):
         return
-    if any(issubclass(each, sharding.FullyShardedDataParallel) for each in classes):
+    if any(issubclass(kind, sharding.FullyShardedDataParallel) for kind in classes):
         raise CaptureError("lowtide does not work with the first FSDP. Use fully_shard instead.")
-    has_any = any(issubclass(each, sharding.FSDPModule) for each in classes)
+    has_any = any(issubclass(kind, sharding.FSDPModule) for kind in classes)
     if has_any and not all(unit.is_taken_over for unit in fsdp.units_among(modules)):
         raise ShardedModule(root)
     refuse_placements(_torch.parameters_of_class(modules, "DTensor"))

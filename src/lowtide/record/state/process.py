@@ -161,8 +161,8 @@ def _noting_results(forward: Callable[..., Any]) -> Callable[..., Any]:
         if node is not None and isinstance(returned, tuple):
             with _torch.no_torch_function():
                 vars(node)[RESULT_TYPES] = [
-                    TensorType.of(each).packed() if isinstance(each, Tensor) else None
-                    for each in returned
+                    TensorType.of(result).packed() if isinstance(result, Tensor) else None
+                    for result in returned
                 ]
         return returned
 

@@ -62,12 +62,14 @@ class Rollback:
         tables = [*own, *chain.from_iterable(map(_TABLES_OF, own))]
         self._empty += filterfalse(None, tables)
         copies.update({id(table): (table, dict(table)) for table in filter(None, tables)})
-        self.watch([each[name] for each in own for name in each.keys() - _MODULE_INTERNALS])
+        self.watch(
+            [members[name] for members in own for name in members.keys() - _MODULE_INTERNALS]
+        )
         for module in modules:
             if isinstance(module, LazyModuleMixin):  # It and its tensors change class when called.
                 tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-                for each in (module, *tensors):
-                    self.add(partial(setattr, each, "__class__", type(each)))
+                for lazy in (module, *tensors):
+                    self.add(partial(setattr, lazy, "__class__", type(lazy)))
 
     def watch(self, items: Iterable[Any], depth: int = _DEPTH, objects: bool = True) -> None:
         for item in [item for item in items if type(item) not in _EXACT_ATOMS]:

@@ -65,7 +65,7 @@ class Follower:
         operands: list[Tensor] = []
         pattern = frozen(args, kwargs, operands)
         slot_of, types, tensors = self._slots.get, self._types, self.tensors
-        slots = tuple([slot_of(id(each)) or self._add_real(each) for each in operands])
+        slots = tuple([slot_of(id(operand)) or self._add_real(operand) for operand in operands])
         step = (func, slots, self._state(func), self._trainable)
         entry = self.tape.entries[len(self._outcomes)]
         if step != entry.step:
@@ -161,8 +161,8 @@ class Follower:
         if _fits(self.tape, entry, outcome):
             return entry
         at = len(self._outcomes)
-        tapes = [each for each in self._tapes.tapes if len(each.entries) > at]
-        suited = [each.entries[at] for each in tapes if _fits(each, each.entries[at], outcome)]
+        tapes = [tape for tape in self._tapes.tapes if len(tape.entries) > at]
+        suited = [tape.entries[at] for tape in tapes if _fits(tape, tape.entries[at], outcome)]
         return self._switch(lambda other: other.step == entry.step and other in suited)
 
     # Calls that take more than a look-up
@@ -276,7 +276,7 @@ class Follower:
             histories=frozenset(),
             rewritten=[],
             receivers={inputs[at]: sources[at] for at in tape.receivers},
-            generator_starts={inputs[at]: each for at, each in tape.starts.items()},
+            generator_starts={inputs[at]: generator for at, generator in tape.starts.items()},
             generator_ends=ends,
             callbacks=[],
             modules=recorder.rollback.modules,
@@ -292,7 +292,9 @@ class Follower:
             scratch.reads.note_work((), 0)
             born, peak = scratch.inputs.constant_bytes, peak + scratch.peak_bytes()
         if scratch and born:
-            constants = tuple(at for at, each in enumerate(sources) if scratch.inputs.is_born(each))
+            constants = tuple(
+                at for at, source in enumerate(sources) if scratch.inputs.is_born(source)
+            )
         key = (born, peak, constants, *self._outcomes)
         if known := tape.traces.get(key):
             return known
@@ -305,7 +307,9 @@ class Follower:
         made = frozenset(program.inputs[at] for at in constants)
         written = frozenset(program.writes)
         trace = ResizedTrace(program, written, made, born, peak, reads, resizer=resizer)
-        return tape.traces.put(key, (trace, {each: new(end) for each, end in tape.ends.items()}))
+        return tape.traces.put(
+            key, (trace, {generator: new(end) for generator, end in tape.ends.items()})
+        )
 
     def _of_reads(self, trace: Trace, kept: Callable[[Reads], dict[Value, T]]) -> dict[Value, T]:
         """What reads have `kept` for the step, by the values of `trace`."""

@@ -71,7 +71,9 @@ class Observation:
     def __init__(self, recorder: Recorder, func: Any, operands: Sequence[Tensor]) -> None:
         self._recorder, self._func, self._operands = recorder, func, operands
         self._types = tuple([TensorType.of(operand) for operand in operands])
-        self.values = [each.value if each else None for each in map(recorder.known, operands)]
+        self.values = [
+            binding.value if binding else None for binding in map(recorder.known, operands)
+        ]
         """Each operand's value before the call. None for a real tensor that no op has used."""
         self._first_op, self._first_input = len(recorder.builder.ops), len(recorder.inputs.sources)
         self._reads, self._born = len(recorder.eager_ops.seen), recorder.inputs.constant_bytes
@@ -94,7 +96,7 @@ class Observation:
         is_live = is_live or CONSTANT in members
         places = self._places()
         ops = [op for op in self.ops if op.operator not in GLUE]
-        fresh = [each for each, kind in zip(members_of(result), members) if kind == FRESH]
+        fresh = [member for member, kind in zip(members_of(result), members) if kind == FRESH]
         draws = tuple([default_generator(device_of(op)) for op in ops if RNG in op.args])
         if draws and is_live:
             raise OffTape
@@ -103,15 +105,17 @@ class Observation:
             tuple([_wiring(op, places) for op in ops]),
             container,
             members,
-            tuple([places.get(each.binding.value) for each in fresh]),
-            tuple([each.requires_grad for each in tensors]),
+            tuple([places.get(tensor.binding.value) for tensor in fresh]),
+            tuple([tensor.requires_grad for tensor in tensors]),
             draws,
             len(self.constants),
             reads,
             is_live,
         )
-        types = tuple([each.binding.value.type for each in fresh])
-        return Outcome(form, ops, types, (*self._types, *[each.type for each in self.constants]))
+        types = tuple([tensor.binding.value.type for tensor in fresh])
+        return Outcome(
+            form, ops, types, (*self._types, *[constant.type for constant in self.constants])
+        )
 
     def _sort_new_inputs(self) -> None:
         states = {op.args[RNG]: op for op in self.ops if RNG in op.args}
@@ -126,7 +130,7 @@ class Observation:
     def _members(self, result: Any, reads: bool) -> tuple[type | None, tuple[int, ...]]:
         members = members_of(result)
         is_flag = self._func in SET_REQUIRES_GRAD and type(self._operands[0]) is Placeholder
-        if not any(isinstance(each, Tensor) for each in members):
+        if not any(isinstance(member, Tensor) for member in members):
             if not (
                 reads or self._func == REQUIRES_GRAD or (result is None and (self.ops or is_flag))
             ):
@@ -135,7 +139,7 @@ class Observation:
         name = self._func.__name__
         if not (self.ops or is_flag) and name.endswith("_") and not name.endswith("__"):
             raise OffTape  # It has changed a tensor in a way that no op shows.
-        kinds = tuple([self._member(each) for each in members])
+        kinds = tuple([self._member(member) for member in members])
         return None if isinstance(result, Tensor) else type(result), kinds
 
     def _member(self, item: Any) -> int:
@@ -179,7 +183,7 @@ def _position(item: Any, tensors: Sequence[Tensor]) -> int | None:
 
 def _wiring(op: Op, places: dict[Any, Hashable]) -> Hashable:
     operands = [
-        (slot, tuple([type(each) is Value and places.get(each) for each in members_of(arg)]))
+        (slot, tuple([type(member) is Value and places.get(member) for member in members_of(arg)]))
         for slot, arg in op.args.items()
         if slot != RNG and Value in map(type, members_of(arg))
     ]

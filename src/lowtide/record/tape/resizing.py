@@ -87,7 +87,7 @@ class ResizedTrace(Trace):
     def pins(self) -> list[Pins]:
         """Whether a read shares a value with the step follows from the wiring."""
         own = self.resizer.tape.trace.pins
-        if any(each.values for each in own):
+        if any(outcome.values for outcome in own):
             return pins_of(self.program, self.reads, self.constants)
         return own
 

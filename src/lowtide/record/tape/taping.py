@@ -75,7 +75,7 @@ class Taping(Interceptor):
             return
         self._writer = None
         if self._follower:
-            if any(isinstance(each, Placeholder) for each in _torch.tree_leaves(operands)):
+            if any(isinstance(leaf, Placeholder) for leaf in _torch.tree_leaves(operands)):
                 self._restart()
             self._is_in_call = True
             try:

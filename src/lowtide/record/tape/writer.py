@@ -54,13 +54,13 @@ class Writer:
             raise OffTape
         operands: list[Tensor] = []
         pattern = frozen(args, kwargs, operands)
-        slots = tuple([self._slot(each) or self._add_real(each) for each in operands])
+        slots = tuple([self._slot(operand) or self._add_real(operand) for operand in operands])
         step = Step(func, slots, self._shared(state), self._trainable)
-        requires_grad = tuple([each.requires_grad for each in operands])
-        for each in operands:
-            self._refresh(each)
+        requires_grad = tuple([operand.requires_grad for operand in operands])
+        for operand in operands:
+            self._refresh(operand)
         seen = Observation(self._recorder, func, operands)
-        before = [self._before(each) for each in operands]
+        before = [self._before(operand) for operand in operands]
 
         def end(result: Any) -> None:
             outcome = seen.outcome(result)
@@ -144,7 +144,7 @@ class Writer:
         inputs = self._recorder.inputs
         if inputs.merged:
             raise OffTape
-        slots = [self._slot(inputs.source_of(each)) for each in written if each.is_real]
+        slots = [self._slot(inputs.source_of(storage)) for storage in written if storage.is_real]
         entry.overwrites = tuple(filter(None, slots))
 
     def _add(self, entry: Entry, seen: Observation, result: Any) -> None:
@@ -195,7 +195,7 @@ class Writer:
             trace,
             [self._inputs[value] for value in program.inputs],
             [position[value] for value in bindings.receivers],
-            {position[value]: each for value, each in bindings.generator_starts.items()},
+            {position[value]: generator for value, generator in bindings.generator_starts.items()},
             dict(self._states),
             {at: _torch.version(self._real[at][0]) - self._real[at][1] for at in written},
             self._is_rigid or bool(outcome.ops),

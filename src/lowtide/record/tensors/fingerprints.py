@@ -37,7 +37,7 @@ class Fingerprints:
             zip(positions, self._tables[device].tolist(), self._table(device).tolist())
             for device, positions in self._positions.items()
         )
-        return {position for each in rows for position, old, new in each if old != new}
+        return {position for row in rows for position, old, new in row if old != new}
 
     def _table(self, device: torch.device) -> Tensor:
         positions = self._positions[device]

@@ -36,7 +36,7 @@ def with_lists_read(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> tu
 def _read_listed(recorder: Recorder, item: Any, is_listed: bool = False) -> Any:
     # As a closure that calls itself, this would keep the recorder in a reference cycle.
     if type(item) in (list, tuple):
-        return type(item)([_read_listed(recorder, each, True) for each in item])
+        return type(item)([_read_listed(recorder, member, True) for member in item])
     if is_listed and isinstance(item, Tensor) and not _torch.is_transformed(item):
         recorder.prepare_op()
         return recorder.eager_ops.contents(item)

@@ -61,7 +61,7 @@ def _element_by_element(op: Op) -> Axes | None:
 @axis_fact("index.Tensor index_put")
 def _by_tensors(op: Op) -> Axes | None:
     whole, indices = op.args["self"], op.args["indices"]
-    tensors, axes = values_in([indices]), [i for i, each in enumerate(indices) if each]
+    tensors, axes = values_in([indices]), [i for i, index in enumerate(indices) if index]
     if any(value.type.dtype in (torch.bool, torch.uint8) for value in tensors):
         return None
     is_put, outer = "values" in op.args, without(rank(whole), axes)
