@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test lint pytest test-slow test-newest test-oldest demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
+.PHONY: test lint pytest test-slow test-newest test-oldest test-rest demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(MAKE) --jobs 2 lint pytest
@@ -23,6 +23,10 @@ test-slow: $(READY)
 TESTS := tests
 test-newest test-oldest: test-%: .venv-%/ready
 	OMP_NUM_THREADS=1 .venv-$*/bin/pytest --numprocesses 2 $(TESTS)
+
+# All that .ci/run leaves out, but for benchmarks. It takes about three hours.
+test-rest: test-oldest test-newest conformance libraries cubins packaging
+	$(BIN)/python -m conformance --cuda
 
 demo: $(READY)
 	$(BIN)/python -m examples.finetune $(ARGS)

@@ -47,7 +47,7 @@ def run_page(name, folder):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "pipelines.md")) for name in PAGES],
+    [pytest.param(n, marks=pytest.mark.slow) if n == "pipelines.md" else n for n in PAGES],
 )
 def test_a_page_s_code_runs(name, tmp_path):
     ranks = 2 if name in ("pipelines.md", "sharding.md") else 1
