@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -21,3 +23,12 @@ def interpreted():
 
     with interpreted() as regions:
         yield regions
+
+
+@pytest.fixture
+def another_thread():
+    """An idle thread, as most programs have."""
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    yield
+    done.set()

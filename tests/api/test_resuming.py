@@ -237,7 +237,10 @@ def test_safetensors_may_hold_an_obsolete_buffer_but_no_other_layer(tmp_path):
         step.load(path)
     step.load(path, strict=False)
     assert_close(model[1][1].weight.detach(), weights["1.1.weight"])
-    save_file(model.state_dict() | {"0.1.mask": torch.ones(2)}, path)
+    save_file(model.state_dict() | {"0.1.scale": torch.ones(2)}, path)
+    with pytest.raises(lowtide.ArgumentError, match="strict=False"):
+        step.load(path)
+    model.register_buffer("scale", torch.ones(2), persistent=False)
     step.load(path)
 
 

@@ -263,7 +263,7 @@ def with_clipping_in_its_step(groups):
         with_clipping_in_its_step,
     ],
 )
-def test_a_coupling_is_found_whenever_and_however_it_comes(make):
+def test_a_coupling_is_found_whenever_and_however_it_comes(make, another_thread):
     x, found = features(), []
     for is_inside in (False, True):
         seed_all(0)

@@ -141,7 +141,7 @@ def unrepeatable(kind, own):
 
 @pytest.mark.parametrize("kind", ["a mask", "a write", "a rare coin"])
 @pytest.mark.parametrize("is_marked", [False, True])
-def test_no_kind_of_unrepeatable_op_is_recomputed(kind, is_marked):
+def test_no_kind_of_unrepeatable_op_is_recomputed(kind, is_marked, another_thread):
     op = unrepeatable(kind, torch.Generator())
 
     def marked(x):

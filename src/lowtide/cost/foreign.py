@@ -7,9 +7,6 @@ The first run at each larger size is measured, and stands for the smaller sizes 
 from __future__ import annotations
 
 import operator
-import pickle
-import random
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -18,7 +15,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +27,11 @@ from lowtide.ir.metering import can_meter, metered, unprofiled
 from lowtide.ir.operators import RNG, Arguments
 from lowtide.ir.placement import default_generator
 from lowtide.ir.registry import seen_to_draw
+from lowtide.record.state.shared_generators import (
+    SharedGenerator,
+    draws_followed,
+    shared_generators,
+)
 
 _COMPARED_ELEMENTS = 1024
 _ROUNDINGS = 64
@@ -152,15 +153,16 @@ def _observe(
         seen_to_draw.add(target)
     made, seconds = sum(map(storage_bytes, _tensors(results))), None
     if is_repeated:
-        first, shared = _samples([results, written]), _shared_generators()
+        first = _samples([results, written])
         del results
         generator.set_state(state.get_state())
         for tensor in written:
             tensor.copy_(before.pop(0))
-        stop = meter.stopwatch()
-        results, seconds = run(), stop()
+        with draws_followed(shared_generators()) as shared:
+            stop = meter.stopwatch()
+            results, seconds = run(), stop()
         is_alike = all(map(_are_alike, first, _samples([results, written])))
-        if not is_alike or _shared_generators() != shared:
+        if not is_alike or any(map(SharedGenerator.has_own_change, shared)):
             raise CaptureError(
                 f"{target.name} gives other results when it runs again on the same arguments, and "
                 "this step has to repeat it. Have it draw from PyTorch's default generator, or "
@@ -175,12 +177,6 @@ def _observe(
 
 def _tensors(results: Any) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves(results) if isinstance(leaf, Tensor)]
-
-
-def _shared_generators() -> bytes | None:
-    """The states of Python's and NumPy's generators, unless another thread may be using them."""
-    is_alone = threading.active_count() == 1
-    return pickle.dumps((random.getstate(), np.random.get_state())) if is_alone else None
 
 
 def _samples(results: Any) -> list[Tensor]:

@@ -29,6 +29,7 @@ from lowtide.record.recorder import Recorder
 from lowtide.record.state.modules import Modules
 from lowtide.record.state.process import is_recording, recording_settings, watched_by
 from lowtide.record.state.rollback import Rollback
+from lowtide.record.state.shared_generators import draws_followed
 from lowtide.record.tape import Restart, Tapes, Taping
 from lowtide.record.tensors.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.trace import Bindings, Recording, Trace
@@ -50,14 +51,13 @@ def record(
     if is_recording():
         raise refusal("a lowtide step inside another", "Compile the outer model alone.")
     rollback = Rollback()
-    for generator in rollback.shared_generators:
-        generator.follow_draws()
     modules = Modules(rollback)
     try:
         with (
             torch.profiler.record_function("lowtide: recording"),
             _torch.ops_unprofiled(),
             recording_settings(),
+            draws_followed(rollback.shared_generators),
             own_marks(),
             modules.watching(model),
         ):

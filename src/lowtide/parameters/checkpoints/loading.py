@@ -192,15 +192,14 @@ class _Source:
 
     def _is_obsolete(self, name: str) -> bool:
         """Published files hold buffers that their modules have since come to compute."""
-        path, _, last = name.rpartition(".")
-        for prefix, root in self._table.roots.items():
-            module = dict(root.named_modules(prefix=prefix.rstrip("."))).get(path)
+        last = name.rpartition(".")[2]
+        for root in self._table.roots.values():
             ignored = getattr(root, "_keys_to_ignore_on_load_unexpected", None) or ()
             if any(re.search(pattern, name) for pattern in ignored):
                 return True
-            if module is not None and getattr(module, last, False) is not None:
-                return True
-        return False
+        buffers = self._table.buffers().keys() - self._table.entries().keys()
+        is_computed = any(buffer.rpartition(".")[2] == last for buffer in buffers)
+        return is_computed or self.index[self._spelling.key(name)].dtype is torch.bool
 
     def open_optimizer(self, optimizer: Optimizer, has_masters: bool) -> None:
         if (saved := self.manifest.get("optimizer")) is None:

@@ -14,7 +14,7 @@ from torch import Tensor, optim
 from lowtide import _torch
 from lowtide.compiler.budget import OPTIMIZER_COPIES
 from lowtide.record.state.draws import claim, set_state, state_bytes
-from lowtide.record.state.shared_generators import followed_generators
+from lowtide.record.state.shared_generators import draws_followed, shared_generators
 
 _OWN_PARTS = ("param_groups", "state", "step")
 _PRIMES = (3, 5, 7, 11, 13)
@@ -66,9 +66,10 @@ def _state_of(
 def generators_kept() -> Iterator[None]:
     """Set the global generators back afterwards, as a copy of an optimizer may draw from them."""
     own_state = state_bytes(claim(torch.default_generator)[0])
-    shared = followed_generators()
+    shared = shared_generators()
     try:
-        yield
+        with draws_followed(shared):
+            yield
     finally:
         set_state(torch.default_generator, own_state)
         for generator in shared:

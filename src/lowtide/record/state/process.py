@@ -18,7 +18,6 @@ from lowtide.ir import TensorType
 from lowtide.record.autograd import saved_hooks
 from lowtide.record.external.launches import launchers, recorded
 from lowtide.record.origins import refusal
-from lowtide.record.state.shared_generators import draws_announced
 from lowtide.support.collector import collection_paused
 from lowtide.support.patching import replaced
 
@@ -94,7 +93,6 @@ def _apply(stack: ExitStack) -> None:
 
     # With collection off, all of a recording's garbage is young, and quick to collect at its end.
     stack.enter_context(collection_paused())
-    stack.enter_context(draws_announced(is_recording))
     # Compiled parts of a model, and `torch.cond`, run as plain Python.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.

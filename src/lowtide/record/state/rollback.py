@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lowtide import _torch
-from lowtide.record.state.shared_generators import SharedGenerator
+from lowtide.record.state.shared_generators import shared_generators
 
 _TABLES_OF = itemgetter(*_torch.MODULE_TABLES, *_torch.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -49,7 +49,7 @@ class Rollback:
         self._empty: list[dict[Any, Any]] = []
         """The modules' tables that hold nothing, as most do."""
         self._generators: list[tuple[Callable[[], Any], Any]] = []
-        self.shared_generators = [SharedGenerator(random), SharedGenerator(np.random)]
+        self.shared_generators = shared_generators()
         self._actions += [generator.undo for generator in self.shared_generators]
 
     def add(self, action: Callable[[], object]) -> None:

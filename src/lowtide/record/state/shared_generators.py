@@ -11,8 +11,8 @@ import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -25,22 +25,17 @@ _STATE_FUNCTIONS: dict[ModuleType, tuple[Callable[[], Any], Callable[[Any], None
 
 
 class SharedGenerator:
-    """One of the two, from the start of a recording until that is undone."""
+    """One of the two, from some moment until it may be set back to that."""
 
     def __init__(self, module: ModuleType) -> None:
-        self._module, (self._get, self._put) = module, _STATE_FUNCTIONS[module]
+        self.module, (self._get, self._put) = module, _STATE_FUNCTIONS[module]
         self._first = self._own = self._get()
-        self._is_shared = False
+        self.is_shared = self._has_drawn = False
 
-    def follow_draws(self) -> None:
-        """From now on, tell this thread's draws from those of any others."""
-        self._is_shared = threading.active_count() > 1
-        _current.generators[self._module] = self
-
-    def draw(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_accounted_for = self._is_shared and self._is_at(self._own)
+    def draw(self, function: Callable[[], Any]) -> Any:
+        is_accounted_for, self._has_drawn = self.is_shared and self._is_at(self._own), True
         try:
-            return function(*args, **kwargs)
+            return function()
         finally:
             if is_accounted_for:
                 self._own = self._get()
@@ -48,51 +43,63 @@ class SharedGenerator:
     def has_changed(self) -> bool:
         return not self._is_at(self._first)
 
+    def has_own_change(self) -> bool:
+        return (self._has_drawn or not self.is_shared) and self.has_changed()
+
     def undo(self) -> None:
-        if not self._is_shared or self._is_at(self._own):
+        if not self.is_shared or self._is_at(self._own):
             self._put(self._first)
 
     def _is_at(self, state: object) -> bool:
         return pickle.dumps(self._get()) == pickle.dumps(state)
 
 
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.generators: dict[ModuleType, SharedGenerator] = {}
+def shared_generators() -> list[SharedGenerator]:
+    return [SharedGenerator(module) for module in _STATE_FUNCTIONS]
 
 
-_current = _Current()
-
-
-def followed_generators() -> list[SharedGenerator]:
-    generators = [SharedGenerator(module) for module in _STATE_FUNCTIONS]
-    for generator in generators:
-        generator.follow_draws()
-    return generators
+_lock, _patches = threading.Lock(), ExitStack()
+_followed: dict[int, list[SharedGenerator]] = {}
+"""By thread."""
 
 
 @contextmanager
-def draws_announced(is_recording: Callable[[], bool]) -> Iterator[None]:
-    """Have the modules' functions tell a recording thread's generators of its draws."""
-    replacements = {module: _announcing(module, is_recording) for module in _STATE_FUNCTIONS}
-    before = {m: {name: vars(m)[name] for name in new} for m, new in replacements.items()}
-    for module, new in replacements.items():
-        vars(module).update({k: f for k, f in new.items() if f.__wrapped__ is before[module][k]})
+def draws_followed(generators: list[SharedGenerator]) -> Iterator[list[SharedGenerator]]:
+    """In the block, these generators tell this thread's draws from those of any others."""
+    for generator in generators:
+        generator.is_shared = threading.active_count() > 1
+    outer = _followed.get(thread := threading.get_ident())
     try:
-        yield
+        with _lock:
+            for module in () if _followed else _STATE_FUNCTIONS:
+                _announce_draws(module)
+            _followed[thread] = [*(outer or ()), *generators]
+        yield generators
     finally:
-        for module, old in before.items():
-            vars(module).update(old)
+        with _lock:
+            _followed.pop(thread, None)
+            if outer:
+                _followed[thread] = outer
+            if not _followed:
+                _patches.close()
+
+
+def _announce_draws(module: ModuleType) -> None:
+    members, new = vars(module), _announcing(module)
+    _patches.callback(members.update, {name: members[name] for name in new})
+    members.update({name: f for name, f in new.items() if f.__wrapped__ is members[name]})
 
 
 @cache
-def _announcing(module: ModuleType, is_recording: Callable[[], bool]) -> dict[str, Any]:
+def _announcing(module: ModuleType) -> dict[str, Any]:
     def announced(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def draw(*args: Any, **kwargs: Any) -> Any:
-            if is_recording():
-                return _current.generators[module].draw(function, *args, **kwargs)
-            return function(*args, **kwargs)
+            call = partial(function, *args, **kwargs)
+            for generator in _followed.get(threading.get_ident(), ()):
+                if generator.module is module:
+                    call = partial(generator.draw, call)
+            return call()
 
         return draw
 
