@@ -1,5 +1,7 @@
 """Every entry point works with a budget for the device, with offloading, shards and stages."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -142,3 +144,105 @@ def test_weights_without_a_gradient_are_charged_no_state():
     step = lowtide.train_step(lambda f: energy(f(x)), optimizer=optimizer, device_memory="1GiB")
     first = step.prepare(used)._budgets.resident.future_state
     assert step.prepare(unused)._budgets.resident.future_state == 2 * first > 0
+
+
+def wide_features(rows=8):
+    return torch.linspace(-1, 1, rows * 256).view(rows, 256).to(device())
+
+
+def with_a_penalty_before_the_forward(model):
+    for rows in (4, 600):
+        penalty = sum(p.square().sum() for p in model.parameters())
+        (energy(model(wide_features(rows))) + penalty).backward()
+
+
+def with_a_list_of_gradients(model):
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    gradients = [p.grad for p in model.parameters()]
+    for rows in (4, 600, 4):
+        torch._foreach_zero_(gradients)
+        energy(model(wide_features(rows))).backward()
+
+
+def with_a_flat_gradient(model):
+    weights = [*model[0].parameters()]
+    flat = torch.zeros(sum(p.numel() for p in weights), device=device())
+    for p, part in zip(weights, flat.split([p.numel() for p in weights])):
+        p.grad = part.view_as(p)
+    for _ in range(2):
+        flat.zero_(), energy(model(wide_features())).backward()
+
+
+def frozen_before_the_backward(model):
+    loss = energy(model(wide_features()))
+    model[0].requires_grad_(False), loss.backward()
+
+
+def with_a_larger_second_forward(model):
+    (energy(model(wide_features(4))) + energy(model(wide_features(600)))).backward()
+
+
+@pytest.mark.parametrize("budget", ["min", "10MiB"])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        with_a_penalty_before_the_forward,
+        with_a_list_of_gradients,
+        with_a_flat_gradient,
+        frozen_before_the_backward,
+        with_a_larger_second_forward,
+    ],
+)
+def test_weights_may_move_at_any_point_of_a_loop(loop, budget, tmp_path):
+    model = mlp(3, 256).to(device())
+    loop(reference := copy.deepcopy(model))
+    budget = "56MiB" if device() != "cpu" and budget != "min" else budget
+    loop(lowtide.compile(model, device_memory=budget, offload=offload(tmp_path), fuse=False))
+    gradients = [
+        [p.grad if p.grad is None else p.grad.clone() for p in m.parameters()]
+        for m in (model, reference)
+    ]
+    assert_close(*gradients)
+
+
+@on_ranks(2)
+def test_a_shard_that_is_frozen_before_the_backward_gets_no_gradient():
+    model = fully_shard(mlp(2, 256).to(device()), mesh=meshes(1, True)[1])
+    frozen_before_the_backward(lowtide.compile(model))
+    assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
+
+
+def test_a_late_hook_and_a_fused_update_of_a_few_rows_are_noticed(tmp_path):
+    model = nn.Sequential(nn.Embedding(100, 256), mlp(2, 256)).to(device())
+    lean = lowtide.compile(model, device_memory="min", offload=offload(tmp_path))
+    ids = torch.arange(50, 60, device=device())
+    energy(lean(ids)).backward()
+    loss, weight = energy(lean(ids)), model[1][1][1].weight
+    weight.grad[:10] = 0
+    torch.optim.SGD([weight], 0.1, fused=device() == "cpu").step()
+    with pytest.raises(lowtide.LowtideError, match="modified in place"):
+        loss.backward()
+    loss = energy(lean(ids))
+    weight.register_hook(lambda grad: 2 * grad)
+    with pytest.raises(lowtide.LowtideError, match="Register it before the forward"):
+        loss.backward()
+
+
+def test_a_forward_that_waits_counts_against_the_device():
+    lean = lowtide.compile(mlp(3, 256).to(device()), device_memory="1GiB", fuse=False)
+    first, alone = lean(x := wide_features(512)), lean.plan.device_peak_bytes
+    second = lean(x)
+    assert lean.plan.device_peak_bytes > alone + 12 * x.nbytes
+    energy(first + second).backward(), lean.zero_grad(), lean(x)
+    assert lean.plan.device_peak_bytes == alone
+
+
+@on_ranks(2)
+def test_stages_whose_transfers_outlast_their_kernels_evaluate(tmp_path):
+    model, x = mlp(4, 256).to(device()), wide_features(4)
+    options = {"loss": energy, "pipeline": lowtide.Pipeline(micro_batches=2)}
+    lowtide.train_step(model, device_memory="1GiB", **options).prepare(x)
+    expected = energy(model(x)).detach()
+    step = lowtide.train_step(model, device_memory="min", offload=offload(tmp_path), **options)
+    assert_close(step.evaluate(x), expected)

@@ -189,8 +189,8 @@ class PipelinedStep(BaseStep):
             for batch in batches:
                 batch.undo()
             raise
-        if step.memory.budgets.device or self._table.sharded:  # No budget has room for them.
-            self._copies.drop(frozen_too=True)
+        if purpose == "step" and (step.memory.budgets.device or self._table.sharded):
+            self._copies.drop(frozen_too=True)  # No budget has room for them.
         self.plan = executable.plan
         return batches[0], reports, executable
 

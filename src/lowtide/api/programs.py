@@ -21,10 +21,10 @@ from lowtide.ir import Program, TensorType, Value, kernels, parse, primitives, v
 from lowtide.ir.loops import everywhere
 from lowtide.ir.placement import main_device
 from lowtide.lower import Run, StorageGraph, generate
+from lowtide.parameters.stamps import write_back
 from lowtide.passes import insert_copies, strip_marks
 from lowtide.planner import Schedule
 from lowtide.record import Bindings
-from lowtide.runtime.execution import write_back
 from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 

@@ -243,6 +243,10 @@ class Search(Generic[C]):
             return bool(offer.schedule.cost <= most * offer.graph.cost.sum())
 
         allowed = [[c for c in own if is_allowed(spec, c)] for spec, own in enumerate(offers)]
+        for spec, own in enumerate(offers):
+            if not allowed[spec]:  # Its transfers alone take that long.
+                most = LOWEST_SLOWDOWN * min(offer.schedule.cost for offer in own)
+                allowed[spec] = [offer for offer in own if offer.schedule.cost <= most]
         return self._memory_model.choose(allowed, room=0)  # Nothing fits, so it takes the lowest.
 
     def _first_that_fits(self, attempts: Iterable[Attempt], price: Price, room: int) -> list[C]:

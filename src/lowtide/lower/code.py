@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType
@@ -125,6 +126,10 @@ class Run:
             raise
         except Exception as error:
             raise self._code.explain(error) from error
+
+    def tensors(self) -> list[Tensor]:
+        """The plain tensors that the paused code holds. `f_locals` would keep them alive."""
+        return [item for item in gc.get_referents(self._steps) if type(item) is Tensor]
 
     def close(self) -> None:
         self.mover.close()

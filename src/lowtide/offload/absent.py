@@ -62,5 +62,6 @@ def check_present(tensors: Collection[Tensor], allows_meta: bool = True) -> None
     if any(isinstance(t, Absent) for t in tensors) or (on_meta and not is_dry_run):
         raise ArgumentError(
             "the model was built on the meta device and has no weights yet: call "
-            "step.load(path), which in a pipeline comes after step.prepare"
+            "step.load(path), which in a pipeline comes after step.prepare. Or an earlier pipeline "
+            "has freed other ranks' weights: load what that step has saved"
         )

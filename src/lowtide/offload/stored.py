@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -115,6 +115,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
     plain, gradient = getattr(tensor, "plain_class", type(tensor)), tensor.grad
     own_dtype = tensor.requires_grad and tensor.grad_dtype != tensor.dtype
     grad_dtype = tensor.grad_dtype if own_dtype else None
+    node = _torch.accumulator(tensor) if tensor.requires_grad and tensor.is_leaf else None
     try:
         _torch.swap_contents(tensor, other.detach().requires_grad_(tensor.requires_grad))
     except RuntimeError as error:
@@ -122,6 +123,8 @@ def become(tensor: Tensor, other: Tensor) -> None:
             "cannot fill or move a tensor while something holds a weak reference to it, as a "
             "profiler with record_shapes does. Start profiling after step.load and the first step."
         ) from error
+    if node:  # A graph that has used the tensor holds this node, which now has the old contents.
+        node.register_prehook(partial(_pass_on, tensor))
     vars(tensor).pop("backing", None)
     if isinstance(other, Stored):
         vars(tensor)["backing"] = other.backing
@@ -130,6 +133,12 @@ def become(tensor: Tensor, other: Tensor) -> None:
         tensor.grad_dtype = grad_dtype
     if gradient is not None:
         tensor.grad = gradient.to(tensor.device, tensor.grad_dtype)
+
+
+def _pass_on(weight: Tensor, gradients: tuple[Tensor | None]) -> tuple[None]:
+    if (gradient := gradients[0]) is not None and weight.requires_grad:
+        weight.backward(gradient.to(weight.device, weight.dtype))
+    return (None,)
 
 
 @cache

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -37,6 +38,12 @@ class Demand(NamedTuple):
     """The sizes, if they are fixed already."""
 
 
+class Paused(Protocol):
+    """A forward whose backward is yet to come."""
+
+    def tensors(self) -> list[Tensor]: ...
+
+
 class DeviceMemory:
     """A step's budgets, with what is resident counted anew at each call, and moved if it may be."""
 
@@ -45,6 +52,7 @@ class DeviceMemory:
         self.budgets = budgets
         """The first step that is planned turns a share, or "auto", into bytes."""
         self.placement = Placement(table, offload) if offload else None
+        self.waiting = WeakSet[Paused]()
         self._earlier_weights = self._argument_bytes = self._other_inputs = 0
 
     @property
@@ -77,6 +85,8 @@ class DeviceMemory:
     def count(self, inputs: Sequence[Tensor]) -> None:
         """Count what is resident beside a recorded step with these inputs."""
         if self.counts:
+            waiting = self.waiting if self.budgets.device else ()
+            inputs = [*inputs, *(tensor for run in waiting for tensor in run.tensors())]
             now = counting.resident(self._table, inputs)
             self._other_inputs = max(now.inputs - self._argument_bytes, 0)
             # A tensor that the forward replaces in a module lives until the step ends.

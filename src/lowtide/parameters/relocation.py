@@ -16,6 +16,8 @@ from lowtide.offload.absent import Absent
 from lowtide.offload.disk import Disk
 from lowtide.offload.policy import LEAST_BYTES
 from lowtide.offload.stored import backing_of, become
+from lowtide.parameters.fsdp.weights import sharded_weight
+from lowtide.parameters.stamps import stamp_kept
 from lowtide.support.interrupts import interrupts_held
 
 _LEFT_BEHIND = "_lowtide_left_behind"
@@ -45,7 +47,7 @@ def move(
     """Put all that is not there yet in `store`, or with None on the device."""
     if isinstance(weight, Absent):
         return
-    gradient, is_arriving = weight.grad, weight.device != device
+    is_arriving = weight.device != device
 
     def placed(entry: Any) -> Any:
         if is_bulky(entry):
@@ -57,13 +59,28 @@ def move(
         contents = _copy(weight.detach(), device, store, is_frozen=not weight.requires_grad)
         if weight.requires_grad or not isinstance(weight, nn.Parameter):
             leave_behind(weight)
-        with interrupts_held():
+        with interrupts_held(), stamp_kept(weight):
             become(weight, contents)
-        gradient = weight.grad
-    if (moved := placed(gradient)) is not gradient:
-        weight.grad = moved
+    if sharded_weight(weight):
+        weight.grad = placed(weight.grad)
+    elif is_bulky(gradient := weight.grad) and not _is_shared(gradient):
+        _replace_contents_of_grad(weight, gradient, placed(gradient))
     for key, entry in state.items():
         state[key] = placed(entry)
+
+
+def _replace_contents_of_grad(weight: Tensor, gradient: Tensor, contents: Tensor) -> None:
+    """`.grad` stays the same object, as the user may hold it to zero it."""
+    if contents is not gradient:
+        with interrupts_held():
+            weight.grad = None
+            become(gradient, contents)
+            weight.grad = gradient
+
+
+def _is_shared(gradient: Tensor) -> bool:
+    """Whether it is on the device with other views, as of a flat buffer of all gradients."""
+    return not store_of(gradient) and _torch.has_aliases(gradient)
 
 
 def fill(weight: Tensor, contents: Tensor, store: Store) -> None:

@@ -147,7 +147,7 @@ class ParameterRun:
     def sample(self, tensor: Tensor, taken: Tensor) -> Tensor:
         """What to compare of an input that the step has `taken`, to notice that it has changed.
 
-        Of a weight that is not on the device, that is its start, which any update changes.
+        Of a weight that is not on the device, that is only its start: reading all would be slow.
         """
         weight = sharded_weight(tensor)
         own = weight.shard if weight else taken
@@ -194,7 +194,9 @@ class ParameterRun:
         """Set the `.grad` of each gradient that has left. The step's code has run to its end."""
         with torch.no_grad():
             while outgoing.totals:
-                gradients.settle(*outgoing.totals.pop(), self.table.block_bytes)
+                weight, total = outgoing.totals.pop()
+                if weight.requires_grad:  # It may have been frozen since the forward.
+                    gradients.settle(weight, total, self.table.block_bytes)
         self.drain()
 
     def drain(self) -> None:

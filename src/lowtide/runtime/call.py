@@ -31,13 +31,14 @@ from lowtide.parameters import relocation
 from lowtide.parameters.fsdp.weights import sharded_weight
 from lowtide.parameters.gradients import settling_bytes
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
+from lowtide.parameters.stamps import write_back
 from lowtide.passes.indices import index_checks
 from lowtide.record import Bindings, Trace
 from lowtide.record.failures import own_faults_named
 from lowtide.record.origins import refusal
 from lowtide.record.tensors.fingerprints import FINGERPRINT_BYTES
 from lowtide.record.tensors.placeholder import Placeholder, make_real
-from lowtide.runtime.execution import Execution, write_back
+from lowtide.runtime.execution import Execution
 from lowtide.runtime.hooks import guarded_hooks
 from lowtide.runtime.outputs import Outputs
 from lowtide.runtime.reading import Reading

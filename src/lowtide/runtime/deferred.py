@@ -14,17 +14,18 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.autodiff.reverse import passing_gradients_on, reached_from
 from lowtide.compiler.executable import Executable
-from lowtide.errors import LowtideError
+from lowtide.errors import BudgetError, LowtideError
 from lowtide.ir import Value, primitives
 from lowtide.parameters.fsdp.run import ShardedRun
 from lowtide.parameters.fsdp.weights import sharded_weight
 from lowtide.parameters.run import Outgoing
+from lowtide.parameters.stamps import stamp, watchers_of_updates
 from lowtide.record import Trace
 from lowtide.record.origins import current_origin
 from lowtide.record.tensors.fingerprints import Fingerprints
 from lowtide.runtime import chain, inner_outputs
 from lowtide.runtime.call import Call
-from lowtide.runtime.execution import Execution, stamp
+from lowtide.runtime.execution import Execution
 from lowtide.runtime.step import Step
 from lowtide.support.interrupts import cleanly_interruptible
 
@@ -59,7 +60,15 @@ class DeferredBackward:
         self._choice = choices.get(self._scalars, tuple(guess))
         step.agree(call)
         targets = [self._candidates[i] for i in self._choice]
-        self._spec, self._executable = step.compile(call, partial(call.spec, targets, False))
+        try:
+            self._spec, self._executable = step.compile(call, partial(call.spec, targets, False))
+        except BudgetError as error:
+            if step.memory.waiting and step.memory.budgets.device:
+                error.add_note(
+                    "Earlier forwards hold memory until their backward, and took what "
+                    "device_memory= left them. Pass memory= too, which bounds each."
+                )
+            raise
         self._step, self._held = step, call.held(self._spec)
         self._callbacks = call.callbacks
         self._report = report
@@ -105,6 +114,10 @@ class DeferredBackward:
 
         call.publish(execution, attach)
         run.pause()
+        if self._candidates:
+            self._step.memory.waiting.add(execution)
+            if self._spec.remote or run.holds_shards:  # Of these, only a sample is compared.
+                watchers_of_updates().add(self)
         self._input_stamps = [stamp(tensor) for tensor in self._stamped()]
         self._output_stamps = [stamp(tensor) for tensor in self._outputs]
         may_run_again = len(self._candidates) > 1 or self._outputs
@@ -135,6 +148,9 @@ class DeferredBackward:
                 "a backward with create_graph=True", "Take that gradient inside the model."
             )
         self._has_started = True
+        assert self._execution
+        self._step.memory.waiting.discard(self._execution)
+        watchers_of_updates().discard(self)
         choice = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
         if choice:
             self._choices[self._scalars] = choice
@@ -157,6 +173,12 @@ class DeferredBackward:
                 "torch.autograd.grad, or backward(inputs=), with sharded or offloaded weights",
                 "Their gradients go straight into `.grad`: call backward().",
             )
+        for target, weight in zip(spec.receivers, self._bindings.receivers.values()):
+            if target.route and _torch.tensor_hooks(weight):
+                raise self._refusal(
+                    "a hook that was put on an offloaded weight after the forward",
+                    "Register it before the forward.",
+                )
         run.streaming = spec.streaming
         is_intact = self._output_stamps == [stamp(tensor) for tensor in self._outputs]
         if choice == self._choice and is_intact:

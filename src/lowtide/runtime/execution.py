@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,25 +14,8 @@ from lowtide.ir import TensorType, kernels
 from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Request, Send
 from lowtide.lower import Run
 from lowtide.parameters.run import Outgoing, ParameterRun
-from lowtide.support.caching import BoundedCache
 
 Hook = Callable[..., Sequence[Tensor | None]]
-
-_write_backs: BoundedCache[int] = BoundedCache(1 << 14)
-_write_back_numbers = itertools.count(1)
-
-
-def write_back(target: Tensor, contents: Tensor) -> None:
-    """Copy `contents` into `target` without a version bump: recording did any that eager would."""
-    with _torch.below_autograd():
-        target.copy_(contents)
-    _write_backs.put(_torch.storage_id(target), next(_write_back_numbers))
-
-
-def stamp(tensor: Tensor) -> tuple[object, ...]:
-    """A value that changes when the tensor's version, storage, strides or last write-back do."""
-    storage = _torch.storage_id(tensor)
-    return _torch.version(tensor), storage, tensor.stride(), _write_backs.get(storage)
 
 
 class Execution:
@@ -74,6 +56,10 @@ class Execution:
         while not self._is_done and (finish or not self._outstanding.isdisjoint(receivers)):
             self._advance()
         return [self._gradients.pop(receiver, None) for receiver in receivers]
+
+    def tensors(self) -> list[Tensor]:
+        """What it holds while it is paused."""
+        return self._code.tensors()
 
     def close(self) -> None:
         self._code.close()

@@ -12,9 +12,9 @@ from lowtide.distributed.pipeline.batch import Batch
 from lowtide.distributed.pipeline.bodies import Body
 from lowtide.distributed.pipeline.program import PipelineProgram, size_of
 from lowtide.ir import TensorType, kernels
+from lowtide.parameters.stamps import write_back
 from lowtide.ranks.mesh import Ranks
 from lowtide.record.tensors.placeholder import make_real
-from lowtide.runtime.execution import write_back
 
 
 def result_bytes(bodies: Sequence[Body]) -> int:

@@ -217,7 +217,8 @@ class ShardedRun(ParameterRun):
         given = (receivers[index] for index in (*executable.deliveries, *executable.added))
         own += [weight.number for weight in _sharded(given)]
         told = self.table.ranks.agree("the run", [sequence, sorted(set(own))])
-        self._reached = {number for _, numbers in told.values() for number in numbers}
+        reached = (number for _, numbers in told.values() for number in numbers)
+        self._reached = {number for number in reached if self._weights[number].shard.requires_grad}
         self._start({rank: sequence for rank, (sequence, _) in told.items()})
 
     def gather_whole(self, weight: ShardedWeight, store: Store | None, block_bytes: int) -> None:
