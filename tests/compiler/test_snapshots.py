@@ -19,6 +19,8 @@ from lowtide.compiler.options import Options
 from lowtide.compiler.search import SHALLOW
 from lowtide.runtime.step import Step
 from lowtide.sizing.batches import recorded
+from lowtide.sizing.offloading import offloaded
+from lowtide.sizing.setup import Setup
 from lowtide.sizing.subjects import Subject
 
 FILE = Path(__file__).with_name("snapshots.json")
@@ -82,3 +84,27 @@ def test_pipeline(name, memory, pinned):
     plan = lowtide.simulate(model, batch, pipeline=lowtide.Pipeline(micro_batches=4), **options)
     ranks = [{"split": rank.split, "peak": rank.peak_bytes} for rank in plan.ranks]
     pinned({"schedule": plan.schedule, "ranks": ranks})
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_sharded(name, pinned):
+    (model, batch), hardware = SAMPLES[name](), lowtide.Hardware(1.25e11, 1 / 6e-11, 1e9)
+    plan = lowtide.simulate(model, batch, ranks=2, hardware=hardware, shards=2).best.plan
+    pinned(
+        {"split": plan._details.split, "peak": plan.peak_bytes, "moved": plan._details.transfers}
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_offloaded(name, pinned):
+    model, batch = SAMPLES[name]()
+    budget = 3 * sum(weight.nbytes for weight in model.parameters())
+    setup = Setup("adamw", False, budget, 1, None, has_disk=True)
+    found = offloaded(Subject(model, lambda _: batch), setup)
+    pinned(
+        {
+            "offloaded": found.offloaded_bytes,
+            "peak": found.step_bytes,
+            "moved": found.plan._details.transfers,
+        }
+    )

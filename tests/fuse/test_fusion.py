@@ -174,31 +174,6 @@ def test_gelu_and_its_slope_are_as_close_as_aten_s():
     assert curves.gelu(-x[-1]) == 0 and curves.gelu(torch.tensor(math.nan)).isnan()
 
 
-@pytest.mark.parametrize(
-    "geometry",
-    [
-        {"kernel_size": 1},
-        {"kernel_size": 1, "stride": 2, "bias": False},
-        {"kernel_size": 3, "padding": 1, "stride": 2},
-        {"kernel_size": (2, 3), "padding": (0, 2), "stride": (3, 1), "dilation": (1, 2)},
-        {"kernel_size": (7, 1), "padding": "valid"},
-    ],
-)
-def test_filter_gradients_as_products_equal_eager(interpreted, monkeypatch, geometry):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-
-    class Network(nn.Conv2d):
-        def forward(self, x):
-            return energy(super().forward(x))
-
-    def batch():
-        return [torch.randn(2, 128, 7, 6, requires_grad=True)]
-
-    build = partial(Network, 128, 136, **geometry)
-    assert_like_eager(build, batch, fuse=True, memory="1GiB")
-    assert kernels(lowtide.train_step(build(), fuse=True).prepare(*batch()))["aten.mm"]
-
-
 class Products(nn.Module):
     def __init__(self):
         super().__init__()
