@@ -1,11 +1,13 @@
 """Forwards that follow a tape, change size on it, or leave it at any call, equal eager."""
 
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from functions import WITH_FUNCTIONS, Noisy, Optional, Twice
 from oracle import WIDTH, assert_like_eager, energy, features, mlp, whole_step
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,16 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide.record.recorder import Recorder
-
-
-class Twice(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * gradient
 
 
 def within(context, function):
@@ -129,16 +121,19 @@ ON_A_TAPE = [
     lambda m, a, b: a * round(b.abs().max().item()),
     lambda m, a, b: a.tanh() if b.requires_grad else a.cos(),
     lambda m, a, b: a.detach().requires_grad_() * b,
+    lambda m, a, b: a.to(torch.promote_types(torch.result_type(a, 1.0), torch.half)),
     within(torch.no_grad, lambda m, a, b: m.linear(a)),
     within(lowtide.always_recompute, lambda m, a, b: m.linear(a).tanh()),
     within(lambda: sdpa_kernel(SDPBackend.MATH), attention),
     *(attention, written, written_through_a_view, kept, masked, counted),
     *(casting, cast_first_without_gradient, shifted, written_under_a_part, flagged),
+    *WITH_FUNCTIONS,
+    lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
 ]
 ON_NO_TAPE = [
-    lambda m, a, b: Twice.apply(a),
-    lambda m, a, b, apply=Twice.apply: apply(a),
-    lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
+    lambda m, a, b, apply=Twice.apply: apply(a),  # In torch 2.14, that is compiled code.
+    lambda m, a, b: sum(Optional.apply(a, b)),
+    lambda m, a, b: Noisy.apply(a),
     lambda m, a, b: torch.vmap(torch.softmax, (0, None))(a, 0),
     lambda m, a, b: torch.func.grad(lambda x: x.sin().sum())(a),
     lambda m, a, b: a + torch.from_numpy(np.ones(WIDTH, "float32")),
@@ -296,3 +291,25 @@ def test_a_changed_argument_of_requires_grad_leaves_the_tape():
         return lambda m, a, b: a + m.batch.sin().requires_grad_(flag).requires_grad
 
     assert_scripts_like_eager([[(flagged(flag), 1, 1)] for flag in (False, False, True)], [6])
+
+
+@pytest.mark.parametrize("function", WITH_FUNCTIONS)
+def test_functions_whose_sizes_and_behaviour_change(function):
+    script = [(ON_A_TAPE[9], 1, 1), (function, 2, 1), (ON_A_TAPE[0], 3, 3), (function, 0, 4)]
+    other = [*script[:3], (ON_A_TAPE[2], 4, 3)]
+    assert_scripts_like_eager([*[script] * 6, other, script], [6, 6, 7, 9, 5])
+
+
+def test_a_backward_s_python_runs_once_a_step_wherever_the_tape_is_left():
+    model = Scripted()
+    model.script, step = [(WITH_FUNCTIONS[5], 1, 1)] * 2, lowtide.train_step(model)
+    for model.number in (1, 1, 2, 1, 2):
+        step(features())
+    assert model.backwards == 5 * 4
+
+
+def test_the_plan_names_what_keeps_a_forward_off_the_tape():
+    model = Scripted()
+    model.script = [(hooked, 1, 1)]
+    text = str(lowtide.train_step(model).prepare(features()))
+    assert re.search(r"in full at every step, because of register_hook at test_tape.py:\d+", text)

@@ -92,6 +92,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 # Dispatch
 
 no_torch_function = _C.DisableTorchFunction
+no_subclass_functions = _C.DisableTorchFunctionSubclass
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_autocast = _C._DisableAutocast
 disabled_torch_function = _C._disabled_torch_function_impl
@@ -296,6 +297,13 @@ def generator_id(generator: Any) -> int:
 # Autograd
 
 PythonNode = torch.autograd.function.BackwardCFunction
+CHECKPOINT_STEPS = next(
+    name
+    for name in (f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", ""))
+    if hasattr(importlib.import_module("torch.utils.checkpoint"), name)
+)
+"""The name of the generator that sets up a checkpoint which is not reentrant."""
+
 FUNCTION_BASES = (torch.autograd.Function, torch.autograd.function._SingleLevelFunction)
 """Before torch 2.14 the first's `apply` calls the second's, even if it was looked up earlier."""
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import Origin, TensorType, Value, primitives
+from lowtide.record.autograd.applications import Attach
 from lowtide.record.origins import refusal
 from lowtide.record.recorder import Recorder
 from lowtide.record.tensors import memory_readers
@@ -36,7 +37,7 @@ class Interceptor(TorchFunctionMode):
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not patches.is_pytorchs(func):
+        if not (patches.is_pytorchs(func) or type(func) is Attach):
             func = checked_callee(patches.really_called(func))
         if func in memory_readers.TAKE_LISTS:
             args, kwargs = memory_readers.with_lists_read(self._recorder, func, args, kwargs)

@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -124,7 +125,11 @@ def _record(
     with closing(Taping(recorder, tapes)) as taping:
         recording = _run(function, args, kwargs, recorder, stand_ins, taping, taping)
         taping.keep(recording)
+    if not taping.obstacle:
         return recording
+    slow = f"the host records this forward in full at every step, because of {taping.obstacle}"
+    lost = (*recording.trace.lost_savings, slow)
+    return recording._replace(trace=replace(recording.trace, lost_savings=lost))
 
 
 def _run(
@@ -136,6 +141,7 @@ def _run(
     interceptor: Interceptor,
     taping: Taping | None,
 ) -> Recording:
+    end = _ForwardEnd(recorder, interceptor, stand_ins)
     torch.clear_autocast_cache()  # It would hold real casts now, and placeholders afterwards.
     try:
         with (
@@ -148,27 +154,15 @@ def _run(
                 result = function(
                     *map(stand_ins, args), **{k: stand_ins(v) for k, v in kwargs.items()}
                 )
-            with _torch.no_torch_function():
-                if taping and (recording := taping.followed(result)):
+                if taping and (recording := taping.followed(result, end.reach)):
                     return recording
-            torch.clear_autocast_cache()
-            with _torch.no_torch_function(), own_faults_named():
-                interceptor.hook_retained()
-                candidates, leaves, histories = _read_off_placeholders(recorder)
-                rewritten = stand_ins.rewritten() + [
-                    (t, t) for t in recorder.gained_history.values()
-                ]
-                rewritten_values = [_final_value(recorder, holder) for _, holder in rewritten]
-                with _torch.plain_dispatch():
-                    recorder.reads.outbox.finish(recorder.reads)
-            generator_ends = recorder.draws.drawn()
-            computed, (ops, reads) = recorder.reads.products(), _with_backwards(recorder)
+            end.reach()
+            ops, reads = _with_backwards(recorder)
     finally:
         torch.clear_autocast_cache()
     _check_unseen_changes(interceptor)
     recorder.cut_gained_history()
-    targets = [tensor for tensor, _ in rewritten]
-    del rewritten
+    candidates, leaves = end.values, end.leaves
 
     states = recorder.draws.copies_of_tokens()
     escaped = _escaped(recorder)
@@ -180,7 +174,7 @@ def _run(
         raise refusal("an autograd.Function whose backward leaves a tensor behind", "Use a hook.")
     receivers = recorder.gradients.receivers
     receivers |= {leaves[id(tensor)]: tensor for tensor in escaped if id(tensor) in leaves}
-    outputs = (*(candidates[id(tensor)] for tensor in escaped), *rewritten_values)
+    outputs = (*(candidates[id(tensor)] for tensor in escaped), *end.rewritten_values)
     sources, side_effects = recorder.inputs.sources, recorder.missed_by_a_replay()
     trace = Trace(
         program=Program(tuple(sources), ops, outputs, writes),
@@ -197,15 +191,15 @@ def _run(
         inputs=sources,
         result=result,
         escaped=escaped,
-        histories=histories.intersection(map(id, escaped)),
-        rewritten=targets,
+        histories=end.histories.intersection(map(id, escaped)),
+        rewritten=end.rewritten,
         receivers=receivers,
         generator_starts=recorder.draws.starts(),
-        generator_ends=generator_ends,
+        generator_ends=end.generators,
         callbacks=recorder.callbacks,
         modules=recorder.rollback.modules,
         undo=recorder.rollback.run,
-        computed=computed,
+        computed=end.computed,
         pinned=recorder.reads.pinned(),
     )
     return Recording(trace, bindings)
@@ -246,30 +240,54 @@ def _final_value(recorder: Recorder, tensor: Tensor) -> Value:
     return recorder.gradients.operand(tensor, recorder.data(tensor))
 
 
-def _read_off_placeholders(
-    recorder: Recorder,
-) -> tuple[dict[int, Value], dict[int, Value], frozenset[int]]:
-    """By id of each live placeholder: its value, its carrier if a leaf, and if it has a history."""
-    recorder.prepare_op()
-    values, leaves, histories = {}, {}, set()
-    for tensor in recorder.live_placeholders():
-        values[id(tensor)] = _final_value(recorder, tensor)
-        if tensor.requires_grad and _torch.view_base(tensor) is None and tensor.is_leaf:
-            leaves[id(tensor)] = recorder.gradients.carrier(tensor)
-        elif tensor.requires_grad:
-            histories.add(id(tensor))
-    return values, leaves, frozenset(histories)
+class _ForwardEnd:
+    """What a forward has left, as noted before any function's backward is recorded."""
+
+    def __init__(self, recorder: Recorder, interceptor: Interceptor, stand_ins: _StandIns) -> None:
+        self._recorder, self._interceptor, self._stand_ins = recorder, interceptor, stand_ins
+        self._is_reached = False
+        self.values: dict[int, Value] = {}
+        """By the id of each placeholder that is alive."""
+        self.leaves: dict[int, Value] = {}
+        """The carriers of those that are leaves."""
+        self.histories = frozenset[int]()
+
+    def reach(self) -> None:
+        if self._is_reached:
+            return
+        recorder, self._is_reached = self._recorder, True
+        torch.clear_autocast_cache()
+        with _torch.no_torch_function(), own_faults_named():
+            self._interceptor.hook_retained()
+            self._read_off_placeholders()
+            pairs = self._stand_ins.rewritten() + [(t, t) for t in recorder.gained_history.values()]
+            self.rewritten = [tensor for tensor, _ in pairs]
+            self.rewritten_values = [_final_value(recorder, holder) for _, holder in pairs]
+            with _torch.plain_dispatch():
+                recorder.reads.outbox.finish(recorder.reads)
+        self.generators, self.computed = recorder.draws.drawn(), recorder.reads.products()
+        recorder.reads.forget(len(recorder.builder.ops))
+
+    def _read_off_placeholders(self) -> None:
+        recorder, histories = self._recorder, set()
+        recorder.prepare_op()
+        for tensor in recorder.live_placeholders():
+            self.values[id(tensor)] = _final_value(recorder, tensor)
+            if tensor.requires_grad and _torch.view_base(tensor) is None and tensor.is_leaf:
+                self.leaves[id(tensor)] = recorder.gradients.carrier(tensor)
+            elif tensor.requires_grad:
+                histories.add(id(tensor))
+        self.histories = frozenset(histories)
 
 
 def _with_backwards(recorder: Recorder) -> tuple[list[Op], list[Read]]:
     """The ops and the reads, with every `custom` op complete, and no collective that was sent."""
     ops, reads = recorder.builder.ops, recorder.eager_ops.seen
-    recorder.reads.forget(len(ops))
-    opaque = recorder.gradients.opaque
+    opaque, known = recorder.gradients.opaque, recorder.gradients.finished
     if not (opaque or recorder.reads.outbox.sent):
         return ops, reads
     as_in_eager = sorted(opaque, key=lambda pair: -_torch.sequence_number(pair[0]))
-    finished = {op: finish(recorder, node, op) for node, op in as_in_eager}
+    finished = {op: known.get(op) or finish(recorder, node, op) for node, op in as_in_eager}
     finished |= {op: [] for op in recorder.reads.outbox.sent}
     moved = [0, *accumulate(len(finished.get(op, [op])) for op in ops)]
     reads = [read._replace(position=moved[min(read.position, len(ops))]) for read in reads]

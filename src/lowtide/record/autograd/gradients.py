@@ -29,6 +29,8 @@ class Gradients:
         """The real tensors that require a gradient, keyed by carrier."""
         self.opaque: list[tuple[Any, Op]] = []
         """Autograd nodes that no recorded op made, and their unfinished `custom` ops."""
+        self.finished: dict[Op, list[Op]] = {}
+        """What takes the place of those whose backwards have been recorded."""
         self._tracer = tracer
         self._new_input = new_input
         self._carriers: dict[tuple[Any, int], Value] = {}
@@ -120,6 +122,12 @@ class Gradients:
         stopped = self._stopped(self._tracer.data(tensor))
         binding.carrier = (-1, self._passing(self._tracer.builder.call("aten.alias", stopped)))
         return binding.carrier[1]
+
+    def op_of(self, node: Any) -> Op:
+        """The unfinished op of an opaque node, which is made now if no result has been used."""
+        if (node, 0) not in self._carriers:
+            self._splice(node, 0)
+        return next(op for own, op in self.opaque if own is node)
 
     def _splice(self, last: Any, result: int) -> Value:
         """Give `last`, and each unknown node before it, a `custom` op."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import combinations, pairwise
 from typing import Any
@@ -22,6 +23,10 @@ from lowtide.record.state.process import MATERIALIZES, RESULT_TYPES
 _MOST_RESULTS_FOR_ALL_CASES = 3
 
 
+NO_DERIVATIVE = (NotImplementedError, AssertionError)
+"""What a backward raises to say that it does not exist."""
+
+
 def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
     """Record the backward of `node`, and return the ops that replace `unfinished`.
 
@@ -34,8 +39,12 @@ def finish(recorder: Recorder, node: Any, unfinished: Op) -> list[Op]:
         if by_case:
             return [_by_case(recorder, node, unfinished, positions)]
         body = _record_backward(recorder, node, unfinished, positions)
-    except (NotImplementedError, AssertionError) as error:
-        return _undifferentiable(unfinished, f"{node.name()}, which raises {error!r}")
+    except NO_DERIVATIVE as error:
+        return undifferentiable(node, unfinished, error)
+    return with_backward(recorder, node, unfinished, body)
+
+
+def with_backward(recorder: Recorder, node: Any, unfinished: Op, body: Program) -> list[Op]:
     args = {"saved": body.inputs[1], "backward": body, "hooks": _hooks(recorder, node)}
     return [unfinished.replace(primitives.custom, {**unfinished.args, **args})]
 
@@ -67,7 +76,8 @@ def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]
     return {position: kind for position, (kind, carrier) in pairs if kind != carrier.type}
 
 
-def _undifferentiable(unfinished: Op, reason: str) -> list[Op]:
+def undifferentiable(node: Any, unfinished: Op, error: Exception) -> list[Op]:
+    reason = f"{node.name()}, which raises {error!r}"
     builder, sources = Builder(), tuple(unfinished.operands)
     builder.follow(unfinished)
     for carrier in unfinished.defined:
@@ -113,47 +123,56 @@ def _record_backward(
     recorder: Recorder, node: Any, unfinished: Op, given: Collection[int]
 ) -> Program:
     """The backward of `node`, if the results at the positions `given` have gradients."""
-    builder, first = recorder.builder, len(recorder.builder.ops)
-    tangents = tuple(Value(carrier.type) for carrier in unfinished.defined)
-    recorder.journal = []
-    resume_draws = recorder.draws.suspend()
-    live_generators: list[torch.Generator] = []
-
-    def read_live(generator: torch.Generator, type: TensorType) -> Value:
-        live_generators.append(generator)
-        request = recorder.add_callback(lambda: [generator.get_state()])
-        return builder.call(primitives.host, request, (), (type,))[0]
 
     def tangent(position: int) -> Tensor | None:
         if position in given:
-            return recorder.placeholder(tangents[position])
+            return recorder.placeholder(backward.tangents[position])
         kind = _constant_results(node, unfinished).get(position)
         gets_zeros = getattr(node, MATERIALIZES, True) and _torch.zeros_for_constant_results(node)
-        return recorder.placeholder(builder.full(kind, 0)) if kind and gets_zeros else None
+        return recorder.placeholder(recorder.builder.full(kind, 0)) if kind and gets_zeros else None
 
-    recorder.draws.read_live = read_live
-    try:
-        with torch.no_grad(), _torch.no_autocast():
-            with _torch.plain_dispatch():
-                arguments = [tangent(position) for position in range(len(tangents))]
-            gradients = _call(node, arguments, unfinished.args["inputs"])
+    with closing(Backward(recorder, unfinished)) as backward, torch.no_grad(), _torch.no_autocast():
+        with _torch.plain_dispatch():
+            arguments = [tangent(position) for position in range(len(backward.tangents))]
+        return backward.program(_call(node, arguments, unfinished.args["inputs"]))
+
+
+class Backward:
+    """The recording of one node's backward. `close` takes its ops and writes out of the forward."""
+
+    def __init__(self, recorder: Recorder, unfinished: Op) -> None:
+        self._recorder, self._first = recorder, len(recorder.builder.ops)
+        self.tangents = tuple(Value(carrier.type) for carrier in unfinished.defined)
+        self._live_generators: list[torch.Generator] = []
+        recorder.journal = []
+        self._resume_draws = recorder.draws.suspend()
+        recorder.draws.read_live = self._read_live
+
+    def _read_live(self, generator: torch.Generator, type: TensorType) -> Value:
+        self._live_generators.append(generator)
+        request = self._recorder.add_callback(lambda: [generator.get_state()])
+        return self._recorder.builder.call(primitives.host, request, (), (type,))[0]
+
+    def program(self, gradients: Sequence[Tensor | None]) -> Program:
+        recorder = self._recorder
         outputs = recorder.convert(gradients, recorder.data)
         for generator, state in recorder.draws.drawn().items():
-            if generator in live_generators:
+            if generator in self._live_generators:
                 request = recorder.add_callback(_state_setter(generator))
-                builder.call(primitives.host, request, (state,), ())
-    finally:
-        recorder.draws.read_live = None
-        resume_draws()
-        recorder.rewind()
-        ops = builder.ops[first:]
-        del builder.ops[first:]
-        recorder.reads.forget(first)
+                recorder.builder.call(primitives.host, request, (state,), ())
+        ops = recorder.builder.ops[self._first :]
+        own = {*self.tangents, *(value for op in ops for value in op.defined)}
+        read = [*(value for op in ops for value in op.operands), *values_in(outputs)]
+        saved = tuple(dict.fromkeys(value for value in read if value not in own))
+        return Program((self.tangents, saved), ops, outputs)
 
-    own = {*tangents, *(value for op in ops for value in op.defined)}
-    read = [*(value for op in ops for value in op.operands), *values_in(outputs)]
-    saved = tuple(dict.fromkeys(value for value in read if value not in own))
-    return Program((tangents, saved), ops, outputs)
+    def close(self) -> None:
+        recorder = self._recorder
+        recorder.draws.read_live = None
+        self._resume_draws()
+        recorder.rewind()
+        del recorder.builder.ops[self._first :]
+        recorder.reads.forget(self._first)
 
 
 def _call(
@@ -173,15 +192,17 @@ def _call(
         wanted = iter([gradient for gradient, need in zip(returned, needed) if need])
         returned = [value and next(wanted) for value in inputs]
     return [
-        None if value is None or gradient is None else _fit(gradient, value.type)
+        None
+        if value is None or gradient is None
+        else fitted(gradient, value.type.shape, value.type.device)
         for value, gradient in zip(inputs, returned)
     ]
 
 
-def _fit(gradient: Tensor, type: TensorType) -> Tensor:
-    if gradient.shape != type.shape:
-        gradient = gradient.sum_to_size(type.shape)
-    return gradient.to(type.device)
+def fitted(gradient: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    if gradient.shape != shape:
+        gradient = gradient.sum_to_size(shape)
+    return gradient if gradient.device == device else gradient.to(device)
 
 
 def _state_setter(generator: torch.Generator) -> Callable[[Tensor], list[Tensor]]:

@@ -18,7 +18,8 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -204,6 +205,19 @@ class Draws:
         streams = (stream for stream in self._streams.values() if stream.ahead)
         is_left = all(_state_of(stream.generator) == stream.ahead[-1][1] for stream in streams)
         return is_left and not self._set_to_another_s_token()
+
+    def states(self) -> dict[torch.Generator, bytes]:
+        return {stream.generator: _state_of(stream.generator) for stream in self._streams.values()}
+
+    @contextmanager
+    def set_back(self, earlier: Mapping[torch.Generator, bytes]) -> Iterator[None]:
+        """For the block, undo what has been done to the generators since they had these states."""
+        changed = {g: now for g, state in earlier.items() if (now := _state_of(g)) != state}
+        for generator in changed:
+            set_state(generator, earlier[generator])
+        yield
+        for generator, state in changed.items():
+            set_state(generator, state)
 
     def initial_state(self, generator: torch.Generator) -> Tensor:
         with _torch.plain_dispatch():

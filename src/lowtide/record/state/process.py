@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from lowtide import _torch
 from lowtide.ir import TensorType
@@ -42,6 +42,8 @@ class Watcher(Protocol):
     def before_unseen(self, operands: Any) -> None: ...
 
     def after_clearing_casts(self) -> None: ...
+
+    def apply(self, function: Any, args: Any) -> Any: ...
 
 
 class _Watching(threading.local):
@@ -97,8 +99,10 @@ def _apply(stack: ExitStack) -> None:
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     # Reentrant checkpointing calls backward() inside its backward, which no plan could see into.
     patch(CheckpointFunction, "apply", _plain_call_or(CheckpointFunction.apply))
+    steps = _torch.CHECKPOINT_STEPS  # The other kind would only hide what autograd saves.
+    patch(torch.utils.checkpoint, steps, _no_steps_or(getattr(torch.utils.checkpoint, steps)))
     for base in _torch.FUNCTION_BASES:
-        patch(base, "apply", _announced_class_method(inspect.getattr_static(base, "apply")))
+        patch(base, "apply", _offered_to_the_watcher(inspect.getattr_static(base, "apply")))
     # A Function's node does not say what its backward is given for a result without a gradient.
     patch(_torch.PythonNode, "__init__", _expect_forward)
     patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
@@ -120,8 +124,16 @@ def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
     return announce_and_call
 
 
-def _announced_class_method(method: Any) -> Any:
-    return classmethod(_announced(lambda cls, /, *a, **k: method.__get__(None, cls)(*a, **k)))
+def _offered_to_the_watcher(apply: Any) -> Any:
+    def offer(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watcher = _watching.watcher
+        result = watcher.apply(function, args) if watcher and not kwargs else NotImplemented
+        if result is not NotImplemented:
+            return result
+        before_unseen()
+        return apply.__get__(None, function)(*args, **kwargs)
+
+    return classmethod(offer)
 
 
 def _clear_casts() -> None:
@@ -197,3 +209,17 @@ def _plain_call_or(checkpointed: Callable[..., Any]) -> Any:
             return function(*args)
 
     return staticmethod(apply)
+
+
+def _no_steps_or(steps: Callable[..., Iterator[None]]) -> Callable[..., Iterator[None]]:
+    """`checkpoint` runs its function between two steps of a generator."""
+
+    def around(*args: Any, **kwargs: Any) -> Iterator[None]:
+        has_contexts = not any(item is noop_context_fn for item in (*args, *kwargs.values()))
+        return steps(*args, **kwargs) if has_contexts or not is_recording() else _one_step()
+
+    return around
+
+
+def _one_step() -> Iterator[None]:
+    yield

@@ -12,14 +12,25 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide._torch import patches
+from lowtide._torch import library, patches
 from lowtide.ir.ssa import Scope
+from lowtide.record.autograd.applications import Attach
 from lowtide.record.interceptor import is_handled_apart
 from lowtide.record.tape.callees import Callees, callees_of
 
 
 class OffTape(Exception):
     """The forward does something that the tape does not, or that no tape can hold."""
+
+
+FORWARD_ENDS, BACKWARD, RETURN = "the forward ends", "a backward begins", "a backward returns"
+
+
+class Mark(NamedTuple):
+    """Stands for a function on a tape, where the backwards of `autograd.Function`s are recorded."""
+
+    kind: str
+    detail: tuple[Any, ...] = ()
 
 
 Pattern = tuple[Any, ...]
@@ -104,10 +115,13 @@ UNLISTED = frozenset(
         *(Tensor.is_contiguous, Tensor.is_floating_point, Tensor.is_complex),
         *(Tensor.element_size, Tensor.get_device),
         *(torch.numel, torch.is_floating_point, torch.is_complex),
-        *(torch.device, torch.promote_types, torch.result_type, _torch.set_grad_enabled),
+        *(torch.device, _torch.set_grad_enabled),
     ]
 )
 """Functions that only tell a type or set the grad mode. Later calls show what came of it."""
+
+OF_DTYPES = (torch.promote_types, torch.result_type)
+"""The same, but these go through the dispatcher."""
 
 _MODULES = ("torch.nn.functional", "torch.functional", Tensor.split.__module__, "torch")
 _SEE_MORE_THAN_A_TYPE = ("as_strided", "detach_", "resize", "set_")
@@ -115,6 +129,10 @@ _SEE_MORE_THAN_A_TYPE = ("as_strided", "detach_", "resize", "set_")
 
 def is_tapeable(func: Any) -> bool:
     """Whether the ops of `func` follow from its pattern, its operands' types and the `State`."""
+    if type(func) in (Attach, Mark):
+        return True
+    if library.is_operator(func) and not _torch.is_aten(func):
+        return library.goes_straight_to_its_kernel(func)
     is_pytorchs = (
         type(func) in patches.COMPILED
         or (type(func) is types.FunctionType and _runs_pytorch_alone(func))
@@ -147,6 +165,7 @@ class State(NamedTuple):
     """For a function that is written in Python."""
 
 
+_CHOOSE_NO_KERNEL = (types.MethodDescriptorType, Attach, Mark)
 _HAVE_ONE_KERNEL = frozenset(
     [torch.nn.functional.linear, torch.nn.functional.silu, torch.cat, torch.rsqrt]
 )
@@ -188,7 +207,7 @@ class States:
             torch.accelerator.current_device_index() if self._has_several else None,
             (*[get() for get, _ in self._casts], self.clearings) if _torch.is_casting() else (),
             ()
-            if type(func) is types.MethodDescriptorType or func in _HAVE_ONE_KERNEL
+            if type(func) in _CHOOSE_NO_KERNEL or func in _HAVE_ONE_KERNEL
             else tuple([get() for get, _ in _torch.KERNEL_CHOICES]),
             callees_of(func)
             if type(func) is types.FunctionType and patches.is_pytorchs(func)

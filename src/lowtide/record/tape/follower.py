@@ -19,7 +19,7 @@ from lowtide.ir import TensorType, Value
 from lowtide.ir.ssa import map_values
 from lowtide.record.reading.reads import Reads
 from lowtide.record.recorder import Recorder
-from lowtide.record.tape.calls import REQUIRES_GRAD, OffTape, Pattern, States, frozen
+from lowtide.record.tape.calls import REQUIRES_GRAD, Mark, OffTape, Pattern, States, frozen
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
 from lowtide.record.tape.resizing import ResizedTrace, Resizer
 from lowtide.record.tape.scratch import Scratch
@@ -91,6 +91,21 @@ class Follower:
         tensors.append(result)
         types.append(kind)
         return result
+
+    def mark(self, mark: Mark, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Any:
+        slots = tuple(
+            [self._slots.get(id(tensor)) or self._add_real(tensor) for tensor in operands]
+        )
+        step, entry = (mark, slots, self._state(mark), self._trainable), self.next_entry
+        if step != entry.step:
+            entry = self._switch(lambda other: other.step == step)
+        self._outcomes.append(entry.outcome)
+        self.patterns.append(frozen(operands, None, []))
+        return [self._add_blank(kind) for kind in types]
+
+    @property
+    def next_entry(self) -> Entry:
+        return self.tape.entries[len(self._outcomes)]
 
     # Slots
 
@@ -254,7 +269,7 @@ class Follower:
         def is_the_end(entry: Entry) -> bool:
             return entry.step.func is END and alive.keys() == set(entry.step.slots)
 
-        if not is_the_end(self.tape.entries[len(self._outcomes)]):
+        if not is_the_end(self.next_entry):
             gc.collect(0)
             alive = self.let_go()
             self._switch(is_the_end)

@@ -22,7 +22,7 @@ from lowtide.target import allocated
 FRESH, NOTHING, CONSTANT = -1, -2, -3
 """Members of a result: a new placeholder, None, or a real tensor that the call made."""
 
-GLUE = (operator("aten.detach"), operator("aten.alias"), primitives.graft)
+GLUE = (operator("aten.detach"), operator("aten.alias"), primitives.graft, primitives.custom)
 """Ops that only steer gradients. They depend on the operands' histories, and on no size."""
 
 
@@ -136,7 +136,7 @@ class Observation:
             ):
                 raise OffTape  # It may have asked for, or changed, something that no op shows.
             return None, ()
-        name = self._func.__name__
+        name = getattr(self._func, "__name__", "")
         if not (self.ops or is_flag) and name.endswith("_") and not name.endswith("__"):
             raise OffTape  # It has changed a tensor in a way that no op shows.
         kinds = tuple([self._member(member) for member in members])
@@ -163,6 +163,8 @@ class Observation:
         places.update({value: ("constant", i) for i, value in enumerate(self.constants)})
         made = itertools.count()
         for op in self.ops:
+            if op.operator is primitives.custom:
+                continue
             if op.operator in GLUE:
                 places[op.defined[0]] = places.get(op.operands[0])
             else:

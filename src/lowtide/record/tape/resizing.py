@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lowtide.ir import Op, Program, Value
-from lowtide.ir.outline import Outline, given
+from lowtide.ir import Op, Program, Value, primitives
+from lowtide.ir.outline import Outline, all_ops, given, inner_programs
 from lowtide.ir.ssa import map_values
 from lowtide.record.reading.pins import Pins, pins_of
 from lowtide.record.tape.outcomes import GLUE, Outcome
-from lowtide.record.tape.tape import Tape
+from lowtide.record.tape.tape import Packed, Tape
 from lowtide.record.trace import Trace
 
 
@@ -33,8 +33,10 @@ class Resizer:
             place = self.tape.places[old]
             if type(place) is int:
                 kind = self._types[place]
+            elif type(place) is not tuple:
+                kind = self._types[place.slot].packed() if type(place) is Packed else place
             else:
-                entry, op, result = place  # type: ignore[misc]
+                entry, op, result = place
                 kind = self.outcomes[entry].ops[op].defined[result].type
             new = self._values[old] = old.retyped(kind)
             self.originals[new] = old
@@ -43,13 +45,22 @@ class Resizer:
     def op(self, old: Op) -> Op:
         if old not in self._ops:
             operands, defined = [*map(self.value, old.operands)], [*map(self.value, old.defined)]
-            if old.operator in GLUE:
+            if old.operator is primitives.custom:
+                args = {slot: self._resized(arg) for slot, arg in old.args.items()}
+                new = old.replace(old.operator, args, ((*defined,),))
+            elif old.operator in GLUE:
                 new = old.replace(old.operator, dict(zip(old.args, operands)), (*defined,))
             else:
                 entry, op = self.tape.models[old]
                 new = self.outcomes[entry].ops[op].applied(operands, defined, old)
             self._ops[old] = new
         return self._ops[old]
+
+    def _resized(self, arg: Any) -> Any:
+        if type(arg) is not Program:
+            return map_values(self.value, arg)
+        inputs, outputs = map_values(self.value, (arg.inputs, arg.outputs))
+        return Program(inputs, [*map(self.op, arg.ops)], outputs)
 
     def program(self, ops: Sequence[Op]) -> _LazyProgram:
         """The program with these of the tape's ops."""
@@ -98,12 +109,20 @@ class ResizedTrace(Trace):
     @cached_property
     def outline(self) -> Outline:
         resizer, models = self.resizer, given([value.type for value in self.program.inputs])
+        finished = resizer.tape.finished
         for entry, outcome in zip(resizer.tape.entries, resizer.outcomes):
+            if entry.is_backward:
+                continue
             if len(entry.ops) == len(outcome.ops):
                 models += outcome.ops
             else:
                 own = iter(outcome.ops)
-                models += [resizer.op(op) if op.operator in GLUE else next(own) for op in entry.ops]
+                models += [
+                    resizer.op(finished.get(op, op)) if op.operator in GLUE else next(own)
+                    for op in entry.ops
+                ]
+        for body in inner_programs([*map(resizer.op, finished.values())]):
+            models += all_ops(body)
         return Outline.of(models)
 
     def number(self, value: Value) -> int:

@@ -44,7 +44,7 @@ class Scratch(Recorder):
 
     def prepare_op(self) -> None:
         self.gradients.settle()
-        self.is_tracking, self.wanted = torch.is_grad_enabled(), 0
+        self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
 
     def values_in_use(self) -> list[Value]:
         return self._in_use + super().values_in_use()
@@ -80,6 +80,7 @@ class Scratch(Recorder):
             if slot not in made:
                 made[slot] = self._stand_in(value) if requires_grad else self.placeholder(value)
         operands = [made[slot] for slot in slots]
+        self.journal = [] if entry.is_backward else None
         seen = Observation(self, func, operands)
         with _torch.in_place_of_mode(self):
             result = self._interceptor.__torch_function__(func, (), *thawed(pattern, operands))

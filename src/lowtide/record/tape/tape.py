@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide._torch.patches import Overrides
-from lowtide.ir import Op, Origin, Value
+from lowtide.ir import Op, Origin, TensorType, Value, primitives
+from lowtide.ir.outline import inner_programs
+from lowtide.ir.registry import seen_to_draw, trusted
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.trace import Trace
 from lowtide.support.caching import BoundedCache
@@ -57,9 +59,17 @@ class Entry:
     """Equal for entries at which equal keys lead to equal outcomes."""
     is_simple: bool = False
     """Whether the call only returns one new placeholder."""
+    is_backward: bool = False
+    """Whether a function's backward made it. Its ops are then in that one's program."""
 
     def is_like(self, other: Entry) -> bool:
         return self.step == other.step
+
+
+class Packed(NamedTuple):
+    """The type of the tensor in a slot, made contiguous."""
+
+    slot: int
 
 
 @dataclass(eq=False)
@@ -80,6 +90,10 @@ class Tape:
     """For the slots that are written to, by how much their version counters rise."""
     is_rigid: bool
     """Whether it holds at its own sizes alone. So it is if a view is written, or outdated."""
+    finished: dict[Op, Op]
+    """For the `custom` ops among the entries' own: those of the trace, which have a backward."""
+    gradients: dict[Value, Packed | TensorType]
+    """The types of the carriers and tangents of those ops."""
     traces: BoundedCache[tuple[Trace, dict[torch.Generator, Value]]] = field(
         default_factory=lambda: BoundedCache(_MOST_TRACES)
     )
@@ -95,13 +109,15 @@ class Tape:
         }
 
     @cached_property
-    def places(self) -> dict[Value, int | tuple[int, int, int]]:
+    def places(self) -> dict[Value, Any]:
         """Where each value's type is found: in a slot, or among the results of a model."""
-        places: dict[Value, Any] = dict(zip(self.trace.program.inputs, self.inputs))
-        for op in self.trace.program.ops:
-            for at, value in enumerate(op.defined):
-                is_glue = op.operator in GLUE
-                places[value] = places[op.operands[0]] if is_glue else (*self.models[op], at)
+        program = self.trace.program
+        places: dict[Value, Any] = dict(zip(program.inputs, self.inputs)) | self.gradients
+        for block in (program, *inner_programs(program.ops)):
+            for op in (op for op in block.ops if op.operator is not primitives.custom):
+                for at, value in enumerate(op.defined):
+                    is_glue = op.operator in GLUE
+                    places[value] = places[op.operands[0]] if is_glue else (*self.models[op], at)
         return places
 
 
@@ -114,12 +130,13 @@ class Tapes:
         self.outcomes: dict[Hashable, Outcome] = {}
         """By an entry's context and a key, and by content."""
         self.are_usable = True
-        self._misses, self._overrides = 0, Overrides()
+        self._misses = 0
+        self._operators: object = None
 
     def is_worth_trying(self, overrides: Overrides) -> bool:
         """Each call counts as a forward that left its tape, unless `followed` comes after it."""
-        if overrides != self._overrides:
-            self.tapes, self.outcomes, self._overrides = [], {}, overrides
+        if (operators := (overrides, len(trusted), len(seen_to_draw))) != self._operators:
+            self.tapes, self.outcomes, self._operators = [], {}, operators
         if overrides.others:
             return False
         self._misses += 1

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -11,10 +13,24 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide._torch import patches
+from lowtide.ir import TensorType
+from lowtide.record.autograd.applications import Attach, applications, parts_of, parts_of_op
 from lowtide.record.interceptor import Interceptor, checked_callee
+from lowtide.record.origins import current_origin
 from lowtide.record.recorder import Recorder
-from lowtide.record.tape.calls import REQUIRES_GRAD, UNLISTED, OffTape, State, States, thawed
+from lowtide.record.tape.calls import (
+    FORWARD_ENDS,
+    OF_DTYPES,
+    REQUIRES_GRAD,
+    UNLISTED,
+    Mark,
+    OffTape,
+    State,
+    States,
+    thawed,
+)
 from lowtide.record.tape.follower import Follower
+from lowtide.record.tape.functions import Functions
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, members_of
 from lowtide.record.tape.tape import Entry, Tapes
 from lowtide.record.tape.writer import Writer
@@ -34,16 +50,28 @@ class Taping(Interceptor):
         self._tapes, self._states = tapes, States(recorder.scope)
         self._follower = Follower(recorder, tapes, self._states) if tapes.tapes else None
         self._writer: Writer | None = Writer(recorder, tapes)
-        self._is_in_call = False
-        self.must_restart = False
+        self._functions = Functions(recorder)
+        self._generators: dict[torch.Generator, bytes] = {}
+        """Their states at the end of a forward that was followed."""
+        self._is_in_call = self.must_restart = False
+        self.obstacle: str | None = None
+        """What keeps this forward off a tape."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in UNLISTED or (func == REQUIRES_GRAD and type(args[0]) is not Placeholder):
             return func(*args, **kwargs) if kwargs else func(*args)
-        if not (type(func) in patches.COMPILED or patches.is_pytorchs(func)):
+        is_compiled = type(func) in patches.COMPILED
+        if not (is_compiled or patches.is_pytorchs(func)):
             func = checked_callee(patches.really_called(func))
+        if func in OF_DTYPES:
+            with _torch.plain_dispatch():
+                return func(*args, **kwargs or {})
         if self._is_in_call:
             return super().__torch_function__(func, types, args, kwargs)
+        if (types or not is_compiled) and self._writer:
+            result = self._with_its_python(func, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
         self._is_in_call = True
         try:
             if follower := self._follower:
@@ -56,27 +84,97 @@ class Taping(Interceptor):
         finally:
             self._is_in_call = False
 
+    def _with_its_python(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Run the Python of a subclass, or of an op's derivative, where the tape sees its calls."""
+        for kind in (kind for kind in types if _has_own_functions(kind)):
+            with self:
+                result = kind.__torch_function__(func, types, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
+        if torch.is_grad_enabled() and (found := parts_of_op(func, args, kwargs)):
+            with self:
+                if any(needs := _needs(found[1])):
+                    return self._functions.apply(self, *found, needs)
+        return NotImplemented
+
     def _in_full(self, func: Any, args: Any, kwargs: Any, state: Any) -> Any:
         writer, self._writer, note = self._writer, None, None
         with suppress(OffTape):
             note = writer and writer.begin(func, args, kwargs, state)
-        result = super().__torch_function__(func, (), args, kwargs)
+        if type(func) in (Attach, Mark):
+            result = self._functions.record(func, args)
+        else:
+            result = super().__torch_function__(func, (), args, kwargs)
         if note:
             with suppress(OffTape), _torch.no_torch_function():
                 note(result)
                 self._writer = writer
+        if writer and not self._writer:
+            self._note_obstacle(_name_of(func))
         return result
+
+    def _note_obstacle(self, what: str) -> None:
+        origin = self._recorder.place[0] if self._recorder.place else current_origin()
+        self.obstacle = self.obstacle or f"{what} at {origin.without_folders()}"
+
+    # Functions
+
+    def apply(self, function: Any, args: Sequence[Any]) -> Any:
+        """Apply an `autograd.Function`, or return `NotImplemented` to leave that to PyTorch."""
+        if self._is_in_call or not self._writer or _torch.enclosing_transform():
+            return NotImplemented
+        found = parts_of(function, args)
+        return self._functions.apply(self, *found, _needs(found[1])) if found else NotImplemented
+
+    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[TensorType] = ()) -> Any:
+        """Make a call that `Functions` has for the tape, and that no function mode sees."""
+        self._is_in_call = True
+        try:
+            with _torch.no_torch_function():
+                if follower := self._follower:
+                    with suppress(OffTape):
+                        if type(func) is Mark:
+                            return follower.mark(func, tensors, types)
+                        return follower.call(func, tensors, None)
+                    self._catch_up()
+                results = self._in_full(func, tensors, None, self._states.now(func))
+                if type(func) is Mark and [*map(TensorType.of, results)] != [*types]:
+                    self._writer = None
+                return results
+        finally:
+            self._is_in_call = False
+
+    def _run_backwards(self) -> None:
+        """Run those that the tape has, or can get. Any others are recorded without one."""
+        functions = self._functions
+        while self._writer:
+            if self._follower:
+                mark = self._follower.next_entry.step.func
+                number = mark.detail[0] if type(mark) is Mark else None
+            else:
+                number = functions.next_backward()
+            if number is None:
+                return
+            if (application := functions.applied[number]) and application.has_one_backward:
+                functions.run_backward(self, number)
+            else:
+                self.leave("a function whose backward may get None for some results")
 
     # What the function mode does not see
 
     def before_unseen(self, operands: Any) -> None:
-        """Leave the tape for good. Compiled code is already at work on `operands`."""
-        if self._is_in_call:
+        """Compiled code is already at work on `operands`."""
+        if self._is_in_call or not self._writer:
             return
+        if self._follower and any(isinstance(t, Placeholder) for t in _torch.tree_leaves(operands)):
+            self.restart()
+        self.leave("code that no function mode sees")
+
+    def leave(self, obstacle: str) -> None:
+        """Leave the tape for good."""
+        self._note_obstacle(obstacle)
         self._writer = None
         if self._follower:
-            if any(isinstance(leaf, Placeholder) for leaf in _torch.tree_leaves(operands)):
-                self._restart()
             self._is_in_call = True
             try:
                 self._catch_up()
@@ -86,7 +184,7 @@ class Taping(Interceptor):
     def after_clearing_casts(self) -> None:
         self._states.clearings += not self._is_in_call
 
-    def _restart(self) -> NoReturn:
+    def restart(self) -> NoReturn:
         self.must_restart = True
         raise Restart
 
@@ -101,7 +199,7 @@ class Taping(Interceptor):
         last_use = {slot: entry for entry in entries for slot in entry.step.slots}
         fresh, clearings = iter(follower.blanks), 0
         recorder.inputs.constant_bytes += born  # They are held until each has been made again.
-        with _torch.plain_dispatch(), recorder:
+        with _torch.plain_dispatch(), recorder.draws.set_back(self._generators), recorder:
             for at, (entry, pattern) in enumerate(zip(entries, follower.patterns)):
                 state = State(*entry.step.state)
                 if state.casts and state.casts[-1] != clearings:
@@ -128,7 +226,7 @@ class Taping(Interceptor):
         state, recorder = State(*plain), self._recorder
         recorder.place = (entry.origin, state.scope)
         try:
-            with self._states.restored(state):
+            with self._states.restored(state), _torch.no_subclass_functions():
                 result = self._in_full(func, args, kwargs, plain)
         finally:
             recorder.place = None
@@ -140,43 +238,83 @@ class Taping(Interceptor):
         if blank is None:
             return recorded
         if (blank.shape, blank.stride()) != (recorded.shape, recorded.stride()):
-            self._restart()  # A size was read from a kernel whose results vary.
+            self.restart()  # A size was read from a kernel whose results vary.
         self._recorder.transfer(recorded, blank)
         if self._writer:
             self._writer.replace(recorded, blank)
-        recorded.__class__, recorded.restart = _Outdated, self._restart
+        recorded.__class__, recorded.restart = _Outdated, self.restart
         return blank
 
     def _share(self, constant: Tensor, again: Tensor) -> None:
         if constant.shape != again.shape:
-            self._restart()
+            self.restart()
         with _torch.plain_dispatch():
             constant.data = again
 
     # The end
 
-    def followed(self, result: Any) -> Recording | None:
+    def followed(self, result: Any, end_forward: Callable[[], object]) -> Recording | None:
         """The recording, if the whole forward was on a tape. If not, it is now recorded in full."""
+        if self._functions.applied and self._writer and not self.must_restart:
+            self._functions.end_forward = end_forward
+            self._generators = self._recorder.draws.states() if self._follower else {}
+            self.call(Mark(FORWARD_ENDS), ())
+            self._run_backwards()
         if self.must_restart:
             raise Restart
         self._is_in_call = True
-        if self._follower:
-            with suppress(OffTape):
-                recording, self._writer = self._follower.finish(result), None
-                return recording
-            self._catch_up()
+        with _torch.no_torch_function():
+            if self._follower:
+                with suppress(OffTape):
+                    recording, self._writer = self._follower.finish(result), None
+                    return recording
+                self._catch_up()
+        for node, op in self._recorder.gradients.opaque:
+            if node not in applications:
+                self._writer, where = None, op.origin.without_folders()
+                self.obstacle = self.obstacle or f"{node.name()}, whose result is used at {where}"
+        self._functions.close()
         return None
 
     def keep(self, recording: Recording) -> None:
         """Make a tape of a full recording, if it allows of one."""
         if self._writer:
-            with suppress(OffTape):
+            try:
                 self._tapes.add(self._writer.finish(recording))
+            except OffTape:
+                self.obstacle = _last_obstacle(self._recorder)
 
     def close(self) -> None:
         if self._follower:
             self._follower.close()
+        self._functions.close()
         self._follower = self._writer = None
+
+
+def _needs(args: Sequence[Any]) -> list[bool]:
+    return [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+
+
+@cache
+def _has_own_functions(kind: type) -> bool:
+    """Whether it is a real tensor's class with a `__torch_function__` that is not PyTorch's."""
+    if not issubclass(kind, Tensor) or _torch.overrides_dispatch(kind):
+        return False
+    return kind is not Tensor and kind.__torch_function__ is not _torch.disabled_torch_function
+
+
+def _name_of(func: Any) -> str:
+    if type(func) in (Attach, Mark):
+        return f"the function {func.name}" if type(func) is Attach else "a function's backward"
+    owner = getattr(func, "__self__", None)  # A property's getter or setter.
+    return getattr(owner if inspect.isgetsetdescriptor(owner) else func, "__name__", "a call")
+
+
+def _last_obstacle(recorder: Recorder) -> str:
+    """What shows only at the end of a forward."""
+    if recorder.side_effects:
+        return f"this: {recorder.side_effects[0]}"
+    return "a hook, a collective, a generator's state, or a write to memory that tensors share"
 
 
 class _Outdated(Placeholder):

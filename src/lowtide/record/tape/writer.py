@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
-from lowtide.ir import Value
+from lowtide.ir import Op, TensorType, Value
 from lowtide.ir.operators import RNG
+from lowtide.record.autograd.applications import Attach
 from lowtide.record.recorder import Recorder
-from lowtide.record.tape.calls import OffTape, frozen, is_tapeable
-from lowtide.record.tape.outcomes import FRESH, GLUE, Observation, Outcome, members_of
-from lowtide.record.tape.tape import END, Entry, Step, Tape, Tapes
+from lowtide.record.tape.calls import (
+    BACKWARD,
+    RETURN,
+    Mark,
+    OffTape,
+    frozen,
+    is_tapeable,
+)
+from lowtide.record.tape.outcomes import FRESH, GLUE, Form, Observation, Outcome, members_of
+from lowtide.record.tape.tape import END, Entry, Packed, Step, Tape, Tapes
 from lowtide.record.tensors.placeholder import Placeholder, Storage
 from lowtide.record.trace import Recording
 from lowtide.support.caching import HashedKey
 
 
 def is_plain_leaf(tensor: Tensor) -> bool:
-    """Whether a real tensor may go on a tape: its type and `requires_grad` tell all about it."""
+    """Whether a real tensor may go on a tape: its type and `requires_grad` tell all about it.
+
+    A subclass's `__torch_function__` has run before a call comes to the tape.
+    """
     return (
-        (type(tensor) is nn.Parameter or type(tensor) is Tensor)
+        (type(tensor) is nn.Parameter or not _torch.overrides_dispatch(type(tensor)))
+        and not nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and tensor.is_leaf
         and not (tensor.is_nested or tensor.is_inference() or _torch.is_transformed(tensor))
@@ -45,8 +58,10 @@ class Writer:
         """For the slot of each real operand: the tensor, and the version that it came with."""
         self._states: dict[torch.Generator, Value] = {}
         self._equals: dict[Hashable, Any] = {}
-        self._is_rigid = False
-        self._ops = 0
+        self._is_rigid = self._is_backward = False
+        self._attached: list[list[int | None]] = []
+        """For each function that was applied, the slots of its results."""
+        self._ops = self._opened = 0
 
     def begin(self, func: Any, args: Any, kwargs: Any, state: Any) -> Callable[[Any], None]:
         """Call this before `func`. It returns a function to call with the result."""
@@ -56,6 +71,8 @@ class Writer:
         pattern = frozen(args, kwargs, operands)
         slots = tuple([self._slot(operand) or self._add_real(operand) for operand in operands])
         step = Step(func, slots, self._shared(state), self._trainable)
+        if type(func) is Mark:
+            return partial(self._add_mark, step, len(self._recorder.inputs.sources))
         requires_grad = tuple([operand.requires_grad for operand in operands])
         for operand in operands:
             self._refresh(operand)
@@ -72,6 +89,27 @@ class Writer:
             self._add(entry, seen, result)
 
         return end
+
+    def _add_mark(self, step: Step, inputs: int, results: Sequence[Tensor]) -> None:
+        """A mark may add glue: for the placeholders that are alive, or for saved tensors."""
+        recorder, kind = self._recorder, step.func.kind
+        ops = recorder.builder.ops[self._ops :]
+        if kind == RETURN:  # It has taken the backward's ops out again.
+            (op,) = next(reversed(recorder.gradients.finished.values()))
+            own = sum(len(entry.ops) for entry in self._entries[self._opened :])
+            ops = op.args["backward"].ops[own:]
+        is_glue = kind != RETURN and all(op.operator in GLUE for op in ops)
+        if (ops and not is_glue) or len(recorder.inputs.sources) != inputs:
+            raise OffTape
+        form = Form((), list, (FRESH,) * len(results), (), (), (), 0, False, False)
+        outcome = self._tapes.shared(Outcome(form, [], (), ()))
+        for result in results:
+            self._new_slot(result)
+        if kind == BACKWARD:
+            self._opened, self._is_backward = len(self._entries), True
+        entry = Entry(step, None, outcome, (), ops, [], recorder.builder.origin)
+        entry.is_backward, self._ops = self._is_backward, len(recorder.builder.ops)
+        self._entries.append(entry)
 
     def _shared(self, item: Hashable) -> Any:
         """One object for all that are equal. Layers repeat, so a follower finds it in the cache."""
@@ -154,28 +192,46 @@ class Writer:
                 if self._slot(member):
                     raise OffTape
                 self._new_slot(member)
+        if type(step.func) is Attach:
+            self._attached.append([*map(self._slot, result)])
+        entry.is_backward = self._is_backward
+        if form.reads and self._is_backward:
+            raise OffTape
         if form.reads:
             own = {*seen.constants, *seen.bound, *(v for op in seen.ops for v in op.defined)}
             entry.in_use = [v for v in self._recorder.values_in_use() if v not in own]
             entry.values = seen.values
         entry.outcome = self._tapes.shared(entry.outcome)
         same = tuple(map(step.slots.index, step.slots))
-        context = (step.func, step.state, entry.requires_grad, same)
+        context = (step.func, step.state, entry.requires_grad, same, entry.is_backward)
         entry.context = self._shared(HashedKey(context))
         is_special = form.is_live or form.draws or entry.overwrites
         entry.is_simple = form.members == (FRESH,) and not (form.container or is_special)
         self._entries.append(entry)
         self._ops = len(self._recorder.builder.ops)
 
+    def _functions(self) -> tuple[dict[Op, Op], dict[Value, Packed | TensorType]]:
+        """`Tape.finished`, in the program's order, and `Tape.gradients`."""
+        recorded, types = self._recorder.gradients, dict[Value, Packed | TensorType]()
+        marks = (entry.step.func for entry in self._entries if type(entry.step.func) is Mark)
+        begun = [mark.detail for mark in marks if mark.kind == BACKWARD]
+        for (number, flags, _), (op,) in zip(begun, recorded.finished.values()):
+            for values in (op.defined, op.args["backward"].inputs[0]):
+                for value, slot, flag in zip(values, self._attached[number], flags):
+                    types[value] = Packed(slot) if flag and slot else value.type
+        ops = (op for op in self._recorder.builder.ops if op in recorded.finished)
+        return {op: recorded.finished[op][0] for op in ops}, types
+
     def finish(self, recording: Recording) -> Tape:
         trace, bindings = recording
         program, recorder = trace.program, self._recorder
+        finished, gradients = self._functions()
         escaped = tuple(filter(None, map(self._slot, bindings.escaped)))
         written = {slot for entry in self._entries for slot in entry.overwrites}
         storages = [_torch.storage_id(tensor) for tensor, _ in self._real.values()]
         if (
             len(escaped) < len(program.outputs)
-            or program.ops is not recorder.builder.ops
+            or program.ops != [finished.get(op, op) for op in recorder.builder.ops]
             or self._inputs.keys() != set(program.inputs)
             or not self._inputs.keys() >= bindings.receivers.keys()
             or bindings.generator_ends != self._states
@@ -199,6 +255,8 @@ class Writer:
             dict(self._states),
             {at: _torch.version(self._real[at][0]) - self._real[at][1] for at in written},
             self._is_rigid or bool(outcome.ops),
+            finished,
+            gradients,
         )
         constants = tuple(sorted(map(position.__getitem__, trace.constants)))
         outcomes = [entry.outcome for entry in self._entries[:-1]]

@@ -1,0 +1,137 @@
+"""Runs the Python of `autograd.Function`s, forward and backward, so that a tape can follow it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.ir import Op, TensorType
+from lowtide.record.autograd import opaque
+from lowtide.record.autograd.applications import Application, Attach, Context, Parts
+from lowtide.record.recorder import Recorder
+from lowtide.record.tape.calls import BACKWARD, FORWARD_ENDS, RETURN, Mark
+
+
+class Calls(Protocol):
+    """Whoever puts calls on a tape, or answers them from one."""
+
+    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[TensorType] = ()) -> Any:
+        """A mark's results have these `types`."""
+
+    def leave(self, obstacle: str) -> None: ...
+
+    def restart(self) -> NoReturn: ...
+
+
+class Functions:
+    """The functions that one forward has applied, by number."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.applied: list[Application | None] = []
+        """None once its Python can be needed no more."""
+        self._unattached: deque[int] = deque()
+        self._nodes: dict[int, Any] = {}
+        self._open: tuple[opaque.Backward, Any, Op] | None = None
+        self.end_forward: Callable[[], object] = lambda: None
+
+    # Their Python
+
+    def apply(self, calls: Calls, parts: Parts, args: Sequence[Any], needs: Sequence[bool]) -> Any:
+        application = Application(parts, args, Context(tuple(needs), calls.restart))
+        returned = application.forward(args)
+        with _torch.no_torch_function():
+            attach, tensors = application.attachment(args, returned)
+        self._unattached.append(len(self.applied))
+        self.applied.append(application if any(application.differentiable) else None)
+        return application.with_results(returned, calls.call(attach, tensors))
+
+    def run_backward(self, calls: Calls, number: int) -> None:
+        application = self.applied[number]
+        assert application
+        flags, materializes = application.differentiable, application.ctx.materialize_grads
+        saved = [kind for kind in application.saved if kind]
+        given = [kind for kind, flag in zip(application.results, flags) if flag]
+
+        def tangent(kind: TensorType, is_given: bool) -> Tensor | None:
+            if is_given:
+                return opened.pop(len(saved))
+            zeros = {"dtype": kind.dtype, "device": kind.device}
+            return torch.zeros(kind.shape, **zeros) if materializes else None  # type: ignore[call-overload]
+
+        with torch.no_grad(), _torch.no_autocast():
+            opened = [*calls.call(Mark(BACKWARD, (number, flags, len(saved))), (), saved + given)]
+            try:
+                tangents = [*map(tangent, application.results, flags)]
+                found = application.gradients(opened, tangents)
+            except opaque.NO_DERIVATIVE as error:
+                calls.leave("a function without a backward")
+                self._end_backward(
+                    lambda _, node, op, e=error: opaque.undifferentiable(node, op, e)
+                )
+                return
+            gradients = [
+                None if like is None or gradient is None else opaque.fitted(gradient, *like)
+                for like, gradient in zip(application.inputs, found)
+            ]
+            mark = Mark(RETURN, tuple(gradient is not None for gradient in gradients))
+            calls.call(mark, [gradient for gradient in gradients if gradient is not None])
+        self.applied[number] = None
+
+    def next_backward(self) -> int | None:
+        """In a full recording: the function whose backward eager would run next, if it is one."""
+        gradients = self._recorder.gradients
+        left = [node for node, op in gradients.opaque if op not in gradients.finished]
+        latest = max(left, key=_torch.sequence_number, default=None)
+        return next((number for number, node in self._nodes.items() if node is latest), None)
+
+    # What the calls do in a full recording
+
+    def record(self, func: Attach | Mark, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if isinstance(func, Attach):
+            node, results = func.with_node(tensors)
+            self._nodes[number := self._unattached.popleft()] = node
+            if application := self.applied[number]:
+                application.own(node)
+            return results
+        if func.kind == FORWARD_ENDS:
+            self.end_forward()
+        elif func.kind == BACKWARD:
+            return self._begin_backward(*func.detail[:2])
+        else:
+            remaining, recorder = iter(tensors), self._recorder
+            gradients = [next(remaining) if is_given else None for is_given in func.detail]
+            self._end_backward(
+                lambda body, node, op: opaque.with_backward(
+                    recorder, node, op, body.program(gradients)
+                )
+            )
+        return ()
+
+    def _begin_backward(self, number: int, differentiable: Sequence[bool]) -> list[Tensor]:
+        recorder, node = self._recorder, self._nodes[number]
+        backward = opaque.Backward(recorder, op := recorder.gradients.op_of(node))
+        self._open = backward, node, op
+        given = (value for value, flag in zip(backward.tangents, differentiable) if flag)
+        with _torch.plain_dispatch():
+            tangents = [recorder.placeholder(value) for value in given]
+        return [*node.saved_tensors, *tangents]
+
+    def _end_backward(self, finish: Callable[..., list[Op]]) -> None:
+        assert self._open
+        (backward, node, op), self._open = self._open, None
+        with closing(backward):
+            self._recorder.gradients.finished[op] = finish(backward, node, op)
+
+    def close(self) -> None:
+        """Let go of the contexts, which may hold placeholders."""
+        if self._open:
+            self._open[0].close()
+        self.applied, self._nodes, self._open = [], {}, None
+        self.end_forward = lambda: None
