@@ -112,6 +112,42 @@ MOVES = (
 )
 
 
+class _Changing(torch.autograd.Function):
+    """Its forward takes another path in some steps, and its backward in others."""
+
+    @staticmethod
+    def forward(ctx, a, w, model):
+        ctx.model, gate = model, (a @ w).sigmoid()
+        ctx.save_for_backward(a, w, gate)
+        return gate * 2 if model.turn % 4 == 2 else gate.square()
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, w, gate = ctx.saved_tensors
+        grad = grad * gate * (1 - gate) * (1 + ctx.model.turn / 4)
+        grad = grad.tanh() if ctx.model.turn % 4 == 3 else grad
+        return grad @ w.t(), a.t() @ grad, None
+
+
+@torch.library.custom_op("conformance::softened", mutates_args=())
+def _softened(a: torch.Tensor, by: float) -> torch.Tensor:
+    return (a * by).tanh()
+
+
+def _keep_the_result(ctx, inputs, output):
+    ctx.by = inputs[1]
+    ctx.save_for_backward(output)
+
+
+def _through_the_result(ctx, grad):
+    slope = 1 - ctx.saved_tensors[0] ** 2
+    return grad * slope * ctx.by if ctx.by > 1 else grad * slope, None
+
+
+_softened.register_fake(lambda a, by: torch.empty_like(a))
+_softened.register_autograd(_through_the_result, setup_context=_keep_the_result)
+
+
 class RandomModel(torch.nn.Module):
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -127,14 +163,19 @@ class RandomModel(torch.nn.Module):
             (chance.choice(moves), -chance.randint(1, min(i, 3)), chance.randrange(i), i % 4)
             for i in range(1, chance.randint(6, 40))
         ]
+        self.turn, self.changes = -1, seed % 4 == 2
 
     def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        self.turn += self.changes
         if self.masks_a_weight:
             self.weights[1].data *= self.weights[1].data.abs() < 0.4
         x = x.mul_(0.9) if self.writes_its_argument else x
         values = [x @ self.weights[0] + y - self.average]
         for move, first, second, weight in self.recipe:
             values.append(move(values[first], values[second], self.weights[weight]))
+            if self.changes and weight == 1:
+                changed = _Changing.apply(values[-1], self.weights[2], self)
+                values[-1] = _softened(changed, 1.5 if self.turn % 4 else 0.5)
         self.average.lerp_(values[-1].detach().mean(0), 0.1)
         return sum(value.tanh().square().mean() for value in values[-3:])
 

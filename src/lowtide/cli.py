@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from lowtide import __version__
 from lowtide.errors import ArgumentError, BudgetError, LowtideError
-from lowtide.sizing import gpus
+from lowtide.support import gpus
 from lowtide.support.sizes import format_size, parse_size
 
 _GPUS = ", ".join(gpu.name for gpu in gpus.GPUS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from mmap import PAGESIZE
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from lowtide._torch.allocator import allocator_settings
 from lowtide.errors import ArgumentError
 from lowtide.planner.traffic import Route
 from lowtide.schedules import Link
+from lowtide.support.gpus import Gpu, reported_as
 
 _MIB = 1 << 20
 LEEWAY_BYTES = 16 * _MIB
@@ -56,10 +57,27 @@ class Rates(NamedTuple):
     per_multiplication: float
     is_asynchronous: bool = False
     """Whether the host launches the next kernel while the last one runs."""
+    half_speedup: float = 1
+    """How many times faster products are in half precision."""
 
     @staticmethod
     def usual(device: torch.device) -> Rates:
-        return Rates(6e-11, 1.6e-11) if device.type == "cpu" else Rates(1e-12, 2e-14, True)
+        """For a GPU that is known by name, half of its data sheet's."""
+        if device.type == "cpu":
+            return Rates(6e-11, 1.6e-11)
+        if not (gpu := _gpu_of(device)):
+            return Rates(1e-12, 2e-14, True)
+        has_tf32 = gpu.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        single = gpu.half_teraflops / 2 if has_tf32 else gpu.single_teraflops
+        return Rates(
+            2e-9 / gpu.gigabytes_a_second, 4e-12 / single, True, gpu.half_teraflops / single
+        )
+
+
+@cache
+def _gpu_of(device: torch.device) -> Gpu | None:
+    is_present = device.type == "cuda" and device.index is not None and torch.cuda.is_available()
+    return reported_as(torch.cuda.get_device_name(device)) if is_present else None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ import lowtide
 from conformance.judge import peak_bytes
 from conformance.ranks import on_ranks
 from lowtide.offload import store_of
+from lowtide.record.recorder import Recorder
 
 slow = pytest.mark.slow
 
@@ -376,3 +377,12 @@ def test_ranks_whose_forwards_differ(name):
     if "collective" not in name:
         with pytest.raises(lowtide.RankError, match="ranks that use different weights"):
             step.verify(ids)
+
+
+@on_ranks(2)
+def test_a_sharded_forward_goes_on_a_tape():
+    step, dispatched = lowtide.train_step(made()), []
+    step(words())
+    Recorder.__torch_dispatch__ = lambda *_: dispatched.append(None)
+    step(words())
+    assert not dispatched

@@ -1,5 +1,6 @@
+import copy
 import random
-from functools import partial
+from functools import partial, partialmethod
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import lowtide
 from benchmarks.meter import peak_bytes
 from lowtide.parameters.optimizer import sizes
 from lowtide.parameters.optimizer.independence import ELEMENTWISE, Independence, Inspector
+from lowtide.parameters.optimizer.updates import Updates
 
 
 class Squashed(optim.Optimizer):
@@ -276,3 +278,25 @@ def test_a_coupling_is_found_whenever_and_however_it_comes(make, another_thread)
                 optimizer.step(), optimizer.zero_grad()
         found.append(model.state_dict())
     assert_close(*found)
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "min"])
+def test_small_weights_share_a_call_within_the_plan(memory, monkeypatch):
+    calls, x = [], features(4096)
+    reference = copy.deepcopy(model := mlp(8))
+    ours, theirs = (optim.AdamW(m.parameters(), foreach=True) for m in (model, reference))
+    step = lowtide.train_step(model, memory, loss=energy, optimizer=ours, max_grad_norm=0.1)
+    step(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(Updates, "_step", partialmethod(counted, Updates._step, calls))
+        assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
+    for _ in range(2):
+        energy(reference(x)).backward(), nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        theirs.step(), theirs.zero_grad()
+    assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-5)
+    assert sum(calls) == 48 and (len(calls) == 1 or memory == "min")
+
+
+def counted(updates, step, calls, parameters, group):
+    calls.append(len(parameters))
+    step(updates, parameters, group)

@@ -121,6 +121,7 @@ ON_A_TAPE = [
     lambda m, a, b: a * round(b.abs().max().item()),
     lambda m, a, b: a.tanh() if b.requires_grad else a.cos(),
     lambda m, a, b: a.detach().requires_grad_() * b,
+    lambda m, a, b: torch.empty_like(a).index_copy_(0, torch.arange(len(a)).flip(0), b),
     lambda m, a, b: a.to(torch.promote_types(torch.result_type(a, 1.0), torch.half)),
     within(torch.no_grad, lambda m, a, b: m.linear(a)),
     within(lowtide.always_recompute, lambda m, a, b: m.linear(a).tanh()),
@@ -300,12 +301,12 @@ def test_functions_whose_sizes_and_behaviour_change(function):
     assert_scripts_like_eager([*[script] * 6, other, script], [6, 6, 7, 9, 5])
 
 
-def test_a_backward_s_python_runs_once_a_step_wherever_the_tape_is_left():
+def test_a_backward_s_python_runs_once_a_step_wherever_the_tape_is_left(caplog):
     model = Scripted()
     model.script, step = [(WITH_FUNCTIONS[5], 1, 1)] * 2, lowtide.train_step(model)
     for model.number in (1, 1, 2, 1, 2):
         step(features())
-    assert model.backwards == 5 * 4
+    assert model.backwards == 5 * 4 and "runs twice" not in caplog.text
 
 
 def test_the_plan_names_what_keeps_a_forward_off_the_tape():

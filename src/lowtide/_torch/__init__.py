@@ -452,6 +452,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 # Accelerators
 
 
+def occupy(device: torch.device, cycles: int) -> None:
+    """Launch a kernel that keeps a GPU's current stream busy."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(cycles)
+
+
 def memory_fraction(device: torch.device) -> float:
     is_known = device.type == "cuda" and hasattr(_C, "_cuda_getMemoryFraction")
     return torch.cuda.get_per_process_memory_fraction(device) if is_known else 1.0

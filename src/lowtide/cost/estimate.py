@@ -20,6 +20,7 @@ LAUNCH_SECONDS = 1e-5
 _BYTES_LIKE_A_DRAW = 50
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class Cost(NamedTuple):
@@ -65,7 +66,9 @@ def multiplications(op: Op) -> int:
 
 
 def work_seconds(op: Op, rates: Rates | None = None) -> float:
-    per_byte, per_multiplication, _ = rates or Rates.usual(device_of(op))
+    per_byte, per_multiplication, _, half_speedup = rates or Rates.usual(device_of(op))
+    if any(value.type.dtype in _HALF for value in op.data_operands):
+        per_multiplication /= half_speedup
     moved = sum(value.type.nbytes for value in (*op.data_operands, *op.defined))
     if RNG in op.args:
         moved += _BYTES_LIKE_A_DRAW * op.defined[0].type.numel
@@ -114,9 +117,9 @@ def likely(op: Op, rates: Rates | None = None) -> Cost:
     """The most likely cost, for comparing programs. Its workspace is not a safe bound."""
     if op.operator.work is Work.NONE:
         return Cost(LAUNCH_SECONDS, LAUNCH_SECONDS, 0, typed_result_bytes(op))
+    rates = rates or Rates.usual(device_of(op))
     if known := _likely.get(key := (op.signature, rates)):
         return known
-    rates = rates or Rates.usual(device_of(op))
     work, workspace = work_seconds(op, rates), piece_workspace(op)
     seconds = max(LAUNCH_SECONDS, work) if rates.is_asynchronous else LAUNCH_SECONDS + work
     if op.operator.streams:

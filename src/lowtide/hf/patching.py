@@ -20,7 +20,7 @@ _GATHERS = ("gather", "gather_for_metrics", "reduce")
 
 @contextmanager
 def without_checkpointing(model: nn.Module) -> Iterator[None]:
-    """lowtide plans its own recomputation, and a forward with the model's goes on no tape."""
+    """lowtide plans its own recomputation, so the model's would only cost the host time."""
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:

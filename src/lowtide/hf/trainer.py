@@ -22,6 +22,7 @@ from lowtide.hf.patching import (
 )
 from lowtide.hf.sharded import ShardedTrainer, unwrapped_optimizer
 from lowtide.hf.trl import plain_output_layer
+from lowtide.hf.waiting import AsynchronousTrainer
 from lowtide.parameters.optimizer.in_step import InStepOptimizer
 from lowtide.record.external.sending import Sending
 from lowtide.record.state.process import is_recording
@@ -43,7 +44,7 @@ _PASSES = ("compute_loss", "compute_ref_log_probs", "_get_per_token_logps_and_en
 """The methods of Trainer and of TRL's trainers that run a model, at times without gradients."""
 
 
-class Trainer(ShardedTrainer):
+class Trainer(ShardedTrainer, AsynchronousTrainer):
     """A `transformers.Trainer` that also takes these options of `train_step`: `memory`,
     `device_memory`, `offload`, `fuse`, `exact` and `find_nan`.
 
@@ -107,14 +108,14 @@ class Trainer(ShardedTrainer):
         step.loss_scale = 1 / self.accelerator.gradient_accumulation_steps
         if scaler is not None:
             step.loss_scale = scaler.scale(torch.tensor(step.loss_scale, device=self.args.device))
-        inputs = self._prepare_inputs(inputs)
+        inputs = self._before_the_step(inputs)
         with (
             without_checkpointing(model),
             without_offloaded_activations(self.args),
             plain_output_layer(),
             gathering_at_once(self.accelerator, shared),
         ):
-            return step(inputs, num_items_in_batch)
+            return self._for_the_log(step(inputs, num_items_in_batch))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """With `offload`, only what fits goes to the device."""
@@ -201,7 +202,7 @@ class Trainer(ShardedTrainer):
         with (
             replaced(self.accelerator, "backward", lambda loss, **_: losses.append(loss)),
             # Already run, outside the recording, since an override may generate or mix samples.
-            replaced(self, "_prepare_inputs", lambda prepared: prepared),
+            replaced(self, "_prepare_inputs", self._in_the_step),
         ):
             super().training_step(model, inputs, num_items_in_batch)
         return losses.pop()

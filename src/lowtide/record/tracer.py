@@ -252,7 +252,7 @@ class Tracer(_torch.DispatchMode):
         """Wrap new results in placeholders and carry out the writes."""
         wrap: Callable[[Value], Tensor] = self.placeholder
         if target.view_of:
-            wrap = self._view_maker(given[target.view_of], offsets)
+            wrap = self._view_maker(given[target.view_of], offsets, target.name == "aten.detach")
         if target.returned_slots == (None,) and type(results[0]) is Value and not target.writes:
             return self.produced(wrap(results[0]))
         remaining = iter(results)
@@ -277,11 +277,17 @@ class Tracer(_torch.DispatchMode):
         """A hook for subclasses, called with each new result of an op."""
         return tensor
 
-    def _view_maker(self, base: Tensor, offsets: Sequence[int]) -> Callable[[Value], Tensor]:
+    def _view_maker(
+        self, base: Tensor, offsets: Sequence[int], is_all: bool
+    ) -> Callable[[Value], Tensor]:
         viewed, start, remaining = self.binding(base), start_of(base), iter(offsets)
-        return lambda value: self.placeholder(
-            value, Binding(viewed.storage, value, viewed.hidden), start + next(remaining)
-        )
+
+        def view(value: Value) -> Tensor:
+            binding = Binding(viewed.storage, value, viewed.hidden)
+            binding.is_base = is_all and viewed.is_base
+            return self.placeholder(value, binding, start + next(remaining))
+
+        return view
 
     # Draws
 

@@ -187,6 +187,9 @@ class Call:
             fixed += 2 * (allocated(FINGERPRINT_BYTES * watched, device) + allocated(8, device))
         return self.trace.constant_bytes + fixed + copied
 
+    def library_bytes(self) -> int:
+        return self._compiler.context.costs.library_bytes(self.trace.outline.models)
+
     @property
     def recording_peak(self) -> int:
         """The recording's peak memory, including kernels run on zeros to find output shapes."""

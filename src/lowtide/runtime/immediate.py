@@ -21,6 +21,7 @@ from lowtide.runtime.call import Call
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.step import Step
 from lowtide.support.sizes import format_size
+from lowtide.target import allocated
 
 
 def train(
@@ -62,7 +63,7 @@ def train(
                     outer = [(tensor, grad) for tensor, grad in pairs if grad is not None]
                     step.takeover.end_backward(run, outer, optimizer)
                 if optimizer:
-                    optimizer.finish()
+                    optimizer.finish(_room_at_the_end(call, spec, executable))
             except BaseException as error:
                 execution.close()  # Gradients may still be on their way out.
                 if optimizer:
@@ -71,6 +72,18 @@ def train(
     finally:
         if execution:
             execution.close()
+
+
+def _room_at_the_end(call: Call, spec: StepSpec, executable: Executable) -> int:
+    """The least that the plan's peak leaves once only results and gradients are alive.
+
+    Those count twice, since one may be a view of a larger tensor, or have a wider dtype.
+    """
+    if spec.remote or call.run.holds_shards or call.callbacks:
+        return 0
+    roots = [*spec.outputs, *spec.wrt, *spec.forward.writes]
+    kept = sum(allocated(value.type.nbytes, value.type.device) for value in roots)
+    return executable.plan.peak_bytes - call.held(spec) - call.library_bytes() - 2 * kept
 
 
 def evaluate(step: Step, call: Call, may_leave: bool) -> None:

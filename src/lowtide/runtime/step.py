@@ -205,8 +205,7 @@ class Step:
         return spec, executable
 
     def _held(self, call: Call) -> int:
-        library = self.compiler.context.costs.library_bytes(call.trace.outline.models)
-        return library + call.trace.constant_bytes + self.run.held_bytes
+        return call.library_bytes() + call.trace.constant_bytes + self.run.held_bytes
 
     def _streaming(self, held: int) -> Streaming | None:
         return None if self.compiler.context.exact else self.memory.streaming(held)

@@ -14,7 +14,7 @@ from lowtide.runtime.loss import default_loss
 from lowtide.sizing import subjects
 from lowtide.sizing.answer import CAVEAT_FOR_A_GPU, VERSION
 from lowtide.sizing.forecast import Setup
-from lowtide.sizing.gpus import LINKS, NETWORKS
+from lowtide.support.gpus import LINKS, NETWORKS
 from lowtide.support.progress import progress
 from lowtide.support.sizes import format_size
 

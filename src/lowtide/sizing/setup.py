@@ -16,7 +16,7 @@ from lowtide.compiler.search import SHALLOW
 from lowtide.ir.types import CPU
 from lowtide.planner.traffic import Route
 from lowtide.runtime.step import Step
-from lowtide.sizing.gpus import Gpu
+from lowtide.support.gpus import Gpu
 from lowtide.target import Hardware, usual_routes
 
 _STATE_BYTES = {

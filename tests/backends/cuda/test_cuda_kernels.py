@@ -10,7 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lowtide
 from benchmarks.meter import device_peaks
 from lowtide.compiler.ranking import Ranking
+from lowtide.cost.estimate import likely
+from lowtide.ir import Builder, TensorType, Value, operator
 from lowtide.split import Split
+from lowtide.support.gpus import reported_as
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
 
@@ -82,3 +85,20 @@ def test_the_suites_compare_convolutions_without_tf32(mock):
     assert error() < 1e-5
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         assert error() > 1e-4
+
+
+def test_rates_are_those_of_the_gpu_s_name_and_the_dtype(mock):
+    def seconds(dtype):
+        large = Value(TensorType.contiguous([8192, 8192], dtype, torch.device("cuda", 0)))
+        return likely(Builder().append(operator("aten.mm"), {"self": large, "mat2": large})).seconds
+
+    assert 2 * 8192**3 / seconds(torch.bfloat16) == pytest.approx(989e12 / 2, rel=0.15)
+    assert 2 * 8192**3 / seconds(torch.float32) == pytest.approx(67e12 / 2, rel=0.15)
+    names = (
+        "NVIDIA A100-SXM4-80GB",
+        "Tesla V100-SXM2-16GB",
+        "NVIDIA A10",
+        "NVIDIA GeForce RTX 4090",
+    )
+    assert [reported_as(n).name for n in names] == ["A100-80GB", "V100-32GB", "A10", "RTX-4090"]
+    assert not reported_as("NVIDIA RTX A4000")

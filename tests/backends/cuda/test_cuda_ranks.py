@@ -1,7 +1,9 @@
 """Trainer, DDP and pipelines on CUDA. Each rank has a device of its own."""
 
 import copy
+import itertools
 import os
+import sys
 import time
 
 import pytest
@@ -106,3 +108,45 @@ def test_a_rank_that_fails_wakes_one_that_waits_on_nccl():
         with pytest.raises(lowtide.PipelineError, match=r"rank 0 failed.*ZeroDivisionError"):
             step(*batch)
     assert time.monotonic() - start < 100, "it waited for the timeout"
+
+
+def logged_and_waited(folder):
+    """Each trainer's log, and its waits in the ten steps between two logs. One loss is NaN."""
+    dist.destroy_process_group()
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda:0"
+    mock, found = sys.modules["conformance.mockcuda"], []
+
+    class Counting(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            waits[state.global_step] = mock.waits()
+
+    def collate(rows):
+        length = next(lengths)
+        ids = torch.stack([row["input_ids"][:length] for row in rows])
+        mask = (torch.arange(length) < torch.tensor([[length], [5]])).long()
+        labels = ids.masked_fill((mask == 0) | (length == 17), -100)
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+    for kind in (hf.Trainer, lowtide.hf.Trainer):
+        hf.set_seed(0)
+        waits, lengths = {}, itertools.cycle([30, 29, 28, 27, *range(26, 6, -1)])
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, vocab_size=64, **sizes))
+        options = {"save_strategy": "no", "dataloader_pin_memory": False, "disable_tqdm": True}
+        args = hf.TrainingArguments(
+            folder, max_steps=22, per_device_train_batch_size=2, logging_steps=11, **options
+        )
+        args._n_gpu, args._setup_devices = 1, args.distributed_state.device
+        rows = [{"input_ids": row} for row in torch.randint(64, (64, 30))]
+        trainer = kind(model, args, collate, rows, callbacks=[Counting()])
+        trainer.train()
+        found.append(
+            ([row["loss"] for row in trainer.state.log_history[:2]], waits[22] - waits[12])
+        )
+    return found
+
+
+def test_trainer_waits_for_nothing_between_two_logs(tmp_path, mock):
+    (((expected, eager_waits), (actual, waits)),) = run_ranks(1, logged_and_waited, str(tmp_path))
+    assert_close(actual, expected, rtol=1e-3, atol=0)
+    assert eager_waits >= 10 and waits == 0

@@ -166,14 +166,17 @@ class InStepOptimizer:
     def parameters(self) -> list[Tensor]:
         return [p for group in self.wrapped.param_groups for p in group["params"]]
 
-    def finish(self) -> None:
-        """End a step: clip and apply the remaining gradients, unless they are to accumulate."""
+    def finish(self, room: int = 0) -> None:
+        """End a step: clip and apply the remaining gradients, unless they are to accumulate.
+
+        Small weights share a call as far as so much `room` allows.
+        """
         self.has_accumulated = self.is_paused
         if self.is_paused or self.caller_updates:
             return
         if self._max_grad_norm is not None:
             self.grad_norm = self.clipping.clip(self.parameters(), self._max_grad_norm)
-        self.update(self.parameters())
+        self.update(self.parameters(), room)
 
     def discard(self, error: BaseException | None = None) -> None:
         """Drop the gradients after a failure or a load, so the next step does not add to them."""
@@ -204,7 +207,7 @@ class InStepOptimizer:
         if self.updates.interrupt:
             raise self.updates.interrupt
 
-    def update(self, parameters: Iterable[Tensor]) -> None:
+    def update(self, parameters: Iterable[Tensor], room: int = 0) -> None:
         if due := [p for p in parameters if id(p) in self.sizes.groups and p.grad is not None]:
             if not self._is_in_step:
                 self.check_is_whole()
@@ -213,4 +216,4 @@ class InStepOptimizer:
                 if self.coupling:
                     self.updates.at_once(due)
                 else:
-                    self.updates.one_by_one(due)
+                    self.updates.one_by_one(due, room)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -46,6 +48,19 @@ class UpdateSizes:
             copies += parts.MOST_IN_FLIGHT if elements else parts.MOST_TENSORS
             each += store.route.padding
         return copies * each + 4 * allocated(SCALAR_BYTES, device)
+
+    def in_calls(self, parameters: list[Tensor], room: int) -> Iterator[list[Tensor]]:
+        """Runs of one group whose workspaces fit `room` together, or else single parameters."""
+        for _, members in groupby(parameters, lambda p: id(self.groups[id(p)])):
+            together, left = list[Tensor](), room
+            for parameter in members:
+                needed = self.workspace(parameter) or 0
+                if together and not (needed <= left and self._is_known_elementwise):
+                    yield together
+                    together, left = [], room
+                together.append(parameter)
+                left -= needed
+            yield together
 
     def ordinary_workspace(self, trained: list[Tensor]) -> int:
         """The temporary bytes of one `step()` on all of these."""

@@ -45,8 +45,9 @@ class Updates:
         for parameter in parameters:
             parameter.grad = None
 
-    def one_by_one(self, parameters: list[Tensor]) -> None:
-        states, streamed = self._optimizer.state, []
+    def one_by_one(self, parameters: list[Tensor], room: int = 0) -> None:
+        """Whole weights on the device share a call, while their workspaces fit so much `room`."""
+        states, streamed, whole = self._optimizer.state, [], []
         for parameter in parameters:
             is_sparse = parameter.grad is not None and parameter.grad.is_sparse
             elements = None if is_sparse else self._sizes.elements_per_part(parameter)
@@ -56,7 +57,10 @@ class Updates:
                 update = parts.Update(parameter, states, elements)
                 parts.run_updates([update], states, self._step_part, 0)
             else:
-                self._step(parameter, self._sizes.groups[id(parameter)])
+                whole.append(parameter)
+        for together in self._sizes.in_calls(whole, room):
+            self._step(together, self._sizes.groups[id(together[0])])
+            for parameter in together:
                 parameter.grad = None
         if streamed:
             size = max(
@@ -76,26 +80,30 @@ class Updates:
         scale = self._clipping.scale
         if scale is not None and part.grad is not None and store_of(parameter.grad):
             part.grad.mul_(scale.to(part.device))
-        self._step(part, self._sizes.groups[id(parameter)])
+        self._step([part], self._sizes.groups[id(parameter)])
 
-    def _step(self, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         optimizer = self._optimizer
-        with masters.standing_in(parameter, optimizer.state, self._has_masters) as updated:
-            if type(optimizer) is optim.Adagrad and not optimizer.state[updated]:
-                # In torch 2.11, only its constructor makes state.
+        with ExitStack() as stack:
+            updated = [
+                stack.enter_context(masters.standing_in(p, optimizer.state, self._has_masters))
+                for p in parameters
+            ]
+            if type(optimizer) is optim.Adagrad:  # In torch 2.11, only its constructor makes state.
                 start = group["initial_accumulator_value"]
-                twin = optim.Adagrad(
-                    [group | {"params": [updated]}], initial_accumulator_value=start
-                )
-                optimizer.state[updated].update(twin.state[updated])
+                for new in (p for p in updated if not optimizer.state[p]):
+                    twin = optim.Adagrad(
+                        [group | {"params": [new]}], initial_accumulator_value=start
+                    )
+                    optimizer.state[new].update(twin.state[new])
             groups, members = optimizer.param_groups, group["params"]
             try:
-                optimizer.param_groups, group["params"] = [group], [updated]
-                self._step_despite_an_interrupt(updated, group)
+                optimizer.param_groups, group["params"] = [group], updated
+                self._step_despite_an_interrupt(group)
             finally:
                 optimizer.param_groups, group["params"] = groups, members
 
-    def _step_despite_an_interrupt(self, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _step_despite_an_interrupt(self, group: dict[str, Any]) -> None:
         """Put off a `KeyboardInterrupt` that no signal has brought, if nothing was written yet.
 
         Only PyTorch's unfused updates are known to show all their writes in versions.
@@ -103,7 +111,9 @@ class Updates:
         optimizer = self._optimizer
 
         def versions() -> list[int]:
-            tensors = (parameter, *optimizer.state.get(parameter, {}).values())
+            tensors = (
+                t for p in group["params"] for t in (p, *optimizer.state.get(p, {}).values())
+            )
             return [_torch.version(tensor) for tensor in tensors if torch.is_tensor(tensor)]
 
         shows_writes = isinstance(optimizer, ELEMENTWISE) and not group.get("fused")

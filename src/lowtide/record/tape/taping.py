@@ -198,6 +198,17 @@ class Taping(Interceptor):
         tensors, entries = follower.tensors, follower.tape.entries[: len(follower.patterns)]
         last_use = {slot: entry for entry in entries for slot in entry.step.slots}
         fresh, clearings = iter(follower.blanks), 0
+
+        def take_over(at: int, members: Sequence[Any]) -> None:
+            for i, kind in enumerate(entries[at].outcome.form.members):
+                if kind == FRESH:
+                    slot = next(fresh)
+                    held = alive[slot]() if slot in alive else None
+                    result = self._in_place_of(held, members[i])
+                    tensors[slot] = result if slot in last_use else None
+                elif kind == CONSTANT:
+                    self._share(follower.returned[at][i], members[i])
+
         recorder.inputs.constant_bytes += born  # They are held until each has been made again.
         with _torch.plain_dispatch(), recorder.draws.set_back(self._generators), recorder:
             for at, (entry, pattern) in enumerate(zip(entries, follower.patterns)):
@@ -205,15 +216,7 @@ class Taping(Interceptor):
                 if state.casts and state.casts[-1] != clearings:
                     clearings = state.casts[-1]
                     torch.clear_autocast_cache()
-                members = members_of(self._again(entry, pattern, tensors))
-                for i, kind in enumerate(entry.outcome.form.members):
-                    if kind == FRESH:
-                        slot = next(fresh)
-                        held = alive[slot]() if slot in alive else None
-                        result = self._in_place_of(held, members[i])
-                        tensors[slot] = result if slot in last_use else None
-                    elif kind == CONSTANT:
-                        self._share(follower.returned[at][i], members[i])
+                take_over(at, members_of(self._again(entry, pattern, tensors)))
                 for slot in entry.step.slots:
                     tensors[slot] = None if last_use[slot] is entry else tensors[slot]
         recorder.inputs.constant_bytes -= born

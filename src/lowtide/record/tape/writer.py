@@ -35,13 +35,15 @@ def is_plain_leaf(tensor: Tensor) -> bool:
 
     A subclass's `__torch_function__` has run before a call comes to the tape.
     """
+    kind = type(tensor)
+    is_stand_in = kind is not nn.Parameter and _torch.overrides_dispatch(kind)
     return (
-        (type(tensor) is nn.Parameter or not _torch.overrides_dispatch(type(tensor)))
+        not (is_stand_in and not getattr(kind, "records_as_plain", False))
         and not nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and tensor.is_leaf
         and not (tensor.is_nested or tensor.is_inference() or _torch.is_transformed(tensor))
-        and bool(tensor.data_ptr() or not tensor.numel())
+        and bool(is_stand_in or tensor.data_ptr() or not tensor.numel())
     )
 
 
@@ -149,7 +151,11 @@ class Writer:
             return 0, True, True
         storage = binding.storage
         is_view = type(tensor) is Placeholder and _torch.view_base(tensor) is not None
-        is_whole = binding.value is storage.value and not is_view and not binding.hidden
+        is_whole = (
+            (binding.is_base or binding.value is storage.value)
+            and not is_view
+            and not binding.hidden
+        )
         is_current = binding.version == storage.version and (
             not is_view or binding.born == storage.version
         )

@@ -52,7 +52,7 @@ class Binding:
         self.value = value
         self.version = self.born = storage.version
         self.is_base = False
-        """Whether the storage was made for this placeholder, which is all of it at any size."""
+        """Whether the placeholder is all of its storage, at any size."""
         self.hidden = hidden
         """Whether the tensor came from `.data`, which hides writes from autograd."""
         self.carrier: tuple[int, Value] | None = None

@@ -20,6 +20,10 @@ class Gpu(NamedTuple):
     """The one of `LINKS` that such GPUs usually have between them."""
 
     @property
+    def has_tf32(self) -> bool:
+        return not self.name.startswith(("T4", "V100"))
+
+    @property
     def usable_bytes(self) -> int:
         return int(self.gibibytes * (1 << 30)) - DRIVER_BYTES
 
@@ -50,3 +54,14 @@ def plain(name: str) -> str:
 
 def named(text: str) -> Gpu | None:
     return next((gpu for gpu in GPUS if plain(gpu.name) == plain(text)), None)
+
+
+def reported_as(name: str) -> Gpu | None:
+    """The one that a driver's name stands for, as "NVIDIA H100 80GB HBM3" does for the H100."""
+    words = {plain(word) for word in re.split(r"[\W_]", name)}
+
+    def share_found(gpu: Gpu) -> float:
+        own = [word for word in map(plain, gpu.name.split("-")) if word]
+        return len(words.intersection(own)) / len(own) if own[0] in words else 0
+
+    return best if share_found(best := max(GPUS, key=share_found)) else None
