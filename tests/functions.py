@@ -152,6 +152,45 @@ def with_a_subclass(m, a, b):
     return a.mul(_SCALING)
 
 
+class Tagged(Function):
+    """Its backward reads attributes of its saved tensors, as Megatron's layers do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        x.rate = 3
+        ctx.save_for_backward(x, weight, x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight, again = ctx.saved_tensors
+        assert isinstance(weight, nn.Parameter) and again is x
+        return gradient * weight * x.rate, (gradient * x).sum(0) * weight.rate
+
+
+def with_a_tagged_weight(m, a, b):
+    m.linear.bias.rate = m.number
+    return Tagged.apply(a + b, m.linear.bias)
+
+
+class Undeclared(Function):
+    """It writes to its input and does not say so, as fused rotary embeddings do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.mul_(2) + 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+WRITING_TO_VIEWS = [
+    lambda m, a, b: InPlace.apply(m.linear(a[None]))[0],
+    lambda m, a, b: Undeclared.apply(torch.cat([a, b]).chunk(2)[0]),
+]
+
+
 def with_several(m, a, b):
     first, _, mask, last = Several.apply(a, b)
     return first * mask + last
@@ -172,5 +211,5 @@ WITH_FUNCTIONS = [
     lambda m, a, b: scaled(a, m.linear.bias, m.number),
     lambda m, a, b: scaled(b, weight=m.linear.bias, noisy=True),
     lambda m, a, b: Wrapping.apply(a, m.linear.bias),
-    *(with_several, without_gradients, with_a_subclass),
+    *(with_several, without_gradients, with_a_subclass, with_a_tagged_weight),
 ]

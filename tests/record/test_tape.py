@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from functions import WITH_FUNCTIONS, Noisy, Optional, Twice
+from functions import (
+    WITH_FUNCTIONS,
+    WRITING_TO_VIEWS,
+    Noisy,
+    Optional,
+    Twice,
+    scaled,
+    with_a_tagged_weight,
+)
 from oracle import WIDTH, assert_like_eager, energy, features, mlp, whole_step
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -140,7 +148,7 @@ ON_NO_TAPE = [
     lambda m, a, b: a + torch.from_numpy(np.ones(WIDTH, "float32")),
     lambda m, a, b: a + torch.Tensor([1.0]),
     lambda m, a, b: (a + b).t_().t(),
-    *(reseeded, hooked),
+    *(reseeded, hooked, *WRITING_TO_VIEWS),
 ]
 
 
@@ -314,3 +322,14 @@ def test_the_plan_names_what_keeps_a_forward_off_the_tape():
     model.script = [(hooked, 1, 1)]
     text = str(lowtide.train_step(model).prepare(features()))
     assert re.search(r"in full at every step, because of register_hook at test_tape.py:\d+", text)
+
+
+def test_a_saved_weight_is_itself_without_a_tape_too():
+    assert_scripts_like_eager([[(hooked, 1, 1), (with_a_tagged_weight, 2, 2)]] * 2, [6])
+
+
+def test_a_library_op_s_arguments_are_checked_as_in_eager():
+    model = Scripted()
+    model.script = [(lambda m, a, b: scaled(a, m.linear.bias, scale=5.0), 1, 1)]
+    with pytest.raises(RuntimeError, match="scale"):
+        lowtide.train_step(model)(features())

@@ -13,6 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 _C: Any = torch._C
 _ABOVE_THE_KERNEL = ("AutocastCPU", "AutocastCUDA", "CompositeImplicitAutograd")
 _AUTOGRAD = ("Autograd", "AutogradCPU", "AutogradCUDA")
+_SAME_TYPES = (("device", "Device"), ("int", "number"), ("float", "number"))
 
 
 class Formula(NamedTuple):
@@ -62,14 +63,37 @@ def _has_no_lists(overload: Any) -> bool:
 
 def with_defaults(
     overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """All arguments, as the dispatcher would pass them on: by position where they can be."""
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """All arguments, by position where they can be. None if the dispatcher would change any."""
     slots, ordered, named = overload._schema.arguments, [], {}
-    for at, slot in enumerate(slots):
-        arg = args[at] if at < len(args) else kwargs.get(slot.name, slot.default_value)
+    positional = [slot.name for slot in slots if not slot.kwarg_only]
+    given = dict(zip(positional, args), **kwargs)
+    if len(given) != len(args) + len(kwargs):
+        return None
+    for slot in slots:
+        if slot.name not in given and not slot.has_default_value():
+            return None
+        arg = given.pop(slot.name, slot.default_value)
         arg = list(arg) if isinstance(arg, tuple) else arg
+        arg = float(arg) if type(arg) is int and _base_type(slot) == "float" else arg
+        if not _is_as_parsed(arg, slot):
+            return None
         if slot.kwarg_only:
             named[slot.name] = arg
         else:
             ordered.append(arg)
-    return ordered, named
+    return None if given else (ordered, named)
+
+
+def _base_type(slot: Any) -> str:
+    return str(slot.type).removeprefix("Optional[").removesuffix("]")
+
+
+def _is_as_parsed(arg: Any, slot: Any) -> bool:
+    kind = _base_type(slot)
+    if isinstance(arg, list):
+        return all(kind == f"List[{type(item).__name__}" for item in arg)
+    if isinstance(arg, torch.dtype):
+        return not slot.has_default_value()  # One that equals the default arrives as a number.
+    name = "Tensor" if isinstance(arg, torch.Tensor) else type(arg).__name__
+    return arg is None or name == kind or (name, kind) in _SAME_TYPES

@@ -78,8 +78,8 @@ def record(
                 "Run the step again, on every rank.",
             ) from None
         _log.warning(
-            "the forward runs twice in this step, as it has begun to pass activations to compiled "
-            "code of its own. From now on every step is recorded in full, which is slower."
+            "the forward runs twice in this step, as it has begun to use compiled code or an "
+            "autograd node of its own. From now on every step is recorded in full, which is slower."
         )
     except BaseException as error:
         rollback.run()

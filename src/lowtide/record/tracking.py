@@ -138,6 +138,18 @@ class Tracker(Tracer):
             saved.binding.storage.saved += ((saved.value, saved.start),)
             return saved
 
+    def original(self, unpacked: Any) -> Any:
+        """The real tensor that was saved as `unpacked`, if it was one and has not changed since."""
+        if not isinstance(unpacked, Placeholder):
+            return unpacked
+        value = unpacked.binding.storage.value
+        source = self.inputs.sources.get(value)
+        if source is None or self.inputs.is_born(source):
+            return unpacked
+        binding = self.inputs.known(source)
+        is_current = binding and binding.value is value and not binding.storage.version
+        return source if is_current else unpacked
+
     # Ops
 
     def prepare_op(self) -> None:

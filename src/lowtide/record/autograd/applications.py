@@ -1,18 +1,18 @@
-"""Applies an `autograd.Function` in two parts: its Python first, and its autograd node afterwards.
+"""Applies an `autograd.Function` so that a tape can follow the calls that its Python makes.
 
-A tape can follow the calls that the Python makes, as it follows the model's. Making the node is one
-more call. Since all the Python runs at every step, it may read any state and have any effect.
+On a tape, that Python runs with a stand-in for its context, and one more call stands for making its
+autograd node. Since all the Python runs at every step, it may read any state and have any effect.
 """
 
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
@@ -20,33 +20,44 @@ from torch.autograd.function import FunctionCtx
 from lowtide import _torch
 from lowtide._torch import library
 from lowtide.ir import TensorType
+from lowtide.record.state.process import MATERIALIZES, UNPACKED, saved_tensors
+from lowtide.record.tensors.placeholder import Placeholder
 
 _OF_A_REAL_NODE = frozenset(
     [
         *("next_functions", "register_prehook", "saved_variables", "maybe_clear_saved_tensors"),
         *("_raw_saved_tensors", "_materialize_non_diff_grads", "_input_metadata", "_sequence_nr"),
+        "metadata",
     ]
 )
 
 
 class Context(FunctionCtx):
-    """The `ctx` of a function whose node is made later. That node shares its `__dict__`."""
+    """The `ctx` of a function on a tape. A node that it gets later shares its `__dict__`."""
 
     __slots__ = (
         "_on_misuse",
         "dirty_tensors",
-        "materialize_grads",
         "needs_input_grad",
         "non_differentiable",
+        "requires_grad",
         "saved_for_forward",
-        "saved_tensors",
         "to_save",
     )
 
     def __init__(self, needs: tuple[bool, ...], on_misuse: Callable[[], NoReturn]) -> None:
-        self._on_misuse, self.needs_input_grad, self.materialize_grads = on_misuse, needs, True
-        self.saved_tensors: Sequence[Tensor | None] = ()
+        self._on_misuse, self.needs_input_grad, self.requires_grad = on_misuse, needs, True
+        self.forget_tensors()
+
+    def forget_tensors(self) -> None:
         self.to_save = self.dirty_tensors = self.non_differentiable = self.saved_for_forward = ()
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor | None, ...]:
+        return saved_tensors(self) if UNPACKED in vars(self) else ()
+
+    def __setattr__(self, name: str, item: object) -> None:
+        super().__setattr__(MATERIALIZES if name == "materialize_grads" else name, item)
 
     def __getattr__(self, name: str) -> NoReturn:
         if hasattr(_torch.PythonNode, name):
@@ -57,6 +68,8 @@ class Context(FunctionCtx):
 class Parts(NamedTuple):
     """The Python of a function. `forward` takes the context first, as `backward` does."""
 
+    owner: object
+    """The class or the operator."""
     name: str
     forward: Callable[..., Any]
     backward: Callable[..., Any]
@@ -69,14 +82,14 @@ def parts_of(function: Any, args: Sequence[Any]) -> tuple[Parts, Sequence[Any]] 
     if not is_usual or any(map(_asks_for_a_node, (function.forward, function.backward, setup))):
         return None
     if not setup:
-        return Parts(function.__name__, function.forward, function.backward), args
+        return Parts(function, function.__name__, function.forward, function.backward), args
 
-    def forward(ctx: Context, *args: Any) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
         setup(ctx, args, result := function.forward(*args))
         return result
 
     (bound := inspect.signature(function.forward).bind(*args)).apply_defaults()
-    parts = Parts(function.__name__, forward, function.backward)
+    parts = Parts(function, function.__name__, forward, function.backward)
     return None if bound.kwargs else (parts, bound.args)
 
 
@@ -84,21 +97,23 @@ def parts_of_op(func: Any, args: Any, kwargs: Any) -> tuple[Parts, Sequence[Any]
     """Those of a `torch.library.custom_op` that has a derivative."""
     if not (formula := library.formula_of(func)):
         return None
-    args, named = library.with_defaults(formula.overload, args, kwargs or {})
+    if not (parsed := library.with_defaults(formula.overload, args, kwargs or {})):
+        return None
+    args, named = parsed
 
-    def forward(ctx: Context, *args: Any) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
         result = formula.overload(*args, **named)
         if formula.setup_context:
             more = {"keyword_only_inputs": named} if named else {}
             formula.setup_context(ctx=ctx, inputs=args, output=result, **more)
         return result
 
-    def backward(ctx: Context, *tangents: Any) -> Any:
+    def backward(ctx: Any, *tangents: Any) -> Any:
         returned = _as_tuple(formula.backward(ctx, *tangents))
         return (*returned, *[None] * (count - len(returned)))  # Defaults need no gradient.
 
     count = len(args)
-    return Parts(formula.name, forward, backward), args
+    return Parts(formula.overload, formula.name, forward, backward), args
 
 
 def _asks_for_a_node(function: Any) -> bool:
@@ -107,72 +122,67 @@ def _asks_for_a_node(function: Any) -> bool:
 
 
 class Application:
-    """One call of a function. Of its tensors, it keeps only what the context's attributes hold."""
+    """One call of a function. It keeps no placeholder but those in the context's attributes."""
 
-    def __init__(self, parts: Parts, args: Sequence[Any], ctx: Context) -> None:
-        self._parts, self.ctx = parts, ctx
-        self._takes = [isinstance(arg, Tensor) for arg in args]
-        pairs = zip(args, ctx.needs_input_grad, self._takes)
-        self.inputs = [(arg.shape, arg.device) if need else None for arg, need, t in pairs if t]
-        """For each tensor among the arguments: what its gradient must be like, if it needs one."""
-
-    def forward(self, args: Sequence[Any]) -> Any:
-        with torch.no_grad():
-            return self._parts.forward(self.ctx, *args)
+    def __init__(self, parts: Parts, args: Sequence[Any], ctx: Any, has_node: bool) -> None:
+        self.parts, self.ctx, self._has_node = parts, ctx, has_node
+        pairs = zip(args, ctx.needs_input_grad)
+        self.inputs = [(arg.shape, arg.device) if need else None for arg, need in pairs]
+        """For each argument that needs a gradient, what that must be like."""
+        self.takes = [isinstance(arg, Tensor) for arg in args]
 
     def attachment(self, args: Sequence[Any], returned: Any) -> tuple[Attach, list[Tensor]]:
-        """The call that makes the node, and its operands."""
-        ctx, results = self.ctx, _as_tuple(returned)
-        self._returns = [isinstance(result, Tensor) for result in results]
-        inputs, outputs = (_tensors(items) for items in (args, results))
-        saved, dirty, constant = ctx.to_save, ctx.dirty_tensors, ctx.non_differentiable
-        ctx.to_save = ctx.dirty_tensors = ctx.non_differentiable = ctx.saved_for_forward = ()
+        """Once the forward has run: the call that makes the node, and its operands."""
+        ctx, results = self.ctx, as_results(returned)
+        saved, constant = ctx.to_save or (), ctx.non_differentiable or ()
         for item in (item for item in saved if not isinstance(item, Tensor | None)):
             raise TypeError(f"save_for_backward can only save variables, not {type(item).__name__}")
-        self.saved = [None if tensor is None else TensorType.of(tensor) for tensor in saved]
-        self.results = [TensorType.of(tensor).packed() for tensor in outputs]
-        has_node, marked = torch.is_grad_enabled() and any(self.inputs), set(map(id, constant))
+        self.saved = [TensorType.of(t) if isinstance(t, Placeholder) else t for t in saved]
+        """The type of each placeholder. A real tensor comes back as itself, as in eager."""
+        self.results = [None if t is None else TensorType.of(t).packed() for t in results]
+        marked = set(map(id, constant))
         self.differentiable = tuple(
-            has_node and kind.is_inexact and id(tensor) not in marked
-            for tensor, kind in zip(outputs, self.results)
+            bool(self._has_node and kind and kind.is_inexact and id(tensor) not in marked)
+            for tensor, kind in zip(results, self.results)
         )
-        groups = (inputs, outputs, _tensors(saved), dirty, constant)
-        attach = Attach(self._parts.name, tuple(map(len, groups)), ctx.materialize_grads)
-        return attach, [tensor for group in groups for tensor in group]
+        groups = (args, results, saved, ctx.dirty_tensors or (), constant)
+        masks = tuple(tuple(isinstance(item, Tensor) for item in group) for group in groups)
+        tensors = [item for group in groups for item in group if isinstance(item, Tensor)]
+        return Attach(self.parts.name, masks, self.materializes), tensors
 
-    def with_results(self, returned: Any, attached: Sequence[Tensor]) -> Any:
-        remaining = iter(attached)
-        results = [next(remaining) if isinstance(r, Tensor) else r for r in _as_tuple(returned)]
-        return tuple(results) if isinstance(returned, tuple) else results[0]
+    @property
+    def materializes(self) -> bool:
+        return vars(self.ctx).get(MATERIALIZES, True)
 
     @property
     def has_one_backward(self) -> bool:
         """Whether its backward does the same, whichever of the results get a gradient."""
-        return self.ctx.materialize_grads or sum(self.differentiable) <= 1
+        return self.materializes or sum(self.differentiable) <= 1
 
-    def gradients(self, saved: Sequence[Tensor], tangents: Sequence[Any]) -> list[Tensor | None]:
-        """Run the backward's Python. Tangents and gradients are for the tensors alone."""
-        kept, given, count = iter(saved), iter(tangents), len(self._takes)
-        self.ctx.saved_tensors = tuple(kind and next(kept) for kind in self.saved)
+    def gradients(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+        """Run the backward's Python."""
+        members, count = vars(self.ctx), len(self.inputs)
+        members[UNPACKED] = tuple(saved)
         try:
-            arguments = [next(given) if is_tensor else None for is_tensor in self._returns]
-            returned = _as_tuple(self._parts.backward(self.ctx, *arguments))
+            returned = _as_tuple(self.parts.backward(self.ctx, *tangents))
         finally:
-            self.ctx.saved_tensors = ()
+            del members[UNPACKED]
         if len(returned) < count or any(extra is not None for extra in returned[count:]):
             raise RuntimeError(
-                f"function {self._parts.name}Backward returned an incorrect number of gradients "
+                f"function {self.parts.name}Backward returned an incorrect number of gradients "
                 f"(expected {count}, got {len(returned)})"
             )
-        return [gradient for gradient, is_tensor in zip(returned, self._takes) if is_tensor]
+        return returned[:count]
 
     def own(self, node: Any) -> None:
         """Become the Python behind `node`."""
-        vars(self.ctx).update(vars(node))
-        node.__dict__, applications[node] = vars(self.ctx), self
+        backwards[node] = self.parts.backward
+        if node is not self.ctx:
+            vars(self.ctx).update(vars(node) | vars(self.ctx))
+            node.__dict__ = vars(self.ctx)
 
 
-applications = WeakKeyDictionary[Any, Application]()
+backwards = WeakKeyDictionary[Any, Callable[..., Any]]()
 """By node."""
 
 
@@ -180,48 +190,74 @@ class Attach(NamedTuple):
     """A function that gives a forward's results their node, as `apply` does once that has run."""
 
     name: str
-    counts: tuple[int, ...]
-    """How many operands are inputs, results, saved, dirty and not differentiable."""
+    masks: tuple[tuple[bool, ...], ...]
+    """Which are tensors: of the arguments, the results, the saved, the dirty and the constant."""
     materializes: bool
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         return self.with_node(tensors)[1]
 
-    def with_node(self, tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor, ...]]:
-        remaining, nodes = iter(tensors), list[Any]()
-        inputs, *others = ([next(remaining) for _ in range(count)] for count in self.counts)
-        recorder: Any = _torch.innermost_dispatch_mode()
-        for tensor in (tensor for tensor in inputs if tensor.requires_grad):
-            recorder.binding(tensor)  # It is an input from here on.
-        results = _named(self.name).apply((nodes, self.materializes, *others), *inputs)
-        return nodes[0], results
+    def with_node(self, tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor | None, ...]]:
+        remaining, nodes = iter(tensors), []
+        args, results, saved, dirty, constant = (
+            [next(remaining) if is_tensor else None for is_tensor in mask] for mask in self.masks
+        )
+
+        def forward(ctx: Any) -> Any:
+            nodes.append(ctx)
+            bind_inputs(args)
+            ctx.set_materialize_grads(self.materializes)
+            ctx.save_for_backward(*saved)
+            ctx.mark_dirty(*dirty)
+            ctx.mark_non_differentiable(*constant)
+            return tuple(results)
+
+        results_with_a_node = apply_as(self.name, forward, args)
+        return nodes.pop(), results_with_a_node
 
 
-class _Attached(Function):
+def bind_inputs(args: Sequence[Any]) -> None:
+    """Make real arguments that get gradients inputs now, and not when a result is first used."""
+    recorder: Any = _torch.innermost_dispatch_mode()
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.requires_grad and not _torch.has_own_dispatch(type(arg)):
+            recorder.binding(arg)
+
+
+def apply_as(name: str, forward: Callable[[Any], Any], args: Sequence[Any]) -> Any:
+    """Apply a function of this name to `args`. Its forward is `forward(ctx)`."""
+    _next.forward = forward
+    return _named(name).apply(*args)
+
+
+_next = threading.local()
+
+
+class _Applied(Function):
     @staticmethod
-    def forward(ctx: Any, payload: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        nodes, materializes, results, saved, dirty, constant = payload
-        nodes.append(ctx)
-        ctx.set_materialize_grads(materializes)
-        ctx.save_for_backward(*saved)
-        ctx.mark_dirty(*dirty)
-        ctx.mark_non_differentiable(*constant)
-        return tuple(results)
+    def forward(ctx: Any, *args: Any) -> Any:
+        return vars(_next).pop("forward")(ctx)
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
-        return None, *applications[ctx].gradients(ctx.saved_tensors, tangents)
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        return backwards[ctx](ctx, *tangents)
 
 
 @cache
 def _named(name: str) -> Any:
     """Errors name a node by its function's class."""
-    return type(name, (_Attached,), {})
+    return type(name, (_Applied,), {})
+
+
+def as_results(returned: Any) -> tuple[Tensor | None, ...]:
+    return tuple(item if isinstance(item, Tensor) else None for item in _as_tuple(returned))
+
+
+def with_results(returned: Any, tensors: Sequence[Tensor | None]) -> Any:
+    """`returned`, with these in place of its tensors."""
+    results = [old if new is None else new for old, new in zip(_as_tuple(returned), tensors)]
+    return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
 def _as_tuple(returned: Any) -> tuple[Any, ...]:
     return returned if isinstance(returned, tuple) else (returned,)
-
-
-def _tensors(items: Sequence[Any]) -> list[Tensor]:
-    return [item for item in items if isinstance(item, Tensor)]

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from lowtide import _torch
@@ -29,7 +30,15 @@ RESULT_TYPES = "_lowtide_result_types"
 """Attribute of a Function's node: the type of each of several results (None if no tensor)."""
 MATERIALIZES = "_lowtide_materializes"
 """Attribute of a Function's node: the value passed to `set_materialize_grads`."""
+UNPACKED = "_lowtide_unpacked"
+"""Attribute of a Function's node, while a tape runs its backward: the saved tensors."""
+_SAVED_AS = "_lowtide_saved_as"
+"""Attribute of a Function's node: for each saved tensor, its first place and its attributes."""
+OWN_ATTRIBUTES = ("binding", "owner")
+"""Those of a placeholder that are not the user's."""
 
+_SAVE_FOR_BACKWARD = FunctionCtx.save_for_backward
+_SAVED_TENSORS = inspect.getattr_static(_torch.PythonNode, "saved_tensors")
 _MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
 _DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
 _CLEAR_CASTS = torch.clear_autocast_cache
@@ -106,6 +115,8 @@ def _apply(stack: ExitStack) -> None:
     # A Function's node does not say what its backward is given for a result without a gradient.
     patch(_torch.PythonNode, "__init__", _expect_forward)
     patch(_torch.PythonNode, "materialize_grads", property(None, _note_materializing))
+    patch(_torch.PythonNode, "saved_tensors", property(saved_tensors))
+    patch(FunctionCtx, "save_for_backward", _save_for_backward)
     patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
     patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _announced(saved_hooks.enter))
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
@@ -177,6 +188,32 @@ def _noting_results(forward: Callable[..., Any]) -> Callable[..., Any]:
         return returned
 
     return call
+
+
+def _save_for_backward(node: Any, *tensors: Any) -> None:
+    _SAVE_FOR_BACKWARD(node, *tensors)
+    if is_recording():
+        ids, members = [*map(id, tensors)], (getattr(t, "__dict__", {}) for t in tensors)
+        theirs = ({k: v for k, v in own.items() if k not in OWN_ATTRIBUTES} for own in members)
+        vars(node)[_SAVED_AS] = [(ids.index(key), own) for key, own in zip(ids, theirs)]
+
+
+def saved_tensors(node: Any) -> tuple[Any, ...]:
+    """As in eager, they have their attributes, and one that was saved twice is one object."""
+    tensors = vars(node)[UNPACKED] if UNPACKED in vars(node) else unpacked(node)
+    if len(notes := vars(node).get(_SAVED_AS, ())) != len(tensors):
+        return tensors
+    for tensor, (_, attributes) in zip(tensors, notes):
+        for name in attributes.keys() - vars(tensor).keys() if attributes else ():
+            vars(tensor)[name] = attributes[name]
+    return tuple(tensors[first] for first, _ in notes)
+
+
+def unpacked(node: Any) -> tuple[Any, ...]:
+    """A node's saved tensors. As in eager, a weight comes back as itself."""
+    saved, recorder = _SAVED_TENSORS.__get__(node), _torch.innermost_dispatch_mode()
+    original = getattr(recorder, "original", None) if is_recording() else None
+    return tuple(map(original, saved)) if original else saved
 
 
 def _note_materializing(node: Any, materializes: bool) -> None:

@@ -23,11 +23,12 @@ class OffTape(Exception):
     """The forward does something that the tape does not, or that no tape can hold."""
 
 
-FORWARD_ENDS, BACKWARD, RETURN = "the forward ends", "a backward begins", "a backward returns"
+APPLY, FORWARD_ENDS = "a function is applied", "the forward ends"
+BACKWARD, RETURN = "a backward begins", "a backward returns"
 
 
 class Mark(NamedTuple):
-    """Stands for a function on a tape, where the backwards of `autograd.Function`s are recorded."""
+    """Stands for a function on a tape, where an `autograd.Function`'s Python begins or ends."""
 
     kind: str
     detail: tuple[Any, ...] = ()

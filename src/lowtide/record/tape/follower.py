@@ -19,7 +19,7 @@ from lowtide.ir import TensorType, Value
 from lowtide.ir.ssa import map_values
 from lowtide.record.reading.reads import Reads
 from lowtide.record.recorder import Recorder
-from lowtide.record.tape.calls import REQUIRES_GRAD, Mark, OffTape, Pattern, States, frozen
+from lowtide.record.tape.calls import APPLY, REQUIRES_GRAD, Mark, OffTape, Pattern, States, frozen
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
 from lowtide.record.tape.resizing import ResizedTrace, Resizer
 from lowtide.record.tape.scratch import Scratch
@@ -101,7 +101,7 @@ class Follower:
             entry = self._switch(lambda other: other.step == step)
         self._outcomes.append(entry.outcome)
         self.patterns.append(frozen(operands, None, []))
-        return [self._add_blank(kind) for kind in types]
+        return entry.requires_grad if mark.kind == APPLY else [*map(self._add_blank, types)]
 
     @property
     def next_entry(self) -> Entry:

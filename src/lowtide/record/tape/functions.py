@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import compress
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -13,15 +14,17 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide.ir import Op, TensorType
 from lowtide.record.autograd import opaque
-from lowtide.record.autograd.applications import Application, Attach, Context, Parts
+from lowtide.record.autograd.applications import Application, Attach, Context, Parts, with_results
 from lowtide.record.recorder import Recorder
+from lowtide.record.state.process import unpacked
 from lowtide.record.tape.calls import BACKWARD, FORWARD_ENDS, RETURN, Mark
+from lowtide.record.tensors.placeholder import Placeholder
 
 
 class Calls(Protocol):
     """Whoever puts calls on a tape, or answers them from one."""
 
-    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[TensorType] = ()) -> Any:
+    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[Any] = ()) -> Any:
         """A mark's results have these `types`."""
 
     def leave(self, obstacle: str) -> None: ...
@@ -43,33 +46,51 @@ class Functions:
 
     # Their Python
 
-    def apply(self, calls: Calls, parts: Parts, args: Sequence[Any], needs: Sequence[bool]) -> Any:
-        application = Application(parts, args, Context(tuple(needs), calls.restart))
-        returned = application.forward(args)
+    def apply_on_a_tape(
+        self, calls: Calls, parts: Parts, args: Sequence[Any], needs: tuple[bool, ...]
+    ) -> Any:
+        ctx = Context(needs, calls.restart)
+        with _torch.no_torch_function():
+            application = Application(parts, args, ctx, torch.is_grad_enabled() and any(needs))
+        with torch.no_grad():
+            returned = parts.forward(ctx, *args)
         with _torch.no_torch_function():
             attach, tensors = application.attachment(args, returned)
-        self._unattached.append(len(self.applied))
+        ctx.forget_tensors()
+        self._unattached.append(self.add(application))
+        return with_results(returned, calls.call(attach, tensors))
+
+    def add(self, application: Application, node: Any = None) -> int:
+        number = len(self.applied)
         self.applied.append(application if any(application.differentiable) else None)
-        return application.with_results(returned, calls.call(attach, tensors))
+        if node:
+            self._link(number, node)
+        return number
+
+    def _link(self, number: int, node: Any) -> None:
+        self._nodes[number] = node
+        if application := self.applied[number]:
+            application.own(node)
 
     def run_backward(self, calls: Calls, number: int) -> None:
         application = self.applied[number]
         assert application
-        flags, materializes = application.differentiable, application.ctx.materialize_grads
-        saved = [kind for kind in application.saved if kind]
-        given = [kind for kind, flag in zip(application.results, flags) if flag]
+        flags = application.differentiable
+        is_blank = tuple(type(item) is TensorType for item in application.saved)
+        types = [*compress(application.saved, is_blank), *compress(application.results, flags)]
 
-        def tangent(kind: TensorType, is_given: bool) -> Tensor | None:
-            if is_given:
-                return opened.pop(len(saved))
-            zeros = {"dtype": kind.dtype, "device": kind.device}
-            return torch.zeros(kind.shape, **zeros) if materializes else None  # type: ignore[call-overload]
+        def tangent(kind: TensorType | None, is_given: bool) -> Tensor | None:
+            if is_given or not (kind and application.materializes):
+                return next(opened) if is_given else None
+            return torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device)
 
         with torch.no_grad(), _torch.no_autocast():
-            opened = [*calls.call(Mark(BACKWARD, (number, flags, len(saved))), (), saved + given)]
+            opened = iter(calls.call(Mark(BACKWARD, (number, flags, is_blank)), (), types))
+            if any(isinstance(item, Placeholder) for item in application.saved):
+                calls.leave("a write to a tensor that a function has saved")
+            saved = [next(opened) if type(t) is TensorType else t for t in application.saved]
             try:
-                tangents = [*map(tangent, application.results, flags)]
-                found = application.gradients(opened, tangents)
+                found = application.gradients(saved, [*map(tangent, application.results, flags)])
             except opaque.NO_DERIVATIVE as error:
                 calls.leave("a function without a backward")
                 self._end_backward(
@@ -78,7 +99,7 @@ class Functions:
                 return
             gradients = [
                 None if like is None or gradient is None else opaque.fitted(gradient, *like)
-                for like, gradient in zip(application.inputs, found)
+                for like, gradient in compress(zip(application.inputs, found), application.takes)
             ]
             mark = Mark(RETURN, tuple(gradient is not None for gradient in gradients))
             calls.call(mark, [gradient for gradient in gradients if gradient is not None])
@@ -93,18 +114,16 @@ class Functions:
 
     # What the calls do in a full recording
 
-    def record(self, func: Attach | Mark, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def record(self, func: Attach | Mark, tensors: Sequence[Tensor]) -> Sequence[Any]:
         if isinstance(func, Attach):
             node, results = func.with_node(tensors)
-            self._nodes[number := self._unattached.popleft()] = node
-            if application := self.applied[number]:
-                application.own(node)
+            self._link(self._unattached.popleft(), node)
             return results
         if func.kind == FORWARD_ENDS:
             self.end_forward()
         elif func.kind == BACKWARD:
-            return self._begin_backward(*func.detail[:2])
-        else:
+            return self._begin_backward(*func.detail)
+        elif func.kind == RETURN:
             remaining, recorder = iter(tensors), self._recorder
             gradients = [next(remaining) if is_given else None for is_given in func.detail]
             self._end_backward(
@@ -114,14 +133,20 @@ class Functions:
             )
         return ()
 
-    def _begin_backward(self, number: int, differentiable: Sequence[bool]) -> list[Tensor]:
+    def _begin_backward(
+        self, number: int, differentiable: Sequence[bool], is_blank: Sequence[bool]
+    ) -> list[Tensor]:
         recorder, node = self._recorder, self._nodes[number]
         backward = opaque.Backward(recorder, op := recorder.gradients.op_of(node))
         self._open = backward, node, op
         given = (value for value, flag in zip(backward.tangents, differentiable) if flag)
         with _torch.plain_dispatch():
             tangents = [recorder.placeholder(value) for value in given]
-        return [*node.saved_tensors, *tangents]
+        saved = unpacked(node)
+        if application := self.applied[number]:  # A real one may have been written to since.
+            items = zip(application.saved, saved, is_blank)
+            application.saved = [kind if blank else tensor for kind, tensor, blank in items]
+        return [*compress(saved, is_blank), *tangents]
 
     def _end_backward(self, finish: Callable[..., list[Op]]) -> None:
         assert self._open

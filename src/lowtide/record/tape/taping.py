@@ -14,11 +14,22 @@ from torch import Tensor
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import TensorType
-from lowtide.record.autograd.applications import Attach, applications, parts_of, parts_of_op
+from lowtide.record.autograd.applications import (
+    Application,
+    Attach,
+    Parts,
+    apply_as,
+    as_results,
+    backwards,
+    bind_inputs,
+    parts_of,
+    parts_of_op,
+)
 from lowtide.record.interceptor import Interceptor, checked_callee
 from lowtide.record.origins import current_origin
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import (
+    APPLY,
     FORWARD_ENDS,
     OF_DTYPES,
     REQUIRES_GRAD,
@@ -92,26 +103,36 @@ class Taping(Interceptor):
             if result is not NotImplemented:
                 return result
         if torch.is_grad_enabled() and (found := parts_of_op(func, args, kwargs)):
+            parts, args = found
             with self:
-                if any(needs := _needs(found[1])):
-                    return self._functions.apply(self, *found, needs)
+                if any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+                    return self._apply(parts, args)
         return NotImplemented
 
     def _in_full(self, func: Any, args: Any, kwargs: Any, state: Any) -> Any:
-        writer, self._writer, note = self._writer, None, None
-        with suppress(OffTape):
-            note = writer and writer.begin(func, args, kwargs, state)
+        end = self._begin(func, args, kwargs, state)
         if type(func) in (Attach, Mark):
             result = self._functions.record(func, args)
         else:
             result = super().__torch_function__(func, (), args, kwargs)
-        if note:
-            with suppress(OffTape), _torch.no_torch_function():
-                note(result)
-                self._writer = writer
-        if writer and not self._writer:
-            self._note_obstacle(_name_of(func))
+        end(result)
         return result
+
+    def _begin(self, func: Any, args: Any, kwargs: Any, state: Any) -> Callable[[Any], None]:
+        """Start to write a call down. If its result never comes, no tape is written."""
+        writer, self._writer, note = self._writer, None, None
+        with suppress(OffTape):
+            note = writer and writer.begin(func, args, kwargs, state)
+
+        def end(result: Any) -> None:
+            if note:
+                with suppress(OffTape), _torch.no_torch_function():
+                    note(result)
+                    self._writer = writer
+            if writer and not self._writer:
+                self._note_obstacle(_name_of(func))
+
+        return end
 
     def _note_obstacle(self, what: str) -> None:
         origin = self._recorder.place[0] if self._recorder.place else current_origin()
@@ -123,8 +144,47 @@ class Taping(Interceptor):
         """Apply an `autograd.Function`, or return `NotImplemented` to leave that to PyTorch."""
         if self._is_in_call or not self._writer or _torch.enclosing_transform():
             return NotImplemented
-        found = parts_of(function, args)
-        return self._functions.apply(self, *found, _needs(found[1])) if found else NotImplemented
+        return self._apply(*found) if (found := parts_of(function, args)) else NotImplemented
+
+    def _apply(self, parts: Parts, args: Sequence[Any]) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        flags = iter(self.call(Mark(APPLY, (parts.owner,)), tensors))
+        if not self._follower:
+            return self._apply_in_full(parts, args)
+        needs = tuple([isinstance(arg, Tensor) and next(flags) for arg in args])
+        return self._functions.apply_on_a_tape(self, parts, args, needs)
+
+    def _apply_in_full(self, parts: Parts, args: Sequence[Any]) -> Any:
+        """As PyTorch does. All that follows the function's Python is one call on the tape."""
+        is_tracked, notes = torch.is_grad_enabled(), list[Any]()
+        with _torch.no_torch_function():
+            views = [a for a in args if isinstance(a, Tensor) and _torch.view_base(a) is not None]
+            versions = [*map(_torch.version, views)]
+
+        def forward(ctx: Any) -> Any:
+            with _torch.no_torch_function():
+                application = Application(
+                    parts, args, ctx, is_tracked and any(ctx.needs_input_grad)
+                )
+            backwards[ctx], self._is_in_call = parts.backward, False
+            returned = parts.forward(ctx, *args)
+            with _torch.no_torch_function(), torch.set_grad_enabled(is_tracked):
+                if versions != [*map(_torch.version, views)]:  # Its node cannot be made afterwards.
+                    self.leave(f"the function {parts.name}, which writes to a view,")
+                self._is_in_call = True
+                attach, tensors = application.attachment(args, returned)
+                self._functions.add(application, ctx)
+                notes.append(self._begin(attach, tensors, None, self._states.now(attach)))
+                bind_inputs(args)
+            return returned
+
+        self._is_in_call = True
+        try:
+            result = apply_as(parts.name, forward, args)
+            notes.pop()(as_results(result))
+        finally:
+            self._is_in_call = False
+        return result
 
     def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[TensorType] = ()) -> Any:
         """Make a call that `Functions` has for the tape, and that no function mode sees."""
@@ -273,7 +333,7 @@ class Taping(Interceptor):
                     return recording
                 self._catch_up()
         for node, op in self._recorder.gradients.opaque:
-            if node not in applications:
+            if node not in backwards:
                 self._writer, where = None, op.origin.without_folders()
                 self.obstacle = self.obstacle or f"{node.name()}, whose result is used at {where}"
         self._functions.close()
@@ -294,10 +354,6 @@ class Taping(Interceptor):
         self._follower = self._writer = None
 
 
-def _needs(args: Sequence[Any]) -> list[bool]:
-    return [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
-
-
 @cache
 def _has_own_functions(kind: type) -> bool:
     """Whether it is a real tensor's class with a `__torch_function__` that is not PyTorch's."""
@@ -308,7 +364,7 @@ def _has_own_functions(kind: type) -> bool:
 
 def _name_of(func: Any) -> str:
     if type(func) in (Attach, Mark):
-        return f"the function {func.name}" if type(func) is Attach else "a function's backward"
+        return f"the function {func.name}" if type(func) is Attach else func.kind
     owner = getattr(func, "__self__", None)  # A property's getter or setter.
     return getattr(owner if inspect.isgetsetdescriptor(owner) else func, "__name__", "a call")
 

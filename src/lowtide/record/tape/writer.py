@@ -73,9 +73,9 @@ class Writer:
         pattern = frozen(args, kwargs, operands)
         slots = tuple([self._slot(operand) or self._add_real(operand) for operand in operands])
         step = Step(func, slots, self._shared(state), self._trainable)
-        if type(func) is Mark:
-            return partial(self._add_mark, step, len(self._recorder.inputs.sources))
         requires_grad = tuple([operand.requires_grad for operand in operands])
+        if type(func) is Mark:
+            return partial(self._add_mark, step, requires_grad, len(self._recorder.inputs.sources))
         for operand in operands:
             self._refresh(operand)
         seen = Observation(self._recorder, func, operands)
@@ -92,7 +92,9 @@ class Writer:
 
         return end
 
-    def _add_mark(self, step: Step, inputs: int, results: Sequence[Tensor]) -> None:
+    def _add_mark(
+        self, step: Step, requires_grad: tuple[bool, ...], inputs: int, results: Sequence[Tensor]
+    ) -> None:
         """A mark may add glue: for the placeholders that are alive, or for saved tensors."""
         recorder, kind = self._recorder, step.func.kind
         ops = recorder.builder.ops[self._ops :]
@@ -109,7 +111,7 @@ class Writer:
             self._new_slot(result)
         if kind == BACKWARD:
             self._opened, self._is_backward = len(self._entries), True
-        entry = Entry(step, None, outcome, (), ops, [], recorder.builder.origin)
+        entry = Entry(step, None, outcome, requires_grad, ops, [], recorder.builder.origin)
         entry.is_backward, self._ops = self._is_backward, len(recorder.builder.ops)
         self._entries.append(entry)
 
@@ -117,7 +119,7 @@ class Writer:
         """One object for all that are equal. Layers repeat, so a follower finds it in the cache."""
         return self._equals.setdefault(item, item)
 
-    def _slot(self, tensor: Tensor) -> int | None:
+    def _slot(self, tensor: Tensor | None) -> int | None:
         slot, reference = self._slots.get(id(tensor), (None, None))
         return slot if reference and reference() is tensor else None
 

@@ -17,9 +17,8 @@ from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
 from lowtide.record.failures import changed_class
 from lowtide.record.origins import current_origin, refusal
-from lowtide.record.state.process import before_unseen, is_recording
+from lowtide.record.state.process import OWN_ATTRIBUTES, before_unseen, is_recording
 
-_OWN_ATTRIBUTES = ("binding", "owner")
 _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
@@ -93,7 +92,7 @@ class Placeholder(Tensor):
             raise refusal(f"an activation cast to {cls.__name__}, which has its own kernels")
         with _torch.no_torch_function():
             view = torch.ops.aten.alias.default(self)
-        own = {name: vars(view).pop(name) for name in _OWN_ATTRIBUTES}
+        own = {name: vars(view).pop(name) for name in OWN_ATTRIBUTES}
         view.__class__ = cls if issubclass(cls, Placeholder) else _tagged(cls)
         for name, item in own.items():
             setattr(view, name, item)
@@ -120,7 +119,7 @@ def _tagged(real_class: Any) -> type[Placeholder]:
     members = {
         "real_class": real_class,
         "__torch_function__": inspect.getattr_static(real_class, "__torch_function__"),
-        **{name: _kept_apart() for name in _OWN_ATTRIBUTES},
+        **{name: _kept_apart() for name in OWN_ATTRIBUTES},
     }
     return type(real_class)(real_class.__name__, (Placeholder, real_class), members)
 
@@ -170,7 +169,7 @@ def start_of(tensor: Tensor) -> int:
 def make_real(placeholder: Any, real: Tensor) -> None:
     """Turn `placeholder` into `real` in place, for all who hold it. `real` is unusable after."""
     _torch.swap_contents(placeholder, real)
-    for name in _OWN_ATTRIBUTES:
+    for name in OWN_ATTRIBUTES:
         with suppress(AttributeError):  # A replay's placeholders have none.
             delattr(placeholder, name)
     is_parameter = vars(placeholder).pop("_is_param", False)
