@@ -149,7 +149,7 @@ _SCALING = Scaling(torch.linspace(0, 1, 16), requires_grad=False)
 
 def with_a_subclass(m, a, b):
     Scaling.scale = m.number
-    return a.mul(_SCALING)
+    return a.mul(_SCALING) + _SCALING.data
 
 
 class Tagged(Function):

@@ -32,6 +32,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "record/reading/on_host.py": "reads that need not wait for an accelerator",
     "record/reading/seen.py": "copies to the host for Python to read",
     "parameters/checkpoints/state_dict.py": "a `state_dict` is on the CPU",
+    "hf/waiting.py": "only an accelerator can be waited for",
     "ranks/transport.py": "gloo or NCCL",
 }
 ASKS = re.compile(

@@ -168,3 +168,7 @@ def test_the_model_s_own_mistakes_raise_what_eager_does(middle, error):
     with pytest.raises(error) as caught:
         lowtide.train_step(Sandwich(middle))(features())
     assert not isinstance(caught.value, lowtide.LowtideError)
+
+
+def test_the_cpu_may_be_named_with_an_index():
+    assert_like_eager(lambda: Sandwich(lambda m, h: h.to("cpu:0") + torch.ones(1, device="cpu:0")))

@@ -93,6 +93,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 no_torch_function = _C.DisableTorchFunction
 no_subclass_functions = _C.DisableTorchFunctionSubclass
+has_subclass_functions = _C._is_torch_function_enabled
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_autocast = _C._DisableAutocast
 disabled_torch_function = _C._disabled_torch_function_impl

@@ -11,7 +11,6 @@ from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir.types import CPU
 from lowtide.support.patching import replaced
 
 _SEE_THE_BATCH = ("training_step", "get_batch_samples", "_prepare_inputs", "_prepare_input")
@@ -29,7 +28,7 @@ class AsynchronousTrainer(transformers.Trainer):
     def _runs_ahead(self) -> bool:
         methods = (getattr(type(self), name) for name in _SEE_THE_BATCH)
         is_alone = all(m.__module__.startswith(("transformers.", "lowtide.")) for m in methods)
-        return is_alone and self._is_training and self.args.device != CPU
+        return is_alone and self._is_training and self.args.device.type != "cpu"
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "_is_training", True):

@@ -74,5 +74,7 @@ def fix_device_arguments(given: dict[str, Any]) -> None:
     """Change a dispatched op's arguments so that it does the same when it runs later."""
     if (device := given.get("device")) and device.type == "cuda" and device.index is None:
         given["device"] = torch.device("cuda", torch.cuda.current_device())
+    if device and device.type == "cpu":
+        given["device"] = CPU  # Its tensors have no index, whichever one is asked for.
     if given.get("non_blocking") and (device or given["self"].device).type == "cpu":
         given["non_blocking"] = False  # The model's wait for the copy is not recorded.

@@ -97,7 +97,7 @@ class Taping(Interceptor):
 
     def _with_its_python(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Run the Python of a subclass, or of an op's derivative, where the tape sees its calls."""
-        for kind in (kind for kind in types if _has_own_functions(kind)):
+        for kind in filter(_has_own_functions, types) if _torch.has_subclass_functions() else ():
             with self:
                 result = kind.__torch_function__(func, types, args, kwargs or {})
             if result is not NotImplemented:
