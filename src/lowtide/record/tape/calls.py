@@ -121,7 +121,7 @@ UNLISTED = frozenset(
 )
 """Functions that only tell a type or set the grad mode. Later calls show what came of it."""
 
-OF_DTYPES = (torch.promote_types, torch.result_type)
+OF_DTYPES = frozenset([torch.promote_types, torch.result_type])
 """The same, but these go through the dispatcher."""
 
 _MODULES = ("torch.nn.functional", "torch.functional", Tensor.split.__module__, "torch")
@@ -166,7 +166,7 @@ class State(NamedTuple):
     """For a function that is written in Python."""
 
 
-_CHOOSE_NO_KERNEL = (types.MethodDescriptorType, Attach, Mark)
+_CHOOSE_NO_KERNEL = frozenset([types.MethodDescriptorType, Attach, Mark])
 _HAVE_ONE_KERNEL = frozenset(
     [torch.nn.functional.linear, torch.nn.functional.silu, torch.cat, torch.rsqrt]
 )

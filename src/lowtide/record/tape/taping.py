@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -79,7 +80,7 @@ class Taping(Interceptor):
                 return func(*args, **kwargs or {})
         if self._is_in_call:
             return super().__torch_function__(func, types, args, kwargs)
-        if (types or not is_compiled) and self._writer:
+        if (types or (not is_compiled and type(func) is not FunctionType)) and self._writer:
             result = self._with_its_python(func, types, args, kwargs)
             if result is not NotImplemented:
                 return result
