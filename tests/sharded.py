@@ -81,7 +81,8 @@ def assert_like_fsdp(
         for turn in range(steps):
             losses, ids = [], batch(turn)
             peak = peak_bytes(lambda: losses.append(step(ids)))  # noqa: B023
-            assert peak <= step.plan.peak_bytes or (is_inside and not turn)  # It makes state.
+            makes_state = is_inside and not turn
+            assert peak <= step.plan.peak_bytes or makes_state, (peak, turn, is_inside, step.plan)
             (expected := theirs(ids)).backward()
             if is_inside:
                 optimizers[1].step()

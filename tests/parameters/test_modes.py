@@ -133,6 +133,7 @@ def test_auto_leaves_room_for_the_state_of_a_rank_s_shards_and_masters():
         plan = step.prepare(features(2, 2048).to(device(), dtype))
         return plan._budgets.resident.future_state // MIB, plan.budget_bytes
 
+    room(torch.float32, None)  # The first budget has the libraries' workspaces too.
     whole, (state, budget) = room(torch.float32, None), room(torch.float32, meshes(1, True)[1])
     assert 16 <= whole[0] - state <= 18 and 16 <= (budget - whole[1]) // MIB <= 18
     assert 48 <= room(torch.bfloat16, None, master_weights=True)[0] <= 51

@@ -54,9 +54,19 @@ class Measured:
         resident = partial(storage.resident_operands, tensors=tensors)
         costs = self.of_ops(storage.nodes, storage.device, resident, room, quick)
         if storage.offloading.is_sharded:  # Ranks that recompute apart wait for each other.
-            rates = self.target(storage.device).rates
-            costs = [Cost(*likely(op, rates)[:2], *c[2:]) for op, c in zip(storage.nodes, costs)]
+            return self._untimed(storage, costs)
         return storage.graph(costs)
+
+    def untimed(self, storage: StorageGraph, tensors: Tensors, room: float) -> StepGraph:
+        """`graph` with estimated times, whose schedules are the same in every run."""
+        resident = partial(storage.resident_operands, tensors=tensors)
+        costs = self.of_ops(storage.nodes, storage.device, resident, room, quick=False)
+        return self._untimed(storage, costs)
+
+    def _untimed(self, storage: StorageGraph, costs: Sequence[Cost]) -> StepGraph:
+        rates = self.target(storage.device).rates
+        pairs = zip(storage.nodes, costs)
+        return storage.graph([Cost(*likely(op, rates)[:2], *cost[2:]) for op, cost in pairs])
 
     def of_ops(
         self,
@@ -72,9 +82,9 @@ class Measured:
         return storage.graph(known_costs(storage.nodes, self.target(storage.device)))
 
     def extrapolated(self, storage: StorageGraph, room: float) -> StepGraph:
-        """The graph that more `room` to measure in would likely give. No plan may rest on it."""
+        """What `untimed` would likely give with more `room`. No plan may rest on it."""
         target = self.target(storage.device)
-        return storage.graph(extrapolated_costs(storage.nodes, target, backend_for, room))
+        return self._untimed(storage, extrapolated_costs(storage.nodes, target, backend_for, room))
 
     def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         allocate = backend_for(

@@ -124,7 +124,7 @@ class Search(Generic[C]):
         else:
             chosen = self._first_that_fits(self._attempts(limits.room), price, limits.room)
         if not limits.allow(self._memory_model.peak(chosen)):
-            raise self._failure(chosen, limits)
+            chosen = self._last_resort(chosen, limits)
         strategies = [candidate.variant.strategy for candidate in chosen]
         decision = Decision(
             strategies,
@@ -261,15 +261,28 @@ class Search(Generic[C]):
                 break
         return chosen
 
+    def _last_resort(self, lowest: list[C], limits: Limits) -> list[C]:
+        """The choice that an error at a lower budget has named, or else that error.
+
+        Kernels that were too large to measure have estimates that are far too high, so the error
+        extrapolates. Times steer the search for schedules, so both go by estimated times.
+        """
+        assert limits.room is not None
+        if not isinstance(costs := self._context.costs, Measured):
+            raise self._failure(lowest, limits)
+        attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
+        room, peak = limits.measuring_room(self.device), self._memory_model.peak
+        price = partial(costs.extrapolated, room=max(room, LEEWAY_BYTES))
+        again = self._first_that_fits([attempt], cache(price), limits.room)
+        if limits.allow(peak(again)):
+            price = partial(costs.untimed, tensors=self._tensors, room=room)
+            again = self._first_that_fits([attempt], cache(price), limits.room)
+        if not limits.allow(peak(again)):
+            raise self._failure(min(lowest, again, key=peak), limits)
+        return again
+
     def _failure(self, lowest: list[C], limits: Limits) -> DoesNotFit:
-        """Kernels that were too large to measure have estimates that are far too high."""
-        assert limits.budget.bytes is not None and limits.room is not None
-        if isinstance(costs := self._context.costs, Measured):
-            room = max(limits.measuring_room(self.device), LEEWAY_BYTES)
-            attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
-            price = cache(partial(costs.extrapolated, room=room))
-            again = self._first_that_fits([attempt], price, limits.room)
-            lowest = min(lowest, again, key=self._memory_model.peak)
+        assert limits.budget.bytes is not None
         peak = max(limits.peak(self._memory_model.peak(lowest)), limits.budget.bytes + 1)
         running, alive = self._memory_model.at_the_peak(lowest, limits.held)
         cause = f"At that peak, {running} with:\n{describe.as_lines(alive)}"

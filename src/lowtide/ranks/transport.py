@@ -38,10 +38,12 @@ Post = Callable[[Any], list[Any]]
 """Starts work in a backend's group, and returns the handles."""
 
 
-def _end(waits: Sequence[Wait], tensors: list[Tensor]) -> None:
+def _end(waits: Sequence[Wait], aliases: list[Tensor]) -> None:
     for wait in waits:
         wait()
-    tensors.clear()
+    for alias in (alias for alias in aliases if alias.device == CPU):
+        alias.set_()  # Gloo's thread lets go of it in its own time, and the budget cannot wait.
+    aliases.clear()
 
 
 class Transport:
@@ -145,7 +147,7 @@ class Transport:
 
     def all_reduce(self, tensors: Sequence[Tensor], ranks: Sequence[int], what: str) -> Wait:
         """Start to replace dense tensors, in place, by their sum over `ranks`."""
-        flat = [raw_bytes(t).view(t.dtype.to_real()) for t in tensors if t.numel()]
+        flat = [raw_bytes(t).view(t.dtype.to_real()).data for t in tensors if t.numel()]
         peers = [rank for rank in ranks if rank != self.rank]
 
         def post(tensor: Tensor, group: Any) -> list[Any]:
