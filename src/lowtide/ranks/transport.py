@@ -42,7 +42,8 @@ def _end(waits: Sequence[Wait], aliases: list[Tensor]) -> None:
     for wait in waits:
         wait()
     for alias in (alias for alias in aliases if alias.device == CPU):
-        alias.set_()  # Gloo's thread lets go of it in its own time, and the budget cannot wait.
+        # Gloo's thread lets go of it in its own time, and the budget cannot wait.
+        alias.set_(torch.UntypedStorage())
     aliases.clear()
 
 
