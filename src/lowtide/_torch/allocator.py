@@ -1,7 +1,7 @@
-"""The settings of CUDA's caching allocator, which PyTorch tells through private functions."""
+"""The settings and the state of CUDA's caching allocator, which PyTorch tells only in private."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,3 +26,26 @@ def snapshot_s_settings() -> str:
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         return f"backend:{backend}"
     return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+class Segment(NamedTuple):
+    """Memory that the allocator has reserved in one piece."""
+
+    is_small: bool
+    blocks: list[tuple[int, bool]]
+    """The size of each, and whether it is in use."""
+
+
+def segments(device: torch.device) -> list[Segment]:
+    """Those that the current stream allocates from, as far as the allocator tells."""
+    if not hasattr(_C, "_cuda_memorySnapshot"):
+        return []
+    own = (device.index, _C._cuda_getCurrentRawStream(device.index), (0, 0))
+    return [
+        Segment(
+            segment["segment_type"] == "small",
+            [(block["size"], block["state"] != "inactive") for block in segment["blocks"]],
+        )
+        for segment in torch.cuda.memory_snapshot(include_traces=False)
+        if (segment["device"], segment["stream"], tuple(segment["segment_pool_id"])) == own
+    ]

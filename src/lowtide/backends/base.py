@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,26 @@ from lowtide.fuse import Dialect
 from lowtide.ir import Op
 from lowtide.passes.runner import Pass
 from lowtide.target import AllocatorRules, Hardware, Rates, Target
+
+Trace = Iterable[tuple[int, int]]
+"""Pairs of an id and bytes. An id's first entry allocates, and its second frees."""
+
+
+class Allocations(NamedTuple):
+    """What one run of a step's programs allocates."""
+
+    key: Hashable
+    peak: int
+    trace: Callable[[], Trace] | None
+    """None if it depends on when transfers end."""
+
+
+class Reservable(NamedTuple):
+    """The `most` bytes that training may reserve, those that it holds, and state yet to come."""
+
+    most: float
+    present: int
+    future: int
 
 
 class Backend(ABC):
@@ -74,9 +95,16 @@ class Backend(ABC):
         """
         return 0
 
-    def can_serve(self, trace: Callable[[], Iterable[tuple[int, int]]], capacity: int) -> bool:
-        """Whether a step's allocations fit `capacity` bytes, fragmentation included."""
-        return True
+    def make_room(self, step: Allocations, room: Reservable) -> int:
+        """Prepare the allocator for a step. Returns the bytes that it lacks, with its gaps."""
+        return 0
+
+    def gaps_of(self, step: Allocations, beside: int) -> int:
+        """What a step would reserve beyond its peak in a new process, `beside` so many bytes."""
+        return 0
+
+    def release_cached(self) -> None:  # noqa: B027
+        """Give back the memory that the allocator keeps for later."""
 
     def pin(self, address: int, nbytes: int) -> Callable[[], object]:
         """Let the device copy to and from this host memory by itself. Returns how to undo that."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -97,10 +97,16 @@ class Resident(NamedTuple):
     """The batch, and whatever else the step reads that no module lists."""
     future_state: int = 0
     """The state that the optimizer makes in its first update."""
+    gaps: int = 0
+    """The room that is left for what the allocator reserves between tensors."""
 
     @property
     def total(self) -> int:
         return sum(self)
+
+    @property
+    def present(self) -> int:
+        return self.total - self.future_state - self.gaps
 
     def beside(self, step_bytes: int, moving_bytes: int = 0) -> str:
         parts = {
@@ -108,6 +114,7 @@ class Resident(NamedTuple):
             "earlier gradients" if step_bytes else "gradients": self.gradients,
             "optimizer state": self.state + self.future_state,
             "inputs": self.inputs,
+            "gaps between tensors": self.gaps,
             "buffers for transfers": moving_bytes,
             "the step": step_bytes - moving_bytes,
         }
@@ -167,7 +174,7 @@ class Budgets(NamedTuple):
     def resolved(self, free: int, plain_peak: int, library_bytes: int) -> Budgets:
         """Both in bytes, as a first step fixes them; see `Budget.resolved`."""
         resident = self.resident or Resident()
-        present, whole = resident.total - resident.future_state, resident.total + plain_peak
+        present, whole = resident.present, resident.total + plain_peak
         return self._replace(
             memory=self.memory.resolved(free, plain_peak, resident.future_state, library_bytes),
             device=self.device and self.device.resolved(free, whole, -present, library_bytes),
@@ -206,15 +213,19 @@ class DoesNotFit(Exception):
     budget_bytes: int
     peak_bytes: int
     cause: str
+    gaps: Callable[[int], int] = lambda beside: 0
+    """What the allocator would reserve beyond that peak, beside so many bytes."""
 
     def error(self, budgets: Budgets) -> BudgetError:
         """It names `device_memory=` if that is what left too little."""
         if budgets.device and budgets.resident and budgets.cap < budgets.memory.most:
-            least = budgets.resident.total + self.peak_bytes
+            resident = budgets.resident
+            resident = resident._replace(gaps=max(resident.gaps, self.gaps(resident.total)))
+            least = resident.total + self.peak_bytes
             return BudgetError(
                 f"training does not fit in {format_size(int(budgets.device.most))}. The lowest "
                 f"peak found is {format_size(least)}, so device_memory={least} works: "
-                f"{budgets.resident.beside(self.peak_bytes)}.\n{self.cause}",
+                f"{resident.beside(self.peak_bytes)}.\n{self.cause}",
                 least,
             )
         return BudgetError(

@@ -8,9 +8,8 @@ from functools import partial
 from lowtide import _torch
 from lowtide._torch.allocator import snapshot_s_settings
 from lowtide.autodiff.templates import registered_rules
-from lowtide.backends import backend_for
 from lowtide.backends.base import kernel_settings
-from lowtide.compiler.budget import Budget, Budgets, DoesNotFit, Limits
+from lowtide.compiler.budget import Budgets, DoesNotFit, Limits
 from lowtide.compiler.changes import PlanInputs
 from lowtide.compiler.costs import CostModel, Measured, Tensors
 from lowtide.compiler.executable import Executable, lower, recording_seconds
@@ -26,7 +25,7 @@ from lowtide.cost import foreign
 from lowtide.ir.placement import main_device
 from lowtide.planner import Schedule
 from lowtide.planner.routing import fastest_within
-from lowtide.planner.schedule import allocation_trace, pareto
+from lowtide.planner.schedule import pareto
 from lowtide.record.failures import own_faults_named
 from lowtide.split import WHOLE
 from lowtide.split.axes import declared
@@ -35,7 +34,6 @@ from lowtide.support.collector import collection_paused
 from lowtide.support.progress import progress
 
 _log = logging.getLogger("lowtide")
-_TIGHTENING, _MOST_TIGHTENINGS = 0.85, 4
 
 
 class Compiler:
@@ -96,10 +94,7 @@ class Compiler:
             def attempt(fusion: Fusion) -> Executable:
                 search = Search([spec], SingleRun(), fusion, tensors, self.context)
                 tried.append(resolved := _resolved(search, budgets, limits, library))
-                fit = search.fit(limits._replace(budget=resolved.step))
-                if budgets.memory.is_auto:
-                    fit, resolved = _with_room_for_gaps(search, fit, resolved, limits, library)
-                within = limits._replace(budget=resolved.step)
+                fit = search.fit(within := limits._replace(budget=resolved.step))
                 return self._keep(key, self._lower(spec, fit, within, (family, fusion)), resolved)
 
             try:
@@ -176,30 +171,7 @@ def _resolved(search: Search[Candidate], budgets: Budgets, limits: Limits, libra
     return budgets.resolved(free, plain_peak, library)._replace(free=free)
 
 
-def _with_room_for_gaps(
-    search: Search[Candidate], fit: Fit[Candidate], budgets: Budgets, limits: Limits, library: int
-) -> tuple[Fit[Candidate], Budgets]:
-    """Lower what "auto" has come to, until the allocator can serve the plan."""
-    state = budgets.resident.future_state if budgets.resident else 0
-    for _ in range(_MOST_TIGHTENINGS):
-        if _leaves_room_for_gaps(fit.chosen[0], int(budgets.free) - state - limits.held + library):
-            break
-        budget = Budget(limits.held + int(_TIGHTENING * fit.chosen[0].schedule.peak))
-        budgets = budgets._replace(memory=budget)
-        fit = search.fit_afresh(limits._replace(budget=budget))
-    return fit, budgets
-
-
 def compilation_settings() -> tuple[object, ...]:
     """All that is process-wide and that a compiled step depends on."""
     rules = (*registered_rules.values(), *map(id, declared.values()))
     return kernel_settings(), foreign.surprises, *rules
-
-
-def _leaves_room_for_gaps(chosen: Candidate, reservable: int) -> bool:
-    """Whether the plan fits the device in reserved bytes too, which include fragmentation."""
-    if chosen.schedule.transfers:  # These fill any room, so that a lower budget would not help.
-        return True
-    trace = partial(allocation_trace, chosen.graph, chosen.schedule.order)
-    backend = backend_for(chosen.variant.storage.device)
-    return chosen.schedule.peak <= reservable / 4 or backend.can_serve(trace, reservable)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lowtide.backends import backend_for
+from lowtide.backends.base import Allocations
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Limits
 from lowtide.compiler.memory_model import Candidate
@@ -29,6 +30,7 @@ class Executable:
 
     code: Code
     plan: Plan
+    allocations: Allocations
     deliveries: tuple[int, ...]
     """The receivers that get a gradient, in the order in which they do."""
     added: tuple[int, ...]
@@ -84,7 +86,7 @@ class OrderCode(NamedTuple):
         """The step at the size of `fit`, where the code's parameters have these values."""
         (chosen,) = fit.chosen
         code = bound(self.code, values, chosen.graph, chosen.schedule)
-        return Executable(code, _plan(spec, fit, limits, code), *self[1:])
+        return Executable(code, _plan(spec, fit, limits, code), chosen.allocations(), *self[1:])
 
 
 def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:

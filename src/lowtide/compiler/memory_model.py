@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Generic, TypeVar
 
+from lowtide.backends.base import Allocations
 from lowtide.compiler import describe
 from lowtide.compiler.build import Variant
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.routing import fastest_within
+from lowtide.planner.schedule import allocation_trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +23,11 @@ class Candidate:
     variant: Variant
     graph: StepGraph
     schedule: Schedule
+
+    def allocations(self) -> Allocations:
+        order, peak = self.schedule.order, self.schedule.peak
+        trace = None if self.schedule.transfers else partial(allocation_trace, self.graph, order)
+        return Allocations(object(), peak, trace)
 
 
 C = TypeVar("C", bound=Candidate)

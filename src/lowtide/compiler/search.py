@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Generic, NamedTuple
 
+from lowtide.backends import backend_for
 from lowtide.compiler import describe
 from lowtide.compiler.budget import Budget, DoesNotFit, Limits
 from lowtide.compiler.build import Variant
@@ -296,7 +297,8 @@ class Search(Generic[C]):
         lost = describe.lost_savings(trace.outline.models, lowest[0].variant)
         if lost := [*trace.lost_savings, *lost]:
             cause += "\nSavings that are off:\n" + "\n".join(f"  {row}" for row in lost)
-        return DoesNotFit(limits.budget.bytes, peak, cause)
+        gaps = partial(backend_for(self.device).gaps_of, lowest[0].allocations())
+        return DoesNotFit(limits.budget.bytes, peak, cause, gaps)
 
     def _blockers(self, chosen: Sequence[C]) -> list[str]:
         if self._context.exact:

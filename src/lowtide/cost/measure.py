@@ -36,6 +36,9 @@ class Meter(Protocol):
     def measuring_excess(self, op: Op, nbytes: int, room: float) -> float:
         """The bytes by which measuring `op` on `nbytes` exceeds `room`; infinite if unsafe."""
 
+    def release_cached(self) -> None:
+        """Give back the memory that the allocator keeps for later."""
+
     def kernel_context(self) -> AbstractContextManager[None]:
         """The settings under which a step's kernels run."""
 

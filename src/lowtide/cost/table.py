@@ -214,6 +214,8 @@ def _measure_all(
         excess = meter.measuring_excess(op, needed, room)
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
+        if timings:  # Blocks of so many sizes would add up to more than the budget.
+            meter.release_cached()
         try:
             cost = measure(op, meter, at_hand, only_in_place=excess > 0, timings=timings)
         except Exception as error:  # Dummy operands are not valid for every kernel.

@@ -11,7 +11,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from lowtide.compiler.budget import Budgets
+from lowtide.backends import backend_for
+from lowtide.backends.base import Reservable
+from lowtide.compiler.budget import Budget, Budgets, Resident
+from lowtide.compiler.executable import Executable
 from lowtide.errors import BudgetError
 from lowtide.ir.outline import Outline
 from lowtide.ir.placement import result_device
@@ -24,6 +27,8 @@ from lowtide.parameters.table import Parameters
 T = TypeVar("T")
 _SHARE_FOR_BLOCKS = 0.5
 """A step that streams is short of room, so its updates do not get all of it."""
+_LEAST_STEP, _MOST_STEP = 24, 6
+"""A plan whose gaps do not fit is lowered by between these fractions of its peak."""
 
 
 class Demand(NamedTuple):
@@ -53,7 +58,7 @@ class DeviceMemory:
         """The first step that is planned turns a share, or "auto", into bytes."""
         self.placement = Placement(table, offload) if offload else None
         self.waiting = WeakSet[Paused]()
-        self._earlier_weights = self._argument_bytes = self._other_inputs = 0
+        self._earlier_weights = self._argument_bytes = self._other_inputs = self._gaps = 0
 
     @property
     def stores(self) -> Sequence[Store]:
@@ -79,7 +84,7 @@ class DeviceMemory:
             now = counting.resident(self._table, arguments)
             self._earlier_weights, self._argument_bytes = now.weights, now.inputs
             if self.budgets.resident:
-                resident = now._replace(inputs=now.inputs + self._other_inputs)
+                resident = now._replace(inputs=now.inputs + self._other_inputs, gaps=self._gaps)
                 self.budgets = self.budgets._replace(resident=resident)
 
     def count(self, inputs: Sequence[Tensor]) -> None:
@@ -90,8 +95,30 @@ class DeviceMemory:
             now = counting.resident(self._table, inputs)
             self._other_inputs = max(now.inputs - self._argument_bytes, 0)
             # A tensor that the forward replaces in a module lives until the step ends.
-            resident = now._replace(weights=max(now.weights, self._earlier_weights))
+            resident = now._replace(
+                weights=max(now.weights, self._earlier_weights), gaps=self._gaps
+            )
             self.budgets = self.budgets._replace(resident=resident)
+
+    def has_room(self, executable: Executable, device: torch.device) -> bool:
+        """Whether the allocator can serve a step, with its gaps. If not, later plans are lower."""
+        if not (self.asked.device or self.asked.memory.is_auto):
+            return True
+        budgets, step = self.budgets, executable.allocations
+        resident, peak = budgets.resident or Resident(), executable.plan.peak_bytes
+        # A share says how much to save, and nothing about the card.
+        is_bound = budgets.device and self.asked.device and not self.asked.device.share
+        most = budgets.device.most if budgets.device and is_bound else math.inf
+        room = Reservable(most, resident.present + peak - step.peak, resident.future_state)
+        if not (lack := backend_for(device).make_room(step, room)):
+            return True
+        lower = peak - min(max(lack, peak // _LEAST_STEP), max(peak // _MOST_STEP, 1))
+        if budgets.cap < math.inf:
+            self._gaps += int(budgets.cap) - lower
+            self.budgets = budgets._replace(resident=resident._replace(gaps=self._gaps))
+        else:
+            self.budgets = budgets._replace(memory=Budget(lower))
+        return False
 
     def settle(self, device: torch.device) -> None:
         """Move the weights to where they belong."""

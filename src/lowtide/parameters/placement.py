@@ -162,7 +162,7 @@ class Placement:
         assert device and budget
         if budget.is_relative:
             absent = sum(u.weight.nbytes for u in units if isinstance(u.weight, Absent))
-            present = resident.total - resident.future_state - absent
+            present = resident.present - absent
             auto = Budget(is_auto=True).resolved(budgets.free_on(device), 0, -present, 0)
             budgets, budget = budgets._replace(device=auto if budget.is_auto else budget), auto
         here = [u for u in units if u.weight.device == device and not store_of(u.weight)]

@@ -2,6 +2,7 @@
 
 import gc
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -160,7 +161,7 @@ def test_the_simulation_runs_out_of_memory_where_the_allocator_does(capacity):
                     tensors[number] = torch.empty(size, dtype=torch.uint8, device=device)
         except torch.OutOfMemoryError:
             fits = False
-        assert allocator.fits_when_reserved(trace, room) == fits
+        assert (allocator.reserved_peak(trace, room) <= room) == fits
         outcomes.add(fits)
         del tensors, blockers
     assert outcomes == {False, True}
@@ -176,6 +177,35 @@ def test_auto_leaves_room_for_the_gaps_between_blocks(capacity, free):
     for _ in range(2):
         step(x)
     assert free * MIB / 3 < step.plan.budget_bytes < free * MIB
+
+
+@pytest.mark.parametrize(
+    ("seed", "card"), [*enumerate(["is the budget", "is larger", "is all there is to go by"])]
+)
+def test_reserved_bytes_stay_within_the_budget_at_every_size(capacity, card, seed):
+    chance, budget = random.Random(seed), 160 * MIB
+    model = mlp(4, width := chance.randrange(300, 500)).cuda()
+    energy(model(features(2, width).cuda())).backward()
+    model.zero_grad()
+    capacity(budget if card != "is larger" else 8 << 30)
+    before = torch.cuda.memory_reserved()
+    options = {} if card == "is all there is to go by" else {"device_memory": budget}
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = lowtide.train_step(model, loss=energy, optimizer=optimizer, fuse=False, **options)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(7):
+        step(features(chance.randrange(3000, 9000), width).cuda())
+        assert torch.cuda.max_memory_reserved() - before <= budget
+    assert torch.cuda.max_memory_allocated() > budget / 2
+
+
+def test_the_budget_that_an_error_names_has_room_for_gaps(capacity):
+    model, x = mlp(2, 128).cuda(), features(60_000, 128).cuda()
+    step = partial(lowtide.train_step, model, loss=energy, exact=True, fuse=False)
+    with pytest.raises(lowtide.BudgetError, match="gaps between tensors") as caught:
+        step(device_memory="130MiB")(x)
+    capacity(caught.value.minimum_bytes)
+    step(device_memory=caught.value.minimum_bytes)(x)
 
 
 def test_running_out_of_memory_says_where_it_went(capacity):

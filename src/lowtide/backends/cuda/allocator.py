@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from lowtide import _torch
+from lowtide._torch.allocator import Segment
+from lowtide.backends.base import Trace
 from lowtide.support.sizes import format_size
 from lowtide.target import LEAST_BLOCK, AllocatorRules
 
@@ -66,28 +70,36 @@ class _Block:
     after: _Block | None = None
 
 
-def fits_when_reserved(trace: Iterable[tuple[int, int]], capacity: int) -> bool:
-    """Whether a caching allocator that starts empty can serve `trace` from `capacity` bytes.
+def reserved_peak(trace: Trace, limit: float, segments: Iterable[Segment] = ()) -> float:
+    """The most that a caching allocator with these `segments` reserves anew to serve `trace`.
 
-    The trace holds (id, bytes) pairs: an id's first entry allocates, and its second frees.
+    It releases unused segments only to stay under `limit`. If that is not enough, it is infinite.
     """
-    allocator, live = _Simulation(AllocatorRules.current(), capacity), dict[int, _Block]()
+    allocator, live = _Simulation(AllocatorRules.current(), limit, segments), dict[int, _Block]()
     for number, size in trace:
         if number in live:
             allocator.free(live.pop(number))
         elif block := allocator.allocate(size):
             live[number] = block
         else:
-            return False
-    return True
+            return math.inf
+    return allocator.peak
 
 
 class _Simulation:
     """A best-fit allocator with small and large pools. When full, it releases unused segments."""
 
-    def __init__(self, settings: AllocatorRules, capacity: int) -> None:
-        self._settings, self._left = settings, capacity
+    def __init__(self, settings: AllocatorRules, limit: float, segments: Iterable[Segment]) -> None:
+        self._settings, self._limit = settings, limit
         self._pools: tuple[list[_Block], list[_Block]] = [], []
+        self._reserved = self.peak = 0
+        for is_small, sizes in segments:
+            blocks = [_Block(size, is_small, is_used) for size, is_used in sizes]
+            for first, second in pairwise(blocks):
+                first.after, second.before = second, first
+            self._pools[is_small].extend(block for block in blocks if not block.is_used)
+        for pool in self._pools:
+            pool.sort(key=_size)
 
     def allocate(self, size: int) -> _Block | None:
         settings, is_small = self._settings, size <= _MIB
@@ -112,13 +124,14 @@ class _Simulation:
     def _segment(self, size: int) -> _Block | None:
         whole = -(-size // (2 * _MIB)) * 2 * _MIB
         whole = self._settings.large_segment if _MIB < size < 10 * _MIB else whole
-        if whole > self._left:
+        if self._reserved + whole > self._limit:
             for pool in self._pools:
-                self._left += sum(block.size for block in pool if not (block.before or block.after))
+                self._reserved -= sum(b.size for b in pool if not (b.before or b.after))
                 pool[:] = [block for block in pool if block.before or block.after]
-        if whole > self._left:
+        if self._reserved + whole > self._limit:
             return None
-        self._left -= whole
+        self._reserved += whole
+        self.peak = max(self.peak, self._reserved)
         return _Block(whole, size <= _MIB)
 
     def free(self, block: _Block) -> None:

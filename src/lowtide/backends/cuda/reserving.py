@@ -1,0 +1,68 @@
+"""Keeps the bytes that CUDA's allocator reserves for a step within a limit."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lowtide._torch.allocator import segments
+from lowtide.backends.base import Allocations, Reservable
+from lowtide.backends.cuda.allocator import Usage, reserved_peak
+from lowtide.support.caching import BoundedCache
+from lowtide.target import AllocatorRules
+
+LEAST_BOUND = 128 << 20
+"""The allocator reserves up to 20 MiB for one small tensor, so it cannot keep to less than this."""
+_ROOMY = 4
+"""A step is not simulated if so many times its peak are free."""
+_USUAL_GAPS = 1 / 8
+"""Of the peak, for a step whose allocations depend on when its transfers end."""
+_UNSEEN = 1 / 32
+"""Of the peak, for what kernels allocate in other pieces than the simulation does."""
+
+
+class Reserving:
+    """Simulates a step's allocations from the allocator's present state, before it runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._served: BoundedCache[bool] = BoundedCache(64)
+
+    def make_room(self, step: Allocations, room: Reservable) -> int:
+        """Release cached memory if the step needs that. Returns the bytes that it still lacks."""
+        usage = Usage.of(self._device)
+        state = (step.key, room, usage.allocated, usage.reserved, usage.gaps, usage.unreserved)
+        if self._served.get(state) or (not self._lack(step, room, usage)):
+            self._served.put(state, True)
+            return 0
+        torch.accelerator.empty_cache()
+        return self._lack(step, room, Usage.of(self._device))
+
+    def _lack(self, step: Allocations, room: Reservable, usage: Usage) -> int:
+        others = max(usage.allocated - room.present, 0)
+        allowed = max(room.most, LEAST_BOUND) + others - usage.reserved - room.future
+        limit = usage.unreserved - room.future
+        # Only a full device makes the allocator release anything.
+        spare = allowed if allowed < limit else usage.available - room.future
+        if _ROOMY * step.peak <= spare:
+            return 0
+        if not AllocatorRules.current().has_gaps:
+            return max(int(step.peak - spare - (usage.reserved - usage.allocated)), 0)
+        if not step.trace:
+            return max(math.ceil(step.peak * (1 + _USUAL_GAPS) - spare), 0)
+        unseen = step.peak * _UNSEEN
+        needed = reserved_peak(step.trace(), limit - unseen, segments(self._device))
+        if needed == math.inf:
+            return math.ceil(max(unseen, step.peak - spare))
+        return math.ceil(max(needed + unseen - allowed, 0)) if allowed < limit else 0
+
+
+def gaps_of(step: Allocations, beside: int) -> int:
+    """The bytes beyond its peak that a step reserves in a new process, `beside` so many others."""
+    rules = AllocatorRules.current()
+    if not rules.has_gaps:
+        return 0
+    alone = reserved_peak(step.trace(), math.inf) if step.trace else step.peak * (1 + _USUAL_GAPS)
+    needed = math.ceil(alone + step.peak * _UNSEEN) + 2 * rules.large_segment
+    return max(needed - step.peak, 0) if beside + needed > LEAST_BOUND else 0
