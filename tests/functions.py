@@ -185,6 +185,43 @@ class Undeclared(Function):
         return gradient * 2
 
 
+class OnViews(Function):
+    """As Triton kernels' wrappers do, it writes through flattened and shifted views."""
+
+    @staticmethod
+    def forward(ctx, x):
+        result, half = torch.empty_like(x), len(x) // 2
+        earlier = result[half:].t()
+        torch.sin(x.flatten(), out=result.view(-1))
+        result[1:][:, 2:].mul_(2)
+        result[half - 1 :].view(-1)[3:7].add_(earlier.sum())
+        ctx.save_for_backward(earlier.cos())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        gradient.view(-1)[len(gradient) :].mul_(ctx.saved_tensors[0].mean())
+        return gradient
+
+
+class Clipping(Function):
+    """Its backward branches on its gradient, and writes over what it has saved."""
+
+    @staticmethod
+    def forward(ctx, x, weight, model):
+        ctx.save_for_backward(x.cos(), weight)
+        ctx.model, ctx.gate, ctx.factors = model, x.sigmoid(), [2, 3]
+        return x.sin() * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (slope, weight), factor = ctx.saved_tensors, ctx.factors.pop()
+        if (norm := gradient.norm().item()) > 0.05 * ctx.model.number:
+            gradient = gradient / norm
+        return slope.mul_(gradient * weight * factor), gradient * ctx.gate, None
+
+
 WRITING_TO_VIEWS = [
     lambda m, a, b: InPlace.apply(m.linear(a[None]))[0],
     lambda m, a, b: Undeclared.apply(torch.cat([a, b]).chunk(2)[0]),
@@ -211,5 +248,7 @@ WITH_FUNCTIONS = [
     lambda m, a, b: scaled(a, m.linear.bias, m.number),
     lambda m, a, b: scaled(b, weight=m.linear.bias, noisy=True),
     lambda m, a, b: Wrapping.apply(a, m.linear.bias),
+    lambda m, a, b: OnViews.apply(a),
+    lambda m, a, b: Clipping.apply(a, m.linear.bias, m),
     *(with_several, without_gradients, with_a_subclass, with_a_tagged_weight),
 ]

@@ -11,8 +11,8 @@ import torch
 from conformance import FUSE
 
 ROOT = Path(__file__).parents[2]
-TRITON = "tests/backends/cuda/test_cuda_triton.py"
-OTHERS = ["tests/backends/cuda", "--ignore", TRITON]
+TRITON = ["tests/backends/cuda/test_cuda_triton.py", "tests/backends/cuda/test_cuda_liger.py"]
+OTHERS = ["tests/backends/cuda", *(f"--ignore={path}" for path in TRITON)]
 LONG = (
     "conformance_suites or gaps_between_blocks or allocator_s_settings or attention_with_dropout "
     "or reserved_bytes or room_for_gaps "
@@ -29,14 +29,14 @@ pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="the mock needs
         pytest.param([*OTHERS, "-k", f"not ({LONG})"], id="quick"),
         pytest.param([*OTHERS, "-k", LONG], id="long", marks=pytest.mark.slow),
         pytest.param(MODES, id="modes", marks=pytest.mark.slow),
-        pytest.param([TRITON], id="triton", marks=pytest.mark.slow),
+        pytest.param(TRITON, id="triton", marks=pytest.mark.slow),
     ],
 )
 def test_on_the_mock(chosen):
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "conformance.cuda", "-p", "no:xdist", *chosen],
         cwd=ROOT,
-        env=os.environ | ({FUSE: "1"} if chosen == [TRITON] else {}),
+        env=os.environ | ({FUSE: "1"} if chosen == TRITON else {}),
         capture_output=True,
         text=True,
     )

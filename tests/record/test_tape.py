@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from lowtide.ir.registry import seen_to_draw
 from lowtide.record.recorder import Recorder
 
 
@@ -80,8 +81,30 @@ def reseeded(m, a, b):
 
 def hooked(m, a, b):
     c = a * m.linear.bias
-    c.register_hook(lambda gradient: 3 * gradient)
+    number = m.number
+    c.register_hook(lambda gradient: number * gradient)
+    handle = c.register_hook(lambda gradient: gradient.sin())
+    if number > 1:
+        handle.remove()
     return c
+
+
+def hooked_and_differentiated(m, a, b):
+    c = hooked(m, a, b)
+    return c + torch.autograd.grad(c.sin().sum(), c)[0]
+
+
+def retaining(m, a, b):
+    (c := a * m.linear.bias).retain_grad()
+    return c
+
+
+def from_arrays(m, a, b):
+    array = np.full(a.shape, m.number, "float32")
+    c = a + torch.from_numpy(array)[:1] + torch.as_tensor(array, dtype=torch.half)
+    copy = torch.tensor(array)
+    array += 1
+    return (c + copy)[torch.from_numpy(np.arange(len(a))[::-1].copy())]
 
 
 def kept(m, a, b):
@@ -137,6 +160,9 @@ ON_A_TAPE = [
     *(attention, written, written_through_a_view, kept, masked, counted),
     *(casting, cast_first_without_gradient, shifted, written_under_a_part, flagged),
     *WITH_FUNCTIONS,
+    *(hooked, from_arrays),
+    lambda m, a, b: torch.cat(a.tensor_split(2)[::-1]),
+    lambda m, a, b: torch.cat(torch.tensor_split(a, torch.tensor([1, len(a) - 1]))[::-1]),
     lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
 ]
 ON_NO_TAPE = [
@@ -145,10 +171,9 @@ ON_NO_TAPE = [
     lambda m, a, b: Noisy.apply(a),
     lambda m, a, b: torch.vmap(torch.softmax, (0, None))(a, 0),
     lambda m, a, b: torch.func.grad(lambda x: x.sin().sum())(a),
-    lambda m, a, b: a + torch.from_numpy(np.ones(WIDTH, "float32")),
     lambda m, a, b: a + torch.Tensor([1.0]),
     lambda m, a, b: (a + b).t_().t(),
-    *(reseeded, hooked, *WRITING_TO_VIEWS),
+    *(reseeded, retaining, hooked_and_differentiated, *WRITING_TO_VIEWS),
 ]
 
 
@@ -223,7 +248,8 @@ def dispatched(monkeypatch):
     seen, dispatch = [], Recorder.__torch_dispatch__
 
     def counting(self, func, *args, **kwargs):
-        seen.extend([func] * (type(self) is Recorder))
+        if type(self) is Recorder and func is not torch.ops.aten.lift_fresh.default:
+            seen.append(func)
         return dispatch(self, func, *args, **kwargs)
 
     monkeypatch.setattr(Recorder, "__torch_dispatch__", counting)
@@ -235,7 +261,9 @@ def test_ordinary_code_stays_on_its_tape_at_a_new_size(at, dispatched):
     model, function = Scripted(), ON_A_TAPE[at]
     model.script, model.number = [(function, 1, 1), (ON_A_TAPE[0], 2, 2)], 1.5
     step = lowtide.train_step(model, memory="1GiB")
-    step(features(6).abs())
+    seen_to_draw.clear()  # Else an op that has drawn in another test would draw in a backward.
+    for _ in range(2):  # The first may learn that a backward reads its gradient.
+        step(features(6).abs())
     dispatched.clear()
     step(features(6).abs())
     assert not dispatched
@@ -243,10 +271,22 @@ def test_ordinary_code_stays_on_its_tape_at_a_new_size(at, dispatched):
     assert bool(dispatched) == (function in (written_through_a_view, written_under_a_part, casting))
 
 
-@pytest.mark.parametrize("function", [shifted, written_under_a_part, flagged])
+@pytest.mark.parametrize("function", [shifted, written_under_a_part, flagged, hooked, from_arrays])
 def test_writes_and_flags_reach_the_same_tensors_at_other_sizes(function):
     script = [(function, 1, 1), (ON_A_TAPE[0], 2, 2)]
     assert_scripts_like_eager([script] * 5, [8, 8, 11, 5, 8], forms=[whole_step])
+
+
+def test_an_array_that_changes_under_a_tensor_is_refused_on_a_tape_too():
+    def forward(x, is_changed):
+        tensor = torch.from_numpy(array := np.ones(WIDTH, "float32"))[None]
+        array[0] += is_changed
+        return energy(model(x) * tensor)
+
+    model, step = mlp(), lowtide.train_step(forward)
+    step(features(), False)
+    with pytest.raises(lowtide.CaptureError, match="changed through a NumPy array"):
+        step(features(), True)
 
 
 def test_the_python_of_a_forward_runs_once_a_step_when_it_leaves_the_tape():
@@ -319,13 +359,13 @@ def test_a_backward_s_python_runs_once_a_step_wherever_the_tape_is_left(caplog):
 
 def test_the_plan_names_what_keeps_a_forward_off_the_tape():
     model = Scripted()
-    model.script = [(hooked, 1, 1)]
+    model.script = [(retaining, 1, 1)]
     text = str(lowtide.train_step(model).prepare(features()))
-    assert re.search(r"in full at every step, because of register_hook at test_tape.py:\d+", text)
+    assert re.search(r"in full at every step, because of retain_grad at test_tape.py:\d+", text)
 
 
 def test_a_saved_weight_is_itself_without_a_tape_too():
-    assert_scripts_like_eager([[(hooked, 1, 1), (with_a_tagged_weight, 2, 2)]] * 2, [6])
+    assert_scripts_like_eager([[(retaining, 1, 1), (with_a_tagged_weight, 2, 2)]] * 2, [6])
 
 
 def test_a_library_op_s_arguments_are_checked_as_in_eager():

@@ -197,7 +197,7 @@ def has_modes() -> bool:
 @contextmanager
 def in_place_of_mode(mode: Any) -> Iterator[None]:
     """Put `mode`, and its hooks for saved tensors, in place of the innermost dispatch mode."""
-    outer = _pop_mode()
+    outer = innermost_dispatch_mode() and _pop_mode()
     _push_mode(mode)
     _C._autograd._push_saved_tensors_default_hooks(mode.pack, mode.unpack)
     try:
@@ -205,7 +205,8 @@ def in_place_of_mode(mode: Any) -> Iterator[None]:
     finally:
         _C._autograd._pop_saved_tensors_default_hooks()
         _pop_mode()
-        _push_mode(outer)
+        if outer:
+            _push_mode(outer)
 
 
 def overrides_dispatch(kind: type[Tensor]) -> bool:

@@ -17,6 +17,7 @@ class Request:
 
     blocks: ClassVar[bool] = True
     """Whether later requests wait for this one. If not, the planner may put it off."""
+    copies_results: ClassVar[bool] = False
 
     def host_bytes(self, handed: int) -> int:
         """The most that the host allocates to serve it, given operands of `handed` bytes."""
@@ -36,6 +37,16 @@ class Callback(Request):
 
     def host_bytes(self, handed: int) -> int:
         return HOOK_COPIES * handed
+
+
+@dataclass(frozen=True)
+class Backward(Callback):
+    """Calls a function's backward. It gets copies, and is allowed as much again for its work."""
+
+    copies_results = True
+
+    def host_bytes(self, handed: int) -> int:
+        return 2 * handed
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,7 @@ class Pause(Request):
 REQUESTS = {
     kind.__name__: kind
     for kind in (
-        *(Publish, Callback, Finish, Deliver, Send),
+        *(Publish, Callback, Backward, Finish, Deliver, Send),
         *(Reduce, Reduced, Approach),
         *(Import, Export, Pause),
     )

@@ -159,7 +159,8 @@ class StorageGraph:
         if op.operator.effect:
             handed = (max(v.type.nbytes, v.type.packed().nbytes) for v in op.operands)
             request = op.request or Request()
-            return sizes, request.host_bytes(sum(allocated(size, self.device) for size in handed))
+            work = request.host_bytes(sum(allocated(size, self.device) for size in handed))
+            return sizes, work + sum(sizes) if request.copies_results else work
         return sizes, cost.workspace if cost.workspace and device_of(op) == self.device else 0
 
     def _effect_node(self, op: Op, node: Node, token: int | None) -> Node:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import Origin, TensorType, Value, primitives
-from lowtide.record.autograd.applications import Attach
+from lowtide.record.autograd.hooks import hook_gradient, register_hook
 from lowtide.record.origins import refusal
 from lowtide.record.recorder import Recorder
 from lowtide.record.tensors import memory_readers
@@ -37,7 +37,9 @@ class Interceptor(TorchFunctionMode):
         self._retaining: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (patches.is_pytorchs(func) or type(func) is Attach):
+        if isinstance(func, tuple):
+            return self._recorder.record_own(func, args)  # type: ignore[arg-type]
+        if not patches.is_pytorchs(func):
             func = checked_callee(patches.really_called(func))
         if func in memory_readers.TAKE_LISTS:
             args, kwargs = memory_readers.with_lists_read(self._recorder, func, args, kwargs)
@@ -145,28 +147,12 @@ class Interceptor(TorchFunctionMode):
             tensor.binding, view.binding = view.binding, tensor.binding
         return tensor
 
-    def _hook_gradient(self, tensor: Tensor, callback: Callable[[Tensor], list[Tensor]]) -> None:
-        recorder = self._recorder
-        has_node = tensor.grad_fn is not None  # This brings an outdated view's node up to date.
-        recorder.prepare_op()
-        carrier = recorder.gradients.carrier(tensor)
-        if has_node:
-            recorder.gradients.link(tensor, carrier)
-        recorder.builder.call(primitives.hook, carrier, recorder.add_callback(callback))
-
     def _register_hook(self, func: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:
-        handle = func(tensor, hook)
-        if not isinstance(tensor, Placeholder) and id(tensor) not in self._recorder.gained_history:
-            self._recorder.rollback.add(handle.remove)
-            self._recorder.side_effects.append("the model hooks or sets a gradient")
-            return handle  # Autograd calls it when the gradient is delivered.
-        hooks = _torch.tensor_hooks(tensor)
-
-        def call(gradient: Tensor) -> list[Tensor]:
-            changed = hook(gradient) if handle.id in hooks else None
-            return [gradient if changed is None else changed]
-
-        self._hook_gradient(tensor, call)
+        if isinstance(tensor, Placeholder) or id(tensor) in self._recorder.gained_history:
+            return register_hook(self._recorder, tensor, hook)
+        handle = func(tensor, hook)  # Autograd calls it when the gradient is delivered.
+        self._recorder.rollback.add(handle.remove)
+        self._recorder.side_effects.append("the model hooks or sets a gradient")
         return handle
 
     def _retain_grad(self, func: Any, tensor: Tensor) -> None:
@@ -184,7 +170,8 @@ class Interceptor(TorchFunctionMode):
         """Add the `retain_grad` hooks last, so they see a tensor's final value and other hooks."""
         for tensor in list(self._retaining.values()):
             if tensor.requires_grad:
-                self._hook_gradient(tensor, partial(_retain, weakref.ref(tensor)))
+                request = self._recorder.add_callback(partial(_retain, weakref.ref(tensor)))
+                hook_gradient(self._recorder, tensor, request)
 
     def _get_node(self, func: Any, tensor: Tensor) -> Any:
         node = func(tensor)
@@ -285,4 +272,6 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 
 def is_handled_apart(func: Any) -> bool:
     """Whether a call of `func` is recorded as more than its ops and the values that it reads."""
+    if func in (torch.tensor_split, Tensor.tensor_split):
+        return False
     return _HANDLERS.get(func) not in (None, Interceptor._read, Interceptor._get_data)

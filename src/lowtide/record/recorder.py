@@ -20,11 +20,11 @@ from lowtide.record.origins import PathOf
 from lowtide.record.reading.eager_ops import EagerOps
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import HASHED_BYTES
-from lowtide.record.special_ops import check_mask, special_handler
+from lowtide.record.special_ops import check_mask, is_numpys, special_handler
 from lowtide.record.state.draws import DRAW_SCRATCH
 from lowtide.record.state.modules import refuse_placements
-from lowtide.record.state.process import before_unseen
 from lowtide.record.state.rollback import Rollback
+from lowtide.record.state.watching import before_unseen
 from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.record.tracer import Advance, Handler, Tracer
 from lowtide.record.writes import WriteTracker
@@ -54,7 +54,8 @@ class Recorder(WriteTracker):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_function():
-            before_unseen((args, kwargs))
+            if func is not aten.lift_fresh.default or not is_numpys(args[0]):
+                before_unseen((args, kwargs))
             self.prepare_op()
             for kind in types:
                 if not issubclass(kind, Placeholder) and _torch.has_own_dispatch(kind):
@@ -105,7 +106,8 @@ class Recorder(WriteTracker):
         seeding = [] if self.draws.can_be_replayed() else ["the model sets a generator's state"]
         sending = ["a collective is sent while it is recorded"] if self.reads.outbox.sent else []
         carried = filter(None, [self.rollback.carried_state()])
-        return [*self.side_effects, *carried, *seeding, *sending]
+        arrays = ["the model makes a tensor from a NumPy array"] if self.arrays else []
+        return [*self.side_effects, *arrays, *carried, *seeding, *sending]
 
     def peak_bytes(self) -> int:
         """The recording's peak memory, excluding the programs that compute its reads."""

@@ -28,9 +28,10 @@ from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import Read, check_unchanged
 from lowtide.record.recorder import Recorder
 from lowtide.record.state.modules import Modules
-from lowtide.record.state.process import is_recording, recording_settings, watched_by
+from lowtide.record.state.process import is_recording, recording_settings
 from lowtide.record.state.rollback import Rollback
 from lowtide.record.state.shared_generators import draws_followed
+from lowtide.record.state.watching import watched_by
 from lowtide.record.tape import Restart, Tapes, Taping
 from lowtide.record.tensors.placeholder import Placeholder, blank, non_leaf, start_of
 from lowtide.record.trace import Bindings, Recording, Trace

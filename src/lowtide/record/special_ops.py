@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Operator
+from lowtide.record.state.watching import submit
 from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.record.tracking import Tracker
 
@@ -34,13 +35,29 @@ def _lift(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Tensor:
     tensor = given["self"]
     if isinstance(tensor, Placeholder):
         return tensor
-    if tensor.untyped_storage().resizable():
+    if not is_numpys(tensor):
         return tracker.constant(tensor)
-    tracker.side_effects.append("the model makes a tensor from a NumPy array")
-    with _torch.plain_dispatch():  # NumPy owns it, and may refill it before the step runs.
+    with _torch.plain_dispatch():  # NumPy may refill it before the step runs.
         copy = tensor.clone()
-    tracker.binding(copy).storage.exposed = ((tensor, copy),)
-    return tracker.constant(copy)
+    tracker.inputs.note_constant(copy)
+    tracker.arrays[id(copy)] = tensor, copy
+    return submit(tracker, FromArray(), copy)
+
+
+def is_numpys(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.untyped_storage().resizable()
+
+
+class FromArray(NamedTuple):
+    """Gives the model the copy of an array, which must not change while ops use that copy."""
+
+    name: str = "from_numpy"
+
+    def record(self, tracker: Tracker, copy: Tensor) -> Tensor:
+        storage = tracker.binding(copy).storage
+        storage.exposed = (tracker.arrays[id(copy)],) if id(copy) in tracker.arrays else ()
+        with _torch.plain_dispatch():
+            return tracker.with_room_for_a_node(copy)
 
 
 def _index(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:

@@ -253,6 +253,8 @@ class Tracer(_torch.DispatchMode):
         wrap: Callable[[Value], Tensor] = self.placeholder
         if target.view_of:
             wrap = self._view_maker(given[target.view_of], offsets, target.name == "aten.detach")
+        elif target.leaves_unset:
+            wrap = self._unset
         if target.returned_slots == (None,) and type(results[0]) is Value and not target.writes:
             return self.produced(wrap(results[0]))
         remaining = iter(results)
@@ -272,6 +274,11 @@ class Tracer(_torch.DispatchMode):
                 else:  # An `out=` argument that the kernel resized.
                     self.rebind(tensor, Binding(Storage(new), new), 0)
         return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+    def _unset(self, value: Value) -> Tensor:
+        tensor = self.placeholder(value)
+        self.binding(tensor).storage.unset = value
+        return tensor
 
     def produced(self, tensor: Tensor) -> Tensor:
         """A hook for subclasses, called with each new result of an op."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ from lowtide.record.reading.reads import Evaluator, Reads
 from lowtide.record.reading.seen import check_unchanged
 from lowtide.record.state.draws import Draws
 from lowtide.record.state.modules import refuse_placements
-from lowtide.record.state.process import before_unseen
 from lowtide.record.state.rollback import Rollback
+from lowtide.record.state.watching import OwnCall, before_unseen
 from lowtide.record.tensors.inputs import Inputs
 from lowtide.record.tensors.placeholder import Binding, Placeholder, start_of
 from lowtide.record.tracer import Advance, Tracer
@@ -53,6 +54,8 @@ class Tracker(Tracer):
         """Whether autograd is recording the current op."""
         self.wanted = 0
         """How many operands of the current op require a gradient."""
+        self.arrays: dict[int, tuple[Tensor, Tensor]] = {}
+        """Tensors in NumPy's memory, each with its copy, by the id of that."""
         self.turns = itertools.count()
         """Numbers the collectives."""
         rollback.add(self.draws.undo)
@@ -60,6 +63,7 @@ class Tracker(Tracer):
     def close(self) -> None:
         """Break reference cycles, so that the batch and read values are freed without a GC run."""
         self._handlers.clear()
+        self.arrays.clear()
         del self.rollback, self.inputs, self.draws, self.gradients, self.reads, self._path_of
 
     # Tensors and their values
@@ -107,6 +111,10 @@ class Tracker(Tracer):
     def constant(self, tensor: Tensor) -> Tensor:
         """Make an input of a real tensor allocated while recording. Autograd may give it a node."""
         self.inputs.note_constant(tensor)
+        return self.with_room_for_a_node(tensor)
+
+    def with_room_for_a_node(self, tensor: Tensor) -> Tensor:
+        """A placeholder in the memory of `tensor`, if that has a dtype for gradients."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
         binding = self.binding(tensor)
@@ -116,7 +124,8 @@ class Tracker(Tracer):
 
     def data(self, tensor: Tensor) -> Value:
         for exposed in self.binding(tensor).storage.exposed:
-            check_unchanged(*exposed)
+            if not self.place:  # Else the tape has checked it, when the model made this call.
+                check_unchanged(*exposed)
         return super().data(tensor)
 
     def operand(self, tensor: Tensor) -> Value:
@@ -158,6 +167,11 @@ class Tracker(Tracer):
         self.builder.origin, self.builder.scope = place
         # No gradient flows through the backward of a Function, whatever graphs it builds itself.
         self.is_tracking, self.wanted = torch.is_grad_enabled() and self.journal is None, 0
+
+    def record_own(self, call: OwnCall, args: Sequence[Any]) -> Any:
+        with _torch.no_torch_function():
+            self.prepare_op()
+            return call.record(self, *args)
 
     def scope(self) -> Scope:
         if not (mark := current_mark()):

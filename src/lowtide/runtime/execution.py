@@ -11,7 +11,17 @@ from lowtide import _torch
 from lowtide.compiler.executable import Executable
 from lowtide.errors import LowtideError
 from lowtide.ir import TensorType, kernels
-from lowtide.ir.requests import Approach, Callback, Deliver, Publish, Reduce, Reduced, Request, Send
+from lowtide.ir.requests import (
+    Approach,
+    Backward,
+    Callback,
+    Deliver,
+    Publish,
+    Reduce,
+    Reduced,
+    Request,
+    Send,
+)
 from lowtide.lower import Run
 from lowtide.parameters.run import Outgoing, ParameterRun
 
@@ -77,6 +87,8 @@ class Execution:
                 # Autograd copies a gradient unless nothing else refers to that tensor.
                 self._gradients[receiver] = operands[0].detach()
                 self._outstanding.discard(receiver)
+            case Backward(number):
+                self._answer = self._callbacks[number](*_copies(operands))
             case Callback(number):
                 self._answer = self._call(self._callbacks[number], operands)
 
@@ -86,10 +98,7 @@ class Execution:
     @staticmethod
     def _call(callback: Hook, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Call a hook on copies, since it may keep or modify them, and check what it returns."""
-        copies = kernels.map_tensors(
-            lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands
-        )
-        answer: list[Any] = list(callback(*copies))
+        answer: list[Any] = list(callback(*_copies(operands)))
         for i, (old, new) in enumerate(zip(operands, answer)):
             new = _packed_type(old).zeros() if old is not None and new is None else new
             if old is not None and _packed_type(old) != _packed_type(new):
@@ -97,6 +106,10 @@ class Execution:
                 raise LowtideError(f"a hook changed a gradient of type {was} into {now}")
             answer[i] = None if old is None else _packed(new.detach())
         return answer
+
+
+def _copies(operands: Sequence[Tensor | None]) -> Any:
+    return kernels.map_tensors(lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands)
 
 
 def _packed_type(tensor: Tensor) -> TensorType:

@@ -1,6 +1,7 @@
 """Triton kernels: a model's own, and those of fused regions. The mock interprets them."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 import lowtide
 from benchmarks.meter import device_peaks
+from lowtide.record.tape.writer import Writer
 
 MIDDLES = {
     "a norm": lambda m, h: RMSNorm.apply(h, m.gain),
@@ -34,6 +36,17 @@ def test_a_model_with_its_own_kernels_trains_as_in_eager(name):
         return [features(20).cuda()]
 
     assert_like_eager(lambda: with_gain(MIDDLES[name]), batch, tolerance=1e-4, steps=2, fuse=False)
+
+
+@pytest.mark.parametrize("name", ["a norm", "a norm of a view", "a tuned kernel in place"])
+def test_launches_stay_on_a_tape_at_new_sizes(name):
+    rows = iter([20, 20, 9, 33, 8] * 2)
+    batch = lambda: [features(next(rows)).cuda()]  # noqa: E731
+    assert_like_eager(lambda: with_gain(MIDDLES[name]), batch, [whole_step], 1e-4, 5, fuse=False)
+    step = lowtide.train_step(with_gain(MIDDLES[name]), fuse=False)
+    step(features(20).cuda())
+    with mock.patch.object(Writer, "begin", side_effect=AssertionError):
+        step(features(12).cuda())
 
 
 def test_a_launch_writes_just_what_the_kernel_stores_to_and_keeps_to_the_budget():

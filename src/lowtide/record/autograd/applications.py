@@ -116,6 +116,24 @@ def parts_of_op(func: Any, args: Any, kwargs: Any) -> tuple[Parts, Sequence[Any]
     return Parts(formula.overload, formula.name, forward, backward), args
 
 
+def run_backward(
+    parts: Parts, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]
+) -> Sequence[Tensor | None]:
+    """Run a backward's Python. Returns a gradient or None for each argument."""
+    members, count = vars(ctx), len(ctx.needs_input_grad)
+    members[UNPACKED] = tuple(saved)
+    try:
+        returned = _as_tuple(parts.backward(ctx, *tangents))
+    finally:
+        del members[UNPACKED]
+    if len(returned) < count or any(extra is not None for extra in returned[count:]):
+        raise RuntimeError(
+            f"function {parts.name}Backward returned an incorrect number of gradients "
+            f"(expected {count}, got {len(returned)})"
+        )
+    return returned[:count]
+
+
 def _asks_for_a_node(function: Any) -> bool:
     code = getattr(function and inspect.unwrap(function), "__code__", None)
     return code is not None and not _OF_A_REAL_NODE.isdisjoint(code.co_names)
@@ -127,7 +145,7 @@ class Application:
     def __init__(self, parts: Parts, args: Sequence[Any], ctx: Any, has_node: bool) -> None:
         self.parts, self.ctx, self._has_node = parts, ctx, has_node
         pairs = zip(args, ctx.needs_input_grad)
-        self.inputs = [(arg.shape, arg.device) if need else None for arg, need in pairs]
+        self.inputs = [(arg.shape, arg.dtype, arg.device) if need else None for arg, need in pairs]
         """For each argument that needs a gradient, what that must be like."""
         self.takes = [isinstance(arg, Tensor) for arg in args]
 
@@ -159,31 +177,15 @@ class Application:
         """Whether its backward does the same, whichever of the results get a gradient."""
         return self.materializes or sum(self.differentiable) <= 1
 
-    def gradients(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
-        """Run the backward's Python."""
-        members, count = vars(self.ctx), len(self.inputs)
-        members[UNPACKED] = tuple(saved)
-        try:
-            returned = _as_tuple(self.parts.backward(self.ctx, *tangents))
-        finally:
-            del members[UNPACKED]
-        if len(returned) < count or any(extra is not None for extra in returned[count:]):
-            raise RuntimeError(
-                f"function {self.parts.name}Backward returned an incorrect number of gradients "
-                f"(expected {count}, got {len(returned)})"
-            )
-        return returned[:count]
-
     def own(self, node: Any) -> None:
         """Become the Python behind `node`."""
-        backwards[node] = self.parts.backward
+        parts_by_node[node] = self.parts
         if node is not self.ctx:
             vars(self.ctx).update(vars(node) | vars(self.ctx))
             node.__dict__ = vars(self.ctx)
 
 
-backwards = WeakKeyDictionary[Any, Callable[..., Any]]()
-"""By node."""
+parts_by_node = WeakKeyDictionary[Any, Parts]()
 
 
 class Attach(NamedTuple):
@@ -194,7 +196,7 @@ class Attach(NamedTuple):
     """Which are tensors: of the arguments, the results, the saved, the dirty and the constant."""
     materializes: bool
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+    def record(self, recorder: object, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         return self.with_node(tensors)[1]
 
     def with_node(self, tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor | None, ...]]:
@@ -240,7 +242,7 @@ class _Applied(Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
-        return backwards[ctx](ctx, *tangents)
+        return parts_by_node[ctx].backward(ctx, *tangents)
 
 
 @cache

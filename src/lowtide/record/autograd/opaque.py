@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import combinations, pairwise
+from itertools import combinations, compress, pairwise
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ from lowtide.ir.kernels import generator_lock
 from lowtide.ir.operators import RNG
 from lowtide.ir.requests import Callback
 from lowtide.ir.ssa import in_dependency_order
+from lowtide.record.autograd import hosted
+from lowtide.record.autograd.applications import Parts
+from lowtide.record.reading.reads import GradientRead
 from lowtide.record.recorder import Recorder
-from lowtide.record.state.process import MATERIALIZES, RESULT_TYPES
+from lowtide.record.state.process import MATERIALIZES, RESULT_TYPES, unpacked
 
 _MOST_RESULTS_FOR_ALL_CASES = 3
 
@@ -95,14 +99,14 @@ def _by_case(recorder: Recorder, node: Any, unfinished: Op, positions: list[int]
     used = _used_results(recorder, unfinished, positions)
     few = len(used) <= _MOST_RESULTS_FOR_ALL_CASES
     counts = range(1, len(used) + 1) if few else (1, len(used) - 1, len(used))
-    attributes = dict(vars(node))
     bodies: dict[tuple[int, ...], Program | str] = {}
     for given in (case for count in counts for case in combinations(used, count)):
+        restore = attributes_kept(node)
         try:
             bodies[given] = _record_backward(recorder, node, unfinished, given)
         except Exception as error:  # The backward may assume that a gradient is never None.
             bodies[given] = f"{node.name()}, whose backward raises {error!r}"
-        vars(node).update(attributes)
+        restore()
     programs = [body for body in bodies.values() if isinstance(body, Program)]
     saved = tuple(dict.fromkeys(value for body in programs for value in body.inputs[1]))
     cases = tuple(
@@ -131,10 +135,48 @@ def _record_backward(
         gets_zeros = getattr(node, MATERIALIZES, True) and _torch.zeros_for_constant_results(node)
         return recorder.placeholder(recorder.builder.full(kind, 0)) if kind and gets_zeros else None
 
+    parts, inputs = hosted.parts_of_node(node), unfinished.args["inputs"]
+    is_hosted, restore = parts and parts.owner in hosted.readers, attributes_kept(node)
     with closing(Backward(recorder, unfinished)) as backward, torch.no_grad(), _torch.no_autocast():
         with _torch.plain_dispatch():
             arguments = [tangent(position) for position in range(len(backward.tangents))]
-        return backward.program(_call(node, arguments, unfinished.args["inputs"]))
+        if parts and is_hosted:
+            return backward.program(_call_on_the_host(recorder, parts, node, arguments, inputs))
+        try:
+            return backward.program(_call(node, arguments, inputs))
+        except GradientRead:
+            if not parts:
+                raise
+    hosted.readers.add(parts.owner)
+    restore()
+    return _record_backward(recorder, node, unfinished, given)
+
+
+def attributes_kept(ctx: Any) -> Callable[[], None]:
+    """Returns a function that takes back what a backward has since done to its context."""
+    members = getattr(ctx, "__dict__", {})
+    before = {k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in members.items()}
+
+    def restore() -> None:
+        members.clear()
+        members.update(before)
+
+    return restore
+
+
+def _call_on_the_host(
+    recorder: Recorder,
+    parts: Parts,
+    node: Any,
+    tangents: Sequence[Any],
+    inputs: Sequence[Value | None],
+) -> list[Tensor | None]:
+    types = (value.type for value in inputs if value)
+    wanted = ((kind.shape, kind.dtype, kind.device) for kind in types)
+    likes = [next(wanted) if need else None for need in node.needs_input_grad]
+    found = hosted.on_the_host(recorder, parts, node, unpacked(node), tangents, likes)
+    gradients = compress(found, likes)
+    return [next(gradients) if value else None for value in inputs]
 
 
 class Backward:

@@ -9,23 +9,23 @@ from __future__ import annotations
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Operator, TensorType, Value
+from lowtide.ir import Operator, TensorType
 from lowtide.ir.placement import made_current
 from lowtide.record.external.pointers import written_arguments
 from lowtide.record.origins import refusal
+from lowtide.record.state.watching import before_unseen, submit
 from lowtide.support.caching import BoundedCache
 
 _GRIDS = "lowtide_grids"
-_LOOK_BACK = 64
-"""How many ops before a launch are searched for the `empty` that allocated its output."""
+_VARYING = (Tensor, int, float, str, type(None))
 
 _operators: BoundedCache[Operator] = BoundedCache(1024)
 
@@ -52,13 +52,37 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
         kwargs.pop("warmup", None)
         grid = kwargs.pop("grid")
         with _torch.no_torch_function():
-            return _record(recorder, kernel, grid, dict(zip(kernel.arg_names, args), **kwargs))
+            _submit(recorder, kernel, grid, dict(zip(kernel.arg_names, args), **kwargs))
+        return None
 
     return run_or_record
 
 
-def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> None:
-    recorder.prepare_op()
+def _submit(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> None:
+    """A grid that is a function is the model's Python, so it runs at every step."""
+    grids = [grid(meta) for _, meta in _cases(kernel, given)] if callable(grid) else [grid]
+    varying = {slot: arg for slot, arg in given.items() if isinstance(arg, _VARYING)}
+    fixed = tuple((slot, arg, repr(arg)) for slot, arg in given.items() if slot not in varying)
+    launch = Launch(kernel, tuple(varying), fixed)
+    if any(_hides_a_tensor(arg) or not isinstance(arg, Hashable) for _, arg, _ in fixed):
+        before_unseen()
+    submit(recorder, launch, tuple(map(tuple, grids)), *varying.values())
+
+
+class Launch(NamedTuple):
+    """A kernel, as a function of its grids and of the arguments in `slots`."""
+
+    kernel: Any
+    slots: tuple[str, ...]
+    fixed: tuple[tuple[str, Any, str], ...]
+    """The other arguments, such as dtypes and functions. Each has its `repr`, as 1 equals True."""
+
+    def record(self, recorder: Any, grids: Any, *args: Any) -> None:
+        given = dict(zip(self.slots, args)) | {slot: arg for slot, arg, _ in self.fixed}
+        _record(recorder, self.kernel, grids, given)
+
+
+def _record(recorder: Any, kernel: Any, grids: Any, given: dict[str, Any]) -> None:
     cases = list(_cases(kernel, given))
     function, name = cases[0][0], cases[0][0].fn.__name__
     if strangers := [slot for slot, arg in given.items() if _hides_a_tensor(arg)]:
@@ -81,8 +105,8 @@ def _record(recorder: Any, kernel: Any, grid: Any, given: dict[str, Any]) -> Non
             raise refusal(f"the Triton kernel {name}, whose outputs {a} and {b} overlap")
 
     args = {s: recorder.convert(a, recorder.data) for s, a in given.items() if twins.get(s, s) == s}
-    unset = tuple(slot for slot in written if _is_unset(recorder, args[slot]))
-    args[_GRIDS] = tuple(tuple(grid(meta) if callable(grid) else grid) for _, meta in cases)
+    unset = tuple(slot for slot in written if recorder.binding(tensors[slot]).storage.is_unset)
+    args[_GRIDS] = grids
     key = (kernel, tuple(args), tuple(twins.items()), written, unset)
     target = _operators.get(key) or _operators.put(key, _operator(function, *key))
     for slot, new in zip(written, recorder.builder.append(target, args).results):
@@ -169,13 +193,3 @@ def _share_elements(recorder: Any, a: Tensor, b: Tensor) -> bool:
 
     is_same = recorder.binding(a).storage is recorder.binding(b).storage
     return is_same and np.shares_memory(addresses(a), addresses(b))
-
-
-def _is_unset(recorder: Any, value: Value) -> bool:
-    """Whether `value` comes straight from `empty`, or is a view of it, and so needs no copy."""
-    for op in reversed(recorder.builder.ops[-_LOOK_BACK:]):
-        if value in op.defined:
-            if not op.operator.view_of:
-                return op.operator.leaves_unset
-            value = op.args[op.operator.view_of]
-    return False

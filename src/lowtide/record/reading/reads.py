@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.errors import CaptureError
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.operators import Work
 from lowtide.ir.placement import result_device
@@ -29,6 +30,10 @@ _SHARE_OF_THE_ROOM, _SHARE_FOR_PINS = 1 / 4, 1 / 64
 """How much of the budget reads may keep for later reads, and for the step in case it needs it."""
 _PINS_WITHOUT_A_BUDGET = 256 << 10
 _PRODUCTS = (Work.MATMUL, Work.BLOCKED_MATMUL, Work.CONVOLUTION)
+
+
+class GradientRead(CaptureError):
+    """A backward has asked for a value that exists only once the step runs."""
 
 
 class Evaluator(Protocol):
@@ -279,7 +284,7 @@ class Reads:
         if any(tensor is None for tensor in state.values()) or any(
             op.operator.effect for op in ops
         ):
-            raise refusal("a read of a gradient's value in the backward of an autograd.Function")
+            raise GradientRead(*refusal("a read of a gradient's value in a backward").args)
         shapes = {v: None for op in ops for v in op.operands if v not in defined}
         state = shapes | state
         program = Program(tuple(state), ops, (*wanted, *extra), state=state)

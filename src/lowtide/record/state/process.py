@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lowtide.ir import TensorType
 from lowtide.record.autograd import saved_hooks
 from lowtide.record.external.launches import launchers, recorded
 from lowtide.record.origins import refusal
+from lowtide.record.state.watching import before_unseen, watching
 from lowtide.support.collector import collection_paused
 from lowtide.support.patching import replaced
 
@@ -45,38 +46,12 @@ _CLEAR_CASTS = torch.clear_autocast_cache
 _RESIZE_STORAGE = torch.UntypedStorage.resize_
 
 
-class Watcher(Protocol):
-    """What must hear of the model's doings that a function mode does not see."""
-
-    def before_unseen(self, operands: Any) -> None: ...
-
-    def after_clearing_casts(self) -> None: ...
-
-    def apply(self, function: Any, args: Any) -> Any: ...
-
-
-class _Watching(threading.local):
-    watcher: Watcher | None = None
+class _Expected(threading.local):
     node: Any = None
     """The node of the Function whose forward is about to run."""
 
 
-_watching = _Watching()
-
-
-@contextmanager
-def watched_by(watcher: Watcher | None) -> Iterator[None]:
-    _watching.watcher = watcher
-    try:
-        yield
-    finally:
-        _watching.watcher = None
-
-
-def before_unseen(operands: Any = ()) -> None:
-    """Tell this thread's watcher that ops may run, on `operands` if compiled code has any."""
-    if watcher := _watching.watcher:
-        watcher.before_unseen(operands)
+_expected = _Expected()
 
 
 def is_recording() -> bool:
@@ -121,7 +96,7 @@ def _apply(stack: ExitStack) -> None:
     patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _announced(saved_hooks.enter))
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
     for launcher in launchers():
-        patch(launcher, "run", _announced(recorded(launcher.run)))
+        patch(launcher, "run", recorded(launcher.run))
     for owner, name in _torch.UNSEEN_BY_FUNCTION_MODES:
         patch(owner, name, _announced(getattr(owner, name)))
     patch(torch, "clear_autocast_cache", _clear_casts)
@@ -137,7 +112,7 @@ def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _offered_to_the_watcher(apply: Any) -> Any:
     def offer(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watcher = _watching.watcher
+        watcher = watching.watcher
         result = watcher.apply(function, args) if watcher and not kwargs else NotImplemented
         if result is not NotImplemented:
             return result
@@ -149,7 +124,7 @@ def _offered_to_the_watcher(apply: Any) -> Any:
 
 def _clear_casts() -> None:
     _CLEAR_CASTS()
-    if watcher := _watching.watcher:
+    if watcher := watching.watcher:
         watcher.after_clearing_casts()
 
 
@@ -157,7 +132,7 @@ def _expect_forward(node: Any) -> None:
     """Every `apply` makes its node first. It may have been looked up earlier, and be compiled."""
     if not is_recording():
         return
-    function, _watching.node = _torch.function_of(node), node
+    function, _expected.node = _torch.function_of(node), node
     with _lock:
         if not isinstance(forward := inspect.getattr_static(function, "forward"), _NotingForward):
             _settings.enter_context(replaced(function, "forward", _NotingForward(forward)))
@@ -176,7 +151,7 @@ class _NotingForward:
 def _noting_results(forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:
-        node, _watching.node = _watching.node, None
+        node, _expected.node = _expected.node, None
         before_unseen((args, kwargs))
         returned = forward(*args, **kwargs)
         if node is not None and isinstance(returned, tuple):

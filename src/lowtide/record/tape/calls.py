@@ -15,6 +15,7 @@ from lowtide import _torch
 from lowtide._torch import library, patches
 from lowtide.ir.ssa import Scope
 from lowtide.record.autograd.applications import Attach
+from lowtide.record.external.launches import Launch
 from lowtide.record.interceptor import is_handled_apart
 from lowtide.record.tape.callees import Callees, callees_of
 
@@ -52,8 +53,6 @@ def frozen(args: Sequence[Any], kwargs: Mapping[str, Any] | None, tensors: list[
     """The pattern of a call. Appends its tensors to `tensors`."""
     if not kwargs:
         return (_frozen_all(args, tensors),)
-    if kwargs.get("out") is not None:
-        raise OffTape
     return _frozen_all(args, tensors), tuple(kwargs), _frozen_all(kwargs.values(), tensors)
 
 
@@ -130,7 +129,7 @@ _SEE_MORE_THAN_A_TYPE = ("as_strided", "detach_", "resize", "set_")
 
 def is_tapeable(func: Any) -> bool:
     """Whether the ops of `func` follow from its pattern, its operands' types and the `State`."""
-    if type(func) in (Attach, Mark):
+    if isinstance(func, tuple):  # A mark, or an `OwnCall`.
         return True
     if library.is_operator(func) and not _torch.is_aten(func):
         return library.goes_straight_to_its_kernel(func)
@@ -166,7 +165,7 @@ class State(NamedTuple):
     """For a function that is written in Python."""
 
 
-_CHOOSE_NO_KERNEL = frozenset([types.MethodDescriptorType, Attach, Mark])
+_CHOOSE_NO_KERNEL = frozenset([types.MethodDescriptorType, Attach, Launch, Mark])
 _HAVE_ONE_KERNEL = frozenset(
     [torch.nn.functional.linear, torch.nn.functional.silu, torch.cat, torch.rsqrt]
 )

@@ -18,7 +18,9 @@ from lowtide import _torch
 from lowtide.ir import TensorType, Value
 from lowtide.ir.ssa import map_values
 from lowtide.record.reading.reads import Reads
+from lowtide.record.reading.seen import check_unchanged
 from lowtide.record.recorder import Recorder
+from lowtide.record.tape.aliasing import Span, View
 from lowtide.record.tape.calls import APPLY, REQUIRES_GRAD, Mark, OffTape, Pattern, States, frozen
 from lowtide.record.tape.outcomes import CONSTANT, FRESH, NOTHING, Outcome, members_of
 from lowtide.record.tape.resizing import ResizedTrace, Resizer
@@ -72,6 +74,10 @@ class Follower:
             entry = self._switch(lambda other: other.step == step)
         key = (pattern, *[types[slot] for slot in slots])
         outcome = entry.outcome
+        if entry.views:
+            key += (self._spans(entry),)
+        for slot in entry.arrays:
+            check_unchanged(*self._recorder.arrays[id(tensors[slot])])
         if outcome.form.is_live:
             return self._live(entry, pattern, operands)
         if key != entry.key:
@@ -185,18 +191,28 @@ class Follower:
     @property
     def scratch(self) -> Scratch:
         self._scratch = self._scratch or Scratch(self._recorder.reads.evaluate)
+        for _, copy in self._recorder.arrays.values():
+            self._scratch.inputs.note_constant(copy)
         return self._scratch
 
     def _resized(self) -> Resizer:
         self._resizer = self._resizer or Resizer(self.tape, self._outcomes, self._types)
         return self._resizer
 
+    def _spans(self, entry: Entry) -> tuple[Span | None, ...]:
+        def span(view: View) -> Span:
+            start = sum([self._outcomes[call].starts[member] for call, member in view.path])
+            return self._resized().value(view.whole).type, start
+
+        return tuple([view and span(view) for view in entry.views])
+
     def _on_the_side(self, entry: Entry, pattern: Pattern) -> tuple[Outcome, Any, list[Tensor]]:
         values: Sequence[Value | None] = [Value(self._types[slot]) for slot in entry.step.slots]
+        spans = self._spans(entry)
         try:
             if entry.outcome.form.reads:
                 values = self.scratch.show(self._resized(), self.tensors, entry)
-            outcome, result, constants = self.scratch.call(entry, pattern, values)
+            outcome, result, constants = self.scratch.call(entry, pattern, values, spans)
         except Exception as error:  # The full recording will raise it too.
             raise OffTape from error
         return self._tapes.shared(outcome), result, constants
@@ -293,7 +309,7 @@ class Follower:
             receivers={inputs[at]: sources[at] for at in tape.receivers},
             generator_starts={inputs[at]: generator for at, generator in tape.starts.items()},
             generator_ends=ends,
-            callbacks=[],
+            callbacks=recorder.callbacks,
             modules=recorder.rollback.modules,
             undo=recorder.rollback.run,
             computed=self._of_reads(trace, Reads.products),
@@ -303,7 +319,7 @@ class Follower:
 
     def _trace(self, sources: list[Tensor]) -> tuple[Trace, dict[torch.Generator, Value]]:
         tape, born, peak, constants = self.tape, 0, self._recorder.draws.scratch, tuple[int, ...]()
-        if scratch := self._scratch:
+        if scratch := (self._scratch or self._recorder.arrays) and self.scratch:
             scratch.reads.note_work((), 0)
             born, peak = scratch.inputs.constant_bytes, peak + scratch.peak_bytes()
         if scratch and born:
@@ -321,7 +337,10 @@ class Follower:
         ]
         made = frozenset(program.inputs[at] for at in constants)
         written = frozenset(program.writes)
-        trace = ResizedTrace(program, written, made, born, peak, reads, resizer=resizer)
+        lost = tuple(self._recorder.lost_savings)
+        trace = ResizedTrace(
+            program, written, made, born, peak, reads, lost_savings=lost, resizer=resizer
+        )
         return tape.traces.put(
             key, (trace, {generator: new(end) for generator, end in tape.ends.items()})
         )

@@ -13,8 +13,16 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.ir import Op, TensorType
-from lowtide.record.autograd import opaque
-from lowtide.record.autograd.applications import Application, Attach, Context, Parts, with_results
+from lowtide.record.autograd import hosted, opaque
+from lowtide.record.autograd.applications import (
+    Application,
+    Attach,
+    Context,
+    Parts,
+    run_backward,
+    with_results,
+)
+from lowtide.record.reading.reads import GradientRead
 from lowtide.record.recorder import Recorder
 from lowtide.record.state.process import unpacked
 from lowtide.record.tape.calls import BACKWARD, FORWARD_ENDS, RETURN, Mark
@@ -24,10 +32,10 @@ from lowtide.record.tensors.placeholder import Placeholder
 class Calls(Protocol):
     """Whoever puts calls on a tape, or answers them from one."""
 
-    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[Any] = ()) -> Any:
+    def call(self, func: Any, args: Sequence[Any], types: Sequence[Any] = ()) -> Any:
         """A mark's results have these `types`."""
 
-    def leave(self, obstacle: str) -> None: ...
+    def leave(self, obstacle: str | None) -> None: ...
 
     def restart(self) -> NoReturn: ...
 
@@ -88,9 +96,26 @@ class Functions:
             opened = iter(calls.call(Mark(BACKWARD, (number, flags, is_blank)), (), types))
             if any(isinstance(item, Placeholder) for item in application.saved):
                 calls.leave("a write to a tensor that a function has saved")
-            saved = [next(opened) if type(t) is TensorType else t for t in application.saved]
+            saved: list[Any] = [
+                next(opened) if type(t) is TensorType else t for t in application.saved
+            ]
+            parts, ctx, likes = application.parts, application.ctx, application.inputs
+            given, restore = (
+                [*map(tangent, application.results, flags)],
+                opaque.attributes_kept(ctx),
+            )
+            found: Sequence[Tensor | None]
             try:
-                found = application.gradients(saved, [*map(tangent, application.results, flags)])
+                if parts.owner in hosted.readers:
+                    found = hosted.on_the_host(self._recorder, parts, ctx, saved, given, likes)
+                else:
+                    found = run_backward(parts, ctx, saved, given)
+            except GradientRead:  # It is recorded again without the tape, and later steps have one.
+                calls.leave(None)
+                hosted.readers.add(parts.owner)
+                restore()
+                self._close_backward()
+                return
             except opaque.NO_DERIVATIVE as error:
                 calls.leave("a function without a backward")
                 self._end_backward(
@@ -98,8 +123,10 @@ class Functions:
                 )
                 return
             gradients = [
-                None if like is None or gradient is None else opaque.fitted(gradient, *like)
-                for like, gradient in compress(zip(application.inputs, found), application.takes)
+                None
+                if like is None or gradient is None
+                else opaque.fitted(gradient, like[0], like[2])
+                for like, gradient in compress(zip(likes, found), application.takes)
             ]
             mark = Mark(RETURN, tuple(gradient is not None for gradient in gradients))
             calls.call(mark, [gradient for gradient in gradients if gradient is not None])
@@ -154,9 +181,13 @@ class Functions:
         with closing(backward):
             self._recorder.gradients.finished[op] = finish(backward, node, op)
 
-    def close(self) -> None:
-        """Let go of the contexts, which may hold placeholders."""
+    def _close_backward(self) -> None:
         if self._open:
             self._open[0].close()
-        self.applied, self._nodes, self._open = [], {}, None
+        self._open = None
+
+    def close(self) -> None:
+        """Let go of the contexts, which may hold placeholders."""
+        self._close_backward()
+        self.applied, self._nodes = [], {}
         self.end_forward = lambda: None

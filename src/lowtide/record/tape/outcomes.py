@@ -16,13 +16,16 @@ from lowtide.ir.placement import default_generator, device_of
 from lowtide.ir.ssa import map_values
 from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import REQUIRES_GRAD, SET_REQUIRES_GRAD, OffTape
-from lowtide.record.tensors.placeholder import Placeholder
+from lowtide.record.tensors.placeholder import Placeholder, start_of
 from lowtide.target import allocated
 
 FRESH, NOTHING, CONSTANT = -1, -2, -3
 """Members of a result: a new placeholder, None, or a real tensor that the call made."""
 
-GLUE = (operator("aten.detach"), operator("aten.alias"), primitives.graft, primitives.custom)
+GLUE = (
+    *(operator("aten.detach"), operator("aten.alias")),
+    *(primitives.graft, primitives.custom, primitives.hook),
+)
 """Ops that only steer gradients. They depend on the operands' histories, and on no size."""
 
 
@@ -58,11 +61,13 @@ class Outcome:
     """The types of the fresh members."""
     given: tuple[TensorType, ...]
     """The types of the operands, then those of the constants."""
+    starts: tuple[int, ...] = ()
+    """For each fresh member: how many bytes after the operand that it is a view of it starts."""
 
     def content(self) -> Hashable:
         """A key that is equal for outcomes that add the same to a program."""
         ops = [(op.signature, *[value.type for value in op.defined]) for op in self.ops]
-        return self.form, self.types, self.given, *ops
+        return self.form, self.types, self.given, self.starts, *ops
 
 
 class Observation:
@@ -113,9 +118,17 @@ class Observation:
             is_live,
         )
         types = tuple([tensor.binding.value.type for tensor in fresh])
-        return Outcome(
-            form, ops, types, (*self._types, *[constant.type for constant in self.constants])
-        )
+        given = (*self._types, *[constant.type for constant in self.constants])
+        viewed = [self.sharing(tensor) for tensor in fresh]
+        starts = [
+            start_of(t) - start_of(bases[0]) if bases else 0 for t, bases in zip(fresh, viewed)
+        ]
+        return Outcome(form, ops, types, given, tuple(starts))
+
+    def sharing(self, result: Placeholder) -> list[Tensor]:
+        """The operands that are in the memory of `result`."""
+        storage, bindings = result.binding.storage, map(self._recorder.known, self._operands)
+        return [t for t, own in zip(self._operands, bindings) if own and own.storage is storage]
 
     def _sort_new_inputs(self) -> None:
         states = {op.args[RNG]: op for op in self.ops if RNG in op.args}
@@ -163,7 +176,7 @@ class Observation:
         places.update({value: ("constant", i) for i, value in enumerate(self.constants)})
         made = itertools.count()
         for op in self.ops:
-            if op.operator is primitives.custom:
+            if op.operator in (primitives.custom, primitives.hook):
                 continue
             if op.operator in GLUE:
                 places[op.defined[0]] = places.get(op.operands[0])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lowtide.ir import Op, Program, Value, primitives
+from lowtide.ir import Op, Program, Value
 from lowtide.ir.outline import Outline, all_ops, given, inner_programs
 from lowtide.ir.ssa import map_values
 from lowtide.record.reading.pins import Pins, pins_of
@@ -45,11 +45,9 @@ class Resizer:
     def op(self, old: Op) -> Op:
         if old not in self._ops:
             operands, defined = [*map(self.value, old.operands)], [*map(self.value, old.defined)]
-            if old.operator is primitives.custom:
+            if old.operator in GLUE:
                 args = {slot: self._resized(arg) for slot, arg in old.args.items()}
-                new = old.replace(old.operator, args, ((*defined,),))
-            elif old.operator in GLUE:
-                new = old.replace(old.operator, dict(zip(old.args, operands)), (*defined,))
+                new = old.replace(old.operator, args, map_values(self.value, old.results))
             else:
                 entry, op = self.tape.models[old]
                 new = self.outcomes[entry].ops[op].applied(operands, defined, old)

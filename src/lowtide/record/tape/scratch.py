@@ -16,11 +16,12 @@ from lowtide.record.interceptor import Interceptor
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.recorder import Recorder
 from lowtide.record.state.rollback import Rollback
+from lowtide.record.tape.aliasing import Span, bindings_like
 from lowtide.record.tape.calls import Pattern, thawed
 from lowtide.record.tape.outcomes import Observation, Outcome
 from lowtide.record.tape.resizing import Resizer
 from lowtide.record.tape.tape import Entry
-from lowtide.record.tensors.placeholder import non_leaf
+from lowtide.record.tensors.placeholder import Binding, non_leaf
 
 
 class Scratch(Recorder):
@@ -71,14 +72,16 @@ class Scratch(Recorder):
         return values
 
     def call(
-        self, entry: Entry, pattern: Pattern, values: Sequence[Any]
+        self, entry: Entry, pattern: Pattern, values: Sequence[Any], spans: Sequence[Span | None]
     ) -> tuple[Outcome, Any, list[Tensor]]:
         """Make the call on `values`. Returns the outcome, the result and the new constants."""
         func, slots = entry.step.func, entry.step.slots
         made: dict[int, Tensor] = {}
-        for slot, value, requires_grad in zip(slots, values, entry.requires_grad):
+        places: Sequence[Any] = bindings_like(entry.views, spans, values) or [()] * len(slots)
+        for slot, value, requires_grad, place in zip(slots, values, entry.requires_grad, places):
             if slot not in made:
-                made[slot] = self._stand_in(value) if requires_grad else self.placeholder(value)
+                make = self._stand_in if requires_grad else self.placeholder
+                made[slot] = make(value, *place)
         operands = [made[slot] for slot in slots]
         self.journal = [] if entry.is_backward else None
         seen = Observation(self, func, operands)
@@ -89,10 +92,11 @@ class Scratch(Recorder):
         self.gradients.forget_graph()
         return outcome, result, [self.inputs.sources[value] for value in seen.constants]
 
-    def _stand_in(self, value: Value) -> Tensor:
-        value = self.builder.define(_ALIAS, {"self": value}, (Value(value.type),)).defined[0]
+    def _stand_in(self, value: Value, binding: Binding | None = None, start: int = 0) -> Tensor:
+        if not binding:
+            value = self.builder.define(_ALIAS, {"self": value}, (Value(value.type),)).defined[0]
         with torch.enable_grad():
-            stand_in = non_leaf(self._anchor, partial(self.placeholder, value))
+            stand_in = non_leaf(self._anchor, partial(self.placeholder, value, binding, start))
         self.gradients.link(stand_in, value)
         return stand_in
 

@@ -13,6 +13,7 @@ from lowtide._torch.patches import Overrides
 from lowtide.ir import Op, Origin, TensorType, Value, primitives
 from lowtide.ir.outline import inner_programs
 from lowtide.ir.registry import seen_to_draw, trusted
+from lowtide.record.tape.aliasing import View
 from lowtide.record.tape.outcomes import GLUE, Outcome
 from lowtide.record.trace import Trace
 from lowtide.support.caching import BoundedCache
@@ -41,7 +42,7 @@ class Entry:
 
     step: Step
     key: Hashable
-    """The pattern, and the operands' types."""
+    """The pattern, the operands' types, and their spans if the entry has `views`."""
     outcome: Outcome
     requires_grad: tuple[bool, ...]
     """For each operand."""
@@ -55,6 +56,10 @@ class Entry:
     """For a read: each operand's value."""
     in_use: Sequence[Value] = ()
     """For a read: the values that later calls may need."""
+    views: Sequence[View | None] = ()
+    """For each operand, if the call's ops depend on where they lie in their storages."""
+    arrays: Sequence[int] = ()
+    """The copies of NumPy's arrays that the call uses."""
     context: Hashable = None
     """Equal for entries at which equal keys lead to equal outcomes."""
     is_simple: bool = False
@@ -89,7 +94,7 @@ class Tape:
     versions: dict[int, int]
     """For the slots that are written to, by how much their version counters rise."""
     is_rigid: bool
-    """Whether it holds at its own sizes alone. So it is if a view is written, or outdated."""
+    """Whether it holds at its own sizes alone. So it is if autograd follows a write to a view."""
     finished: dict[Op, Op]
     """For the `custom` ops among the entries' own: those of the trace, which have a backward."""
     gradients: dict[Value, Packed | TensorType]

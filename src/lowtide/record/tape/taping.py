@@ -9,6 +9,7 @@ from functools import cache
 from types import FunctionType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +22,12 @@ from lowtide.record.autograd.applications import (
     Parts,
     apply_as,
     as_results,
-    backwards,
     bind_inputs,
+    parts_by_node,
     parts_of,
     parts_of_op,
 )
+from lowtide.record.autograd.hooks import register_hook
 from lowtide.record.interceptor import Interceptor, checked_callee
 from lowtide.record.origins import current_origin
 from lowtide.record.recorder import Recorder
@@ -48,6 +50,8 @@ from lowtide.record.tape.tape import Entry, Tapes
 from lowtide.record.tape.writer import Writer
 from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.record.trace import Recording
+
+_REWRITTEN = frozenset([Tensor.register_hook, torch.tensor, torch.as_tensor])
 
 
 class Restart(BaseException):
@@ -80,6 +84,8 @@ class Taping(Interceptor):
                 return func(*args, **kwargs or {})
         if self._is_in_call:
             return super().__torch_function__(func, types, args, kwargs)
+        if func in _REWRITTEN and (result := self._rewritten(func, args, kwargs)) is not None:
+            return result
         if (types or (not is_compiled and type(func) is not FunctionType)) and self._writer:
             result = self._with_its_python(func, types, args, kwargs)
             if result is not NotImplemented:
@@ -95,6 +101,18 @@ class Taping(Interceptor):
             return self._in_full(func, args, kwargs, self._writer and self._states.now(func))
         finally:
             self._is_in_call = False
+
+    def _rewritten(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call that takes a function or an array of others that a tape can hold."""
+        if func is Tensor.register_hook:
+            is_activation = type(args[0]) is Placeholder and len(args) == 2
+            return register_hook(self._recorder, *args) if is_activation else None
+        is_array = len(args) == 1 and type(args[0]) is np.ndarray and args[0].flags.writeable
+        if not is_array or not {"dtype", "device"}.issuperset(kwargs or ()):
+            return None
+        with self:
+            shared = torch.as_tensor(torch.from_numpy(args[0]), **kwargs or {})
+            return shared.clone() if func is torch.tensor else shared
 
     def _with_its_python(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Run the Python of a subclass, or of an op's derivative, where the tape sees its calls."""
@@ -167,7 +185,7 @@ class Taping(Interceptor):
                 application = Application(
                     parts, args, ctx, is_tracked and any(ctx.needs_input_grad)
                 )
-            backwards[ctx], self._is_in_call = parts.backward, False
+            parts_by_node[ctx], self._is_in_call = parts, False
             returned = parts.forward(ctx, *args)
             with _torch.no_torch_function(), torch.set_grad_enabled(is_tracked):
                 if versions != [*map(_torch.version, views)]:  # Its node cannot be made afterwards.
@@ -187,18 +205,20 @@ class Taping(Interceptor):
             self._is_in_call = False
         return result
 
-    def call(self, func: Any, tensors: Sequence[Tensor], types: Sequence[TensorType] = ()) -> Any:
-        """Make a call that `Functions` has for the tape, and that no function mode sees."""
+    def call(self, func: Any, args: Sequence[Any], types: Sequence[TensorType] = ()) -> Any:
+        """Make a call of lowtide's own, which no function mode sees."""
+        if self._is_in_call:
+            return self._recorder.record_own(func, args)
         self._is_in_call = True
         try:
             with _torch.no_torch_function():
                 if follower := self._follower:
                     with suppress(OffTape):
                         if type(func) is Mark:
-                            return follower.mark(func, tensors, types)
-                        return follower.call(func, tensors, None)
+                            return follower.mark(func, args, types)
+                        return follower.call(func, args, None)
                     self._catch_up()
-                results = self._in_full(func, tensors, None, self._states.now(func))
+                results = self._in_full(func, args, None, self._states.now(func))
                 if type(func) is Mark and [*map(TensorType.of, results)] != [*types]:
                     self._writer = None
                 return results
@@ -231,9 +251,10 @@ class Taping(Interceptor):
             self.restart()
         self.leave("code that no function mode sees")
 
-    def leave(self, obstacle: str) -> None:
+    def leave(self, obstacle: str | None) -> None:
         """Leave the tape for good."""
-        self._note_obstacle(obstacle)
+        if obstacle:
+            self._note_obstacle(obstacle)
         self._writer = None
         if self._follower:
             self._is_in_call = True
@@ -334,7 +355,7 @@ class Taping(Interceptor):
                     return recording
                 self._catch_up()
         for node, op in self._recorder.gradients.opaque:
-            if node not in backwards:
+            if node not in parts_by_node:
                 self._writer, where = None, op.origin.without_folders()
                 self.obstacle = self.obstacle or f"{node.name()}, whose result is used at {where}"
         self._functions.close()
@@ -366,6 +387,8 @@ def _has_own_functions(kind: type) -> bool:
 def _name_of(func: Any) -> str:
     if type(func) in (Attach, Mark):
         return f"the function {func.name}" if type(func) is Attach else func.kind
+    if isinstance(func, tuple):
+        return type(func).__name__
     owner = getattr(func, "__self__", None)  # A property's getter or setter.
     return getattr(owner if inspect.isgetsetdescriptor(owner) else func, "__name__", "a call")
 
@@ -374,7 +397,7 @@ def _last_obstacle(recorder: Recorder) -> str:
     """What shows only at the end of a forward."""
     if recorder.side_effects:
         return f"this: {recorder.side_effects[0]}"
-    return "a hook, a collective, a generator's state, or a write to memory that tensors share"
+    return "a node's hook, a collective, a generator's state, or a write to shared memory"
 
 
 class _Outdated(Placeholder):

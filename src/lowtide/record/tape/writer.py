@@ -5,16 +5,20 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lowtide import _torch
-from lowtide.ir import Op, TensorType, Value
+from lowtide.ir import Op, TensorType, Value, primitives
 from lowtide.ir.operators import RNG
 from lowtide.record.autograd.applications import Attach
+from lowtide.record.autograd.hooks import GradientHook
+from lowtide.record.autograd.hosted import Hosted
+from lowtide.record.external.launches import Launch
 from lowtide.record.recorder import Recorder
+from lowtide.record.tape.aliasing import Aliasing, Path, View
 from lowtide.record.tape.calls import (
     BACKWARD,
     RETURN,
@@ -25,7 +29,7 @@ from lowtide.record.tape.calls import (
 )
 from lowtide.record.tape.outcomes import FRESH, GLUE, Form, Observation, Outcome, members_of
 from lowtide.record.tape.tape import END, Entry, Packed, Step, Tape, Tapes
-from lowtide.record.tensors.placeholder import Placeholder, Storage
+from lowtide.record.tensors.placeholder import Placeholder, Storage, start_of
 from lowtide.record.trace import Recording
 from lowtide.support.caching import HashedKey
 
@@ -47,6 +51,18 @@ def is_plain_leaf(tensor: Tensor) -> bool:
     )
 
 
+class _Before(NamedTuple):
+    """An operand before a call."""
+
+    version: int = 0
+    is_whole: bool = True
+    """Whether it is all of its storage, at any size."""
+    is_current: bool = True
+    """Whether its value and its autograd node are up to date with that storage."""
+    view: View | None = None
+    start: int = 0
+
+
 class Writer:
     """Notes each call with its outcome. Raises `OffTape` once the forward is none for a tape."""
 
@@ -63,7 +79,9 @@ class Writer:
         self._is_rigid = self._is_backward = False
         self._attached: list[list[int | None]] = []
         """For each function that was applied, the slots of its results."""
-        self._ops = self._opened = 0
+        self._paths: dict[int | None, Path | None] = {}
+        """For the slot of each view. None if the call that made it had several in its storage."""
+        self._ops = self._opened = self._callbacks = 0
 
     def begin(self, func: Any, args: Any, kwargs: Any, state: Any) -> Callable[[Any], None]:
         """Call this before `func`. It returns a function to call with the result."""
@@ -79,15 +97,21 @@ class Writer:
         for operand in operands:
             self._refresh(operand)
         seen = Observation(self._recorder, func, operands)
-        before = [self._before(operand) for operand in operands]
+        before = [self._before(operand, operands) for operand in operands]
+        is_tracked = (
+            torch.is_grad_enabled() and any(requires_grad) and type(func) not in (Attach, Launch)
+        )
 
         def end(result: Any) -> None:
             outcome = seen.outcome(result)
-            key = self._shared((pattern, *outcome.given[: len(operands)]))
+            key = (pattern, *outcome.given[: len(operands)])
             origin = self._recorder.builder.origin
             entry = Entry(step, key, outcome, requires_grad, seen.ops, [], origin)
             self._note_inputs(entry, seen)
-            self._note_writes(entry, operands, before)
+            self._note_writes(entry, operands, before, is_tracked)
+            if entry.views:
+                key += (tuple([old.view and (old.view.whole.type, old.start) for old in before]),)
+            entry.key = self._shared(key)
             self._add(entry, seen, result)
 
         return end
@@ -147,21 +171,22 @@ class Writer:
         if binding and binding.is_base and not tensor.requires_grad:
             self._recorder.data(tensor)
 
-    def _before(self, tensor: Tensor) -> tuple[int, bool, bool]:
-        """The storage's version, and whether the tensor is all of it, and is up to date."""
+    def _before(self, tensor: Tensor, operands: Sequence[Tensor]) -> _Before:
         if not (binding := self._recorder.known(tensor)):
-            return 0, True, True
-        storage = binding.storage
+            return _Before()
+        storage, path = binding.storage, self._paths.get(self._slot(tensor), ())
         is_view = type(tensor) is Placeholder and _torch.view_base(tensor) is not None
-        is_whole = (
-            (binding.is_base or binding.value is storage.value)
-            and not is_view
-            and not binding.hidden
+        is_all = binding.is_base or binding.value is storage.value
+        is_whole = is_all and not is_view and not binding.hidden
+        is_outdated = binding.version != storage.version
+        is_current = not is_outdated and (not is_view or binding.born == storage.version)
+        bindings = map(self._recorder.known, operands)
+        first = next(at for at, other in enumerate(bindings) if other and other.storage is storage)
+        aliasing = Aliasing(first, binding.value is storage.value, is_outdated, storage.is_unset)
+        view = None if path is None else View(aliasing, storage.value, path)
+        return _Before(
+            storage.version, is_whole, is_current, view, start_of(tensor) - storage.start
         )
-        is_current = binding.version == storage.version and (
-            not is_view or binding.born == storage.version
-        )
-        return storage.version, is_whole, is_current
 
     def _note_inputs(self, entry: Entry, seen: Observation) -> None:
         draws = [op for op in entry.outcome.ops if RNG in op.args]
@@ -176,17 +201,25 @@ class Writer:
         self._inputs.update(entry.inputs)
 
     def _note_writes(
-        self, entry: Entry, operands: Sequence[Tensor], before: Sequence[tuple[int, bool, bool]]
+        self, entry: Entry, operands: Sequence[Tensor], before: Sequence[_Before], is_tracked: bool
     ) -> None:
         written: list[Storage] = []
-        for operand, (version, is_whole, is_current) in zip(operands, before):
-            binding = self._recorder.known(operand)
-            is_written = binding is not None and binding.storage.version != version
+        bindings, is_live = [*map(self._recorder.known, operands)], entry.outcome.form.is_live
+        uses_views = False
+        for binding, old in zip(bindings, before):
+            is_written = binding is not None and binding.storage.version != old.version
             if binding and is_written:
                 written.append(binding.storage)
-            if not is_current and entry.outcome.form.is_live:
+            if not old.is_current and is_live:
                 raise OffTape
-            self._is_rigid |= not is_current or (is_written and not is_whole)
+            if not old.is_current or (is_written and not old.is_whole):
+                uses_views = True
+                self._is_rigid |= is_tracked or is_live or not old.view
+        if type(entry.step.func) is Launch or (uses_views and not (is_tracked or is_live)):
+            entry.views = [old.view for old in before]
+        self._is_rigid |= any(op.operator is primitives.overwritten for op in entry.ops)
+        exposed = (copy for b in bindings if b for _, copy in b.storage.exposed)
+        entry.arrays = tuple(filter(None, map(self._slot, exposed)))
         inputs = self._recorder.inputs
         if inputs.merged:
             raise OffTape
@@ -195,11 +228,15 @@ class Writer:
 
     def _add(self, entry: Entry, seen: Observation, result: Any) -> None:
         form, step = entry.outcome.form, entry.step
-        for member, kind in zip(members_of(result), form.members):
-            if kind == FRESH:
-                if self._slot(member):
-                    raise OffTape
-                self._new_slot(member)
+        fresh = [member for member, kind in zip(members_of(result), form.members) if kind == FRESH]
+        for at, member in enumerate(fresh):
+            if self._slot(member):
+                raise OffTape
+            slot = self._new_slot(member)
+            if paths := {self._paths.get(self._slot(base), ()) for base in seen.sharing(member)}:
+                path = paths.pop() if len(paths) == 1 else None
+                self._paths[slot] = None if path is None else (*path, (len(self._entries), at))
+        self._callbacks += type(step.func) in (GradientHook, Hosted)
         if type(step.func) is Attach:
             self._attached.append([*map(self._slot, result)])
         entry.is_backward = self._is_backward
@@ -211,7 +248,8 @@ class Writer:
             entry.values = seen.values
         entry.outcome = self._tapes.shared(entry.outcome)
         same = tuple(map(step.slots.index, step.slots))
-        context = (step.func, step.state, entry.requires_grad, same, entry.is_backward)
+        aliasing = tuple([view and view.aliasing for view in entry.views])
+        context = (step.func, step.state, entry.requires_grad, same, entry.is_backward, aliasing)
         entry.context = self._shared(HashedKey(context))
         is_special = form.is_live or form.draws or entry.overwrites
         entry.is_simple = form.members == (FRESH,) and not (form.container or is_special)
@@ -244,7 +282,8 @@ class Writer:
             or not self._inputs.keys() >= bindings.receivers.keys()
             or bindings.generator_ends != self._states
             or len(bindings.generator_starts) != len(self._states)
-            or bindings.callbacks
+            or len(bindings.callbacks) != self._callbacks
+            or any(tensor.binding.storage.exposed for tensor in bindings.escaped)
             or recorder.side_effects
             or any(storages.count(_torch.storage_id(self._real[at][0])) > 1 for at in written)
         ):

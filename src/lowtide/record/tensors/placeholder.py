@@ -17,7 +17,8 @@ from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, Value
 from lowtide.record.failures import changed_class
 from lowtide.record.origins import current_origin, refusal
-from lowtide.record.state.process import OWN_ATTRIBUTES, before_unseen, is_recording
+from lowtide.record.state.process import OWN_ATTRIBUTES, is_recording
+from lowtide.record.state.watching import before_unseen
 
 _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
@@ -25,7 +26,7 @@ _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default
 class Storage:
     """Memory that tensors share. A write to any of them gives it a new `value`."""
 
-    __slots__ = ("exposed", "is_real", "saved", "seen_writes", "start", "value", "version")
+    __slots__ = ("exposed", "is_real", "saved", "seen_writes", "start", "unset", "value", "version")
 
     def __init__(self, value: Value, start: int = 0, is_real: bool = False) -> None:
         self.value = value
@@ -39,6 +40,12 @@ class Storage:
         """The parts of this memory that autograd saved, each with its first byte."""
         self.exposed: tuple[tuple[Tensor, Tensor], ...] = ()
         """The tensors that NumPy may write to, each with what it held when recorded."""
+        self.unset: Value | None = None
+        """The first value, if that comes from `empty`."""
+
+    @property
+    def is_unset(self) -> bool:
+        return self.value is self.unset
 
 
 class Binding:

@@ -1,0 +1,107 @@
+"""Leaves a backward that reads a gradient's value to the step, which runs it on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from lowtide import _torch
+from lowtide.errors import CaptureError
+from lowtide.ir import TensorType, primitives
+from lowtide.ir.requests import Backward
+from lowtide.record.autograd.applications import Context, Parts, parts_by_node, run_backward
+from lowtide.record.recorder import Recorder
+from lowtide.record.state.watching import submit
+from lowtide.record.tensors.placeholder import Placeholder
+
+Like = tuple[Sequence[int], torch.dtype, torch.device]
+"""What a gradient must be like."""
+
+readers = WeakSet[object]()
+"""The functions and operators whose backward has read a gradient."""
+
+
+def parts_of_node(node: Any) -> Parts | None:
+    """None for a node that is written in C++."""
+    if not isinstance(node, _torch.PythonNode):
+        return None
+    function = _torch.function_of(node)
+    has_vjp = function.vjp is not torch.autograd.Function.vjp
+    backward = function.vjp if has_vjp else function.backward
+    return parts_by_node.get(node) or Parts(function, function.__name__, function.forward, backward)
+
+
+def on_the_host(
+    recorder: Recorder,
+    parts: Parts,
+    ctx: Any,
+    saved: Sequence[Tensor | None],
+    tangents: Sequence[Tensor | None],
+    likes: Sequence[Like | None],
+) -> list[Tensor | None]:
+    """Record a request to run the backward. Returns a gradient for each of `likes` but None."""
+    given = [*saved, *tangents]
+    is_handed = [isinstance(t, Placeholder) or hasattr(t, "records_as_plain") for t in given]
+    others = [None if flag else tensor for tensor, flag in zip(given, is_handed)]
+    own = Context(ctx.needs_input_grad, _refuse_a_node)  # A node would keep the graph alive.
+    vars(own).update(vars(ctx))
+    request = recorder.add_callback(_caller(parts, own, len(saved), others, is_handed, likes))
+    recorder.lost_savings[
+        f"the backward of {parts.name} reads a gradient, so it runs as Python, whole and on copies"
+    ] = None
+    wanted = tuple(filter(None, likes))
+    results = iter(submit(recorder, Hosted(request.number), wanted, *compress(given, is_handed)))
+    return [like and next(results) for like in likes]
+
+
+class Hosted(NamedTuple):
+    """Asks for the callback with this number, as a function of its results' types and operands."""
+
+    number: int
+
+    def record(self, recorder: Recorder, likes: Sequence[Like], *tensors: Tensor) -> list[Tensor]:
+        types = tuple(TensorType.contiguous(*like) for like in likes)
+        operands = recorder.convert(tensors, recorder.data)
+        results = recorder.builder.call(primitives.host, Backward(self.number), operands, types)
+        with _torch.plain_dispatch():
+            return [*map(recorder.placeholder, results)]
+
+
+def _caller(
+    parts: Parts,
+    ctx: Context,
+    count: int,
+    others: Sequence[Tensor | None],
+    is_handed: Sequence[bool],
+    likes: Sequence[Like | None],
+) -> Callable[..., list[Tensor]]:
+    def call(*handed: Tensor) -> list[Tensor]:
+        remaining = iter(handed)
+        given = [next(remaining) if flag else other for other, flag in zip(others, is_handed)]
+        with torch.no_grad(), _torch.no_autocast():
+            gradients = run_backward(parts, ctx, given[:count], given[count:])
+            return [_copied(parts, g, like) for g, like in zip(gradients, likes) if like]
+
+    return call
+
+
+def _copied(parts: Parts, gradient: Tensor | None, like: Like) -> Tensor:
+    """The step may write over what it gets."""
+    if gradient is None:
+        raise CaptureError(
+            f"the backward of {parts.name} reads a gradient's value, and gives None for an input "
+            "that needs a gradient, which no plan can foresee. Detach that input, or give zeros."
+        )
+    return TensorType.contiguous(*like).empty().copy_(gradient.sum_to_size(like[0]))
+
+
+def _refuse_a_node() -> NoReturn:
+    raise CaptureError(
+        "lowtide cannot run a backward that reads a gradient's value and also uses its autograd "
+        "node. Compute with tensors in place of that read, as with torch.where."
+    )
