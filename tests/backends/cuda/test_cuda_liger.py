@@ -62,6 +62,7 @@ def test_trainer_with_liger_s_kernels(fuses_the_loss, tmp_path, monkeypatch, unp
         save_strategy="no",
         dataloader_pin_memory=False,
     )
+    arguments._n_gpu = 1
     recordings, dispatch = set(), Recorder.__torch_dispatch__
 
     def counting(self, *args, **kwargs):

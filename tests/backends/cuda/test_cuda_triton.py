@@ -42,7 +42,9 @@ def test_a_model_with_its_own_kernels_trains_as_in_eager(name):
 def test_launches_stay_on_a_tape_at_new_sizes(name):
     rows = iter([20, 20, 9, 33, 8] * 2)
     batch = lambda: [features(next(rows)).cuda()]  # noqa: E731
-    assert_like_eager(lambda: with_gain(MIDDLES[name]), batch, [whole_step], 1e-4, 5, fuse=False)
+    assert_like_eager(
+        lambda: with_gain(MIDDLES[name]), batch, [whole_step], 1e-4, steps=5, fuse=False
+    )
     step = lowtide.train_step(with_gain(MIDDLES[name]), fuse=False)
     step(features(20).cuda())
     with mock.patch.object(Writer, "begin", side_effect=AssertionError):
