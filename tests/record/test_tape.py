@@ -19,6 +19,7 @@ from functions import (
 from oracle import WIDTH, assert_like_eager, energy, features, mlp, whole_step
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
@@ -107,6 +108,24 @@ def from_arrays(m, a, b):
     return (c + copy)[torch.from_numpy(np.arange(len(a))[::-1].copy())]
 
 
+class Labelled(torch.Tensor):
+    """It passes a number on from operand to result, as medical images do their spacing."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls) and isinstance(args[0], cls):
+            result.spacing = args[0].spacing + 1
+        return result
+
+
+def labelled(m, a, b):
+    c = (a + 1).as_subclass(Labelled)
+    c.spacing = m.number
+    c = m.linear(c.sin() * b)
+    return (c / c.spacing).as_subclass(torch.Tensor)
+
+
 def kept(m, a, b):
     m.kept = a.tanh()
     return b
@@ -160,7 +179,8 @@ ON_A_TAPE = [
     *(attention, written, written_through_a_view, kept, masked, counted),
     *(casting, cast_first_without_gradient, shifted, written_under_a_part, flagged),
     *WITH_FUNCTIONS,
-    *(hooked, from_arrays),
+    *(hooked, from_arrays, labelled),
+    lambda m, a, b: m.adapted(a),
     lambda m, a, b: torch.cat(a.tensor_split(2)[::-1]),
     lambda m, a, b: torch.cat(torch.tensor_split(a, torch.tensor([1, len(a) - 1]))[::-1]),
     lambda m, a, b: checkpoint(m.linear, a, use_reentrant=False),
@@ -183,6 +203,8 @@ class Scripted(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.adapted = spectral_norm(weight_norm(nn.Linear(WIDTH, WIDTH)))
+        self.adapted.register_forward_hook(lambda module, args, result: result * args[0])
         self.register_buffer("count", torch.zeros(()))
         self.kept = torch.zeros(())
 
@@ -271,7 +293,9 @@ def test_ordinary_code_stays_on_its_tape_at_a_new_size(at, dispatched):
     assert bool(dispatched) == (function in (written_through_a_view, written_under_a_part, casting))
 
 
-@pytest.mark.parametrize("function", [shifted, written_under_a_part, flagged, hooked, from_arrays])
+@pytest.mark.parametrize(
+    "function", [shifted, written_under_a_part, flagged, hooked, from_arrays, labelled]
+)
 def test_writes_and_flags_reach_the_same_tensors_at_other_sizes(function):
     script = [(function, 1, 1), (ON_A_TAPE[0], 2, 2)]
     assert_scripts_like_eager([script] * 5, [8, 8, 11, 5, 8], forms=[whole_step])

@@ -139,7 +139,7 @@ class Follower:
         """Hold the placeholders only weakly from now on. Returns those still alive, by slot."""
         tensors, alive = self.tensors, {}
         for slot in self.blanks:
-            if type(reference := tensors[slot]) is Placeholder:
+            if isinstance(reference := tensors[slot], Placeholder):
                 tensors[slot] = reference = weakref.ref(reference)
             if reference and reference() is not None:
                 alive[slot] = reference
@@ -154,9 +154,10 @@ class Follower:
         if sys.getrefcount(tensors[slot]) > _ONLY_IN_A_LIST:
             made.append(slot)
             return None
-        if weakref.getweakrefcount(tensors[slot]) or vars(tensors[slot]):
+        unused = tensors[slot]
+        if weakref.getweakrefcount(unused) or vars(unused) or type(unused) is not Placeholder:
             return None
-        unused, tensors[slot] = tensors[slot], None
+        tensors[slot] = None
         return unused
 
     # Tapes

@@ -142,7 +142,7 @@ class Observation:
 
     def _members(self, result: Any, reads: bool) -> tuple[type | None, tuple[int, ...]]:
         members = members_of(result)
-        is_flag = self._func in SET_REQUIRES_GRAD and type(self._operands[0]) is Placeholder
+        is_flag = self._func in SET_REQUIRES_GRAD and isinstance(self._operands[0], Placeholder)
         if not any(isinstance(member, Tensor) for member in members):
             if not (
                 reads or self._func == REQUIRES_GRAD or (result is None and (self.ops or is_flag))

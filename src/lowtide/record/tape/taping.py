@@ -74,7 +74,7 @@ class Taping(Interceptor):
         """What keeps this forward off a tape."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in UNLISTED or (func == REQUIRES_GRAD and type(args[0]) is not Placeholder):
+        if func in UNLISTED or (func == REQUIRES_GRAD and not isinstance(args[0], Placeholder)):
             return func(*args, **kwargs) if kwargs else func(*args)
         is_compiled = type(func) in patches.COMPILED
         if not (is_compiled or patches.is_pytorchs(func)):
@@ -105,7 +105,7 @@ class Taping(Interceptor):
     def _rewritten(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make a call that takes a function or an array of others that a tape can hold."""
         if func is Tensor.register_hook:
-            is_activation = type(args[0]) is Placeholder and len(args) == 2
+            is_activation = isinstance(args[0], Placeholder) and len(args) == 2
             return register_hook(self._recorder, *args) if is_activation else None
         is_array = len(args) == 1 and type(args[0]) is np.ndarray and args[0].flags.writeable
         if not is_array or not {"dtype", "device"}.issuperset(kwargs or ()):
@@ -377,8 +377,9 @@ class Taping(Interceptor):
 
 
 @cache
-def _has_own_functions(kind: type) -> bool:
-    """Whether it is a real tensor's class with a `__torch_function__` that is not PyTorch's."""
+def _has_own_functions(kind: Any) -> bool:
+    """Whether it is a subclass with a `__torch_function__`, and with no kernels of its own."""
+    kind = getattr(kind, "real_class", kind)
     if not issubclass(kind, Tensor) or _torch.overrides_dispatch(kind):
         return False
     return kind is not Tensor and kind.__torch_function__ is not _torch.disabled_torch_function

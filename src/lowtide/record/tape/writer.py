@@ -175,7 +175,7 @@ class Writer:
         if not (binding := self._recorder.known(tensor)):
             return _Before()
         storage, path = binding.storage, self._paths.get(self._slot(tensor), ())
-        is_view = type(tensor) is Placeholder and _torch.view_base(tensor) is not None
+        is_view = isinstance(tensor, Placeholder) and _torch.view_base(tensor) is not None
         is_all = binding.is_base or binding.value is storage.value
         is_whole = is_all and not is_view and not binding.hidden
         is_outdated = binding.version != storage.version

@@ -18,7 +18,7 @@ from lowtide.ir import TensorType, Value
 from lowtide.record.failures import changed_class
 from lowtide.record.origins import current_origin, refusal
 from lowtide.record.state.process import OWN_ATTRIBUTES, is_recording
-from lowtide.record.state.watching import before_unseen
+from lowtide.record.state.watching import watching
 
 _CHANGES_OF_CLASS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
@@ -94,12 +94,11 @@ class Placeholder(Tensor):
         raise lost_tensor(func)
 
     def as_subclass(self, cls: Any) -> Any:
-        before_unseen()
         if _torch.has_own_dispatch(getattr(cls, "real_class", cls)):
             raise refusal(f"an activation cast to {cls.__name__}, which has its own kernels")
-        with _torch.no_torch_function():
-            view = torch.ops.aten.alias.default(self)
-        own = {name: vars(view).pop(name) for name in OWN_ATTRIBUTES}
+        watcher = watching.watcher
+        view = watcher.call(Alias(), [self]) if watcher else Alias().record(None, self)
+        own = {name: vars(view).pop(name) for name in OWN_ATTRIBUTES if name in vars(view)}
         view.__class__ = cls if issubclass(cls, Placeholder) else _tagged(cls)
         for name, item in own.items():
             setattr(view, name, item)
@@ -116,6 +115,16 @@ class Placeholder(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Placeholder({TensorType.of(self)})"
+
+
+class Alias(NamedTuple):
+    """Gives a new placeholder for the same tensor, which may then get another class."""
+
+    name: str = "as_subclass"
+
+    def record(self, recorder: object, tensor: Tensor) -> Tensor:
+        with _torch.no_torch_function():
+            return torch.ops.aten.alias.default(tensor)
 
 
 @cache
