@@ -24,6 +24,7 @@ class Allocations(NamedTuple):
     """What one run of a step's programs allocates."""
 
     key: Hashable
+    device: torch.device
     peak: int
     trace: Callable[[], Trace] | None
     """None if it depends on when transfers end."""

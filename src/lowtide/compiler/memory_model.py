@@ -27,7 +27,7 @@ class Candidate:
     def allocations(self) -> Allocations:
         order, peak = self.schedule.order, self.schedule.peak
         trace = None if self.schedule.transfers else partial(allocation_trace, self.graph, order)
-        return Allocations(object(), peak, trace)
+        return Allocations(object(), self.variant.storage.device, peak, trace)
 
 
 C = TypeVar("C", bound=Candidate)

@@ -100,7 +100,7 @@ class DeviceMemory:
             )
             self.budgets = self.budgets._replace(resident=resident)
 
-    def has_room(self, executable: Executable, device: torch.device) -> bool:
+    def has_room(self, executable: Executable) -> bool:
         """Whether the allocator can serve a step, with its gaps. If not, later plans are lower."""
         if not (self.asked.device or self.asked.memory.is_auto):
             return True
@@ -110,7 +110,7 @@ class DeviceMemory:
         is_bound = budgets.device and self.asked.device and not self.asked.device.share
         most = budgets.device.most if budgets.device and is_bound else math.inf
         room = Reservable(most, resident.present + peak - step.peak, resident.future_state)
-        if not (lack := backend_for(device).make_room(step, room)):
+        if not (lack := backend_for(step.device).make_room(step, room)):
             return True
         lower = peak - min(max(lack, peak // _LEAST_STEP), max(peak // _MOST_STEP, 1))
         if budgets.cap < math.inf:

@@ -139,13 +139,8 @@ class Call:
     def with_computed(self, spec: StepSpec) -> StepSpec:
         """`spec` given what reads have computed, if the step surely has room to hold that too."""
         computed = self.bindings.computed
-        given = replace(spec, given=tuple(computed))
-        if (
-            computed
-            and spec.is_seeded
-            and not self._compiler.find_nan
-            and self._fits_with_ease(given)
-        ):
+        may_take = computed and spec.is_seeded and not self._compiler.find_nan
+        if may_take and self._fits_with_ease(given := replace(spec, given=tuple(computed))):
             return given
         computed.clear()
         return spec

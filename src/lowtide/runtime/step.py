@@ -23,7 +23,7 @@ from lowtide.compiler.options import Options
 from lowtide.compiler.search import Depth
 from lowtide.compiler.spec import StepSpec
 from lowtide.errors import ArgumentError, BudgetError, RankError
-from lowtide.ir.placement import main_device, result_device
+from lowtide.ir.placement import result_device
 from lowtide.offload.absent import check_present
 from lowtide.offload.streaming import Streaming
 from lowtide.parameters.device_memory import Demand, DeviceMemory
@@ -202,7 +202,7 @@ class Step:
             memory.resettle([*call.bindings.inputs.values()])
             return self._attempt(call, make_spec)
         memory.adopt(executable.plan._budgets or memory.budgets)
-        if self.compiler.measures and not memory.has_room(executable, main_device(spec.forward)):
+        if self.compiler.measures and not memory.has_room(executable):
             return self._attempt(call, make_spec)
         return spec, executable
 
