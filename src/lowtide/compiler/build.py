@@ -33,6 +33,7 @@ from lowtide.passes.runner import Pass
 from lowtide.planner.traffic import Route
 from lowtide.split import order, slabs
 from lowtide.split.recipe import Piece
+from lowtide.split.routing import apply_adapters_apart
 from lowtide.split.sums import accumulate_in_place, sum_loops_in_place
 from lowtide.target import Target
 
@@ -99,7 +100,12 @@ class StepBuilder:
     def _reduced(self) -> _Built:
         """The forward of fused steps, which does less work and so rounds differently."""
         passes = [self.narrow, products.scale_thin_factors, upsampling.convolve_before_doubling]
-        return self._after(self._needed, passes)
+        return self._after(self._adapted, passes)
+
+    @cached_property
+    def _adapted(self) -> _Built:
+        """The forward of steps that are short of memory, and may round differently."""
+        return self._after(self._needed, [self.apply_adapters_apart])
 
     def _after(self, start: _Built, passes: Iterable[Pass]) -> _Built:
         audit, assumptions = Audit(), list(start.assumptions)
@@ -114,12 +120,22 @@ class StepBuilder:
         )
         return replace(program, outputs=(*handed, *tokens, *self._spec.targets)).pruned()
 
+    def apply_adapters_apart(self, forward: Program) -> Program:
+        hooked = (op.args["value"] for op in forward.ops if op.operator is primitives.hook)
+        return apply_adapters_apart(forward, {*self._spec.wrt, *hooked})
+
     def narrow(self, forward: Program) -> Program:
         return split.narrow(forward, self._spec.wrt)
 
     def build(self, strategy: Strategy) -> Variant:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
-        built = self._after(self._reduced if strategy.fusion.is_on else self._needed, passes.all())
+        if strategy.fusion.is_on:
+            forward = self._reduced
+        else:
+            forward = (
+                self._adapted if spec.streaming or strategy.split != split.WHOLE else self._needed
+            )
+        built = self._after(forward, passes.all())
         program = without_origins(built.program)
         program = fuse.with_kernels(program, self._target, self._backend.dialect)
         storage = StorageGraph(

@@ -7,7 +7,7 @@ lies, and has only a few blocks of it on the device at a time, as its workspace.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +18,14 @@ from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
 from lowtide.ir.loops import Loop, loop
 from lowtide.ir.operators import Arguments, Streamed
 from lowtide.ir.registry import primitive
-from lowtide.offload.blocks import BLOCKS_IN_FLIGHT, blocks, rows_per_block
+from lowtide.offload.banks import streamed_grouped_product, streamed_sink_groups
+from lowtide.offload.blocks import blocks, rows_per_block
+from lowtide.offload.streams import SINK, Stream, cost_of, token_for
 from lowtide.passes.rewrite import rewrite
 from lowtide.planner.traffic import Route
 from lowtide.split.adders import SINKS, add_narrow_product, add_product, add_rows, sink
+from lowtide.split.routing.rows import GROUPED, is_by_rows_of_a_bank, transposes_matrices
 from lowtide.target import allocated
-
-_LIBRARY_BYTES = 1 << 20
-"""What each thread of a half-precision product may pack its factors into."""
 
 
 class Streaming(NamedTuple):
@@ -36,29 +36,6 @@ class Streaming(NamedTuple):
     """A weight up to this size is loaded whole."""
 
 
-@dataclass(frozen=True)
-class Stream:
-    """How one op reads its offloaded operand."""
-
-    rows: int
-    route: Route
-
-
-def _cost(args: Arguments, slot: str, multiplications: int, passes: int) -> Streamed:
-    """Each block may be copied in float32, and so may an operand that BLAS cannot take as it is."""
-    kind, stream = args[slot].type, args["stream"]
-    others = [arg.type for name, arg in args.items() if type(arg) is Value and name != slot]
-    rows, width = min(stream.rows, kind.shape[0]), max(kind.dtype.itemsize, 4)
-    block = allocated(rows * (kind.numel // kind.shape[0]) * width, kind.device)
-    odd = (k for k in others if k.is_narrow or k.overlaps or 1 not in k.strides[-2:])
-    copies = sum(allocated(k.numel * max(k.dtype.itemsize, 4), k.device) for k in odd)
-    workspace = (BLOCKS_IN_FLIGHT + 1) * (block + stream.route.padding) + copies
-    if any(other.is_narrow for other in others) and multiplications:
-        workspace += torch.get_num_threads() * _LIBRARY_BYTES
-    seconds = passes * -(-kind.shape[0] // rows) * stream.route.seconds(block)
-    return Streamed(slot, multiplications, seconds, workspace)
-
-
 def _product_type(left: Value, weight: Value, is_transposed: bool, **_: Any) -> tuple[TensorType]:
     shape = left.type.shape[0], weight.type.shape[not is_transposed]
     return (TensorType.contiguous(shape, left.type.dtype, left.type.device),)
@@ -66,7 +43,7 @@ def _product_type(left: Value, weight: Value, is_transposed: bool, **_: Any) -> 
 
 def _product_cost(args: Arguments) -> Streamed:
     left, (result,) = args["left"].type, _product_type(**args)
-    cost = _cost(args, "weight", left.numel * result.shape[1], 1)
+    cost = cost_of(args, "weight", left.numel * result.shape[1], 1)
     columns = args["stream"].rows if args["is_transposed"] else result.shape[1]
     return cost._replace(
         workspace=cost.workspace + allocated(8 * left.shape[0] * columns, left.device)
@@ -96,7 +73,7 @@ def _rows_type(weight: Value, indices: Value, **_: Any) -> tuple[TensorType]:
 
 def _lookup_cost(args: Arguments, slot: str, passes: int) -> Streamed:
     """Beside the usual: the rows that one block gives or takes, twice, and their indices."""
-    cost, kind = _cost(args, slot, 0, passes), args[slot].type
+    cost, kind = cost_of(args, slot, 0, passes), args[slot].type
     each = 2 * kind.shape[1] * max(kind.dtype.itemsize, 4) + 32
     more = 2 * allocated(args["indices"].type.numel * each // 2, kind.device)
     return cost._replace(workspace=cost.workspace + more)
@@ -116,37 +93,26 @@ def streamed_rows(weight: Tensor, indices: Tensor, stream: Stream) -> Tensor:
     return result
 
 
-def _token(total: Value, **_: Any) -> tuple[TensorType]:
-    return (TensorType.contiguous([0], total.type.dtype, total.type.device),)
-
-
-_SINK: dict[str, Any] = {"accumulates": "total", "result_types": _token}
-
-
-def _empty(total: Tensor) -> Tensor:
-    return torch.empty(0, dtype=total.dtype, device=total.device)
-
-
-@primitive(**_SINK, streams=lambda args: _cost(args, "total", 0, 2))
+@primitive(**SINK, streams=lambda args: cost_of(args, "total", 0, 2))
 def streamed_sink(total: Tensor, term: Tensor, stream: Stream) -> Tensor:
     for start, (block,) in blocks([total], stream.rows, writes=True):
         block.add_(term[start : start + len(block)])
-    return _empty(total)
+    return token_for(total)
 
 
 def _sink_product_cost(args: Arguments) -> Streamed:
-    return _cost(args, "total", args["left"].type.numel * args["right"].type.shape[1], 2)
+    return cost_of(args, "total", args["left"].type.numel * args["right"].type.shape[1], 2)
 
 
-@primitive(**_SINK, streams=_sink_product_cost)
+@primitive(**SINK, streams=_sink_product_cost)
 def streamed_sink_product(total: Tensor, left: Tensor, right: Tensor, stream: Stream) -> Tensor:
     add = add_product if total.dtype == left.dtype else add_narrow_product
     for start, (block,) in blocks([total], stream.rows, writes=True):
         add.kernel(block, left[start : start + len(block)], right)
-    return _empty(total)
+    return token_for(total)
 
 
-@primitive(**_SINK, streams=lambda args: _lookup_cost(args, "total", 2))
+@primitive(**SINK, streams=lambda args: _lookup_cost(args, "total", 2))
 def streamed_sink_rows(
     total: Tensor, grad: Tensor, indices: Tensor, padding: int, stream: Stream
 ) -> Tensor:
@@ -155,7 +121,7 @@ def streamed_sink_rows(
         is_other = (own < 0) | (own >= len(block)) | (indices == padding)
         rows = grad.masked_fill(is_other[..., None], 0)
         add_rows.kernel(block, rows, own.clamp_(0, len(block) - 1), -1)
-    return _empty(total)
+    return token_for(total)
 
 
 _STREAMED_SINKS = {
@@ -185,13 +151,18 @@ def streamed(program: Program, routes: Mapping[Value, Route], block_bytes: int) 
 
 
 def _streamed(program: Program, forms: dict[Value, _Form]) -> Program:
+    producers: dict[Value, Op] = {}
+
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
+        producers.update(dict.fromkeys(op.defined, op))
         if forms.keys().isdisjoint(op.operands):
             return None
         if op.operator is loop:
             builder.ops.append(_streamed_loop(op, forms))
             return op.defined
         if op.operator in _STREAMED_SINKS and (form := forms.get(op.args["total"])):
+            if op.operator is sink and (groups := _groups(builder, op.args["term"], producers)):
+                return [builder.call(streamed_sink_groups, op.args["total"], *groups, form.stream)]
             return [builder.call(_STREAMED_SINKS[op.operator], **op.args, stream=form.stream)]
         if op.operator is _EMBEDDING and (form := forms.get(op.args["weight"])):
             if form.is_transposed or op.args["weight"].type.dtype != form.root.type.dtype:
@@ -199,6 +170,11 @@ def _streamed(program: Program, forms: dict[Value, _Form]) -> Program:
             return [builder.call(streamed_rows, form.root, op.args["indices"], form.stream)]
         if op.operator in (_MM, _ADDMM):
             return _streamed_product(builder, op, forms)
+        if is_by_rows_of_a_bank(op) and (form := forms.get(op.operands[1])):
+            rows, _, ends = op.operands
+            args = rows, form.root, ends, form.is_transposed, form.stream
+            result = builder.call(streamed_grouped_product, *args)
+            return [builder.with_strides(result, op.defined[0].type.strides)]
         if form := _form_of(op, forms):
             forms[op.defined[0]] = form
         return None
@@ -207,14 +183,29 @@ def _streamed(program: Program, forms: dict[Value, _Form]) -> Program:
 
 
 def _form_of(op: Op, forms: Mapping[Value, _Form]) -> _Form | None:
-    if len(op.operands) != 1 or len(op.defined) != 1 or len(op.operands[0].type.shape) != 2:
+    if len(op.operands) != 1 or len(op.defined) != 1 or len(op.operands[0].type.shape) < 2:
         return None
     form, old, new = forms[op.operands[0]], op.operands[0].type, op.defined[0].type
-    if op.operator.name == "aten.t":
+    if transposes_matrices(op):
         return form._replace(is_transposed=not form.is_transposed)
     is_first_cast = op.operator.name == "aten._to_copy" and old.dtype == form.root.type.dtype
     is_alias = op.operator.view_of and old == new and op.operator.name in _ALIASES
     return form if is_alias or (is_first_cast and old.device == new.device) else None
+
+
+def _groups(
+    builder: Builder, term: Value, producers: Mapping[Value, Op]
+) -> tuple[Value, Value, Value] | None:
+    """The two matrices of rows, and the ends of their groups, if `term` is a bank's gradient."""
+    is_transposed = False
+    while (op := producers.get(term)) and transposes_matrices(op):
+        term, is_transposed = op.operands[0], not is_transposed
+    if not op or op.operator is not GROUPED or op.arg("out_dtype"):
+        return None
+    if [len(value.type.shape) for value in op.operands] != [2, 2, 1]:
+        return None
+    left, right = builder.call("aten.t", op.operands[0]), op.operands[1]
+    return (right, left, op.operands[2]) if is_transposed else (left, right, op.operands[2])
 
 
 _ALIASES = ("aten.alias", "aten.detach", "aten.view")

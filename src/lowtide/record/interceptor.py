@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -115,6 +115,22 @@ class Interceptor(TorchFunctionMode):
         if old and old.type == (latest := recorder.data(tensor)).type:
             recorder.builder.call(primitives.overwritten, old, latest)
 
+    def _set(self, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Where autograd does not follow it, `set_` is an assignment to `.data`."""
+        with _torch.no_torch_function():
+            new = _source_of_set(self._recorder, tensor, *args, **kwargs)
+            if torch.is_grad_enabled() and (tensor.requires_grad or new.requires_grad):
+                raise refusal(
+                    "set_ on or to a tensor that needs a gradient", "Use torch.no_grad()."
+                )
+            if new.dtype != tensor.dtype:
+                raise RuntimeError(
+                    f"Could not set tensor of type {new.dtype} to one of {tensor.dtype}"
+                )
+            if new is not tensor:
+                self._replace_data(tensor, new.detach())
+        return tensor
+
     def _set_grad(self, func: Any, tensor: Tensor, gradient: Tensor | None) -> None:
         if isinstance(gradient, Placeholder):
             raise refusal("an assignment to .grad inside the forward")
@@ -214,6 +230,29 @@ def checked_callee(func: Any) -> Any:
     return func
 
 
+def _source_of_set(
+    recorder: Recorder,
+    tensor: Tensor,
+    source: Any = None,
+    storage_offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+) -> Tensor:
+    """The tensor whose memory and shape `tensor.set_` gives it."""
+    if source is None:
+        return tensor.new_empty(0)
+    if not isinstance(source, Tensor):
+        storage = source.untyped() if isinstance(source, torch.TypedStorage) else source
+        if any(t.untyped_storage() is storage for t in recorder.live_placeholders()):
+            raise refusal("set_ to an activation's storage", "Pass the activation itself.")
+        with _torch.plain_dispatch():
+            source = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage)
+    if size is None:
+        return source
+    strides = stride or TensorType.contiguous(size, source.dtype).strides
+    return source.as_strided(size, strides, source.storage_offset() + storage_offset)
+
+
 def _is_same_memory(recorder: Recorder, tensor: Tensor, other: Tensor) -> bool:
     binding = recorder.inputs.known(tensor)
     if not (
@@ -261,6 +300,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _PROPERTY["_grad"].__set__: Interceptor._set_grad,
     _PROPERTY["grad_fn"].__get__: Interceptor._get_node,
     _PROPERTY["retains_grad"].__get__: Interceptor._retains_grad,
+    Tensor.set_: Interceptor._set,
     Tensor.register_hook: Interceptor._register_hook,
     Tensor.retain_grad: Interceptor._retain_grad,
     Tensor.backward: Interceptor._backward,

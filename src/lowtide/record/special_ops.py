@@ -23,6 +23,8 @@ def special_handler(func: Any) -> Callable[[Tracker, Operator, dict[str, Any]], 
         return _observe
     if func is aten.lift_fresh.default:
         return _lift
+    if func is aten.bincount.default:
+        return _count
     if func is aten.index.Tensor:
         return _index
     if func.overloadpacket in (aten.index_put, aten.index_put_, aten._index_put_impl_):
@@ -78,6 +80,20 @@ def _index_put(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any
     """Convert masks to indices if `values` needs a gradient, whose shape depends on them."""
     is_wanted = tracker.is_tracking and given["values"].requires_grad
     return _index(tracker, target, given) if is_wanted else tracker.emit(target, given)
+
+
+def _count(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:
+    """Read only the length of a `bincount`, so that the program shows what its result counts."""
+    keys = given["self"]
+    is_plain = keys.dim() == 1 and keys.numel() and keys.dtype in (torch.int32, torch.int64)
+    if not is_plain or given.get("weights") is not None or given.get("minlength", 0) < 0:
+        return tracker.emit(target, given)
+    with tracker:
+        length = int(torch.where(keys.min() < 0, -1, keys.max().long() + 1).item())
+        if length > 0:
+            zeros = keys.new_zeros(max(length, given.get("minlength", 0)), dtype=torch.int64)
+            return zeros.index_add(0, keys, torch.ones_like(keys, dtype=torch.int64))
+    return tracker.emit(target, given)  # This raises eager's error.
 
 
 def _observe(tracker: Tracker, target: Operator, given: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ _INDEX, _SELECT, _SLICE = (
     operator(f"aten.{n}") for n in ("index.Tensor", "index_select", "slice.Tensor")
 )
 _LEAST_WIDENING = 4
-_DEEPEST = 12
+_DEEPEST, _MOST_OWNED = 48, 256
 
 
 def gather_early(program: Program) -> Program:
@@ -49,7 +49,7 @@ def gather_early(program: Program) -> Program:
         # Indexing the rows' numbers keeps the op's own check of the indices.
         numbers = _numbers(trial, whole, len(indices), rows)
         numbers = trial.append(op.operator, {**op.args, "self": numbers}).defined[0]
-        picker = _Picker(trial, producers, uses)
+        picker = _Picker(trial, producers, _owned(whole, producers, uses))
         picked = picker.rows(whole, len(indices), reshape(trial, numbers, [-1]), _DEEPEST)
         if _LEAST_WIDENING * picker.gathered_bytes > old.type.nbytes:
             return None
@@ -76,18 +76,35 @@ def _numbers(builder: Builder, like: Value, axes: int, rows: int) -> Value:
     return builder.call("aten.view", numbers, like.type.shape[:axes])
 
 
-class _Picker:
-    """Moves one gather upstream, through ops whose results nothing else reads."""
+def _owned(whole: Value, producers: dict[Value, Op], uses: Counter[Value]) -> set[Value]:
+    """The values that serve for nothing but to compute `whole`, which one gather alone reads."""
+    owned, inside, pending = set[Value](), Counter[Value](), [whole]
+    while pending and len(owned) < _MOST_OWNED:
+        inside[value := pending.pop(0)] += 1
+        if inside[value] == uses[value] and value in producers:
+            owned.add(value)
+            pending += producers[value].operands if len(producers[value].defined) == 1 else ()
+    return owned
 
-    def __init__(self, builder: Builder, producers: dict[Value, Op], uses: Counter[Value]) -> None:
-        self._builder, self._producers, self._uses = builder, producers, uses
+
+class _Picker:
+    """Moves one gather upstream, through the ops that make the `owned` values."""
+
+    def __init__(self, builder: Builder, producers: dict[Value, Op], owned: set[Value]) -> None:
+        self._builder, self._producers, self._owned = builder, producers, owned
+        self._picked: dict[tuple[Value, int, Value], Value] = {}
         self.gathered_bytes = 0
 
     def rows(self, value: Value, axes: int, numbers: Value, depth: int) -> Value:
         """The rows with these `numbers`, counted over the leading `axes`. It keeps its rank."""
+        if (key := (value, axes, numbers)) not in self._picked:
+            self._picked[key] = self._pick(value, axes, numbers, depth)
+        return self._picked[key]
+
+    def _pick(self, value: Value, axes: int, numbers: Value, depth: int) -> Value:
         builder, op = self._builder, self._producers.get(value)
         shape = (numbers.type.numel, *[1] * (axes - 1), *value.type.shape[axes:])
-        is_own = op and self._uses[value] == 1 and op.operator not in registered_rules
+        is_own = op and value in self._owned and op.operator not in registered_rules
         found = self._through(op, axes, numbers, depth - 1) if op and is_own and depth else None
         if found is None:
             flat = reshape(builder, value, (math.prod(value.type.shape[:axes]), *shape[axes:]))

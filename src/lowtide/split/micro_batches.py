@@ -12,6 +12,7 @@ from lowtide.ir.ssa import map_values
 from lowtide.split.analysis import Cut
 from lowtide.split.batch_axis import BatchAxis
 from lowtide.split.pieces import in_float32, piece_of, take
+from lowtide.split.routing import resort
 
 
 def micro_batch(
@@ -61,7 +62,7 @@ def micro_batch(
                 part = builder.call("aten.mul.Tensor", part, samples / size)
             scaled[value] = builder.with_strides(part, value.type.strides)
     outputs = map_values(lambda v: scaled.get(v) or pieces.get(v, v), program.outputs)
-    return replace(program, ops=builder.ops, outputs=outputs).pruned()
+    return resort(replace(program, ops=builder.ops, outputs=outputs).pruned())
 
 
 def _widened(builder: Builder, op: Op) -> Sequence[Value]:

@@ -12,6 +12,7 @@ from lowtide.split.analysis import Cut, Demands, OpCuts, cut_rule
 from lowtide.split.gaps import close_gaps, define_as
 from lowtide.split.pieces import piece_of, take
 from lowtide.split.prepare import prepare
+from lowtide.split.routing import resort
 
 _SELECT, _SLICE, _ALIAS = (operator(f"aten.{n}") for n in ("select.int", "slice.Tensor", "alias"))
 _LEAST_GAIN = 0.01
@@ -38,7 +39,7 @@ def narrow(forward: Program, wrt: Collection[Value]) -> Program:
     )
     if saved <= _LEAST_GAIN * sum(seconds.values()):
         return forward
-    return close_gaps(program.with_ops(_narrowed(program.ops, members)).pruned(), watched)
+    return close_gaps(resort(program.with_ops(_narrowed(program.ops, members)).pruned()), watched)
 
 
 def _picked(op: Op) -> tuple[Cut, range] | None:

@@ -17,10 +17,12 @@ from lowtide.ir import (
     primitives,
     substitute,
 )
-from lowtide.ir.operators import Work
+from lowtide.ir.assumptions import decided
+from lowtide.ir.operators import Arguments, Work
 from lowtide.ir.ssa import map_values
 from lowtide.split.analysis import Cut, OpCuts, assume_cuts
 from lowtide.split.axes import declared, is_reshape
+from lowtide.split.boxes import offset_and_strides, stays_within_rows
 from lowtide.split.functions import backward_cuts
 
 
@@ -52,8 +54,8 @@ def piece_of(
     elif cut and is_reshape(op):
         results = [reshape(builder, args[op.operator.slots[0]], cut.piece(first.type.shape, units))]
     else:
-        if op.operator in (primitives.window, primitives.scatter):  # These address by strides.
-            args["base"] = builder.with_strides(args["base"], op.args["base"].type.strides)
+        if op.operator in (primitives.window, primitives.scatter):
+            args |= _addresses(builder, op, cuts, args["base"])
         is_ours = op.operator.name not in declared
         if cut and is_ours and type(args.get("size")) is tuple:
             args["size"] = cut.piece(first.type.shape, units)
@@ -63,6 +65,17 @@ def piece_of(
     for old, new in zip(op.defined, results):
         new.stop_gradient = old.stop_gradient
     return results
+
+
+def _addresses(builder: Builder, op: Op, cuts: OpCuts, piece: Value) -> Arguments:
+    """The arguments with which a strided read or write finds its elements in a piece."""
+    whole, cut = op.args["base"].type, cuts.operands[0]
+    if cut and not cut.dim and stays_within_rows(op):
+        return {"base": builder.with_strides(piece, whole.strides)}
+    strides = whole._replace(shape=piece.type.shape).dense().strides
+    base = builder.call("aten.alias", builder.with_strides(piece, strides))
+    offset, *stride = decided(offset_and_strides, op, builder.ops[-1]) or ()
+    return {"base": base, "stride": tuple(stride), "offset": offset}
 
 
 def in_float32(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Op, list[Value]]:

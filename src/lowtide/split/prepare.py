@@ -15,13 +15,15 @@ from lowtide.passes.cleanup import filled_with
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.axes import axes_of
 from lowtide.split.gathers import gather_early
+from lowtide.split.routing import unsort
 
 _PICKED_LOSSES = {operator(f"aten.{name}_forward") for name in ("nll_loss", "nll_loss2d")}
 _MANY = 4
 
 
 def prepare(forward: Program) -> Program:
-    program = _add_into_zeros(gather_early(rewrite(forward, _sum_then_divide)))
+    """The result must go through `resort` before it is differentiated."""
+    program = _add_into_zeros(gather_early(rewrite(unsort(forward), _sum_then_divide)))
     return rewrite(program, _forget_shape_operands).pruned()
 
 

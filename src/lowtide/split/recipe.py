@@ -17,6 +17,7 @@ from lowtide.split.gaps import close_gaps
 from lowtide.split.pieces import Copy, even_pieces
 from lowtide.split.prepare import draw_masks_apart, prepare, zeros_of
 from lowtide.split.regions import Region, find_region, is_closed
+from lowtide.split.routing import resort
 from lowtide.split.tiles import TRANSPOSES, Tiler
 
 _LEAST_COVERAGE = 0.75
@@ -65,7 +66,7 @@ def split_forward(
         splitter.slice_batch(split.slices)
     if split.tile_bytes:
         splitter.tile(split.tile_bytes)
-    return close_gaps(splitter.program, splitter.watched), splitter.pieces
+    return close_gaps(resort(splitter.program), splitter.watched), splitter.pieces
 
 
 def batch_size(forward: Program) -> int:

@@ -43,7 +43,7 @@ _SAVED_TENSORS = inspect.getattr_static(_torch.PythonNode, "saved_tensors")
 _MATERIALIZE_GRADS = inspect.getattr_static(_torch.PythonNode, "materialize_grads")
 _DISABLE_HOOKS = torch.autograd.graph.disable_saved_tensors_hooks
 _CLEAR_CASTS = torch.clear_autocast_cache
-_RESIZE_STORAGE = torch.UntypedStorage.resize_
+_RESIZE_STORAGE, _SET = torch.UntypedStorage.resize_, Tensor.set_
 
 
 class _Expected(threading.local):
@@ -94,6 +94,7 @@ def _apply(stack: ExitStack) -> None:
     patch(FunctionCtx, "save_for_backward", _save_for_backward)
     patch(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks_but_ours)
     patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _announced(saved_hooks.enter))
+    patch(Tensor, "set_", _set_through_modes)
     patch(torch.UntypedStorage, "resize_", _resize_unless_recording)
     for launcher in launchers():
         patch(launcher, "run", recorded(launcher.run))
@@ -201,6 +202,13 @@ def _disable_hooks_but_ours(error_message: str) -> Iterator[None]:
     """Also suspend the recorder's saved-tensor hooks, since `torch.func.grad` allows none."""
     with _torch.without_mode_hooks(), _DISABLE_HOOKS(error_message):
         yield
+
+
+def _set_through_modes(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's `set_` tells no function mode."""
+    if is_recording() and torch.overrides.has_torch_function_unary(tensor):
+        return torch.overrides.handle_torch_function(_SET, (tensor,), tensor, *args, **kwargs)
+    return _SET(tensor, *args, **kwargs)
 
 
 def _resize_unless_recording(storage: torch.UntypedStorage, size: int) -> Any:

@@ -51,7 +51,8 @@ from lowtide.record.tape.writer import Writer
 from lowtide.record.tensors.placeholder import Placeholder
 from lowtide.record.trace import Recording
 
-_REWRITTEN = frozenset([Tensor.register_hook, torch.tensor, torch.as_tensor])
+_SETTERS = (Tensor.set_, Tensor.requires_grad_)
+_REWRITTEN = frozenset([*_SETTERS, Tensor.register_hook, torch.tensor, torch.as_tensor])
 
 
 class Restart(BaseException):
@@ -103,7 +104,9 @@ class Taping(Interceptor):
             self._is_in_call = False
 
     def _rewritten(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call that takes a function or an array of others that a tape can hold."""
+        """Make a call out of others that a tape can hold, if any. None if it cannot be."""
+        if func in _SETTERS:
+            return args[0] if len(args) == 2 and _changes_nothing(func, *args) else None
         if func is Tensor.register_hook:
             is_activation = isinstance(args[0], Placeholder) and len(args) == 2
             return register_hook(self._recorder, *args) if is_activation else None
@@ -383,6 +386,13 @@ def _has_own_functions(kind: Any) -> bool:
     if not issubclass(kind, Tensor) or _torch.overrides_dispatch(kind):
         return False
     return kind is not Tensor and kind.__torch_function__ is not _torch.disabled_torch_function
+
+
+def _changes_nothing(func: Any, tensor: Tensor, setting: object) -> bool:
+    """Whether a weight is set to itself or to its own flag, as by `register_parametrization`."""
+    if func is not Tensor.requires_grad_:
+        return setting is tensor and not torch.is_grad_enabled()
+    return not isinstance(tensor, Placeholder) and setting is tensor.requires_grad
 
 
 def _name_of(func: Any) -> str:

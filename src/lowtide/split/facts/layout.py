@@ -14,11 +14,13 @@ from lowtide.split.axes import (
     rank,
     without,
 )
+from lowtide.split.boxes import box_of, stays_within_rows, window_shape
 
 axis_fact(
     "alias detach clone _to_copy copy_ fill.Scalar fill_.Tensor zero_ expand where.self "
     "masked_fill.Scalar masked_fill.Tensor empty_like zeros_like ones_like full_like _conj "
-    "alias_copy expand_copy complex polar rsub.Tensor _prelu_kernel log_sigmoid_forward",
+    "alias_copy expand_copy complex polar rsub.Tensor _prelu_kernel log_sigmoid_forward "
+    "floor_divide",
     primitives.graft,
 )(elementwise)
 
@@ -57,19 +59,19 @@ def along_one_axis(op: Op) -> Axes | None:
 
 
 @axis_fact("", primitives.window, primitives.scatter)
-def _within_rows(op: Op) -> Axes | None:
-    """A strided read or write, as of an RNN cell's gates, splits by rows if it stays in each."""
-    base, stride = op.args["base"].type, op.args["stride"]
-    shape = (op.args.get("source") or op.defined[0]).type.shape
-    if not (
-        shape
-        and base.is_contiguous
-        and (shape[0], stride[0]) == (*base.shape[:1], *base.strides[:1])
-    ):
+def _strided(op: Op) -> Axes | None:
+    """A strided read or write splits along the axes of its base that it covers whole."""
+    base, shape = op.args["base"].type, window_shape(op)
+    if box := box_of(op):
+        own = tuple(
+            a if a is not None and n == base.shape[a] else None for a, n in zip(box.axes, shape)
+        )
+    elif stays_within_rows(op):
+        own = (0, *[None] * (len(shape) - 1))
+    else:
         return None
-    if op.args["offset"] + sum((n - 1) * s for n, s in zip(shape[1:], stride[1:])) >= stride[0]:
-        return None
-    return Axes([leading(value, 1) for value in op.operands], [leading(op.defined[0], 1)])
+    whole = tuple(axis if axis in own else None for axis in range(len(base.shape)))
+    return Axes([whole, own], [whole]) if "source" in op.args else Axes([whole], [own])
 
 
 @axis_fact("flip roll rot90 _fft_r2c _fft_c2r _fft_c2c")

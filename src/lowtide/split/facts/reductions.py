@@ -39,6 +39,13 @@ axis_fact(
 )(lambda op: _reduced(op, None))
 
 
+@axis_fact("histc")
+def _histogram(op: Op) -> Axes | None:
+    """Without bounds of its own, it takes those of all the elements."""
+    labels = tuple(range(rank(op.operands[0])))
+    return Axes([labels], [(None,)], SUM) if op.arg("min") != op.arg("max") else None
+
+
 @axis_fact("kthvalue mode")
 def _picked_along_the_last(op: Op) -> Axes:
     return _reduced(op.replace(op.operator, op.operator.complete(op.args)), None)
