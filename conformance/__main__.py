@@ -17,6 +17,7 @@ LEAST_EQUAL = {
     "operators": 0.97,
     "axes": 0.97,
     "zoo": 1.0,
+    "savings": 1.0,
     "programs": 1.0,
     "families": 1.0,
     "budgets": 1.0,
@@ -36,6 +37,8 @@ def run(suite: str, chosen: list[str], shard: tuple[int, int], is_verbose: bool)
         if verdict is not Verdict.EQUAL:
             detail = detail if is_verbose else " ".join(detail.split())[:300]
             tqdm.write(f"  {name}: {verdict.value}: {detail}")
+        elif suite == "savings":
+            tqdm.write(f"  {name}: {detail}")
     shown = [verdict for verdict in Verdict if counts[verdict] or verdict is not Verdict.SKIPPED]
     tally = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in shown)
     share = counts[Verdict.EQUAL] / max(counts.total() - counts[Verdict.SKIPPED], 1)

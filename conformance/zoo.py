@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+import peft
 import torch
 import transformers as hf
 from torch.utils._pytree import tree_map_only
@@ -80,6 +81,16 @@ def _text_around_images(batch=BATCH, length=LENGTH):
     return text | _pixels(batch)
 
 
+def _text_around_patches(batch=BATCH, length=LENGTH):
+    """Each image is four by four patches, of which four make a token."""
+    text = _text_around_images(batch, length)
+    return text | {
+        "pixel_values": torch.randn(16 * batch, 3 * 2 * 8 * 8),
+        "image_grid_thw": torch.tensor([[1, 4, 4]] * batch),
+        "mm_token_type_ids": (text["input_ids"] == IMAGE_TOKEN).long(),
+    }
+
+
 def _small(model_type: str, **changes):
     kind = hf.CONFIG_MAPPING[model_type]
     known = kind().to_dict().keys() | {"decoder_start_token_id"}
@@ -100,13 +111,15 @@ _CONVOLUTIONS = {
     "num_conv_pos_embedding_groups": 2,
     "mask_time_length": 2,
 }
+_ROPE_BY_AXIS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 FAMILIES = [
     (
         hf.AutoModelForCausalLM,
         _text,
         "gpt2 gptj gpt_neox gpt_bigcode opt bloom falcon llama mistral qwen2 qwen3 gemma gemma2 "
         "gemma3_text phi phi3 olmo2 stablelm starcoder2 cohere granite "
-        "mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss mamba mamba2 falcon_mamba jamba rwkv",
+        "mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss mamba mamba2 falcon_mamba jamba rwkv "
+        "deepseek_v3 qwen3_next",
     ),
     (
         hf.AutoModelForMaskedLM,
@@ -122,7 +135,8 @@ FAMILIES = [
     (hf.AutoModelForCTC, _waves, "wav2vec2 hubert"),
     (hf.AutoModelForSpeechSeq2Seq, _spectra, "whisper"),
     (hf.AutoModel, _pairs, "clip siglip"),
-    (hf.AutoModelForImageTextToText, _text_around_images, "llava"),
+    (hf.AutoModelForImageTextToText, _text_around_images, "llava gemma3"),
+    (hf.AutoModelForImageTextToText, _text_around_patches, "qwen3_vl"),
 ]
 CHANGES = {
     "mamba2": lambda: {"num_heads": 8, "n_groups": 2, "chunk_size": 4},
@@ -141,6 +155,30 @@ CHANGES = {
     "whisper": lambda: {"begin_suppress_tokens": None},
     "clip": lambda: _towers("clip"),
     "siglip": lambda: _towers("siglip"),
+    "deepseek_v3": lambda: {
+        **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
+        **dict.fromkeys(["q_lora_rank", "kv_lora_rank"], 16),
+        **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+    },
+    "qwen3_next": lambda: {
+        "layer_types": ["linear_attention", "full_attention"],
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    },
+    "gemma3": lambda: {
+        "text_config": _small("gemma3_text"),
+        "vision_config": _small("siglip_vision_model"),
+        **{"image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 4},
+    },
+    "qwen3_vl": lambda: {
+        "text_config": _small("qwen3_vl_text", rope_parameters=_ROPE_BY_AXIS).to_dict(),
+        "vision_config": {
+            **{"depth": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 32},
+            **{"num_heads": 4, "patch_size": 8, "num_position_embeddings": 16},
+            "deepstack_visual_indexes": [0],
+        },
+        "image_token_id": IMAGE_TOKEN,
+    },
     "llava": lambda: {
         "text_config": _small("llama"),
         "vision_config": _small("clip_vision_model", patch_size=16),
@@ -148,6 +186,8 @@ CHANGES = {
     },
 }
 ARCHITECTURES = {name: (auto, batch) for auto, batch, names in FAMILIES for name in names.split()}
+_ADAPTED = ["gpt_oss", "deepseek_v3", "qwen3_moe", "qwen3_next", "gemma3", "qwen3_vl"]
+ARCHITECTURES |= {f"{name}+lora": ARCHITECTURES[name] for name in _ADAPTED}
 
 
 def names() -> list[str]:
@@ -155,9 +195,19 @@ def names() -> list[str]:
 
 
 def build(name: str) -> torch.nn.Module:
+    """With "+lora", it has adapters on all linear layers."""
     hf.set_seed(0)
-    model = ARCHITECTURES[name][0].from_config(_small(name, **CHANGES.get(name, dict)()))
+    kind, _, adapters = name.partition("+")
+    model = ARCHITECTURES[name][0].from_config(_small(kind, **CHANGES.get(kind, dict)()))
+    if adapters:
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
     return model.to(device()).train()
+
+
+def couples_samples(name: str, model: torch.nn.Module) -> bool:
+    has_norm = any("BatchNorm" in type(module).__name__ for module in model.modules())
+    return has_norm or ARCHITECTURES[name][1] is _pairs
 
 
 def batch_for(name: str, *sizes: int) -> dict[str, object]:

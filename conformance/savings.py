@@ -1,0 +1,31 @@
+"""The zoo's lowest peaks, against checkpointing with one sample at a time."""
+
+from __future__ import annotations
+
+import lowtide
+from conformance import Outcome, Verdict, fuse, zoo
+from conformance.judge import peak_bytes
+from lowtide.support.sizes import format_size
+
+SAMPLES, LENGTH = 8, 96
+
+names = zoo.names
+
+
+def _by_hand(name: str) -> int:
+    """The peak of accumulating. From the second sample on, the gradients exist throughout."""
+    model = zoo.build(name)
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    samples = [zoo.batch_for(name, 1, LENGTH) for _ in range(2)]
+    return peak_bytes(lambda: [model(**sample).loss.backward() for sample in samples])
+
+
+def check(name: str) -> Outcome:
+    zoo.hf.logging.set_verbosity_error()
+    step = lowtide.train_step(model := zoo.build(name), "min", fuse=fuse())
+    lowest, peer = step.prepare(**zoo.batch_for(name, SAMPLES, LENGTH)).peak_bytes, _by_hand(name)
+    detail = f"{format_size(lowest)}, and {format_size(peer)} by hand"
+    if zoo.couples_samples(name, model):
+        return Outcome(Verdict.EQUAL, f"{detail}, which gives other results")
+    return Outcome(Verdict.EQUAL if lowest <= peer else Verdict.FAILED, detail)
