@@ -1,29 +1,27 @@
 """TRL's trainers log and learn the same with lowtide. `make test-newest` runs this."""
 
+import copy
+import json
 import os
-import random
 from functools import cache, wraps
+from types import SimpleNamespace
 
-import datasets
-import peft
 import pytest
-import tokenizers
 import torch
-import transformers as hf
 import trl
 from accelerate.state import AcceleratorState
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from trl.kernels import ChunkedLogProbFunction
+from trl_trainers import BUDGET, outcome, trainer
 
 import lowtide.hf.trl
 from conformance.ranks import on_ranks
+from lowtide.hf.metrics import changed
+from lowtide.hf.source import only_passes_on
 from lowtide.ir.metering import peak_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-WORDS = ["<pad>", "<eos>", *map(str, range(2046))]
-BUDGET = 1500 << 10
-"""Less than one batch's logits."""
 
 
 @pytest.fixture(autouse=True)
@@ -31,75 +29,6 @@ def fresh_accelerate(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def llama(folder, is_quantized=False):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    special = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    hf.set_seed(0)
-    model = hf.LlamaForCausalLM(
-        hf.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes, **special)
-    )
-    if torch.distributed.is_initialized():  # Only the first rank would save it.
-        return model
-    model.save_pretrained(folder)
-    packing = {"quantization_config": hf.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
-    return hf.AutoModelForCausalLM.from_pretrained(folder, **packing if is_quantized else {})
-
-
-def trainer(home, name, folder, base="lora", budget=BUDGET, **options):
-    draw, model = random.Random(0), llama(folder, base == "4bit")
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[name]
-    rows = [
-        {
-            c: " " + " ".join(draw.choices(WORDS[2:], k=draw.randint(20, 36)))
-            for c in ["prompt", *columns]
-        }
-        for _ in range(24)
-    ]
-    extras = {"memory": budget} if home is lowtide.hf else {}
-    if name == "GRPO":
-        options |= {"num_generations": 2, "max_completion_length": 12}
-        extras["reward_funcs"] = lambda completions, **_: [float(len(each)) for each in completions]
-    if base == "reference":
-        extras["ref_model"] = llama(folder)
-    else:
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-        )
-    usual = {"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-    usual |= {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"}
-    usual |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
-    args = getattr(trl, f"{name}Config")(folder, **usual | options)
-    return getattr(home, f"{name}Trainer")(
-        model=model,
-        args=args,
-        train_dataset=datasets.Dataset.from_list(rows),
-        eval_dataset=datasets.Dataset.from_list(rows[:4]),
-        processing_class=hf.PreTrainedTokenizerFast(
-            tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
-        ),
-        **extras,
-    )
-
-
-def outcome(subject):
-    subject.train()
-    subject.evaluate()
-    skipped = ("time", "per_second", "flos")
-    history = [
-        {
-            key: float(value)
-            for key, value in row.items()
-            if not any(word in key for word in skipped)
-        }
-        for row in subject.state.log_history
-    ]
-    return history, {name: p for name, p in subject.model.named_parameters() if p.requires_grad}
 
 
 CASES = {
@@ -140,6 +69,42 @@ def test_an_output_layer_that_computes_something_new_is_left_to_trl(tmp_path, mo
     lean = trainer(lowtide.hf, "SFT", tmp_path / "lean", budget="1GiB")
     assert_close(outcome(lean), expected, rtol=1e-3, atol=1e-4)
     assert "the output layer is not tiled, but left to TRL" in str(lean.plan)
+
+
+class Looking(trl.SFTTrainer):
+    """It reads the metrics within the step, and copies them between two steps."""
+
+    seen = ()
+
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        return loss * self._metrics["train" if self.model.training else "eval"]["entropy"][-1]
+
+    def training_step(self, *args, **kwargs):
+        loss = super().training_step(*args, **kwargs)
+        self.seen += (json.loads(json.dumps(copy.deepcopy(self._metrics))),)
+        return loss
+
+
+def test_a_subclass_finds_numbers_among_the_metrics_at_any_time(tmp_path):
+    class Lean(Looking, lowtide.hf.Trainer): ...
+
+    found = []
+    for kind in (Looking, Lean):
+        subject = trainer(SimpleNamespace(SFTTrainer=kind), "SFT", tmp_path, logging_steps=2)
+        found.append((outcome(subject), subject.seen))
+    assert_close(found[1], found[0], rtol=1e-3, atol=1e-4)
+    assert changed(trl.SFTTrainer.compute_loss).still_reads is False
+    assert only_passes_on(trl.SFTTrainer.training_step)
+    assert not only_passes_on(Looking.training_step)
+
+
+def test_a_step_that_fails_leaves_no_unread_metric(tmp_path):
+    lean = trainer(lowtide.hf, "SFT", tmp_path, budget=1)
+    with pytest.raises(lowtide.BudgetError):
+        lean.train()
+    assert all(type(n) in (int, float) for own in lean._metrics["train"].values() for n in own)
+    lean.log({})
 
 
 def test_trl_s_hooks_for_offloading_activations_do_not_run(tmp_path):

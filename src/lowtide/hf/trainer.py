@@ -114,6 +114,7 @@ class Trainer(ShardedTrainer, AsynchronousTrainer):
             without_offloaded_activations(self.args),
             plain_output_layer(),
             gathering_at_once(self.accelerator, shared),
+            self._without_waits(),
         ):
             return self._for_the_log(step(inputs, num_items_in_batch))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -42,6 +42,16 @@ def plain_output_layer() -> Iterator[None]:
         return
     with replaced(chunked, "apply", partial(_apply, chunked, chunked.apply, _agrees(chunked))):
         yield
+
+
+def scoring_all_positions() -> AbstractContextManager[None]:
+    """Have TRL mask the positions without a label, as it does where there is no Triton.
+
+    Otherwise it picks out the others, and waits for the device to say how many they are.
+    """
+    utils = sys.modules.get("trl.trainer.utils")
+    is_chosen_there = hasattr(utils, "_use_triton")
+    return replaced(utils, "_use_triton", lambda _: False) if is_chosen_there else nullcontext()
 
 
 def _apply(chunked: Any, theirs: Any, agrees: bool, *args: Any, **kwargs: Any) -> Any:

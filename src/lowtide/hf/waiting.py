@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -11,24 +16,75 @@ from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
 
 from lowtide import _torch
+from lowtide.hf.metrics import READS, Metrics, changed
+from lowtide.hf.source import only_passes_on
+from lowtide.hf.trl import scoring_all_positions
 from lowtide.support.patching import replaced
 
+_log = logging.getLogger("lowtide")
+
 _SEE_THE_BATCH = ("training_step", "get_batch_samples", "_prepare_inputs", "_prepare_input")
+_KNOWN = ("transformers.", "lowtide.")
 
 
 class AsynchronousTrainer(transformers.Trainer):
     """Leaves batches on the host until the step, and filters losses on the device.
 
     It does neither if another class has a method that would see a batch or a loss on its way.
+    In any case, it puts off the reads of TRL's metrics.
     """
 
-    _is_training = False
+    _is_training = _has_said_it_waits = False
 
     @property
     def _runs_ahead(self) -> bool:
-        methods = (getattr(type(self), name) for name in _SEE_THE_BATCH)
-        is_alone = all(m.__module__.startswith(("transformers.", "lowtide.")) for m in methods)
-        return is_alone and self._is_training and self.args.device.type != "cpu"
+        return self._is_training and self.args.device.type != "cpu" and not self._onlookers()
+
+    @cached_property
+    def _lowtide_metrics(self) -> Metrics:
+        return Metrics()
+
+    def _overrides(self, name: str) -> list[tuple[type, Any]]:
+        """Other classes' methods of this name, each with its class."""
+        methods = ((kind, vars(kind)[name]) for kind in type(self).__mro__ if name in vars(kind))
+        return [(k, m) for k, m in methods if not getattr(m, "__module__", "").startswith(_KNOWN)]
+
+    def _onlookers(self) -> list[str]:
+        return [
+            f"{kind.__name__}.{name} may look at the batch or the loss"
+            for name in _SEE_THE_BATCH
+            for kind, method in self._overrides(name)
+            if not only_passes_on(method)
+        ]
+
+    def _readers(self) -> list[str]:
+        """Why computing the loss waits, whatever the model does."""
+        found = []
+        for kind, method in self._overrides("compute_loss"):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if _is_of_trl(kind):
+                if not (new := changed(method)) or new.still_reads:
+                    found.append(f"{kind.__name__} of TRL {version('trl')} reads its metrics")
+                elif self.accelerator.num_processes > 1:
+                    found.append("TRL gathers its metrics from all ranks")
+            elif code and not _is_of_trl(method) and READS.intersection(code.co_names):
+                found.append(f"{code.co_qualname} reads values")
+        return found
+
+    @contextmanager
+    def _without_waits(self) -> Iterator[None]:
+        """Around a step."""
+        causes = [*self._onlookers(), *self._readers()]
+        if causes and self.args.device.type != "cpu" and not self._has_said_it_waits:
+            self._has_said_it_waits = True
+            _log.warning("each step waits for the device, which is slower, as %s.", causes[0])
+        with ExitStack() as stack:
+            for kind, method in self._overrides("compute_loss"):
+                if _is_of_trl(kind) and (new := changed(method)):
+                    stack.enter_context(self._lowtide_metrics.put_off(kind, new.code))
+                    if self._runs_ahead and not causes:
+                        stack.enter_context(scoring_all_positions())
+            yield
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "_is_training", True):
@@ -55,6 +111,7 @@ class AsynchronousTrainer(transformers.Trainer):
         return moved(inputs, self.args.device, floats_only=True)
 
     def _in_the_step(self, inputs: Any) -> Any:
+        self._lowtide_metrics.begin()
         return moved(inputs, self.args.device) if self._runs_ahead else inputs
 
     def _for_the_log(self, loss: Tensor) -> Tensor:
@@ -63,6 +120,10 @@ class AsynchronousTrainer(transformers.Trainer):
         filtered = loss.as_subclass(_FilteredLoss)
         filtered.steps = 1 + self.state.global_step - self._globalstep_last_logged
         return filtered
+
+
+def _is_of_trl(defined: Any) -> bool:
+    return defined.__module__.startswith("trl.")
 
 
 def moved(data: Any, device: torch.device, floats_only: bool = False) -> Any:
