@@ -210,7 +210,7 @@ def test_after_a_failed_update_only_a_load_helps(updates, monkeypatch, tmp_path)
     expected = [step(x), step(x)]
 
     def failing(self, update=optim.SGD.step):
-        if next(left, None) is None:
+        if None in [next(left, None) for _ in self.param_groups[0]["params"]]:
             raise MemoryError
         update(self)
 
@@ -295,6 +295,30 @@ def test_small_weights_share_a_call_within_the_plan(memory, monkeypatch):
         theirs.step(), theirs.zero_grad()
     assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-5)
     assert sum(calls) == 48 and (len(calls) == 1 or memory == "min")
+
+
+@pytest.mark.parametrize(("memory", "fused"), [("1GiB", False), ("min", False), ("min", True)])
+def test_small_weights_share_a_call_inside_the_backward(memory, fused, monkeypatch):
+    def adamw(model):
+        groups = [{"params": [p for p in model.parameters() if p.dim() == n]} for n in (1, 2)]
+        groups[0]["lr"] = 0.01
+        return optim.AdamW(groups, **{"fused" if fused else "foreach": True})
+
+    calls, x = [], features(16, 64)
+    layers = (layer for _ in range(64) for layer in (nn.Linear(64, 64), nn.Tanh()))
+    reference = copy.deepcopy(model := nn.Sequential(*layers))
+    step = lowtide.train_step(model, memory, loss=energy, optimizer=adamw(model), exact=True)
+    step(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(Updates, "_step", partialmethod(counted, Updates._step, calls))
+        assert peak_bytes(lambda: step(x)) <= step.plan.peak_bytes
+    theirs = adamw(reference)
+    for _ in range(2):
+        energy(reference(x)).backward(), theirs.step(), theirs.zero_grad()
+    assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert sum(calls) == 128 and len(calls) <= (10 if fused else 64)
+    assert step.plan.peak_bytes < sum(p.nbytes for p in model.parameters())
+    assert all(p.grad is None for p in model.parameters())
 
 
 def counted(updates, step, calls, parameters, group):

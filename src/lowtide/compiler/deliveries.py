@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from lowtide.ir import Builder, Op, Program, TensorType, Value, defined_at, prim
 from lowtide.ir.assumptions import decided
 from lowtide.ir.collectives import is_collective
 from lowtide.ir.outline import given
-from lowtide.ir.requests import HOOK_COPIES, Deliver, Finish, Publish, Reduce, Send
+from lowtide.ir.requests import HOOK_COPIES, Deliver, DeliverAll, Finish, Publish, Reduce, Send
 from lowtide.planner.traffic import Route
-from lowtide.target import allocated
+from lowtide.target import allocated, piece_bytes
 
 _NORM_BYTES = 16 << 10
 """The workspace for the norm of a gradient, which is taken before that leaves the device."""
+_SHARE_FOR_ONE_UPDATE = 1 / 4
+"""Of all gradients' bytes, what small weights may take together for their update."""
 
 
 class GradTarget(NamedTuple):
@@ -41,6 +43,8 @@ class GradTarget(NamedTuple):
     """Where a dense gradient goes, if the tensor is not on the device."""
     total_route: Route | None = None
     """Where the existing `.grad` is, if such a gradient is to be added to it."""
+    shared_bytes: int = 0
+    """The gradient's bytes, if its update may wait to share a call with others."""
 
 
 class Reduction(NamedTuple):
@@ -104,6 +108,34 @@ def _with_distinct_outputs(
     return program.with_ops(ops), handed[: len(forward.outputs)]
 
 
+class _Delivery(NamedTuple):
+    at: int
+    """The position of the first op that it may follow."""
+    receiver_index: int
+    receiver: GradTarget
+    gradient: Value
+
+
+def _in_updates(deliveries: Sequence[_Delivery]) -> Iterator[list[_Delivery]]:
+    """Each alone, but for runs of small weights. Those take no more than a piece together."""
+    most = _SHARE_FOR_ONE_UPDATE * sum(each.receiver.shared_bytes for each in deliveries)
+    together, taken = list[_Delivery](), 0
+    for delivery in deliveries:
+        receiver, kind = delivery.receiver, delivery.gradient.type
+        room = min(most, piece_bytes(kind.device))
+        needed = receiver.shared_bytes + receiver.step_bytes
+        if not receiver.shared_bytes or kind.is_sparse or 2 * needed > room:
+            yield [delivery]
+            continue
+        if taken + needed > room:
+            yield together
+            together, taken = [], 0
+        together.append(delivery)
+        taken += needed
+    if together:
+        yield together
+
+
 class _Deliveries:
     """Copies a program's ops, and hands over each of its outputs as soon as that may be."""
 
@@ -129,11 +161,17 @@ class _Deliveries:
             )
             turn = max(self._position.get(gradient, 0), turn) if gradient else turn
             due[turn].append(partial(self._reduce, reduction, gradient))
+        pending = []
         for index, receiver in receivers:
             if gradient := gradients.get(index):
                 earliest = published if receiver.stepped or receiver.route else quiet
                 at = max(self._position.get(gradient, 0), earliest)
-                due[at].append(partial(self._deliver, index, receiver, gradient))
+                pending.append(_Delivery(at, index, receiver, gradient))
+        for *others, last in _in_updates(sorted(pending, key=lambda delivery: delivery.at)):
+            if others:
+                due[last.at].append(partial(self._deliver_all, [*others, last]))
+            else:
+                due[last.at].append(partial(self._deliver, *last[1:]))
         for at, op in enumerate(ops):
             self.builder.ops.append(op)
             self.builder.follow(op)
@@ -154,6 +192,12 @@ class _Deliveries:
         is_copied = receiver.has_hooks or is_sparse
         copies = decided(_bytes_of_copies, *given([gradient.type])) if is_copied else 0
         builder.call(primitives.host, Deliver(index, copies + receiver.step_bytes), (gradient,), ())
+
+    def _deliver_all(self, deliveries: Sequence[_Delivery]) -> None:
+        gradients = [self._taken(each.gradient, each.receiver.value.type) for each in deliveries]
+        workspace = sum(each.receiver.step_bytes for each in deliveries)
+        request = DeliverAll(tuple(each.receiver_index for each in deliveries), workspace)
+        self.builder.call(primitives.host, request, tuple(gradients), ())
 
     def _reduce(self, reduction: Reduction, gradient: Value | None) -> None:
         builder, kind = self.builder, reduction.whole

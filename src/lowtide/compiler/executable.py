@@ -14,7 +14,7 @@ from lowtide.compiler.plan_data import Details
 from lowtide.compiler.search import Fit
 from lowtide.compiler.spec import StepSpec
 from lowtide.ir import values_in
-from lowtide.ir.requests import Deliver, Publish
+from lowtide.ir.requests import Deliver, DeliverAll, Publish, Request
 from lowtide.lower import Code, generate
 from lowtide.lower.codegen import bound
 from lowtide.lower.parameters import FIXED, CodeParameters
@@ -38,6 +38,7 @@ class Executable:
     late_inputs: frozenset[int]
     """The inputs that are read after the forward's results are handed over."""
     late_outputs: frozenset[int]
+    shared_updates: tuple[DeliverAll, ...]
 
 
 class OrderCode(NamedTuple):
@@ -48,6 +49,7 @@ class OrderCode(NamedTuple):
     added: tuple[int, ...]
     late_inputs: frozenset[int]
     late_outputs: frozenset[int]
+    shared_updates: tuple[DeliverAll, ...]
 
     @staticmethod
     def of(
@@ -74,10 +76,11 @@ class OrderCode(NamedTuple):
         handed = ops[published].args["operands"][: len(spec.outputs)]
         return OrderCode(
             code,
-            (*(request.receiver for request in requests if type(request) is Deliver), *added),
+            (*(index for request in requests for index in _receivers(request)), *added),
             added,
             frozenset(i for i, value in enumerate(inputs) if value in late),
             frozenset(i for i, value in enumerate(handed) if storage.roots[value] in late),
+            tuple(request for request in requests if isinstance(request, DeliverAll)),
         )
 
     def executable(
@@ -87,6 +90,12 @@ class OrderCode(NamedTuple):
         (chosen,) = fit.chosen
         code = bound(self.code, values, chosen.graph, chosen.schedule)
         return Executable(code, _plan(spec, fit, limits, code), chosen.allocations(), *self[1:])
+
+
+def _receivers(request: Request | None) -> tuple[int, ...]:
+    if isinstance(request, DeliverAll):
+        return request.receivers
+    return (request.receiver,) if type(request) is Deliver else ()
 
 
 def lower(spec: StepSpec, fit: Fit[Candidate], limits: Limits, find_nan: bool) -> Executable:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lowtide.compiler.deliveries import GradTarget, Reduction, publication, with_deliveries
 from lowtide.ir import Builder, Program, Value, values_in
-from lowtide.ir.requests import Deliver, Pause, Publish, Reduce, Request
+from lowtide.ir.requests import Deliver, DeliverAll, Pause, Publish, Reduce, Request
 from lowtide.ir.types import CPU
 from lowtide.lower.traffic import Offloading
 from lowtide.offload.streaming import Streaming
@@ -191,6 +191,8 @@ class StepSpec:
         """The inputs that an optimizer changes once the host has this request."""
         if isinstance(request, Reduce):
             return self._stepped[request.weight]
+        if isinstance(request, DeliverAll):
+            return [value for index in request.receivers for value in self.receivers[index].stepped]
         return self.receivers[request.receiver].stepped if isinstance(request, Deliver) else ()
 
     @cached_property

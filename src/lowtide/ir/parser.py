@@ -253,10 +253,13 @@ class _Parser:
 
     def _request(self, name: str) -> Request:
         self._expect("(")
-        numbers, count = self._list(self._integer, ")"), len(fields(REQUESTS[name]))
+        numbers, count = self._list(self._integers, ")"), len(fields(REQUESTS[name]))
         if len(numbers) != count:
             self.fail(f"{name} takes {count} integers, not {len(numbers)}")
         return REQUESTS[name](*numbers)
+
+    def _integers(self) -> Any:
+        return self._list(self._integer, "]") if self._accept("[") else self._integer()
 
     def _constructed(self, kind: str) -> Any:
         self._expect("(")

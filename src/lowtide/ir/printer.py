@@ -69,7 +69,7 @@ class Printer:
             case Block():
                 return Printer(item, self._indent).program()
             case Request():
-                return f"{type(item).__name__}({', '.join(map(str, astuple(item)))})"
+                return f"{type(item).__name__}({', '.join(map(self._term, astuple(item)))})"
             case str():
                 return json.dumps(item)
             case complex():

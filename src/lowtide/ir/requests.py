@@ -67,6 +67,21 @@ class Send(Deliver):
 
 
 @dataclass(frozen=True)
+class DeliverAll(Request):
+    """Hands a gradient to each of these receivers, for one update that takes `workspace` bytes.
+
+    The host sees a `Deliver` for each, with no op in between.
+    """
+
+    blocks = False
+    receivers: tuple[int, ...]
+    workspace: int
+
+    def host_bytes(self, handed: int) -> int:
+        return self.workspace
+
+
+@dataclass(frozen=True)
 class Reduce(Request):
     """Hands over the whole gradient of the sharded weight with this number, for ranks to sum.
 
@@ -112,7 +127,7 @@ class Pause(Request):
 REQUESTS = {
     kind.__name__: kind
     for kind in (
-        *(Publish, Callback, Finish, Deliver, Send),
+        *(Publish, Callback, Finish, Deliver, DeliverAll, Send),
         *(Reduce, Reduced, Approach),
         *(Import, Export, Pause),
     )

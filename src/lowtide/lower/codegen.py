@@ -20,7 +20,7 @@ from lowtide.ir.in_place import into_given, overwriting
 from lowtide.ir.operators import RNG
 from lowtide.ir.placement import device_of
 from lowtide.ir.registry import is_foreign
-from lowtide.ir.requests import REQUESTS
+from lowtide.ir.requests import REQUESTS, Deliver, DeliverAll
 from lowtide.lower.calling import binding, gives_its_type
 from lowtide.lower.code import Code
 from lowtide.lower.loops import begin_loop, end_loop
@@ -159,7 +159,10 @@ class _Writer:
             self._end_loop(op)
         for value in loaded_operands(op):
             self._make_views(value)
-        if op.request:
+        if isinstance(op.request, DeliverAll):
+            for receiver, gradient in zip(op.request.receivers, op.args["operands"]):
+                self.line(f"yield {Deliver(receiver, 0)!r}, {self._term((gradient,))}", op)
+        elif op.request:
             request = f"yield {op.request!r}, {self._term(op.args['operands'])}"
             self.line(f"{self._target(op.results[0])} = {request}" if op.defined else request, op)
         elif overwritten:

@@ -127,7 +127,10 @@ class Call:
                 return sent
             if early and not store and (workspace := early.sizes.workspace(tensor)):
                 stepped = tuple(sharing[_torch.storage_id(tensor)])
-                return GradTarget(value, False, False, stepped, workspace, dtype)
+                shared = early.sizes.shared_bytes(tensor)
+                return GradTarget(
+                    value, False, False, stepped, workspace, dtype, shared_bytes=shared
+                )
             existing = tensor.grad if is_seeded and tensor.is_leaf else None
             if existing is None or existing.is_sparse or _torch.has_accumulation_hooks(tensor):
                 return GradTarget(value, True, has_hooks, grad_dtype=dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.deliveries import GradTarget
+from lowtide.compiler.executable import Executable
 
 _LINK_BYTES = 8 << 20
 """Gradients that outlive the step anyway share a link, up to this many bytes."""
@@ -32,23 +33,24 @@ def attach(
     outputs: Sequence[Tensor],
     tensors: Sequence[Tensor],
     receivers: Sequence[GradTarget],
-    order: Sequence[int],
+    executable: Executable,
 ) -> tuple[Tensor, ...]:
-    """Connect `outputs` to `tensors` in autograd's graph. Gradients arrive in `order`."""
+    """Connect `outputs` to `tensors` in autograd's graph, in the order of their deliveries."""
     token = torch.empty(0, device=outputs[0].device)
     with torch.enable_grad():
         if not tensors:
             token.requires_grad_()  # There may still be hooks to call.
-        for number, group in enumerate(reversed(_groups(tensors, receivers, order))):
+        for number, group in enumerate(reversed(_groups(tensors, receivers, executable))):
             token = _Link.apply((backward, group, number == 0), token, *(tensors[i] for i in group))
         return _Head.apply((backward, outputs), token)
 
 
 def _groups(
-    tensors: Sequence[Tensor], receivers: Sequence[GradTarget], order: Sequence[int]
+    tensors: Sequence[Tensor], receivers: Sequence[GradTarget], executable: Executable
 ) -> list[list[int]]:
     # A hook after accumulation may step an optimizer, while a recomputation still needs the weight.
-    prompt = [i for i in order if not _torch.has_accumulation_hooks(tensors[i])]
+    prompt = [i for i in executable.deliveries if not _torch.has_accumulation_hooks(tensors[i])]
+    followed = {i for update in executable.shared_updates for i in update.receivers[:-1]}
     groups: list[list[int]] = [[]]
     size = 0
     for index in prompt:
@@ -56,7 +58,7 @@ def _groups(
         groups[-1].append(index)
         size += value.type.nbytes
         is_added = not keeps or (tensors[index].is_leaf and tensors[index].grad is not None)
-        if size > _LINK_BYTES or has_hooks or is_added:
+        if (size > _LINK_BYTES or has_hooks or is_added) and index not in followed:
             groups.append([])
             size = 0
     groups[-1] += sorted(set(range(len(tensors))).difference(prompt))

@@ -99,7 +99,7 @@ class DeferredBackward:
                 return {}
             outputs = [bases[value] for value in self._candidates]
             attached = chain.attach(
-                self, outputs, call.tensors, self._spec.receivers, self._executable.deliveries
+                self, outputs, call.tensors, self._spec.receivers, self._executable
             )
             results = dict(zip(self._candidates, attached))
             refusal = partial(

@@ -52,11 +52,12 @@ def train(
             early = optimizer if call.updates_early(optimizer) else None
             backward = _SeededBackward(execution, call.tensors, run, early)
             ends = [*map(_without_history, call.tensors)] if run.holds_shards else call.tensors
-            (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable.deliveries)
+            (end,) = chain.attach(backward, [seed], ends, spec.receivers, executable)
         # On autograd's own thread, cuBLAS would take a second workspace.
         with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
             try:
                 expect_backward(end).backward(seed)
+                backward.end()
                 run.end(outgoing)
                 if isinstance(run, ShardedRun):
                     pairs = ((t, end.grad) for t, end in zip(call.tensors, ends) if t is not end)
@@ -173,15 +174,29 @@ class _SeededBackward:
         self._execution, self._tensors = execution, tensors
         self._run, self._optimizer = run, optimizer
         self._delivered: Sequence[int] = ()
+        self._shared = {each.receivers[-1]: each for each in execution.executable.shared_updates}
+        """The updates that are still to come, each by the last of its gradients."""
 
     def start(self, tangents: Sequence[Tensor | None]) -> None:
         """Nothing to do: the loss's gradient was an input of the program."""
 
     def gradients(self, receivers: Sequence[int], finish: bool) -> list[Tensor | None]:
         if self._optimizer:  # Autograd has put the last gradients into `.grad` by now.
+            self._update_shared(self._optimizer)
             delivered = (self._tensors[i] for i in self._delivered)
             self._optimizer.update(
                 weight for weight in delivered if not self._run.store_for(weight)
             )
         self._delivered = receivers
-        return self._execution.gradients(receivers, finish)
+        return self._execution.gradients(receivers, finish and not self._shared)
+
+    def end(self) -> None:
+        """A shared update runs where the plan has its room, even if it is the last."""
+        if self._optimizer and self._shared:
+            self._update_shared(self._optimizer)
+            self._execution.gradients((), finish=True)
+
+    def _update_shared(self, optimizer: InStepOptimizer) -> None:
+        for index in self._delivered:
+            if shared := self._shared.pop(index, None):
+                optimizer.update((self._tensors[i] for i in shared.receivers), shared.workspace)

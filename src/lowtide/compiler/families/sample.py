@@ -13,7 +13,7 @@ from lowtide.ir import Op, primitives
 from lowtide.ir.assumptions import Assumption
 from lowtide.ir.outline import Outline, all_ops, wiring
 from lowtide.ir.provenance import without_origins
-from lowtide.ir.requests import Deliver
+from lowtide.ir.requests import Deliver, DeliverAll
 from lowtide.split.recipe import Piece, storage_bytes
 from lowtide.support.caching import HashedKey
 
@@ -89,4 +89,6 @@ def _anonymous(op: Op) -> Op:
         return op.replace(op.operator, {**op.args, "loop": 0})
     if isinstance(op.request, Deliver):
         return op.replace(op.operator, {**op.args, "request": replace(op.request, receiver=0)})
+    if isinstance(op.request, DeliverAll):
+        return op.replace(op.operator, {**op.args, "request": replace(op.request, receivers=())})
     return op

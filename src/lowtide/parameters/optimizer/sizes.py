@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -49,9 +49,16 @@ class UpdateSizes:
             each += store.route.padding
         return copies * each + 4 * allocated(SCALAR_BYTES, device)
 
+    def shared_bytes(self, parameter: Tensor) -> int:
+        """What waits while its update is put off to share a call. Zero if it cannot share one."""
+        return allocated(parameter.nbytes, parameter.device) * self._is_known_elementwise
+
     def in_calls(self, parameters: list[Tensor], room: int) -> Iterator[list[Tensor]]:
         """Runs of one group whose workspaces fit `room` together, or else single parameters."""
-        for _, members in groupby(parameters, lambda p: id(self.groups[id(p)])):
+        by_group: dict[int, list[Tensor]] = defaultdict(list)
+        for parameter in parameters:
+            by_group[id(self.groups[id(parameter)])].append(parameter)
+        for members in by_group.values():
             together, left = list[Tensor](), room
             for parameter in members:
                 needed = self.workspace(parameter) or 0
