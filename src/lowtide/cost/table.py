@@ -32,7 +32,7 @@ from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 from lowtide.ir.registry import is_foreign
 from lowtide.support.caching import BoundedCache
-from lowtide.target import Target, allocated
+from lowtide.target import Rates, Target, allocated
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
@@ -88,11 +88,13 @@ def _copies_by_layout_alone(op: Op) -> bool:
 
     BLAS takes any factor with a unit stride whose rows lie apart. A small product of others goes
     without BLAS, and a large one copies them. A large matrix is transposed through a buffer.
+    In half precision, only an accelerator's BLAS has no scratch space that depends on the size.
     """
     if op.operator.work is Work.MATMUL:
         precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        narrowest = 2 if Rates.usual(device_of(op)).is_asynchronous else 4
         return precision in ("none", "ieee") and all(
-            kind.dtype.itemsize >= 4 and 1 in kind.strides[-2:] and not kind.overlaps
+            kind.dtype.itemsize >= narrowest and 1 in kind.strides[-2:] and not kind.overlaps
             for kind in (value.type for value in op.operands[-2:])
         )
     types = [value.type for value in (*op.data_operands, *op.defined)]

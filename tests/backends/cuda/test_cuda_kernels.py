@@ -10,9 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lowtide
 from benchmarks.meter import device_peaks
 from lowtide.compiler.ranking import Ranking
+from lowtide.cost import table
 from lowtide.cost.estimate import likely
 from lowtide.ir import Builder, TensorType, Value, operator
 from lowtide.split import Split
+from lowtide.split.adders import add_narrow_product
 from lowtide.support.gpus import reported_as
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
@@ -102,3 +104,25 @@ def test_rates_are_those_of_the_gpu_s_name_and_the_dtype(mock):
     )
     assert [reported_as(n).name for n in names] == ["A100-80GB", "V100-32GB", "A10", "RTX-4090"]
     assert not reported_as("NVIDIA RTX A4000")
+
+
+def test_a_product_goes_into_a_float32_total_unrounded_and_without_a_copy():
+    left, right = torch.randn(256, 64, **HALF), torch.randn(64, 256, **HALF)
+    total, expected = torch.zeros(256, 256, device="cuda"), left.float() @ right.float()
+    add_narrow_product.kernel(total, left, right)
+    assert device_peaks(lambda: add_narrow_product.kernel(total, left, right))[0] < left.nbytes
+    torch.testing.assert_close(total, 2 * expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_new_length_measures_no_product_in_half_precision(monkeypatch):
+    model = nn.Sequential(nn.Linear(72, 88), nn.Tanh(), nn.Linear(88, 72)).to(**HALF)
+    step = lowtide.train_step(model, "1GiB", loss=lambda y: energy(y.float()), fuse=False)
+    for rows in (96, 128, 104):
+        step(torch.randn(rows, 72, **HALF))
+    measured, measure = [], table.measure
+    monkeypatch.setattr(
+        table, "measure", lambda op, *a, **k: measured.append(op) or measure(op, *a, **k)
+    )
+    x = torch.randn(112, 72, **HALF)
+    assert device_peaks(lambda: step(x))[0] <= step.plan.peak_bytes
+    assert not [op for op in measured if op.operator.name.endswith("mm")]
