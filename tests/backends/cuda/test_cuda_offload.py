@@ -22,12 +22,14 @@ from offloaded import (
 )
 from oracle import energy, features, mlp
 from torch import optim
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lowtide
 from benchmarks.meter import MIB, device_peaks
 from lowtide.ir import TensorType
 from lowtide.offload import store_of
 from lowtide.offload.host import Host, pinned
+from lowtide.parameters.checkpoints import stores
 from lowtide.planner.traffic import Route
 
 
@@ -164,3 +166,19 @@ def test_a_result_may_view_an_offloaded_weight():
 def test_a_forked_worker_gets_no_copy_of_pinned_memory(mock):
     memory = pinned(MIB, torch.device("cuda", 0))
     assert sum(mock.pinned.values()) >= len(memory) and not mock.copied_by_a_fork()
+
+
+def test_a_save_holds_the_copies_of_one_file_at_a_time(monkeypatch, tmp_path):
+    tensors, copies, alive = {str(n): torch.randn(256).cuda() for n in range(12)}, [], []
+
+    def save(tensor, *args, own=torch.save, **kwargs):
+        copies.append(StorageWeakRef(tensor.untyped_storage()))
+        alive.append(sum(not copy.expired() for copy in copies))
+        own(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(stores, "_FILE_BYTES", 3 << 10)
+    monkeypatch.setattr(torch, "save", save)
+    stores.write(tensors, tmp_path)
+    assert len(alive) == 12 and max(alive) <= 3
+    saved = {name: stores.read(entry).cuda() for name, entry in stores.index(tmp_path).items()}
+    torch.testing.assert_close(saved, tensors, rtol=0, atol=0)

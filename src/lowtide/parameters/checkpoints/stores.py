@@ -7,6 +7,7 @@ import pickle
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from lowtide.offload.disk import check_sources
 from lowtide.offload.stored import backing_of
 
 _METADATA = ".metadata"
+_FILE_BYTES = 512 << 20
+"""The most in one file, unless that has a single tensor."""
 _PLAIN_GLOBALS = {
     ("torch", "Size"),
     ("torch.serialization", "_get_layout"),
@@ -86,6 +89,35 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with open(Path(self.path) / _METADATA, "rb") as file:
             return _MetadataUnpickler(file).load()
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Writes many files, since PyTorch keeps each tensor's copy on the host until its file ends."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # Pinned copies would stay cached.
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        results, naming = [], plan.storage_data
+        for number, items in enumerate(_in_files(plan.items)):
+            own = replace(naming, prefix=f"{naming.prefix}{number}_")
+            part = replace(plan, items=items, storage_data=own)
+            results += super().write_data(part, planner).wait()
+        done: Any = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def _in_files(items: Iterable[Any]) -> Iterator[list[Any]]:
+    together, taken = list[Any](), 0
+    for item in items:
+        size = item.tensor_storage_size() or 0
+        if together and taken + size > _FILE_BYTES:
+            yield together
+            together, taken = [], 0
+        together.append(item)
+        taken += size
+    yield together
 
 
 class _Releasing(dcp.DefaultSavePlanner):
@@ -190,7 +222,7 @@ def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
             homes = {name: backing_of(tensor) for name, tensor in tensors.items()}
             used = {store for tensor in tensors.values() if (store := store_of(tensor))}
             check_sources(used)
-            dcp.save(homes, checkpoint_id=folder, planner=_Releasing(used), no_dist=True)
+            dcp.save(homes, storage_writer=_Writer(folder), planner=_Releasing(used), no_dist=True)
             check_sources(used)
     except dcp.CheckpointException as error:  # Not a subclass of `Exception`.
         raise next(iter(error.failures.values()))[0] from None
