@@ -67,7 +67,7 @@ class Rates(NamedTuple):
             return Rates(6e-11, 1.6e-11)
         if not (gpu := _gpu_of(device)):
             return Rates(1e-12, 2e-14, True)
-        has_tf32 = gpu.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        has_tf32 = gpu.is_ampere_or_later and torch.backends.cuda.matmul.fp32_precision == "tf32"
         single = gpu.half_teraflops / 2 if has_tf32 else gpu.single_teraflops
         return Rates(
             2e-9 / gpu.gigabytes_a_second, 4e-12 / single, True, gpu.half_teraflops / single

@@ -202,7 +202,7 @@ def test_a_quantised_base_master_weights_and_a_gpu(plan, folder):
     assert whole["optimizer_bytes"] == 12 * whole["parameters"]
     adapters = 4 * four["trainable_parameters"]
     assert four["weight_bytes"] == whole["weight_bytes"] + adapters - 2 * layers + layers * 9 // 16
-    assert (four["gpu"], four["device_bytes"]) == ("RTX-4090", 23 << 30) and four["step_seconds"]
+    assert (four["gpu"], four["device_bytes"]) == ("RTX-4090", 45 << 29) and four["step_seconds"]
 
 
 @pytest.mark.slow

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowtide.compiler.costs import Estimated
 from lowtide.compiler.options import Options
@@ -39,7 +42,7 @@ class Setup(NamedTuple):
     host_bytes: int = 0
     has_disk: bool = False
 
-    def state_of(self, weight: torch.Tensor) -> int:
+    def state_of(self, weight: Tensor) -> int:
         """The optimizer's state, and its float32 copy of a half-precision weight."""
         has_copy = self.has_master_weights and weight.itemsize < 4
         each = _STATE_BYTES[self.optimizer](4 if has_copy else weight.itemsize) + 4 * has_copy
@@ -71,14 +74,30 @@ class Setup(NamedTuple):
         return step
 
     def kernels(self) -> AbstractContextManager[object]:
-        """A GPU's attention keeps no scores even with dropout. The CPU's does so only without."""
+        """Have the CPU's attention keep its scores where the GPU's would, and only there."""
+        if not self.gpu:
+            return nullcontext()
         attention: Any = F.scaled_dot_product_attention
+        return patch.object(F, attention.__name__, partial(_attention, self.gpu, attention))
 
-        def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
-            return (
-                attention(*args[:4], 0.0, *args[5:], **kwargs)
-                if args[4:]
-                else attention(*args, **kwargs)
-            )
 
-        return patch.object(F, attention.__name__, without_dropout) if self.gpu else nullcontext()
+def _attention(
+    gpu: Gpu,
+    attention: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """A GPU's fused kernels keep no scores even with dropout. The CPU's does so only without."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    has_flash = gpu.is_ampere_or_later and dtype.itemsize == 2 and attn_mask is None
+    is_grouped = kwargs.get("enable_gqa") and query.shape[-3] != key.shape[-3]
+    has_dtype = gpu.is_ampere_or_later if dtype == torch.bfloat16 else dtype != torch.float64
+    if has_flash or (has_dtype and not is_grouped):  # In torch 2.11, only flash takes groups.
+        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):
+        return attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)

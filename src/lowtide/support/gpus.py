@@ -1,4 +1,4 @@
-"""GPUs and their links by name, with their makers' data-sheet figures."""
+"""GPUs and their links by name, with their makers' data-sheet speeds."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ DRIVER_BYTES = 1 << 30
 class Gpu(NamedTuple):
     name: str
     gibibytes: float
+    """What CUDA reports, rounded down. That is less than the nominal size."""
     half_teraflops: float
     """Of dense products in half precision."""
     single_teraflops: float
@@ -20,7 +21,8 @@ class Gpu(NamedTuple):
     """The one of `LINKS` that such GPUs usually have between them."""
 
     @property
-    def has_tf32(self) -> bool:
+    def is_ampere_or_later(self) -> bool:
+        """Earlier ones have no TF32, no flash attention, and no attention kernel for bf16."""
         return not self.name.startswith(("T4", "V100"))
 
     @property
@@ -29,17 +31,17 @@ class Gpu(NamedTuple):
 
 
 GPUS = (
-    Gpu("T4", 15, 65, 8.1, 320, "PCIe3"),
-    Gpu("V100-32GB", 32, 125, 15.7, 900, "NVLink2"),
-    Gpu("A10", 22.5, 125, 31, 600, "PCIe4"),
-    Gpu("L4", 22.5, 121, 30, 300, "PCIe4"),
-    Gpu("L40S", 45, 362, 91, 864, "PCIe4"),
-    Gpu("A100-40GB", 40, 312, 19.5, 1555, "NVLink3"),
-    Gpu("A100-80GB", 80, 312, 19.5, 2039, "NVLink3"),
-    Gpu("H100", 79.5, 989, 67, 3350, "NVLink4"),
-    Gpu("H200", 140, 989, 67, 4800, "NVLink4"),
-    Gpu("RTX-3090", 24, 71, 35.6, 936, "PCIe4"),
-    Gpu("RTX-4090", 24, 165, 82.6, 1008, "PCIe4"),
+    Gpu("T4", 14.5, 65, 8.1, 320, "PCIe3"),
+    Gpu("V100-32GB", 31.7, 125, 15.7, 900, "NVLink2"),
+    Gpu("A10", 21.9, 125, 31, 600, "PCIe4"),
+    Gpu("L4", 21.9, 121, 30, 300, "PCIe4"),
+    Gpu("L40S", 44.3, 362, 91, 864, "PCIe4"),
+    Gpu("A100-40GB", 39.3, 312, 19.5, 1555, "NVLink3"),
+    Gpu("A100-80GB", 79.1, 312, 19.5, 2039, "NVLink3"),
+    Gpu("H100", 79.1, 989, 67, 3350, "NVLink4"),
+    Gpu("H200", 139.7, 989, 67, 4800, "NVLink4"),
+    Gpu("RTX-3090", 23.5, 71, 35.6, 936, "PCIe4"),
+    Gpu("RTX-4090", 23.5, 165, 82.6, 1008, "PCIe4"),
 )
 LINKS = {"PCIe3": 16, "PCIe4": 32, "PCIe5": 64, "NVLink2": 150, "NVLink3": 300, "NVLink4": 450}
 """Gigabytes a second in each direction, within a node."""
