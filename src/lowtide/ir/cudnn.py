@@ -23,7 +23,10 @@ _CACHES_WITHOUT_THE_GRADIENT_S_STRIDES = torch.__version__ < "2.14"
 
 
 def with_aligned_operands(kernel: Callable[..., Any], slots: tuple[str, ...]) -> Callable[..., Any]:
-    """`kernel`, given copies of the operands that do not start at a multiple of 16 bytes."""
+    """`kernel`, given copies of the operands that do not start at a multiple of 16 bytes.
+
+    Without gradients the forward leaves out its log-sum-exp, which its type has. That gets zeros.
+    """
     restrides = _CACHES_WITHOUT_THE_GRADIENT_S_STRIDES and slots[0] == "grad_out"
 
     def call(*ordered: Any, **named: Any) -> Any:
@@ -31,7 +34,11 @@ def with_aligned_operands(kernel: Callable[..., Any], slots: tuple[str, ...]) ->
         if restrides:
             like = TensorType.of(given[slots.index("out")])
             given[0] = given[0] if given[0].stride() == like.strides else copy_as(given[0], like)
-        return kernel(*map(_aligned, given), **named)
+        results = kernel(*map(_aligned, given), **named)
+        if slots[0] == "query" and results[1] is None:
+            sums = results[0].new_zeros(*results[0].shape[:3], 1, dtype=torch.float32)
+            return results[0], sums, *results[2:]
+        return results
 
     return call
 

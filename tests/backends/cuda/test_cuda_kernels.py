@@ -126,3 +126,15 @@ def test_a_new_length_measures_no_product_in_half_precision(monkeypatch):
     x = torch.randn(112, 72, **HALF)
     assert device_peaks(lambda: step(x))[0] <= step.plan.peak_bytes
     assert not [op for op in measured if op.operator.name.endswith("mm")]
+
+
+def test_a_read_may_keep_the_results_of_an_attention_without_gradients():
+    def forward(q, weight):
+        with torch.no_grad():
+            for _ in range(20):
+                q = F.scaled_dot_product_attention(q, q, q)
+        return (q * weight).sum() * q.float().sum().item()
+
+    q, weight = torch.randn(1, 2, 8, 16, **HALF), torch.ones(16, **HALF, requires_grad=True)
+    loss = lowtide.train_step(forward, "1GiB", fuse=False)(q, weight)
+    torch.testing.assert_close(loss, forward(q, weight).detach())
