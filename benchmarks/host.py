@@ -11,22 +11,48 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import peft
 import torch
 import transformers
 from torch import Tensor, nn
 
 import lowtide
+from benchmarks import llamas
+from benchmarks.report import line
 
 Batch = dict[str, object]
 
 
-def llama(with_adapters: bool) -> nn.Module:
+class Scale(torch.autograd.Function):
+    """As little as a model's own kernel could do."""
+
+    @staticmethod
+    def forward(ctx, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
+
+
+def with_functions(model: nn.Module) -> nn.Module:
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda module, args, output: Scale.apply(output, 0.5))
+    return model
+
+
+LLAMAS = {
+    "Llama": llamas.TUNINGS["full"],
+    "Llama with adapters": llamas.TUNINGS["LoRA"],
+    "Llama with a `Function` in each layer": with_functions,
+    "Llama with QLoRA": llamas.TUNINGS["QLoRA"],
+}
+
+
+def llama() -> nn.Module:
     sizes = {"hidden_size": 16, "intermediate_size": 48, "num_attention_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=32, vocab_size=96, **sizes)
-    model = transformers.LlamaForCausalLM(config).train()
-    adapters = peft.LoraConfig(r=2, target_modules="all-linear")
-    return peft.get_peft_model(model, adapters) if with_adapters else model
+    return transformers.LlamaForCausalLM(config).train()
 
 
 def padded(length: int) -> Batch:
@@ -82,14 +108,15 @@ def main() -> None:
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
     new = random.Random(0).sample(range(9, 31), 15)
-    for name in ("full", "adapters"):
-        found = ratios(llama(name == "adapters"), map(padded, [32, 31, *[32] * 15, *new]))
+    print(line("Model", "A known size", "A new size", "Target"), line(*["---"] * 4), sep="\n")
+    for name, changed in LLAMAS.items():
+        found = ratios(changed(llama()), map(padded, [32, 31, *[32] * 15, *new]))
         known, unseen = statistics.median(found[2:17]), statistics.median(found[17:])
-        print(f"llama, {name}: {known:.2f} times eager's host time, {unseen:.2f} at a new length")
-    for layers in (16, 48):
+        print(line(name, f"{known:.2f}", f"{unseen:.2f}", "1.8 and 3"), flush=True)
+    for layers in (48, 16):
         counts = [64, *random.Random(layers).sample(range(30, 60), 29)]
         found = ratios(GraphNetwork(layers), ({"points": torch.randn(n, 3)} for n in counts))[2:]
-        print(f"graph network, {layers} layers: {statistics.median(found):.2f} from its third step")
+        print(line(f"Graph network, {layers} layers", "", f"{statistics.median(found):.2f}", 4))
 
 
 if __name__ == "__main__":
