@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: test lint pytest test-slow test-newest test-oldest test-rest demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
+.PHONY: test lint pytest test-slow test-newest test-oldest test-rest demo demo-offload demo-pipeline demo-sharded bench bench-pipelines bench-planning bench-host bench-timeline bench-shapes bench-resident bench-offload bench-sharded gpu-check conformance libraries cubins packaging clean
 
 test: $(READY)
 	$(MAKE) --jobs 2 lint pytest
@@ -52,8 +52,13 @@ bench-sharded: $(READY)
 bench-planning: $(READY)
 	$(BIN)/python -m benchmarks.planning
 
+# Or importing bitsandbytes would ask the hub for a kernel.
+bench-host bench-timeline: export HF_HUB_OFFLINE := 1
 bench-host: $(READY)
 	$(BIN)/python -m benchmarks.host
+
+bench-timeline: $(READY)
+	$(BIN)/python -m benchmarks.timeline $(ARGS)
 
 bench-shapes: $(READY)
 	$(BIN)/python -m benchmarks.shapes $(ARGS)
