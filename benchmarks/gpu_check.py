@@ -1,33 +1,26 @@
-"""Tests, conformance and the benchmark on a GPU, in parts that each suit a short loan of one.
+"""Tests, conformance and benchmarks on a GPU, in parts that each take a few minutes.
 
-It installs nothing and downloads nothing. With no GPU, `--rehearse` runs it on the mock, at tiny
-sizes. Each case is a process of its own, and its result is written down as soon as it is known.
+It installs nothing and downloads nothing. With no GPU, `--rehearse` runs it at tiny sizes: on the
+mock, or on the CPU if PyTorch was built for CUDA.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import os
-import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from benchmarks.parts import Case, run_part
+from conformance import DEVICE
 
 _SECONDS_A_PART = 450
-
-
-class Case(NamedTuple):
-    name: str
-    arguments: list[str]
-    """For Python."""
-    fuses: bool = False
+_SIDE_BY_SIDE = ("results", "conformance")
+"""The other parts take timings, which need the device to themselves."""
+_ALSO_ON_THE_CPU = ("first", "timeline")
 
 
 def _tests(name: str) -> Case:
@@ -46,11 +39,22 @@ def parts(is_rehearsal: bool) -> dict[str, list[Case]]:
     """From the most telling on."""
     sizes = ["--tiny"] * is_rehearsal
     runners = ("eager", "lowtide:0.5", "lowtide:0.2", "checkpoint", "compile")
+
+    def timeline(model: str, tuning: str, samples: int = 4) -> Case:
+        arguments = ["-m", "benchmarks.gpu_timeline", model, tuning, "--samples", str(samples)]
+        return Case(f"timeline-{model}-{tuning}-{samples}", [*arguments, *sizes])
+
     return {
+        "first": [
+            Case("llama-1B", ["-m", "benchmarks.gpu_results", *sizes]),
+            timeline("1B", "full"),
+            timeline("1B", "QLoRA"),
+        ],
         "results": [
             *map(_tests, ("results", "memory", "offload", "triton", "ranks", "sharding")),
             *_suite("zoo", shards=4),
         ],
+        "timeline": [timeline("8B", "full"), timeline("8B", "QLoRA"), timeline("1B", "full", 16)],
         "conformance": [
             *_suite("zoo", "llama", "bert", "resnet", "--fuse"),
             *_suite("budgets"),
@@ -76,71 +80,47 @@ def _on_two_gpus() -> list[Case]:
     ]
 
 
-def run_case(case: Case, folder: Path, deadline: float) -> bool:
-    start, environment = time.monotonic(), {**os.environ, "HF_HUB_OFFLINE": "1"}
-    environment.setdefault("OMP_NUM_THREADS", "1")  # The cases share the cores.
-    environment |= {"LOWTIDE_CONFORMANCE_FUSE": "1"} if case.fuses else {}
-    if start >= deadline:
-        outcome = "not begun for lack of time"
-    else:
-        with open(folder / f"{case.name}.log", "w") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-u", *case.arguments],
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
-            try:
-                status = process.wait(deadline - start)
-                outcome = f"failed with status {status}" if status else "passed"
-            except subprocess.TimeoutExpired:
-                outcome = "stopped for lack of time"
-                process.send_signal(signal.SIGINT)  # pytest then reports the failures so far.
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(5)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
-    row = {"case": case.name, "outcome": outcome, "seconds": round(time.monotonic() - start)}
-    with open(folder / "results.jsonl", "a") as results:
-        print(json.dumps(row), file=results)
-    last = (folder / f"{case.name}.log").read_text().splitlines()[-1:] if start < deadline else []
-    print(f"{case.name}: {outcome} in {row['seconds']} s", *last, sep="\n    ", flush=True)
-    return outcome == "passed"
-
-
 @cache
+def _probe() -> list[int]:
+    code = "import torch; print(torch.cuda.device_count(), int(bool(torch.version.cuda)))"
+    return [*map(int, subprocess.check_output([sys.executable, "-c", code]).split())]
+
+
 def _gpus() -> int:
-    probe = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.check_output([sys.executable, "-c", probe]))
+    return _probe()[0]
+
+
+def _has_mock() -> bool:
+    return not _probe()[1]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts(False))}; by default all")
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "gpu-check")))
-    parser.add_argument("--rehearse", action="store_true", help="on the mock")
+    parser.add_argument("--rehearse", action="store_true", help="at tiny sizes, with no GPU")
     parser.add_argument("--seconds", type=float, default=_SECONDS_A_PART, help="for each part")
     args = parser.parse_args()
     every = parts(args.rehearse)
     if unknown := set(args.parts) - every.keys():
         parser.error(f"there is no part {min(unknown)}")
     if not (args.rehearse or _gpus()):
-        print("skipped: PyTorch sees no GPU; --rehearse runs on the mock")
+        print("skipped: PyTorch sees no GPU; --rehearse runs without one")
         return 0
-    needed = ("numba", "platformdirs", "psutil", "pytest", "scipy", "tqdm", "transformers")
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+    needed = "accelerate numba peft platformdirs psutil pytest scipy tqdm transformers"
+    if missing := [name for name in needed.split() if not importlib.util.find_spec(name)]:
         print(f"this Python lacks {', '.join(missing)}, so the cases that need them will fail")
-    args.out.mkdir(parents=True, exist_ok=True)
+    if not (_gpus() or _has_mock()):
+        print("the mock needs PyTorch's CPU build, so this rehearsal is on the CPU")
+        os.environ[DEVICE] = "cpu"
+        every = {name: every[name] if name in _ALSO_ON_THE_CPU else [] for name in every}
     held = True
-    for part in args.parts or every:
-        deadline = time.monotonic() + args.seconds
-        # Timings need the device to themselves.
-        workers = 1 if part in ("benchmark", "sharding") else max((os.cpu_count() or 1) // 2, 1)
-        with ThreadPoolExecutor(workers) as pool:
-            runs = [pool.submit(run_case, case, args.out, deadline) for case in every[part]]
-        held &= all(run.result() for run in runs)
+    for name in dict.fromkeys(args.parts or every):
+        if not every[name]:
+            print(f"{name}: skipped for lack of GPUs")
+            continue
+        workers = max((os.cpu_count() or 1) // 2, 1) if name in _SIDE_BY_SIDE else 1
+        held &= run_part(name, every[name], args.out, args.seconds, workers)
     return int(not held)
 
 
