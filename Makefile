@@ -84,6 +84,7 @@ libraries: $(READY)
 	PYTHONPATH=.venv/vision $(BIN)/python -m conformance libraries
 	$(BIN)/python -m examples.diffusion
 	$(BIN)/python -m examples.sft
+	$(BIN)/pytest -p conformance.cuda -p no:xdist tests/backends/cuda/test_cuda_trl.py
 
 cubins: $(READY)
 	$(BIN)/python -m conformance.cubins $(ARGS)

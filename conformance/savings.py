@@ -12,20 +12,21 @@ SAMPLES, LENGTH = 8, 96
 names = zoo.names
 
 
-def _by_hand(name: str) -> int:
+def _by_hand(name: str, batch: dict[str, object]) -> int:
     """The peak of accumulating. From the second sample on, the gradients exist throughout."""
     model = zoo.build(name)
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    samples = [zoo.batch_for(name, 1, LENGTH) for _ in range(2)]
+    samples = [{key: tensor.chunk(SAMPLES)[at] for key, tensor in batch.items()} for at in range(2)]
     return peak_bytes(lambda: [model(**sample).loss.backward() for sample in samples])
 
 
 def check(name: str) -> Outcome:
     zoo.hf.logging.set_verbosity_error()
-    step = lowtide.train_step(model := zoo.build(name), "min", fuse=fuse())
-    lowest, peer = step.prepare(**zoo.batch_for(name, SAMPLES, LENGTH)).peak_bytes, _by_hand(name)
-    detail = f"{format_size(lowest)}, and {format_size(peer)} by hand"
+    model, batch = zoo.build(name), zoo.batch_for(name, SAMPLES, LENGTH)
+    lowest = lowtide.train_step(model, "min", fuse=fuse()).prepare(**batch).peak_bytes
     if zoo.couples_samples(name, model):
-        return Outcome(Verdict.EQUAL, f"{detail}, which gives other results")
+        return Outcome(Verdict.EQUAL, f"{format_size(lowest)}, with samples that are coupled")
+    peer = _by_hand(name, batch)
+    detail = f"{format_size(lowest)}, and {format_size(peer)} by hand"
     return Outcome(Verdict.EQUAL if lowest <= peer else Verdict.FAILED, detail)

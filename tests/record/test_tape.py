@@ -19,6 +19,7 @@ from functions import (
 from oracle import WIDTH, assert_like_eager, energy, features, mlp, whole_step
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
@@ -93,6 +94,28 @@ def hooked(m, a, b):
 def hooked_and_differentiated(m, a, b):
     c = hooked(m, a, b)
     return c + torch.autograd.grad(c.sin().sum(), c)[0]
+
+
+def written_to_an_array(m, a, b):
+    m.array = getattr(m, "array", np.zeros(WIDTH, "float32"))
+    tensor = torch.from_numpy(m.array)
+    tensor[1:].add_(m.batch[0, 1:])
+    return a * float(m.array.sum()) + tensor.mul_(0.5)
+
+
+def set_to_others(m, a, b):
+    with torch.no_grad():
+        m.linear.bias.set_(m.linear.bias)
+        c, d = a.new_ones(3).set_(b.sin()), a.new_empty(0).set_(b.cos(), 1, [WIDTH])
+        e = torch.empty(0).set_(m.batch.untyped_storage(), 2, [1, WIDTH])
+    return m.linear(a * c + d + e)
+
+
+def parametrized_for_a_moment(m, a, b):
+    parametrize.register_parametrization(m.linear, "weight", nn.Tanh())
+    result = m.linear(a)
+    parametrize.remove_parametrizations(m.linear, "weight", leave_parametrized=False)
+    return result
 
 
 def retaining(m, a, b):
@@ -179,7 +202,7 @@ ON_A_TAPE = [
     *(attention, written, written_through_a_view, kept, masked, counted),
     *(casting, cast_first_without_gradient, shifted, written_under_a_part, flagged),
     *WITH_FUNCTIONS,
-    *(hooked, from_arrays, labelled),
+    *(hooked, from_arrays, labelled, parametrized_for_a_moment),
     lambda m, a, b: m.adapted(a),
     lambda m, a, b: torch.cat(a.tensor_split(2)[::-1]),
     lambda m, a, b: torch.cat(torch.tensor_split(a, torch.tensor([1, len(a) - 1]))[::-1]),
@@ -193,6 +216,7 @@ ON_NO_TAPE = [
     lambda m, a, b: torch.func.grad(lambda x: x.sin().sum())(a),
     lambda m, a, b: a + torch.Tensor([1.0]),
     lambda m, a, b: (a + b).t_().t(),
+    *(written_to_an_array, set_to_others),
     *(reseeded, retaining, hooked_and_differentiated, *WRITING_TO_VIEWS),
 ]
 
@@ -261,7 +285,7 @@ def test_random_programs_that_leave_the_tape_anywhere(seed):
 def test_leaving_the_tape_for_what_no_tape_holds(function):
     usual = [(ON_A_TAPE[0], 1, 1), (ON_A_TAPE[9], 2, 1), (ON_A_TAPE[2], 3, 2)]
     other = [*usual[:2], (function, 3, 2)]
-    assert_scripts_like_eager([usual, other, usual], [6], forms=[whole_step])
+    assert_scripts_like_eager([usual, other, other, usual], [6], forms=[whole_step])
 
 
 @pytest.fixture

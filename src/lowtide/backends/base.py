@@ -26,8 +26,8 @@ class Allocations(NamedTuple):
     key: Hashable
     device: torch.device
     peak: int
-    trace: Callable[[], Trace] | None
-    """None if it depends on when transfers end."""
+    traces: Callable[[], Iterable[Trace]] | None
+    """Those that it may have. None if that depends on when transfers end."""
 
 
 class Reservable(NamedTuple):

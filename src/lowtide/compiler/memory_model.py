@@ -13,7 +13,7 @@ from lowtide.compiler.build import Variant
 from lowtide.lower import StepGraph
 from lowtide.planner import Schedule
 from lowtide.planner.routing import fastest_within
-from lowtide.planner.schedule import allocation_trace
+from lowtide.planner.schedule import allocation_traces
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,8 @@ class Candidate:
 
     def allocations(self) -> Allocations:
         order, peak = self.schedule.order, self.schedule.peak
-        trace = None if self.schedule.transfers else partial(allocation_trace, self.graph, order)
-        return Allocations(object(), self.variant.storage.device, peak, trace)
+        traces = None if self.schedule.transfers else partial(allocation_traces, self.graph, order)
+        return Allocations(object(), self.variant.storage.device, peak, traces)
 
 
 C = TypeVar("C", bound=Candidate)

@@ -59,6 +59,7 @@ class DeviceMemory:
         self.placement = Placement(table, offload) if offload else None
         self.waiting = WeakSet[Paused]()
         self._earlier_weights = self._argument_bytes = self._other_inputs = self._gaps = 0
+        self._without_gaps: Budget | None = None
 
     @property
     def stores(self) -> Sequence[Store]:
@@ -117,8 +118,20 @@ class DeviceMemory:
             self._gaps += int(budgets.cap) - lower
             self.budgets = budgets._replace(resident=resident._replace(gaps=self._gaps))
         else:
+            self._without_gaps = self._without_gaps or budgets.memory
             self.budgets = budgets._replace(memory=Budget(lower))
         return False
+
+    @property
+    def leaves_gaps(self) -> bool:
+        return bool(self._gaps or self._without_gaps)
+
+    def forget_gaps(self) -> None:
+        """Take back what `has_room` has taken off the budgets."""
+        memory, resident = self._without_gaps or self.budgets.memory, self.budgets.resident
+        self._gaps, self._without_gaps = 0, None
+        resident = resident and resident._replace(gaps=0)
+        self.budgets = self.budgets._replace(memory=memory, resident=resident)
 
     def settle(self, device: torch.device) -> None:
         """Move the weights to where they belong."""

@@ -44,6 +44,8 @@ class Recorder(WriteTracker):
         self.callbacks: list[Callable[..., Sequence[Tensor | None]]] = []
         """The Python functions that `Callback` requests call, by number."""
         self.eager_ops = EagerOps(self, takes_fingerprints=for_replay)
+        self._array_versions: dict[int, int] = {}
+        """For the copy of an array: the version of its storage that the array holds."""
         self.lost_savings: dict[str, None] = {}
         self.stand_ins: set[int] = set()
         """The ids of the placeholders that replace arguments with a `grad_fn`."""
@@ -64,11 +66,31 @@ class Recorder(WriteTracker):
                     with self, torch.no_grad():
                         return kind.__torch_dispatch__(func, types, args, kwargs or {})
             try:
-                return super().__torch_dispatch__(func, types, args, kwargs)
+                result = super().__torch_dispatch__(func, types, args, kwargs)
             except Exception as error:
                 if fault := own_fault(error, _RAISE_EAGERS_ERRORS):
                     raise fault from error
                 raise
+            if self.arrays and operator(func).writes:
+                self._write_to_arrays()
+            return result
+
+    def _write_to_arrays(self) -> None:
+        """Compute what has been written to tensors from NumPy, which Python may look at next."""
+        for array, copy in [*self.arrays.values()]:
+            binding = self.inputs.known(copy)
+            if not binding or self._array_versions.get(id(copy), 0) == binding.storage.version:
+                continue
+            self._array_versions[id(copy)], contents = (
+                binding.storage.version,
+                self.eager_ops.contents(copy),
+            )
+            with _torch.plain_dispatch():
+                self.rollback.add(partial(array.copy_, array.clone()))
+                array.copy_(contents)
+            self.inputs.constant_bytes += 2 * array.nbytes
+            binding.storage.exposed = ((array, contents),)
+            self.side_effects.append("the model writes to a NumPy array through a tensor")
 
     def handler(self, func: Any) -> Handler:
         if operator(func).effect is Effect.COLLECTIVE:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowtide import _torch
 from lowtide.compiler.executable import Executable
-from lowtide.errors import LowtideError
+from lowtide.errors import CaptureError, LowtideError
 from lowtide.ir import TensorType, kernels
 from lowtide.ir.requests import (
     Approach,
@@ -46,6 +48,7 @@ class Execution:
         with _torch.no_torch_function():
             self._code = Run(executable.code, [tensor.detach() for tensor in inputs], run.stores)
         self._callbacks = callbacks
+        self._inputs = [*map(weakref.ref, inputs)] if callbacks else []
         self._answer: Sequence[Tensor | None] | None = None
         self._gradients: dict[int, Tensor] = {}
         self._outstanding = set(executable.deliveries)
@@ -88,17 +91,32 @@ class Execution:
                 self._gradients[receiver] = operands[0].detach()
                 self._outstanding.discard(receiver)
             case Backward(number):
-                self._answer = self._callbacks[number](*_copies(operands))
+                self._answer = self._run_backward(self._callbacks[number], operands)
             case Callback(number):
                 self._answer = self._call(self._callbacks[number], operands)
 
     def _serve(self, request: Request, operands: Sequence[Tensor]) -> list[None] | None:
         return self.run.serve(request, operands, self._code.mover, self.outgoing)
 
+    def _run_backward(self, backward: Hook, operands: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """The step may yet compute again from its inputs, so those must stay as they are."""
+        inputs = [tensor for reference in self._inputs if (tensor := reference()) is not None]
+        versions = [*map(_torch.version, inputs)]
+        gradients = backward(*_copies_as_they_lie(operands))
+        if versions != [*map(_torch.version, inputs)]:
+            raise CaptureError(
+                "lowtide cannot capture a write to a buffer, parameter or argument in an "
+                "autograd.Function's backward. That write has been made. Make it after the step."
+            )
+        return gradients
+
     @staticmethod
     def _call(callback: Hook, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Call a hook on copies, since it may keep or modify them, and check what it returns."""
-        answer: list[Any] = list(callback(*_copies(operands)))
+        copies = kernels.map_tensors(
+            lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands
+        )
+        answer: list[Any] = list(callback(*copies))
         for i, (old, new) in enumerate(zip(operands, answer)):
             new = _packed_type(old).zeros() if old is not None and new is None else new
             if old is not None and _packed_type(old) != _packed_type(new):
@@ -108,8 +126,32 @@ class Execution:
         return answer
 
 
-def _copies(operands: Sequence[Tensor | None]) -> Any:
-    return kernels.map_tensors(lambda t: kernels.copy_as(t.detach(), _packed_type(t)), operands)
+def _copies_as_they_lie(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies with the same strides, which share memory where the originals do."""
+
+    def span(tensor: Tensor) -> tuple[int, int, int]:
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        return _torch.storage_id(tensor), start, start + TensorType.of(tensor).nbytes
+
+    groups: list[tuple[int, int, int, list[Tensor]]] = []
+    for tensor in sorted(tensors, key=span):
+        storage, start, end = span(tensor)
+        if groups and groups[-1][0] == storage and start < groups[-1][2]:
+            _, start, last, members = groups.pop()
+            groups.append((storage, start, max(end, last), [*members, tensor]))
+        else:
+            groups.append((storage, start, end, [tensor]))
+    copies = {}
+    for _, start, end, members in groups:
+        start -= start % max(tensor.itemsize for tensor in members)
+        raw = members[0].new_empty(0, dtype=torch.uint8)
+        memory = raw.set_(members[0].untyped_storage(), start, [end - start], [1]).clone()
+        for tensor in members:
+            kind, offset = TensorType.of(tensor), (span(tensor)[1] - start) // tensor.itemsize
+            copy = tensor.new_empty(0).set_(memory.untyped_storage(), offset, *kind[:2])
+            _torch.set_lazy_bits(copy, kind.conj, kind.neg)
+            copies[id(tensor)] = copy
+    return [copies[id(tensor)] for tensor in tensors]
 
 
 def _packed_type(tensor: Tensor) -> TensorType:

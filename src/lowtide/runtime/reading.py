@@ -47,6 +47,7 @@ class Reader:
         self._exact = compiler.context.exact
         self._compilers: BoundedCache[Compiler] = BoundedCache(4)
         self.keeps_all_pins = False
+        self.hosted: set[object] = set()
 
     def compiler(self, budget: Budget) -> Compiler:
         return self._compilers.get(budget) or self._compilers.put(
@@ -72,6 +73,7 @@ class Reading:
     ) -> None:
         self._reader, self._budgets, self._memory = reader, budgets, budgets().memory
         self.run, self.sending, self.streaming = run, sending, streaming
+        self.hosted = reader.hosted
         self.peak = 0
         """The highest so far, without libraries' bytes."""
         self._count = 0

@@ -180,12 +180,15 @@ class Step:
             return self.compiler.plain_peak(spec := make_spec()) + call.held(spec)
 
         attempt = partial(self._attempt, call, make_spec)
-        if not memory.placement:
-            return attempt()
-        demand = Demand(
-            inputs, call.trace.outline, self._held(call), plain_peak, self.run.streaming
-        )
-        return memory.fit(demand, attempt)
+        held, left_gaps = self._held(call) if memory.placement else 0, memory.leaves_gaps
+        demand = Demand(inputs, call.trace.outline, held, plain_peak, self.run.streaming)
+        try:
+            return memory.fit(demand, attempt) if memory.placement else attempt()
+        except BudgetError:
+            memory.forget_gaps()
+            if not left_gaps:
+                raise
+        return self._fit(call, make_spec)  # Those were the gaps of other steps.
 
     def _attempt(
         self, call: Call, make_spec: Callable[[], StepSpec]

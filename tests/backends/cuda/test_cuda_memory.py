@@ -285,3 +285,17 @@ def test_predictions_that_do_not_fit_leave_the_device_in_pieces():
 
     assert device_peaks(predict)[0] <= budget < expected.nbytes
     torch.testing.assert_close(found[0], expected)
+
+
+def test_one_tight_moment_does_not_lower_auto_for_good(capacity):
+    model, x = mlp(2, 200).cuda(), features(12_000, 200).cuda()
+    energy(model(x[:2])).backward()
+    capacity(220 * MIB)
+    step = lowtide.train_step(model, loss=energy, exact=True, fuse=False)
+    step(x)
+    torch.cuda.empty_cache()
+    others = torch.empty(190 * MIB, dtype=torch.uint8, device="cuda")
+    with pytest.raises(lowtide.BudgetError):
+        step(x)
+    del others
+    step(x)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
+from functools import cache
 
 import torch
 
-from lowtide._torch.allocator import segments
-from lowtide.backends.base import Allocations, Reservable
+from lowtide._torch.allocator import Segment, segments
+from lowtide.backends.base import Allocations, Reservable, Trace
 from lowtide.backends.cuda.allocator import Usage, reserved_peak
 from lowtide.support.caching import BoundedCache
 from lowtide.target import AllocatorRules
@@ -49,10 +51,10 @@ class Reserving:
             return 0
         if not AllocatorRules.current().has_gaps:
             return max(int(step.peak - spare - (usage.reserved - usage.allocated)), 0)
-        if not step.trace:
+        if not step.traces:
             return max(math.ceil(step.peak * (1 + _USUAL_GAPS) - spare), 0)
         unseen = step.peak * _UNSEEN
-        needed = reserved_peak(step.trace(), limit - unseen, segments(self._device))
+        needed = _most_reserved(step.traces(), limit - unseen, segments(self._device))
         if needed == math.inf:
             return math.ceil(max(unseen, step.peak - spare))
         return math.ceil(max(needed + unseen - allowed, 0)) if allowed < limit else 0
@@ -63,6 +65,23 @@ def gaps_of(step: Allocations, beside: int) -> int:
     rules = AllocatorRules.current()
     if not rules.has_gaps:
         return 0
-    alone = reserved_peak(step.trace(), math.inf) if step.trace else step.peak * (1 + _USUAL_GAPS)
+    alone = step.peak * (1 + _USUAL_GAPS)
+    if step.traces:
+        alone = _most_reserved(step.traces(), math.inf, [])
     needed = math.ceil(alone + step.peak * _UNSEEN) + 2 * rules.large_segment
     return max(needed - step.peak, 0) if beside + needed > LEAST_BOUND else 0
+
+
+def _most_reserved(traces: Iterable[Trace], limit: float, present: Sequence[Segment]) -> float:
+    """A plan counts each block with the most that it may be given, but kernels ask for less."""
+    rules = AllocatorRules.current()
+
+    @cache
+    def asked(size: int) -> int:
+        slacks = (rules.slack(size), rules.slack(size - rules.slack(size)))
+        return next((size - s for s in slacks if s < size and rules.slack(size - s) == s), size)
+
+    return max(
+        reserved_peak([(number, asked(size)) for number, size in trace], limit, present)
+        for trace in traces
+    )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -21,9 +20,6 @@ from lowtide.record.tensors.placeholder import Placeholder
 
 Like = tuple[Sequence[int], torch.dtype, torch.device]
 """What a gradient must be like."""
-
-readers = WeakSet[object]()
-"""The functions and operators whose backward has read a gradient."""
 
 
 def parts_of_node(node: Any) -> Parts | None:
@@ -45,12 +41,14 @@ def on_the_host(
     likes: Sequence[Like | None],
 ) -> list[Tensor | None]:
     """Record a request to run the backward. Returns a gradient for each of `likes` but None."""
-    given = [*saved, *tangents]
+    held = {name: item for name, item in vars(ctx).items() if isinstance(item, Placeholder)}
+    given = [*saved, *tangents, *held.values()]
     is_handed = [isinstance(t, Placeholder) or hasattr(t, "records_as_plain") for t in given]
     others = [None if flag else tensor for tensor, flag in zip(given, is_handed)]
     own = Context(ctx.needs_input_grad, _refuse_a_node)  # A node would keep the graph alive.
-    vars(own).update(vars(ctx))
-    request = recorder.add_callback(_caller(parts, own, len(saved), others, is_handed, likes))
+    vars(own).update(vars(ctx) | dict.fromkeys(held))
+    call = _caller(parts, own, len(saved), [*held], others, is_handed, likes)
+    request = recorder.add_callback(call)
     recorder.lost_savings[
         f"the backward of {parts.name} reads a gradient, so it runs as Python, whole and on copies"
     ] = None
@@ -76,6 +74,7 @@ def _caller(
     parts: Parts,
     ctx: Context,
     count: int,
+    attributes: Sequence[str],
     others: Sequence[Tensor | None],
     is_handed: Sequence[bool],
     likes: Sequence[Like | None],
@@ -83,21 +82,30 @@ def _caller(
     def call(*handed: Tensor) -> list[Tensor]:
         remaining = iter(handed)
         given = [next(remaining) if flag else other for other, flag in zip(others, is_handed)]
-        with torch.no_grad(), _torch.no_autocast():
-            gradients = run_backward(parts, ctx, given[:count], given[count:])
-            return [_copied(parts, g, like) for g, like in zip(gradients, likes) if like]
+        vars(ctx).update({name: given.pop() for name in reversed(attributes)})
+        try:
+            with torch.no_grad(), _torch.no_autocast():
+                gradients = run_backward(parts, ctx, given[:count], given[count:])
+                return [_copied(parts, g, like) for g, like in zip(gradients, likes) if like]
+        finally:
+            vars(ctx).update(dict.fromkeys(attributes))
 
     return call
 
 
 def _copied(parts: Parts, gradient: Tensor | None, like: Like) -> Tensor:
     """The step may write over what it gets."""
-    if gradient is None:
+    if gradient is None or gradient.layout != torch.strided:
         raise CaptureError(
-            f"the backward of {parts.name} reads a gradient's value, and gives None for an input "
-            "that needs a gradient, which no plan can foresee. Detach that input, or give zeros."
+            f"the backward of {parts.name} has read a gradient's value, so the step expects a "
+            f"dense gradient of each input that needs one, but it gives {_kind_of(gradient)}. Give "
+            "a dense tensor, or detach that input."
         )
     return TensorType.contiguous(*like).empty().copy_(gradient.sum_to_size(like[0]))
+
+
+def _kind_of(gradient: Tensor | None) -> str:
+    return "None" if gradient is None else "a sparse one"
 
 
 def _refuse_a_node() -> NoReturn:

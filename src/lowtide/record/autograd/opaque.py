@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, values_in
+from lowtide.ir import Builder, Op, Program, TensorType, Value, primitives, requests, values_in
 from lowtide.ir.kernels import generator_lock
 from lowtide.ir.operators import RNG
 from lowtide.ir.requests import Callback
@@ -67,7 +67,8 @@ def draws_in_order(ops: list[Op], latest_first: list[Op]) -> list[Op]:
 
 def _draws_in_backward(op: Op) -> bool:
     bodies = [op.args.get("backward"), *(body for _, body in op.args.get("cases", ()))]
-    return any(RNG in op.args for b in bodies if isinstance(b, Program) for op in b.ops)
+    ops = (op for body in bodies if isinstance(body, Program) for op in body.ops)
+    return any(RNG in op.args or type(op.request) is requests.Backward for op in ops)
 
 
 def _constant_results(node: Any, unfinished: Op) -> dict[int, TensorType | None]:
@@ -136,7 +137,10 @@ def _record_backward(
         return recorder.placeholder(recorder.builder.full(kind, 0)) if kind and gets_zeros else None
 
     parts, inputs = hosted.parts_of_node(node), unfinished.args["inputs"]
-    is_hosted, restore = parts and parts.owner in hosted.readers, attributes_kept(node)
+    is_hosted, restore = (
+        parts and parts.owner in recorder.reads.evaluate.hosted,
+        attributes_kept(node),
+    )
     with closing(Backward(recorder, unfinished)) as backward, torch.no_grad(), _torch.no_autocast():
         with _torch.plain_dispatch():
             arguments = [tangent(position) for position in range(len(backward.tangents))]
@@ -147,7 +151,7 @@ def _record_backward(
         except GradientRead:
             if not parts:
                 raise
-    hosted.readers.add(parts.owner)
+    recorder.reads.evaluate.hosted.add(parts.owner)
     restore()
     return _record_backward(recorder, node, unfinished, given)
 

@@ -42,6 +42,8 @@ class Evaluator(Protocol):
     sending: Sending
     keeps_all_pins: bool
     """Whether reads keep all that the step may need of them, however large. See `pins`."""
+    hosted: set[object]
+    """The functions and operators whose backward has read a gradient."""
 
     @property
     def run(self) -> Listeners: ...

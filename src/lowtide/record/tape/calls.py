@@ -100,6 +100,8 @@ def thawed(pattern: Pattern, tensors: Sequence[Tensor]) -> tuple[list[Any], dict
 
 _PROPERTY: Any = vars(_torch.TensorBase)
 REQUIRES_GRAD = _PROPERTY["requires_grad"].__get__
+OF_AUTOGRAD = frozenset(_PROPERTY[name].__get__ for name in ("requires_grad", "grad_fn", "is_leaf"))
+"""A real tensor answers these as it would in eager."""
 SET_REQUIRES_GRAD = (_PROPERTY["requires_grad"].__set__, Tensor.requires_grad_)
 UNLISTED = frozenset(
     [

@@ -106,13 +106,13 @@ class Functions:
             )
             found: Sequence[Tensor | None]
             try:
-                if parts.owner in hosted.readers:
+                if parts.owner in self._recorder.reads.evaluate.hosted:
                     found = hosted.on_the_host(self._recorder, parts, ctx, saved, given, likes)
                 else:
                     found = run_backward(parts, ctx, saved, given)
             except GradientRead:  # It is recorded again without the tape, and later steps have one.
                 calls.leave(None)
-                hosted.readers.add(parts.owner)
+                self._recorder.reads.evaluate.hosted.add(parts.owner)
                 restore()
                 self._close_backward()
                 return

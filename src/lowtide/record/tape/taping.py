@@ -34,8 +34,8 @@ from lowtide.record.recorder import Recorder
 from lowtide.record.tape.calls import (
     APPLY,
     FORWARD_ENDS,
+    OF_AUTOGRAD,
     OF_DTYPES,
-    REQUIRES_GRAD,
     UNLISTED,
     Mark,
     OffTape,
@@ -75,7 +75,7 @@ class Taping(Interceptor):
         """What keeps this forward off a tape."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in UNLISTED or (func == REQUIRES_GRAD and not isinstance(args[0], Placeholder)):
+        if func in UNLISTED or (func in OF_AUTOGRAD and not isinstance(args[0], Placeholder)):
             return func(*args, **kwargs) if kwargs else func(*args)
         is_compiled = type(func) in patches.COMPILED
         if not (is_compiled or patches.is_pytorchs(func)):
