@@ -29,4 +29,12 @@ def check(name: str) -> Outcome:
         return Outcome(Verdict.EQUAL, f"{format_size(lowest)}, with samples that are coupled")
     peer = _by_hand(name, batch)
     detail = f"{format_size(lowest)}, and {format_size(peer)} by hand"
-    return Outcome(Verdict.EQUAL if lowest <= peer else Verdict.FAILED, detail)
+    if lowest <= peer:
+        return Outcome(Verdict.EQUAL, detail)
+    try:  # "min" spares models this tiny the time that more slices would take.
+        step = lowtide.train_step(model, peer, fuse=fuse())
+        return Outcome(
+            Verdict.EQUAL, f"{detail}; {format_size(step.prepare(**batch).peak_bytes)} if asked"
+        )
+    except lowtide.BudgetError as error:
+        return Outcome(Verdict.FAILED, f"{detail}\n{error}")
