@@ -10,8 +10,8 @@ from conformance import Outcome, fuse, zoo
 from conformance.judge import OverBudget, judge, peak_bytes, worst
 from conformance.ranks import run_ranks
 
-UNPROVEN = "bloom mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss jamba llava".split()  # noqa: SIM905
-"""These treat each sample on its own, but through ops that do not show it."""
+UNPROVEN = ["bloom"]
+"""It treats each sample on its own, but through ops that do not show it."""
 
 
 def names() -> list[str]:

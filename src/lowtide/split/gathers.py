@@ -13,6 +13,7 @@ import torch
 
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value, operator, values_in
+from lowtide.ir.assumptions import decided
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.provenance import product
 from lowtide.ir.ssa import map_values
@@ -148,3 +149,34 @@ class _Picker:
         )
         args = {slot: map_values(lambda _: next(operands), arg) for slot, arg in op.args.items()}
         return builder.append(op.operator, args).defined[0] if any(is_picked) else None
+
+
+def pick_masked_rows(program: Program) -> Program:
+    """Turn a `masked_scatter` of whole rows, as of an image's tokens into a text, into a gather.
+
+    Each row then finds its own source, and the backward needs no index for every element.
+    """
+
+    def picking(builder: Builder, op: Op) -> Sequence[Value] | None:
+        is_scatter = op.operator.name in ("aten.masked_scatter", "aten.masked_scatter_")
+        if not is_scatter or op.operator in registered_rules or not decided(_scatters_rows, op):
+            return None
+        call, (target, mask, source), (old,) = builder.call, op.operands, op.defined
+        *leading, width = target.type.shape
+        mask = call("aten.select.int", call("aten.expand", mask, target.type.shape), -1, 0)
+        counts = call("aten.cumsum", reshape(builder, mask, [-1]), 0)
+        numbers = call("aten.clamp", call("aten.sub.Tensor", counts, 1), 0)
+        source = reshape(builder, source, (source.type.numel // width, width))
+        rows = call(_INDEX, source, (reshape(builder, numbers, leading),))
+        result = call("aten.where.self", call("aten.unsqueeze", mask, -1), rows, target)
+        return [keeping_stop(builder, old, result)]
+
+    return rewrite(program, picking)
+
+
+def _scatters_rows(op: Op) -> bool:
+    target, mask, source = (value.type for value in op.operands)
+    if len(target.shape) < 2 or op.defined[0].type.shape != target.shape or not mask.shape:
+        return False
+    is_by_rows = mask.shape[-1] == 1 or not mask.strides[-1]
+    return is_by_rows and target.numel * source.numel > 0 and not source.numel % target.shape[-1]

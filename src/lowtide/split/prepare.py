@@ -14,7 +14,7 @@ from lowtide.passes.bits import packed
 from lowtide.passes.cleanup import filled_with
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.axes import axes_of
-from lowtide.split.gathers import gather_early
+from lowtide.split.gathers import gather_early, pick_masked_rows
 from lowtide.split.routing import unsort
 
 _PICKED_LOSSES = {operator(f"aten.{name}_forward") for name in ("nll_loss", "nll_loss2d")}
@@ -23,7 +23,8 @@ _MANY = 4
 
 def prepare(forward: Program) -> Program:
     """The result must go through `resort` before it is differentiated."""
-    program = _add_into_zeros(gather_early(rewrite(unsort(forward), _sum_then_divide)))
+    program = rewrite(unsort(forward), _sum_then_divide)
+    program = _add_into_zeros(pick_masked_rows(gather_early(program)))
     return rewrite(program, _forget_shape_operands).pruned()
 
 
