@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.peers import Step
 from benchmarks.workloads import Workload
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "convolution_backward")
 
 
 class _Collector(TorchDispatchMode):

@@ -59,6 +59,26 @@ def long() -> Workload:
     return _causal(hf.LlamaForCausalLM(config), 1, 2048)
 
 
+def experts() -> Workload:
+    """A mixture of experts with a balancing loss: each token's rows in its experts dominate."""
+    config = hf.Qwen3MoeConfig(
+        hidden_size=128, moe_intermediate_size=128, num_experts=8, num_experts_per_tok=4,
+        num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2, head_dim=32,
+        vocab_size=8192, output_router_logits=True,
+    )  # fmt: skip
+    return _causal(hf.Qwen3MoeForCausalLM(config), 8, 512)
+
+
+def hybrid() -> Workload:
+    """Three layers with the gated delta rule to one with attention, as in Qwen3.5."""
+    config = hf.Qwen3_5TextConfig(
+        hidden_size=256, intermediate_size=688, num_hidden_layers=4, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=64, linear_num_key_heads=4, linear_num_value_heads=4,
+        linear_key_head_dim=64, linear_value_head_dim=64, vocab_size=8192,
+    )  # fmt: skip
+    return _causal(hf.Qwen3_5ForCausalLM(config), 8, 512)
+
+
 def vit() -> Workload:
     """A vision transformer: identical blocks and a small head, checkpointing's best case."""
     config = hf.ViTConfig(
@@ -144,7 +164,10 @@ def lora() -> Workload:
     return _causal(peft.get_peft_model(base, config), 1, 1024)
 
 
-WORKLOADS = {f.__name__: f for f in (gpt, llama, long, vit, t5, resnet, unet, distilgpt2, lora)}
+WORKLOADS = {
+    each.__name__: each
+    for each in (gpt, llama, long, experts, hybrid, vit, t5, resnet, unet, distilgpt2, lora)
+}
 
 
 def load(name: str) -> Workload:
