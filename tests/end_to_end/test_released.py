@@ -129,6 +129,8 @@ def assert_same_figures(now, then, estimates):
         elif key == "options":
             for new, old in zip(now[key], figure, strict=True):
                 assert_same_figures(new, old, ("step_bytes", "device_peak_bytes", "seconds"))
+        elif key == "device_bytes" and then.get("gpu"):  # The release took the card's nominal size.
+            assert 0.95 * figure < now[key] <= figure
         elif key not in estimates:
             assert now[key] == figure, key
 
