@@ -109,6 +109,7 @@ SAMPLES = [
     lambda x, y: list(losses(x, y)),
     lambda x, y: [(z := x * y), z[:, 1:3].sigmoid_() * 2, z[2:].tanh_() * 2],
     lambda x, y: [part.sigmoid_() * 2 for part in (x * y).unsafe_chunk(2, 1)],
+    lambda x, y: [(z := (x * y).mT.sin()), z[1, :, 2:, 3].mul_(2) * 2, x.detach().histc(4, -1, 1)],
 ]
 
 

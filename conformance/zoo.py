@@ -84,6 +84,7 @@ def _text_around_images(batch=BATCH, length=LENGTH):
 def _text_around_patches(batch=BATCH, length=LENGTH):
     """Each image is four by four patches, of which four make a token."""
     text = _text_around_images(batch, length)
+    text["attention_mask"][:, :4] = 1
     return text | {
         "pixel_values": torch.randn(16 * batch, 3 * 2 * 8 * 8),
         "image_grid_thw": torch.tensor([[1, 4, 4]] * batch),

@@ -337,6 +337,21 @@ def test_an_array_that_changes_under_a_tensor_is_refused_on_a_tape_too():
         step(features(), True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_tensor_that_outlives_the_forward_shares_its_array_s_memory(dtype):
+    array, kept, weight = np.ones(4, dtype), [], nn.Parameter(torch.ones(3))
+
+    def forward():
+        kept[:] = kept or [whole := torch.from_numpy(array), whole[1:]]
+        kept[0].add_(1)
+        return (weight * kept[1]).sum()
+
+    step = lowtide.train_step(forward)
+    assert step() == 6
+    array *= 2
+    assert step() == 15 and array.tolist() == [5] * 4
+
+
 def test_the_python_of_a_forward_runs_once_a_step_when_it_leaves_the_tape():
     calls, model = [], mlp()
 

@@ -103,12 +103,18 @@ def test_routers_as_users_write_them_are_sliced(at):
     assert_like_eager(lambda: Mixture(*parts), batches(), [whole_step], steps=2, memory="180KiB")
 
 
+def tripled(tensor):
+    tensor.register_hook(lambda gradient: 3 * gradient)
+    return tensor
+
+
 COUPLED = {
     "groups that are not the experts'": {"ends": lambda k, o: ENDS[0](k.flip(0)[1:], o[1:]) + 1},
-    "ends that leave out a bin": {"ends": lambda k, o: ENDS[4](k, o).clamp(min=200)},
+    "ends that leave out a bin": {"ends": lambda k, o: ENDS[4](k, o).clamp(min=1000)},
     "a bin that is too wide": {
         "ends": lambda k, o: torch.histc(k.float(), EXPERTS, 0, 2 * EXPERTS).cumsum(0)
     },
+    "a hook on sorted rows": {"sort": lambda x, order: tripled(SORTS[0](x, order))},
     "rows of other tokens": {"sort": lambda x, order: x[order % len(x)].roll(1, 0)},
     "a sum along the sorted rows": {"middle": lambda h: h.cumsum(0) / 99},
     "a mask in sorted order": {"middle": lambda h: F.dropout(h, 0.5)},
@@ -121,8 +127,26 @@ def test_what_depends_on_the_order_keeps_it(name):
     def build():
         return Mixture(**COUPLED[name])
 
-    assert slices(build()) == 1
-    assert_like_eager(build, batches(16), [whole_step], steps=2, memory="min")
+    assert "hook" in name or slices(build()) == 1
+    assert_like_eager(build, batches(256), [whole_step], steps=2, memory="min")
+
+
+def test_a_hook_between_two_layers_with_the_same_routing_is_called():
+    class Hashed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(99, WIDTH), nn.Linear(WIDTH, 1024)
+            self.bank = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH) / 4)
+
+        def forward(self, ids):
+            x, keys = self.embed(ids), ids % EXPERTS
+            for _ in range(2):
+                ordered, order = keys.sort()
+                y = F.grouped_mm(x[order], self.bank, offs=ENDS[4](keys, ordered).int())
+                x = tripled(y[order.argsort()].tanh())
+            return F.cross_entropy(self.head(x), ids)
+
+    assert_like_eager(Hashed, lambda: [torch.randint(99, (512,))], steps=1, memory="700KiB")
 
 
 def test_the_budget_holds_for_any_routing_with_one_plan(monkeypatch):

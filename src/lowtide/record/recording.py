@@ -202,6 +202,7 @@ def _run(
         undo=recorder.rollback.run,
         computed=end.computed,
         pinned=recorder.reads.pinned(),
+        in_arrays=recorder.in_arrays(escaped),
     )
     return Recording(trace, bindings)
 

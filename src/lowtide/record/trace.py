@@ -155,6 +155,8 @@ class Bindings:
     """Results that value reads have computed, and that the step may take as they are."""
     pinned: dict[Value, Pinned] = field(default_factory=dict)
     """Those that it may have to take; see `pins`."""
+    in_arrays: Sequence[tuple[Tensor, Tensor]] = ()
+    """Tensors from NumPy, each with the memory that it shares with its array after the forward."""
 
 
 class Recording(NamedTuple):

@@ -90,6 +90,26 @@ class Tracker(Tracer):
         held = [tensor.binding.storage.value for tensor in self.live_placeholders()]
         return [*held, *self.draws.drawn().values(), *self.inputs.write_backs().values()]
 
+    def in_arrays(self, escaped: Sequence[Placeholder]) -> list[tuple[Tensor, Tensor]]:
+        """The tensors in copies of arrays, each with its counterpart in the array's own memory."""
+        found = [(copy, array) for array, copy in self.arrays.values()]
+        with _torch.plain_dispatch():
+            for copy, array in [*found]:
+                own = self.inputs.known(copy)
+                for tensor in (t for t in escaped if own and t.binding.storage is own.storage):
+                    kind, start = TensorType.of(tensor), int(tensor.storage_offset())
+                    if (kind, start) == (TensorType.of(copy), 0):
+                        found.append((tensor, array))
+                    elif copy.stride() == array.stride() and kind.dtype == array.dtype:
+                        found.append((tensor, array.as_strided(kind.shape, kind.strides, start)))
+                    else:
+                        raise refusal(
+                            "a view of a strided NumPy array, or in another dtype, that outlives "
+                            "the forward",
+                            "Clone it.",
+                        )
+        return found
+
     def known(self, tensor: Tensor) -> Binding | None:
         """The binding of `tensor`, unless it is a real one that no op has used."""
         return tensor.binding if isinstance(tensor, Placeholder) else self.inputs.known(tensor)

@@ -268,6 +268,8 @@ class Call:
                 generator.set_state(next(handed))
         with _torch.ops_unprofiled(), own_faults_named():
             new_contents = self._make_escaped_real(bases, attach)
+        for tensor, shared in bindings.in_arrays:
+            tensor.data = shared
         for rewritten, tensor in zip(bindings.rewritten, new_contents):
             if tensor.requires_grad:
                 rewritten.copy_(tensor)

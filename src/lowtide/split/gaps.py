@@ -18,6 +18,13 @@ from lowtide.split.pieces import reshape
 _ALIAS = operator("aten.alias")
 
 
+def watched_in(program: Program) -> set[Value]:
+    """The activations whose own gradient is asked for: by a hook, or as leaves of autograd."""
+    hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+    aliases = (op for op in program.ops if op.operator is _ALIAS and op.defined[0].differentiable)
+    return hooked | {op.defined[0] for op in aliases if op.operands[0].stop_gradient}
+
+
 def define_as(builder: Builder, old: Value, new: Value) -> None:
     """Append ops that define `old`, with its strides, as the contents of `new`."""
     same = builder.with_strides(new, old.type.strides)

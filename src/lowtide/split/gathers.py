@@ -19,6 +19,7 @@ from lowtide.ir.provenance import product
 from lowtide.ir.ssa import map_values
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.axes import axes_of, is_reshape
+from lowtide.split.gaps import watched_in
 from lowtide.split.pieces import reshape
 
 _INDEX, _SELECT, _SLICE = (
@@ -36,6 +37,7 @@ def gather_early(program: Program) -> Program:
     uses.subtract(
         Counter(op.operands[0] for op in gathers) - Counter({op.operands[0] for op in gathers})
     )
+    uses.update(watched_in(program))
     producers: dict[Value, Op] = {}
 
     def early(builder: Builder, op: Op) -> Sequence[Value] | None:

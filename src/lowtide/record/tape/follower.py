@@ -315,6 +315,7 @@ class Follower:
             undo=recorder.rollback.run,
             computed=self._of_reads(trace, Reads.products),
             pinned=self._of_reads(trace, Reads.pinned),
+            in_arrays=recorder.in_arrays(()),
         )
         return Recording(trace, bindings)
 

@@ -43,7 +43,8 @@ axis_fact(
 def _histogram(op: Op) -> Axes | None:
     """Without bounds of its own, it takes those of all the elements."""
     labels = tuple(range(rank(op.operands[0])))
-    return Axes([labels], [(None,)], SUM) if op.arg("min") != op.arg("max") else None
+    adds_up = op.arg("min") != op.arg("max") and not op.defined[0].type.is_narrow
+    return Axes([labels], [(None,)], SUM) if adds_up else None
 
 
 @axis_fact("kthvalue mode")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from lowtide.ir import Op, Value
+from lowtide.ir import Op, Value, primitives
 from lowtide.ir.assumptions import decided
 from lowtide.passes.cleanup import filled_with
 from lowtide.split.axes import is_reshape
@@ -59,6 +59,9 @@ def _chain(value: Value, producer: Producer, names: Collection[str]) -> tuple[li
     """The ops that lead to `value` through copies and these, after the op that begins them."""
     ops: list[Op] = []
     while op := producer(value):
+        if op.operator is primitives.graft and not value.type.is_inexact:
+            value = op.args["carrier"]  # A read has computed these with the same ops.
+            continue
         ops.insert(0, op)
         if not (keeps_numbers(op) or name_of(op) in names):
             break

@@ -8,6 +8,7 @@ from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.provenance import product
 from lowtide.passes.rewrite import keeping_stop, rewrite
 from lowtide.split.analysis import OpCuts
+from lowtide.split.gaps import watched_in
 from lowtide.split.routing.rows import GROUPED, reordered, routed_product, row_cuts
 
 
@@ -17,14 +18,19 @@ def resort(program: Program) -> Program:
     if not all_keys:
         return program
     sorts = {keys: _Sort() for keys in all_keys}
-    follows = dict(sorts)
+    watched, follows = watched_in(program), dict(sorts)
     """For each value that is best computed on sorted rows, their sort."""
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.operator is routed_product:
             own = sorts[op.args["keys"]]
-            follows[result := own.product(builder, op)] = own
+            result = own.product(builder, op)
+            if op.defined[0] in watched:  # Its gradient must not pass by on the sorted rows.
+                return [builder.call("aten.alias", result)]
+            follows[result] = own
             return [result]
+        if not watched.isdisjoint(op.defined):
+            return None
         for at, value in enumerate(op.operands):
             if (sort := follows.get(value)) and sort.takes(op) and (cuts := row_cuts(op, at)):
                 sort.by_rows.update(dict.fromkeys(op.defined, (op, cuts)))

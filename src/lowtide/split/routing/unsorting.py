@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lowtide.autodiff.templates import registered_rules
@@ -10,6 +10,7 @@ from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.provenance import product
 from lowtide.passes.cleanup import filled_with
 from lowtide.passes.rewrite import keeping_stop, rewrite
+from lowtide.split.gaps import watched_in
 from lowtide.split.pieces import reshape
 from lowtide.split.routing.numbers import (
     are_ends,
@@ -42,6 +43,7 @@ def unsort(program: Program) -> Program:
         # A sort must be seen through entirely, or its products would be computed twice.
         needed = {value for op in result.ops for value in op.defined}
         failed = {sort for sort, made in unsorter.products.items() if not made or made & needed}
+        failed |= unsorter.orders_of(watched_in(program))
         if failed == unsorter.products.keys():
             break
         if not failed:
@@ -62,6 +64,10 @@ class _Unsorter:
         """The permutations that undo a sort."""
         self._producers: dict[Value, Op] = {}
         self._builder, self._indexed = Builder(), 0
+
+    def orders_of(self, values: Iterable[Value]) -> set[Value]:
+        """Those that these values are sorted by."""
+        return {self._sorted[value].sort.defined[1] for value in values if value in self._sorted}
 
     def _producer(self, value: Value) -> Op | None:
         for op in self._builder.ops[self._indexed :]:
