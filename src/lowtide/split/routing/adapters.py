@@ -96,7 +96,7 @@ def _terms(bank: Value, producer: Producer) -> list[_Term]:
 def _factors(builder: Builder, term: _Term) -> Sequence[Value]:
     if not term.is_transposed:
         return term.factors
-    return [builder.call("aten.transpose.int", factor, 1, 2) for factor in reversed(term.factors)]
+    return [builder.call("aten.transpose.int", factor, 1, -1) for factor in reversed(term.factors)]
 
 
 def _is_aligned(op: Op) -> bool:
