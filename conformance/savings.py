@@ -30,9 +30,10 @@ def _by_hand(name: str, batch: dict[str, object]) -> int:
 
 def check(name: str) -> Outcome:
     zoo.hf.logging.set_verbosity_error()
-    model, batch = zoo.build(name), zoo.batch_for(name, SAMPLES, LENGTH)
+    is_coupled = zoo.couples_samples(name, model := zoo.build(name))
+    batch = zoo.batch_for(name, SAMPLES, zoo.LENGTH if is_coupled else LENGTH)
     lowest = lowtide.train_step(model, "min", fuse=fuse()).prepare(**batch).peak_bytes
-    if zoo.couples_samples(name, model):
+    if is_coupled:
         return Outcome(Verdict.EQUAL, f"{format_size(lowest)}, with samples that are coupled")
     peer = _by_hand(name, batch)
     detail = f"{format_size(lowest)}, and {format_size(peer)} by hand"
