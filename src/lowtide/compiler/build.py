@@ -121,8 +121,7 @@ class StepBuilder:
         return replace(program, outputs=(*handed, *tokens, *self._spec.targets)).pruned()
 
     def apply_adapters_apart(self, forward: Program) -> Program:
-        hooked = (op.args["value"] for op in forward.ops if op.operator is primitives.hook)
-        return apply_adapters_apart(forward, {*self._spec.wrt, *hooked})
+        return apply_adapters_apart(forward, {*self._spec.wrt, *primitives.hooked(forward.ops)})
 
     def narrow(self, forward: Program) -> Program:
         return split.narrow(forward, self._spec.wrt)
@@ -131,10 +130,10 @@ class StepBuilder:
         passes, spec = _Passes(self._spec, strategy, self._target), self._spec
         if strategy.fusion.is_on:
             forward = self._reduced
+        elif spec.streaming or strategy.split != split.WHOLE:
+            forward = self._adapted
         else:
-            forward = (
-                self._adapted if spec.streaming or strategy.split != split.WHOLE else self._needed
-            )
+            forward = self._needed
         built = self._after(forward, passes.all())
         program = without_origins(built.program)
         program = fuse.with_kernels(program, self._target, self._backend.dialect)

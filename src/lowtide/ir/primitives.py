@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from lowtide.errors import IRError
 from lowtide.ir.operators import Effect, Work
 from lowtide.ir.registry import primitive
+from lowtide.ir.ssa import Op, Value
 from lowtide.ir.types import TensorType
 
 # Layout
@@ -172,6 +173,11 @@ def undifferentiable(like: Tensor, sources: Sequence[Tensor], reason: str) -> Te
 @primitive(mark=True, effect=Effect.ORDERED, returned_slots=())
 def hook(value: Tensor, request: Any) -> None:
     """Marks a gradient hook: the complete gradient of `value` passes through the host."""
+
+
+def hooked(ops: Iterable[Op]) -> set[Value]:
+    """The values whose gradient one of `ops` hooks."""
+    return {op.args["value"] for op in ops if op.operator is hook}
 
 
 @primitive(mark=True, effect=Effect.ORDERED, returned_slots=())

@@ -37,7 +37,7 @@ def eliminate_dead_code(program: Program) -> Program:
 
 def eliminate_common_subexpressions(program: Program) -> Program:
     """Merge equal ops. Random ops are equal only if they start from the same generator state."""
-    hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+    hooked = primitives.hooked(program.ops)
     first: dict[Hashable, Op] = {}
 
     def merge(builder: Builder, op: Op) -> Sequence[Value] | None:

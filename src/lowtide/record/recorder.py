@@ -81,10 +81,8 @@ class Recorder(WriteTracker):
             binding = self.inputs.known(copy)
             if not binding or self._array_versions.get(id(copy), 0) == binding.storage.version:
                 continue
-            self._array_versions[id(copy)], contents = (
-                binding.storage.version,
-                self.eager_ops.contents(copy),
-            )
+            self._array_versions[id(copy)] = binding.storage.version
+            contents = self.eager_ops.contents(copy)
             with _torch.plain_dispatch():
                 self.rollback.add(partial(array.copy_, array.clone()))
                 array.copy_(contents)

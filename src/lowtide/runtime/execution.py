@@ -26,6 +26,7 @@ from lowtide.ir.requests import (
 )
 from lowtide.lower import Run
 from lowtide.parameters.run import Outgoing, ParameterRun
+from lowtide.record.tensors.placeholder import start_of
 
 Hook = Callable[..., Sequence[Tensor | None]]
 
@@ -130,7 +131,7 @@ def _copies_as_they_lie(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies with the same strides, which share memory where the originals do."""
 
     def span(tensor: Tensor) -> tuple[int, int, int]:
-        start = int(tensor.storage_offset()) * tensor.itemsize
+        start = start_of(tensor)
         return _torch.storage_id(tensor), start, start + TensorType.of(tensor).nbytes
 
     groups: list[tuple[int, int, int, list[Tensor]]] = []
@@ -147,7 +148,7 @@ def _copies_as_they_lie(tensors: Sequence[Tensor]) -> list[Tensor]:
         raw = members[0].new_empty(0, dtype=torch.uint8)
         memory = raw.set_(members[0].untyped_storage(), start, [end - start], [1]).clone()
         for tensor in members:
-            kind, offset = TensorType.of(tensor), (span(tensor)[1] - start) // tensor.itemsize
+            kind, offset = TensorType.of(tensor), (start_of(tensor) - start) // tensor.itemsize
             copy = tensor.new_empty(0).set_(memory.untyped_storage(), offset, *kind[:2])
             _torch.set_lazy_bits(copy, kind.conj, kind.neg)
             copies[id(tensor)] = copy

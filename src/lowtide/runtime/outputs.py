@@ -24,7 +24,7 @@ class Outputs:
         self._views = views = {
             v: op for op in program.ops if op.operator.view_of for v in op.defined
         }
-        hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+        hooked = primitives.hooked(program.ops)
         self._paths: dict[Value, list[Op]] = {}
         ends: dict[Value, Value] = {}
         for output in self._values:

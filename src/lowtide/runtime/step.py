@@ -180,10 +180,13 @@ class Step:
             return self.compiler.plain_peak(spec := make_spec()) + call.held(spec)
 
         attempt = partial(self._attempt, call, make_spec)
-        held, left_gaps = self._held(call) if memory.placement else 0, memory.leaves_gaps
-        demand = Demand(inputs, call.trace.outline, held, plain_peak, self.run.streaming)
+        left_gaps = memory.leaves_gaps
         try:
-            return memory.fit(demand, attempt) if memory.placement else attempt()
+            if not memory.placement:
+                return attempt()
+            held = self._held(call)
+            demand = Demand(inputs, call.trace.outline, held, plain_peak, self.run.streaming)
+            return memory.fit(demand, attempt)
         except BudgetError:
             memory.forget_gaps()
             if not left_gaps:

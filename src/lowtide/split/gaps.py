@@ -20,7 +20,7 @@ _ALIAS = operator("aten.alias")
 
 def watched_in(program: Program) -> set[Value]:
     """The activations whose own gradient is asked for: by a hook, or as leaves of autograd."""
-    hooked = {op.args["value"] for op in program.ops if op.operator is primitives.hook}
+    hooked = primitives.hooked(program.ops)
     aliases = (op for op in program.ops if op.operator is _ALIAS and op.defined[0].differentiable)
     return hooked | {op.defined[0] for op in aliases if op.operands[0].stop_gradient}
 

@@ -112,8 +112,7 @@ class _Splitter:
         self._ops, self._inputs = self.program.ops, set(values_in(forward.inputs))
         self._uses = forward.use_counts()
         self._transposes: dict[Value, Op] = {}
-        hooked = [op.args["value"] for op in self._ops if op.operator is primitives.hook]
-        self.watched = {*hooked, *wrt}
+        self.watched = {*primitives.hooked(self._ops), *wrt}
         """Values whose gradient a hook or the caller needs whole."""
         self._zeros = zeros_of(forward)
         self._note_transposes(self._ops)

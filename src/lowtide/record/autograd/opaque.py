@@ -137,10 +137,8 @@ def _record_backward(
         return recorder.placeholder(recorder.builder.full(kind, 0)) if kind and gets_zeros else None
 
     parts, inputs = hosted.parts_of_node(node), unfinished.args["inputs"]
-    is_hosted, restore = (
-        parts and parts.owner in recorder.reads.evaluate.hosted,
-        attributes_kept(node),
-    )
+    is_hosted = parts and parts.owner in recorder.reads.evaluate.hosted
+    restore = attributes_kept(node)
     with closing(Backward(recorder, unfinished)) as backward, torch.no_grad(), _torch.no_autocast():
         with _torch.plain_dispatch():
             arguments = [tangent(position) for position in range(len(backward.tangents))]

@@ -321,7 +321,8 @@ class Follower:
 
     def _trace(self, sources: list[Tensor]) -> tuple[Trace, dict[torch.Generator, Value]]:
         tape, born, peak, constants = self.tape, 0, self._recorder.draws.scratch, tuple[int, ...]()
-        if scratch := (self._scratch or self._recorder.arrays) and self.scratch:
+        scratch = self.scratch if self._recorder.arrays else self._scratch
+        if scratch:
             scratch.reads.note_work((), 0)
             born, peak = scratch.inputs.constant_bytes, peak + scratch.peak_bytes()
         if scratch and born:

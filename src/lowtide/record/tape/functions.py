@@ -100,10 +100,8 @@ class Functions:
                 next(opened) if type(t) is TensorType else t for t in application.saved
             ]
             parts, ctx, likes = application.parts, application.ctx, application.inputs
-            given, restore = (
-                [*map(tangent, application.results, flags)],
-                opaque.attributes_kept(ctx),
-            )
+            given = [*map(tangent, application.results, flags)]
+            restore = opaque.attributes_kept(ctx)
             found: Sequence[Tensor | None]
             try:
                 if parts.owner in self._recorder.reads.evaluate.hosted:

@@ -10,8 +10,8 @@ import torch
 from lowtide.autodiff.templates import registered_rules
 from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.assumptions import decided
-from lowtide.passes.rewrite import keeping_stop, rewrite
-from lowtide.split.routing.numbers import Producer, name_of
+from lowtide.passes.rewrite import Producer, keeping_stop, rewrite
+from lowtide.split.routing.numbers import name_of
 from lowtide.split.routing.rows import GROUPED, is_by_rows_of_a_bank, transposes_matrices
 
 _ALIGNMENT = 16

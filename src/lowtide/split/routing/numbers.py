@@ -6,16 +6,15 @@ Each proof is a function of a chain of ops, so that a family can repeat it at an
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 
 from lowtide.ir import Op, Value, primitives
 from lowtide.ir.assumptions import decided
 from lowtide.passes.cleanup import filled_with
+from lowtide.passes.rewrite import Producer
 from lowtide.split.axes import is_reshape
-
-Producer = Callable[[Value], Op | None]
 
 _COPIES = ("alias", "detach", "clone", "_to_copy")
 _PICKS = (
