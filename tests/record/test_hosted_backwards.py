@@ -62,3 +62,25 @@ def test_what_the_plan_cannot_hold_is_refused(backward, reason):
     model.register_buffer("scale", torch.ones(WIDTH))
     with pytest.raises(lowtide.CaptureError, match=reason):
         lowtide.train_step(model)(features())
+
+
+@pytest.mark.parametrize("is_taped", [True, False])
+def test_a_backward_that_counts_before_it_reads_is_refused_and_undone(is_taped):
+    class Counting(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            model.count += 1
+            return gradient * model.count if gradient.abs().max() > 0 else gradient
+
+    def middle(model, h):
+        return Counting.apply(h if is_taped else (h + 1).t_().t())
+
+    model = Sandwich(middle)
+    model.count = 0
+    with pytest.raises(lowtide.CaptureError, match=r"Counting, which assigns.*backwards.py:\d+"):
+        lowtide.train_step(model)(features())
+    assert model.count == 0

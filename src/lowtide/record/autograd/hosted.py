@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Sequence
 from itertools import compress
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,6 +16,7 @@ from lowtide.errors import CaptureError
 from lowtide.ir import TensorType, primitives
 from lowtide.ir.requests import Backward
 from lowtide.record.autograd.applications import Context, Parts, parts_by_node, run_backward
+from lowtide.record.origins import is_the_users
 from lowtide.record.recorder import Recorder
 from lowtide.record.state.watching import submit
 from lowtide.record.tensors.placeholder import Placeholder
@@ -30,6 +33,29 @@ def parts_of_node(node: Any) -> Parts | None:
     has_vjp = function.vjp is not torch.autograd.Function.vjp
     backward = function.vjp if has_vjp else function.backward
     return parts_by_node.get(node) or Parts(function, function.__name__, function.forward, backward)
+
+
+def check_may_run_again(parts: Parts, read: BaseException) -> None:
+    """Refuse a backward that assigns to outside state before `read`: it would do so twice."""
+    place = read.__traceback__
+    while place:
+        code = place.tb_frame.f_code
+        earlier = [each for each in dis.get_instructions(code) if each.offset < place.tb_lasti]
+        if is_the_users(code.co_filename) and any(_changes_state(each, code) for each in earlier):
+            raise CaptureError(
+                f"lowtide cannot capture the backward of {parts.name}, which assigns to an "
+                "attribute, item or global and then reads a gradient's value, at "
+                f"{code.co_filename}:{place.tb_lineno}. Read the value first."
+            ) from None
+        place = place.tb_next
+
+
+def _changes_state(instruction: dis.Instruction, code: CodeType) -> bool:
+    action, _, target = instruction.opname.partition("_")
+    is_outside = target in ("ATTR", "SUBSCR", "SLICE", "GLOBAL") or (
+        target == "DEREF" and instruction.argval in code.co_freevars
+    )
+    return action in ("STORE", "DELETE") and is_outside
 
 
 def on_the_host(

@@ -146,9 +146,10 @@ def _record_backward(
             return backward.program(_call_on_the_host(recorder, parts, node, arguments, inputs))
         try:
             return backward.program(_call(node, arguments, inputs))
-        except GradientRead:
+        except GradientRead as read:
             if not parts:
                 raise
+            hosted.check_may_run_again(parts, read)
     recorder.reads.evaluate.hosted.add(parts.owner)
     restore()
     return _record_backward(recorder, node, unfinished, given)

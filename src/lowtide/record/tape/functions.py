@@ -108,8 +108,9 @@ class Functions:
                     found = hosted.on_the_host(self._recorder, parts, ctx, saved, given, likes)
                 else:
                     found = run_backward(parts, ctx, saved, given)
-            except GradientRead:  # It is recorded again without the tape, and later steps have one.
-                calls.leave(None)
+            except GradientRead as read:
+                hosted.check_may_run_again(parts, read)
+                calls.leave(None)  # It is recorded again without the tape. Later steps have one.
                 self._recorder.reads.evaluate.hosted.add(parts.owner)
                 restore()
                 self._close_backward()
