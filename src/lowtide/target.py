@@ -21,6 +21,8 @@ _MIB = 1 << 20
 LEEWAY_BYTES = 16 * _MIB
 """What planning may allocate under a smaller budget. Estimates for small ops are far too high."""
 LEAST_BLOCK = 512
+WIDEST_VECTOR = 16
+"""In elements. The layouts of convolution kernels round channels up to whole vectors."""
 _SIZE_CLASSES = 16
 """`roundup_power2_divisions` has a value for each power of two from 1 MiB on."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from lowtide.ir.in_place import piece_workspace
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 from lowtide.support.caching import BoundedCache
-from lowtide.target import Rates, allocated
+from lowtide.target import WIDEST_VECTOR, Rates, allocated
 
 CALL_SECONDS = 3e-6
 LAUNCH_SECONDS = 1e-5
@@ -89,6 +90,25 @@ def overhead(ops: int, nbytes: int, rates: Rates) -> float:
     return ops * LAUNCH_SECONDS + nbytes * rates[0]
 
 
+def _threads(op: Op) -> int:
+    """How many threads run the op with buffers of their own."""
+    return torch.get_num_threads() if device_of(op).type == "cpu" else 0
+
+
+def _convolution_elements(op: Op) -> int:
+    """Copies with padded channels, the unfolded input, and each thread's copy of the filters."""
+
+    def padded(shape: Sequence[int], *axes: int) -> int:
+        return math.prod(n + -n % WIDEST_VECTOR * (i in axes) for i, n in enumerate(shape))
+
+    weight, (taps, elements) = op.args["weight"].type.shape, _patch(op)
+    shapes = [value.type.shape for value in (*op.operands, *op.defined)]
+    volumes = sum(padded(shape, 1) for shape in shapes if len(shape) == len(weight))
+    groups = op.args["geometry"][-1] if "geometry" in op.args else op.args.get("groups", 1)
+    columns = taps * elements * groups // max(weight[0], 1)
+    return 2 * volumes + columns + (_threads(op) + 2) * padded(weight, 0, 1)
+
+
 def _workspace(op: Op) -> int:
     if op.operator.scratch:
         return op.operator.scratch(op.args)
@@ -98,15 +118,12 @@ def _workspace(op: Op) -> int:
     widest = max([4, *(value.type.dtype.itemsize for value in (*op.operands, *op.defined))])
     copies = sum(max(v.type.numel * widest, v.type.nbytes) for v in (*op.operands, *op.defined))
     if op.operator.work in (Work.CONVOLUTION, Work.SLABS):
-        taps, elements = _patch(op)
-        groups = op.args.get("groups") or op.args["geometry"][-1]
-        columns = taps * elements * groups // max(op.args["weight"].type.shape[0], 1)
-        return 2 * copies + columns * widest
+        return _convolution_elements(op) * widest + _threads(op) * _MIB
     if op.operator.work is Work.GROUPED_MATMUL:  # It takes one matrix of a bank at a time.
         matrices = (math.prod(value.type.shape[-2:]) for value in (*op.operands, *op.defined))
         return sum(matrices) * widest + _MIB
     if op.operator.work is Work.BLOCKED_MATMUL:
-        return copies + torch.get_num_threads() * _MIB  # Blocks fit a core's cache.
+        return copies + _threads(op) * _MIB  # Blocks fit a core's cache.
     return copies if op.operator.work is not Work.UNKNOWN else 2 * copies
 
 

@@ -10,6 +10,7 @@ from lowtide.ir import Builder, Op, Program, Value, operator, primitives, substi
 from lowtide.ir.assumptions import decided
 from lowtide.ir.operators import RNG
 from lowtide.passes.rewrite import rewrite
+from lowtide.target import WIDEST_VECTOR
 
 _CONVOLUTION = operator("aten.convolution")
 _KEEPS_THE_LAYOUT = {
@@ -22,7 +23,6 @@ _KEEPS_THE_LAYOUT = {
 }
 _LEAST_CHANNELS = 64
 """With fewer channels, the weight gradients slow down by more than the copies cost."""
-_WIDEST_VECTOR = 16
 
 
 def channels_last(forward: Program, wrt: Collection[Value], dialect: Dialect) -> Program:
@@ -66,7 +66,7 @@ def _overruns(op: Op) -> bool:
     With the channels last, oneDNN's kernel for such a weight gradient is wrong, and may crash.
     """
     _, channels, *taps = op.args["weight"].type.shape
-    return taps == [1, 1] and max(op.args["stride"]) > 1 and channels < _WIDEST_VECTOR
+    return taps == [1, 1] and max(op.args["stride"]) > 1 and channels < WIDEST_VECTOR
 
 
 def _gains(op: Op, dialect: Dialect) -> bool:

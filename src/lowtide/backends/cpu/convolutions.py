@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.backends.cpu.products import has_onednn
 from lowtide.cost.estimate import multiplications
 from lowtide.ir import Builder, Op, Program, TensorType, Value, operator
-from lowtide.ir.operators import Arguments, Work
+from lowtide.ir.operators import Work
 from lowtide.ir.registry import primitive
 from lowtide.passes.rewrite import rewrite
 
@@ -24,7 +25,6 @@ _FORWARD, _BACKWARD = operator("aten.convolution"), operator("aten.convolution_b
 _MOST_UNFOLDED = 20480
 """ATen unfolds a single sample whose channels, depth and height multiply to at most this."""
 _LEAST_MULTIPLICATIONS, _LEAST_CHANNELS = 1 << 22, 4
-_VECTOR, _CACHE_BYTES = 16, 1 << 20
 
 
 def _output_type(
@@ -46,19 +46,7 @@ def _gradient_types(
     )
 
 
-def _most_workspace(args: Arguments) -> int:
-    """Copies in layouts that round channels up to whole vectors, and each thread's buffers."""
-    (output,), volume, weight = _output_type(**args), args["input"].type, args["weight"].type
-    (filters, channels), taps = (n + _VECTOR for n in weight.shape[:2]), math.prod(weight.shape[2:])
-    volumes = channels * math.prod(volume.shape[2:]) + filters * math.prod(output.shape[2:])
-    threads = torch.get_num_threads()
-    depth, *plane = output.shape[2:]
-    columns = channels * taps * max(depth, threads) * math.prod(plane)  # Odd geometries unfold.
-    elements = 3 * volumes + columns + (threads + 2) * filters * channels * taps
-    return elements * volume.dtype.itemsize + threads * _CACHE_BYTES
-
-
-@primitive(result_types=_output_type, work=Work.CONVOLUTION, scratch=_most_workspace)
+@primitive(result_types=_output_type, work=Work.CONVOLUTION)
 def onednn_convolution(
     input: Tensor,
     weight: Tensor,
@@ -66,10 +54,9 @@ def onednn_convolution(
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
-    groups: int,
 ) -> Tensor:
     operands = input.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
-    return torch.mkldnn_convolution(*operands, padding, stride, dilation, groups).contiguous()
+    return torch.mkldnn_convolution(*operands, padding, stride, dilation, groups=1).contiguous()
 
 
 @primitive(
@@ -77,7 +64,6 @@ def onednn_convolution(
     returned_slots=(None, None, None),
     shape_only=_BACKWARD.shape_only,
     work=Work.CONVOLUTION,
-    scratch=_most_workspace,
 )
 def onednn_convolution_backward(
     grad_output: Tensor,
@@ -86,12 +72,11 @@ def onednn_convolution_backward(
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
-    groups: int,
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     """ATen has no op for this, but turns to oneDNN if the input is in oneDNN's own layout."""
     operands = grad_output.contiguous(), input.contiguous().to_mkldnn(), weight.contiguous()
-    geometry = stride, padding, dilation, False, (0, 0, 0), groups
+    geometry = stride, padding, dilation, False, (0, 0, 0), 1
     gradients = _BACKWARD.kernel(*operands, weight.shape[:1], *geometry, output_mask)
     return tuple(
         gradient.to_dense().contiguous() if is_wanted else None
@@ -111,8 +96,7 @@ def convolve_in_onednn(program: Program) -> Program:
             args["output_mask"] = tuple(result is not None for result in op.results)
         return builder.append(kernel, args).defined
 
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return rewrite(program, replace) if has_onednn else program
+    return rewrite(program, replace) if has_onednn() else program
 
 
 def _is_unfolded(op: Op) -> bool:

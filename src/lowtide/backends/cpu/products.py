@@ -44,9 +44,13 @@ def product_in_parts(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(lefts.transpose(0, 1), rights).sum(0)
 
 
+def has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def mkl_is_slow() -> bool:
-    is_amd = torch.cpu.get_capabilities().get("sse4a")
-    return bool(is_amd and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))
+    return is_amd and has_onednn()
 
 
 def _has_avx512() -> bool:
