@@ -37,3 +37,13 @@ def test_convolutions_with_few_channels(seed):
 
     assert_within_the_estimate(forward, x, weight)
     assert_within_the_estimate(backward, forward(x, weight), x, weight)
+
+
+def test_a_narrow_strided_convolution_in_half_precision():
+    x, weight = torch.randn(1, 32, 4000, 1).bfloat16(), torch.randn(32, 32, 8, 1).bfloat16()
+    geometry = [8, 8], [0, 0], [1, 1], False, [0, 0], 1
+
+    def backward(grad, x, weight):
+        return aten.convolution_backward(grad, x, weight, None, *geometry, [False, True, False])[1]
+
+    assert_within_the_estimate(backward, aten.convolution(x, weight, None, *geometry), x, weight)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -91,22 +90,29 @@ def overhead(ops: int, nbytes: int, rates: Rates) -> float:
 
 
 def _threads(op: Op) -> int:
-    """How many threads run the op with buffers of their own."""
-    return torch.get_num_threads() if device_of(op).type == "cpu" else 0
+    """How many of the host's threads run the op with buffers of their own."""
+    return 0 if Rates.usual(device_of(op)).is_asynchronous else torch.get_num_threads()
 
 
 def _convolution_elements(op: Op) -> int:
-    """Copies with padded channels, the unfolded input, and each thread's copy of the filters."""
+    """Padded copies of the operands and results, the unfolded input, and filters for each thread.
 
-    def padded(shape: Sequence[int], *axes: int) -> int:
-        return math.prod(n + -n % WIDEST_VECTOR * (i in axes) for i, n in enumerate(shape))
-
+    Channels fill whole vectors, and oneDNN's half-precision kernels take rows in pairs of strides.
+    """
     weight, (taps, elements) = op.args["weight"].type.shape, _patch(op)
-    shapes = [value.type.shape for value in (*op.operands, *op.defined)]
-    volumes = sum(padded(shape, 1) for shape in shapes if len(shape) == len(weight))
-    groups = op.args["geometry"][-1] if "geometry" in op.args else op.args.get("groups", 1)
+    stride, *_, groups = op.args.get("geometry") or (op.args["stride"], op.args.get("groups", 1))
+    shapes = (value.type.shape for value in (*op.operands, *op.defined))
+    copies = sum(
+        math.prod((batch, _round_up(channels), *sizes[:-1], _round_up(sizes[-1], 2 * stride[-1])))
+        for batch, channels, *sizes in (shape for shape in shapes if len(shape) == len(weight))
+    )
     columns = taps * elements * groups // max(weight[0], 1)
-    return 2 * volumes + columns + (_threads(op) + 2) * padded(weight, 0, 1)
+    filters = math.prod((*map(_round_up, weight[:2]), *weight[2:]))
+    return 2 * copies + columns + (_threads(op) + 2) * filters
+
+
+def _round_up(size: int, multiple: int = WIDEST_VECTOR) -> int:
+    return size + -size % multiple
 
 
 def _workspace(op: Op) -> int:
