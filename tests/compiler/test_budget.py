@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import lowtide
 from benchmarks.meter import MIB, peak_bytes, resident_growth
 from lowtide.backends import cpu
+from lowtide.compiler import scheduler
 from lowtide.compiler.budget import Budget
 
 
@@ -49,6 +50,21 @@ def test_the_lowest_peak_stays_low_once_gradients_accumulate():
         step(x)
         peaks.append(step.plan.peak_bytes)
     assert peaks[1] <= 1.05 * peaks[0]
+
+
+def test_the_lowest_peak_is_not_searched_again_at_each_length(monkeypatch):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
+    config = hf.LlamaConfig(vocab_size=512, num_hidden_layers=2, use_cache=False, **sizes)
+    step = lowtide.train_step(model := hf.LlamaForCausalLM(config), "min", fuse=False)
+    searched, search = [], scheduler.searched_frontier
+    monkeypatch.setattr(scheduler, "searched_frontier", lambda g: searched.append(g) or search(g))
+    counts = []
+    for length in (128, 130, 90, 120):
+        model.zero_grad()
+        step(input_ids=(ids := torch.randint(512, (4, length))), labels=ids)
+        counts.append(len(searched))
+    assert counts[-1] == counts[0] > 0
 
 
 def test_a_rerun_repeats_the_draws_and_updates_no_buffer_again():
