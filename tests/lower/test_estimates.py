@@ -1,4 +1,4 @@
-"""An op that cannot be measured gets an estimate, which its kernel stays within."""
+"""Estimates bound the workspace of an op that cannot be measured, and count its work."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 
 import lowtide
 from benchmarks.meter import peak_bytes
-from lowtide.cost.estimate import estimate
+from lowtide.cost.estimate import estimate, multiplications
 
 aten = torch.ops.aten
 
@@ -47,3 +47,14 @@ def test_a_narrow_strided_convolution_in_half_precision():
         return aten.convolution_backward(grad, x, weight, None, *geometry, [False, True, False])[1]
 
     assert_within_the_estimate(backward, aten.convolution(x, weight, None, *geometry), x, weight)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_product_counts_as_much_work_as_a_plain_one(bits):
+    layers = pytest.importorskip("bitsandbytes").nn
+    if bits == 4:
+        layer = layers.Linear4bit(64, 128, False, torch.float32, quant_type="nf4").to("cpu")
+    else:
+        layer = layers.Linear8bitLt(64, 128, False, has_fp16_weights=False).to("cpu")
+    layer(x := torch.randn(3, 5, 64, requires_grad=True))
+    assert sum(map(multiplications, lowtide.capture(layer, x).ops)) == 3 * 5 * 64 * 128

@@ -23,6 +23,10 @@ _CAUSAL_SHARE = 2 / 3
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
 _HALF = (torch.float16, torch.bfloat16)
+_QUANTIZED_PRODUCTS = {
+    *("bitsandbytes.gemm_4bit", "bitsandbytes.gemv_4bit", "bitsandbytes.int8_linear_matmul"),
+    *("bitsandbytes.int8_scaled_mm", "bitsandbytes.int8_mixed_scaled_mm"),
+}
 
 
 class Cost(NamedTuple):
@@ -55,6 +59,8 @@ def multiplications(op: Op) -> int:
         return op.operator.streams(op.args).multiplications
     if op.operator.work in (Work.MATMUL, Work.BLOCKED_MATMUL):
         return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
+    if op.operator.name in _QUANTIZED_PRODUCTS:
+        return op.args["A"].type.numel * op.defined[0].type.shape[-1]
     if op.operator.work is Work.GROUPED_MATMUL:
         left, right = op.args["self"].type, op.args["mat2"].type
         shares_columns = len(left.shape) > len(right.shape)
