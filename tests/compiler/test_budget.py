@@ -9,6 +9,12 @@ from benchmarks.meter import MIB, peak_bytes, resident_growth
 from lowtide.backends import cpu
 from lowtide.compiler import scheduler
 from lowtide.compiler.budget import Budget
+from lowtide.compiler.costs import Estimated
+from lowtide.compiler.options import Options
+from lowtide.runtime.step import Step
+from lowtide.sizing.batches import recorded
+from lowtide.sizing.inputs import Inputs
+from lowtide.sizing.subjects import Subject
 
 
 def stack():
@@ -56,13 +62,17 @@ def test_the_lowest_peak_is_not_searched_again_at_each_length(monkeypatch):
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
     config = hf.LlamaConfig(vocab_size=512, num_hidden_layers=2, use_cache=False, **sizes)
-    step = lowtide.train_step(model := hf.LlamaForCausalLM(config), "min", fuse=False)
+    step = Step(model := hf.LlamaForCausalLM(config), Options("min", False), Estimated())
     searched, search = [], scheduler.searched_frontier
     monkeypatch.setattr(scheduler, "searched_frontier", lambda g: searched.append(g) or search(g))
     counts = []
     for length in (128, 130, 90, 120):
-        model.zero_grad()
-        step(input_ids=(ids := torch.randint(512, (4, length))), labels=ids)
+        batch = dict.fromkeys(["input_ids", "labels"], torch.randint(512, (4, length)))
+        with recorded(Subject(model, Inputs(lambda _, batch=batch: batch)), 1, step) as (
+            call,
+            spec,
+        ):
+            call.compile(spec, step.memory.budgets)
         counts.append(len(searched))
     assert counts[-1] == counts[0] > 0
 
