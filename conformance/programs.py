@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from functools import partial
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +11,6 @@ import torch.nn.functional as F
 import lowtide
 from conformance import Outcome, device, fuse
 from conformance.judge import OverBudget, judge, peak_bytes, worst
-from lowtide.compiler.costs import Measured
-from lowtide.target import LEEWAY_BYTES
 
 ROWS, WIDTH = 96, 32
 
@@ -210,19 +207,6 @@ def _backward(loss: torch.Tensor) -> torch.Tensor:
     return loss.detach()
 
 
-def _peak_of_a_step(planned, run) -> int:
-    """A search that is about to refuse may measure kernels in `LEEWAY_BYTES`, whatever the budget.
-
-    On a GPU the meter counts that too, so the plan's peak stands for that step's.
-    """
-    with patch.object(
-        Measured, "extrapolated", autospec=True, side_effect=Measured.extrapolated
-    ) as measuring:
-        peak = peak_bytes(run)
-    is_hidden = device() != "cpu" and measuring.called and peak <= LEEWAY_BYTES
-    return min(peak, planned.plan.peak_bytes) if is_hidden else peak
-
-
 def check(name: str) -> Outcome:
     entries = (lowtide.train_step, lowtide.compile)
     return compare(int(name), [partial(entry, fuse=fuse()) for entry in entries])
@@ -242,13 +226,13 @@ def compare(seed: int, entries: list[partial]) -> Outcome:
                 nonlocal budget, planned
                 losses = []
                 try:
-                    peak = _peak_of_a_step(planned, lambda: losses.append(finish(planned(*batch))))
+                    peak = peak_bytes(lambda: losses.append(finish(planned(*batch))))
                 except lowtide.BudgetError as error:
                     if error.minimum_bytes <= budget:
                         raise
                     budget = error.minimum_bytes
                     planned = entry(model, budget)
-                    peak = _peak_of_a_step(planned, lambda: losses.append(finish(planned(*batch))))
+                    peak = peak_bytes(lambda: losses.append(finish(planned(*batch))))
                 if peak > budget:
                     raise OverBudget(f"{peak} bytes of {budget}")
                 return losses[0]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -58,7 +59,9 @@ def measure(
     """
     device, slots = device_of(op), overwritable_slots(op)
     with _torch.plain_dispatch(), torch.enable_grad():  # As in generated code.
-        tensors = {v: resident[v] if v in resident else _blank(v.type) for v in op.data_operands}
+        tensors = dict(resident)
+        for values in _by_storage(op, resident):
+            tensors |= _dummies(values)
         tensors |= {op.args[slot]: dummy for slot, dummy in op.operator.dummies(op.args).items()}
         if RNG in op.args:
             tensors[op.args[RNG]] = torch.Generator(device).get_state()
@@ -66,18 +69,44 @@ def measure(
         if slots:
             reused = op.args[slots[0]]
             if reused in resident:
-                tensors[reused] = _blank(reused.type)
+                tensors |= _dummies([reused])
             costs.append(_observe(overwriting(op, slots[0]), meter, tensors, reused, timings))
     workspace = max(cost.workspace for cost in costs)
     return costs[0]._replace(seconds_in_place=costs[-1].seconds, workspace=workspace)
 
 
-def _blank(type: TensorType) -> Tensor:
-    """A dummy operand: 0 is a valid index, and 0.5 avoids the slow and failing paths of 0.0."""
-    tensor = type.zeros()
-    if type.dtype.is_floating_point and not type.overlaps:
-        tensor.fill_(0.5)
-    return tensor
+def measuring_bytes(op: Op, resident: Collection[Value]) -> int:
+    """What the dummy operands and the results take in `measure`."""
+    storages = [*map(_storage_type, _by_storage(op, resident)), *(v.type for v in op.defined)]
+    return sum(allocated(kind.nbytes, kind.device) for kind in storages)
+
+
+def _by_storage(op: Op, resident: Collection[Value]) -> list[list[Value]]:
+    """The operands that need dummies, grouped by the storage that they get.
+
+    Those with gaps share one, as the columns of a matrix do. With one each, measuring could take
+    many times what the step does.
+    """
+    overwritten = [op.args[slot] for slot in overwritable_slots(op)]
+    groups: dict[Hashable, list[Value]] = defaultdict(list)
+    for value in dict.fromkeys(op.data_operands):
+        if value not in resident:
+            shares = value.type.extent > value.type.numel and value not in overwritten
+            groups[value.type[2:] if shares else value].append(value)
+    return list(groups.values())
+
+
+def _storage_type(values: Sequence[Value]) -> TensorType:
+    extent = max(value.type.extent for value in values)
+    return values[0].type._replace(shape=(extent,), strides=(1,))
+
+
+def _dummies(values: Sequence[Value]) -> dict[Value, Tensor]:
+    """Views of one storage. 0 is a valid index, and 0.5 avoids slow and failing paths of 0.0."""
+    storage = _storage_type(values).zeros()
+    if storage.is_floating_point():
+        storage.fill_(0.5)
+    return {value: storage.as_strided(value.type.shape, value.type.strides) for value in values}
 
 
 def _run(op: Op, tensors: Mapping[Value, Tensor], reused: Value | None) -> list[Any]:

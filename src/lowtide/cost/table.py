@@ -23,7 +23,7 @@ from lowtide.cost.estimate import (
     typed_result_bytes,
     work_seconds,
 )
-from lowtide.cost.measure import MOST_TIMINGS, Meter, measure
+from lowtide.cost.measure import MOST_TIMINGS, Meter, measure, measuring_bytes
 from lowtide.cost.shrinking import shrunk
 from lowtide.ir import Builder, Op, TensorType, Value
 from lowtide.ir.in_place import overwritable_slots, piece_workspace
@@ -32,7 +32,7 @@ from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
 from lowtide.ir.registry import is_foreign
 from lowtide.support.caching import BoundedCache
-from lowtide.target import Rates, Target, allocated
+from lowtide.target import Rates, Target
 
 _log = logging.getLogger("lowtide")
 _lock = threading.Lock()
@@ -235,11 +235,8 @@ def _measure_all(
     def attempt(op: Op) -> Cost | None:
         if any(value.type.is_sparse for value in (*op.operands, *op.defined)):
             return None
-        at_hand = resident(op)
-        blanks = {value for value in op.data_operands if value not in at_hand}
-        needed = sum(allocated(v.type.nbytes, v.type.device) for v in (*blanks, *op.defined))
-        meter = meters(device_of(op))
-        excess = meter.measuring_excess(op, needed, room)
+        at_hand, meter = resident(op), meters(device_of(op))
+        excess = meter.measuring_excess(op, measuring_bytes(op, at_hand), room)
         if excess > max((op.args[slot].type.nbytes for slot in overwritable_slots(op)), default=0):
             return None
         if timings:  # Blocks of so many sizes would add up to more than the budget.

@@ -87,6 +87,17 @@ def test_nothing_but_a_workspace_is_taken_for_one():
     assert len(set(peaks[1:])) == 1
 
 
+def test_the_columns_of_one_matrix_are_measured_within_the_budget():
+    model, x = nn.Linear(32, 32).cuda(), features(1024, 32).cuda()
+
+    def loss(x):
+        return energy(torch.stack(model(x).tanh().unbind(1)[::-1]))
+
+    loss(x).backward()  # cuBLAS takes its workspaces.
+    step = lowtide.train_step(loss, MIB, fuse=False, exact=True)
+    assert device_peaks(lambda: step(x))[0] <= MIB
+
+
 def test_a_share_is_of_what_a_plan_can_save(new_stream):
     model, x = mlp(8).cuda(), features(2048).cuda()
     cold, warm = (lowtide.train_step(model, "50%", loss=energy).prepare(x) for _ in range(2))
