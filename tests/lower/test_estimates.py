@@ -1,6 +1,7 @@
 """Estimates bound the workspace of an op that cannot be measured, and count its work."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,17 @@ def assert_within_the_estimate(function, *tensors):
     assert peak_bytes(lambda: function(*tensors)) <= cost.workspace + sum(cost.result_bytes)
 
 
+def assert_both_ways_within_the_estimate(x, weight, geometry):
+    def forward(x, weight):
+        return aten.convolution(x, weight, None, *geometry)
+
+    def backward(grad, x, weight):
+        return aten.convolution_backward(grad, x, weight, None, *geometry, [True, True, False])[:2]
+
+    assert_within_the_estimate(forward, x, weight)
+    assert_within_the_estimate(backward, forward(x, weight), x, weight)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_convolutions_with_few_channels(seed):
     choose = random.Random(seed).choice
@@ -28,15 +40,7 @@ def test_convolutions_with_few_channels(seed):
     widths = (groups * channels, filters) if is_transposed else (groups * filters, channels)
     weight = torch.randn(*widths, *[taps] * rank)
     geometry = [stride] * rank, [taps // 2] * rank, [1] * rank, is_transposed, [0] * rank, groups
-
-    def forward(x, weight):
-        return aten.convolution(x, weight, None, *geometry)
-
-    def backward(grad, x, weight):
-        return aten.convolution_backward(grad, x, weight, None, *geometry, [True, True, False])[:2]
-
-    assert_within_the_estimate(forward, x, weight)
-    assert_within_the_estimate(backward, forward(x, weight), x, weight)
+    assert_both_ways_within_the_estimate(x, weight, geometry)
 
 
 def test_a_narrow_strided_convolution_in_half_precision():
@@ -47,6 +51,18 @@ def test_a_narrow_strided_convolution_in_half_precision():
         return aten.convolution_backward(grad, x, weight, None, *geometry, [False, True, False])[1]
 
     assert_within_the_estimate(backward, aten.convolution(x, weight, None, *geometry), x, weight)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "padding"),
+    [((1, 4, 2, 64, 64), 5, 1, 7), ((2, 4, 2, 128, 128), 5, 2, 2), ((2, 8, 1, 160, 160), 3, 2, 1)],
+)
+def test_convolutions_on_more_threads_than_planes(shape, taps, stride, padding, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(32)
+    x, weight = torch.randn(shape), torch.randn(17, shape[1], *[taps] * 3)
+    geometry = [stride] * 3, [padding] * 3, [1] * 3, False, [0] * 3, 1
+    assert_both_ways_within_the_estimate(x, weight, geometry)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowtide.ir import Op
+from lowtide.ir import Op, TensorType
 from lowtide.ir.in_place import piece_workspace
 from lowtide.ir.operators import RNG, Work
 from lowtide.ir.placement import device_of
@@ -45,13 +45,16 @@ def typed_result_bytes(op: Op) -> tuple[int, ...]:
     return tuple(allocated(value.type.nbytes, value.type.device) for value in op.defined)
 
 
-def _patch(op: Op) -> tuple[int, int]:
-    """The elements in one filter of a convolution, and in the tensor that it is swept over."""
+def _swept(op: Op) -> TensorType:
+    """The tensor of a convolution for each of whose elements a filter is applied once."""
     if op.args.get("transposed"):
-        swept = op.args["input"]
-    else:
-        swept = op.args.get("grad_output") or op.args.get("grad") or op.defined[0]
-    return math.prod(op.args["weight"].type.shape[1:]), swept.type.numel
+        return op.args["input"].type
+    return (op.args.get("grad_output") or op.args.get("grad") or op.defined[0]).type
+
+
+def _sweep(op: Op) -> int:
+    """The multiplications for one result of a convolution or its backward."""
+    return math.prod(op.args["weight"].type.shape[1:]) * _swept(op).numel
 
 
 def multiplications(op: Op) -> int:
@@ -66,9 +69,9 @@ def multiplications(op: Op) -> int:
         shares_columns = len(left.shape) > len(right.shape)
         return left.numel * right.shape[-1] // (left.shape[0] if shares_columns else 1)
     if op.operator.work is Work.CONVOLUTION:
-        return math.prod(_patch(op)) * sum(op.args.get("output_mask", (True,))[:2])
+        return _sweep(op) * sum(op.args.get("output_mask", (True,))[:2])
     if op.operator.work is Work.SLABS:
-        return math.prod(_patch(op)) * sum(map(bool, op.args["types"][:2]))
+        return _sweep(op) * sum(map(bool, op.args["types"][:2]))
     if "query" in op.args and "key" in op.args:  # Attention: two products forward, five backward.
         products = 2 if op.operands[0] is op.args["query"] else 5
         return products * op.args["query"].type.numel * op.args["key"].type.shape[-2]
@@ -101,20 +104,28 @@ def _threads(op: Op) -> int:
 
 
 def _convolution_elements(op: Op) -> int:
-    """Padded copies of the operands and results, the unfolded input, and filters for each thread.
+    """Padded copies of the operands and results, the unfolded input, and each thread's buffers.
 
     Channels fill whole vectors, and oneDNN's half-precision kernels take rows in pairs of strides.
+    Every thread may get room to copy and unfold a plane, even if there are fewer planes.
     """
-    weight, (taps, elements) = op.args["weight"].type.shape, _patch(op)
+    weight, threads = op.args["weight"].type.shape, _threads(op)
     stride, *_, groups = op.args.get("geometry") or (op.args["stride"], op.args.get("groups", 1))
     shapes = (value.type.shape for value in (*op.operands, *op.defined))
-    copies = sum(
-        math.prod((batch, _round_up(channels), *sizes[:-1], _round_up(sizes[-1], 2 * stride[-1])))
+    padded = [
+        (batch, _round_up(channels), *sizes[:-1], _round_up(sizes[-1], 2 * stride[-1]))
         for batch, channels, *sizes in (shape for shape in shapes if len(shape) == len(weight))
-    )
-    columns = taps * elements * groups // max(weight[0], 1)
-    filters = math.prod((*map(_round_up, weight[:2]), *weight[2:]))
-    return 2 * copies + columns + (_threads(op) + 2) * filters
+    ]
+    taps = math.prod((_round_up(weight[1]), *weight[2:]))
+    plane = max(taps * _area(_swept(op).shape), *(shape[1] * _area(shape) for shape in padded))
+    columns = max(_sweep(op) * groups // max(weight[0], 1), threads * plane)
+    filters = _round_up(weight[0]) * taps
+    return 2 * sum(map(math.prod, padded)) + columns + (threads + 2) * filters
+
+
+def _area(shape: tuple[int, ...]) -> int:
+    """The positions in one plane of a batch of signals, images or volumes."""
+    return math.prod(shape[2:][-2:])
 
 
 def _round_up(size: int, multiple: int = WIDEST_VECTOR) -> int:
