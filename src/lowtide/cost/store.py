@@ -9,7 +9,7 @@ from lowtide.cost.estimate import Cost
 from lowtide.support import disk
 from lowtide.target import Target
 
-_FORMAT = 5
+_FORMAT = 6
 """Increase this when the file's layout or any of lowtide's own kernels changes."""
 MOST_ENTRIES = 5000
 

@@ -56,6 +56,20 @@ def test_cudnn_s_cached_backward_meets_one_layout_of_gradient():
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("is_eager_first", [False, True])
+def test_cudnn_s_cached_backward_is_not_shared_with_eager(samples, is_eager_first):
+    """Eager's gradient has the heads first here, and the output the tokens."""
+    model, gradients = Attends(torch.Tensor.contiguous), []
+    x = torch.randn(samples, 40 + 8 * is_eager_first, 16, **HALF)  # A length of its own.
+    compiled = lowtide.compile(model, fuse=False)
+    for forward in (model, compiled) if is_eager_first else (compiled, model):
+        model.zero_grad()
+        forward(x).backward()
+        gradients.append(model.weight.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
+
+
 @pytest.mark.parametrize("split", [Split(2), Split(1, 16 << 10)], ids=str)
 def test_an_embedding_s_gradient_is_not_rounded_row_by_row(split, monkeypatch):
     class Model(nn.Embedding):
