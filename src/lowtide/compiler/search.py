@@ -36,7 +36,7 @@ MOST_GROWTH = 1.25
 """A step this much larger than the one that a split was chosen for gets a choice of its own."""
 _AS_LOW = 1.25
 """For "min", a remembered order will do within so much of the peak that a search has reached.
-With less room, most new lengths would be searched, to save a tenth."""
+With less room, most new lengths would be searched, mostly to save little."""
 
 Price = Callable[[StorageGraph], StepGraph]
 Attempt = tuple[Sequence[Sequence[Variant]], Effort]
