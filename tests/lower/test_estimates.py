@@ -54,15 +54,20 @@ def test_a_narrow_strided_convolution_in_half_precision():
 
 
 @pytest.mark.parametrize(
-    ("shape", "taps", "stride", "padding"),
-    [((1, 4, 2, 64, 64), 5, 1, 7), ((2, 4, 2, 128, 128), 5, 2, 2), ((2, 8, 1, 160, 160), 3, 2, 1)],
+    ("shape", "filters", "stride", "padding", "layout"),
+    [
+        ((1, 4, 2, 64, 64), (17, 4, 5, 5, 5), [1] * 3, [7] * 3, torch.contiguous_format),
+        ((2, 8, 1, 160, 160), (17, 8, 3, 3, 3), [2] * 3, [1] * 3, torch.contiguous_format),
+        ((1, 16, 64, 16, 16), (128, 16, 2, 2, 2), [2] * 3, [0] * 3, torch.channels_last_3d),
+        ((1, 16, 1, 1000), (256, 16, 7, 3), [1, 2], [3, 1], torch.channels_last),
+    ],
 )
-def test_convolutions_on_more_threads_than_planes(shape, taps, stride, padding, request):
+def test_convolutions_on_many_threads(shape, filters, stride, padding, layout, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(32)
-    x, weight = torch.randn(shape), torch.randn(17, shape[1], *[taps] * 3)
-    geometry = [stride] * 3, [padding] * 3, [1] * 3, False, [0] * 3, 1
-    assert_both_ways_within_the_estimate(x, weight, geometry)
+    x, rank = torch.randn(shape).contiguous(memory_format=layout), len(stride)
+    geometry = stride, padding, [1] * rank, False, [0] * rank, 1
+    assert_both_ways_within_the_estimate(x, torch.randn(filters), geometry)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -23,10 +25,6 @@ _CAUSAL_SHARE = 2 / 3
 _SMALL_BUFFERS = 16 << 10
 _MIB = 1 << 20
 _HALF = (torch.float16, torch.bfloat16)
-_QUANTIZED_PRODUCTS = {
-    *("bitsandbytes.gemm_4bit", "bitsandbytes.gemv_4bit", "bitsandbytes.int8_linear_matmul"),
-    *("bitsandbytes.int8_scaled_mm", "bitsandbytes.int8_mixed_scaled_mm"),
-}
 
 
 class Cost(NamedTuple):
@@ -62,7 +60,7 @@ def multiplications(op: Op) -> int:
         return op.operator.streams(op.args).multiplications
     if op.operator.work in (Work.MATMUL, Work.BLOCKED_MATMUL):
         return op.operands[-2].type.numel * op.operands[-1].type.shape[-1]
-    if op.operator.name in _QUANTIZED_PRODUCTS:
+    if op.operator.work is Work.QUANTIZED_MATMUL:
         return op.args["A"].type.numel * op.defined[0].type.shape[-1]
     if op.operator.work is Work.GROUPED_MATMUL:
         left, right = op.args["self"].type, op.args["mat2"].type
@@ -107,25 +105,38 @@ def _convolution_elements(op: Op) -> int:
     """Padded copies of the operands and results, the unfolded input, and each thread's buffers.
 
     Channels fill whole vectors, and oneDNN's half-precision kernels take rows in pairs of strides.
-    Every thread may get room to copy and unfold a plane, even if there are fewer planes.
     """
     weight, threads = op.args["weight"].type.shape, _threads(op)
-    stride, *_, groups = op.args.get("geometry") or (op.args["stride"], op.args.get("groups", 1))
+    stride, _, groups = _geometry(op)
     shapes = (value.type.shape for value in (*op.operands, *op.defined))
-    padded = [
-        (batch, _round_up(channels), *sizes[:-1], _round_up(sizes[-1], 2 * stride[-1]))
+    copies = sum(
+        math.prod((batch, _round_up(channels), *sizes[:-1], _round_up(sizes[-1], 2 * stride[-1])))
         for batch, channels, *sizes in (shape for shape in shapes if len(shape) == len(weight))
-    ]
-    taps = math.prod((_round_up(weight[1]), *weight[2:]))
-    plane = max(taps * _area(_swept(op).shape), *(shape[1] * _area(shape) for shape in padded))
-    columns = max(_sweep(op) * groups // max(weight[0], 1), threads * plane)
-    filters = _round_up(weight[0]) * taps
-    return 2 * sum(map(math.prod, padded)) + columns + (threads + 2) * filters
+    )
+    columns = _sweep(op) * groups // max(weight[0], 1)
+    filters = math.prod((*map(_round_up, weight[:2]), *weight[2:]))
+    return 2 * copies + max(columns, threads * _thread_s_buffer(op)) + (threads + 2) * filters
 
 
-def _area(shape: tuple[int, ...]) -> int:
-    """The positions in one plane of a batch of signals, images or volumes."""
-    return math.prod(shape[2:][-2:])
+def _thread_s_buffer(op: Op) -> int:
+    """The elements that oneDNN may give each thread of a convolution, even one without work.
+
+    They hold an unfolded plane, or a sample with its halo.
+    """
+    (_, channels, *taps), (_, filters, *sizes) = op.args["weight"].type.shape, _swept(op).shape
+    stride, dilation, groups = _geometry(op)
+    halos = ((n - 1) * step for n, step in zip(taps, cycle(dilation)))
+    sample = math.prod(size + halo for size, halo in zip(sizes, halos))
+    plane = math.prod((_round_up(channels), *map(max, taps, cycle(stride)), *sizes[-2:]))
+    return max(plane, groups * _round_up(filters // groups) * sample)
+
+
+def _geometry(op: Op) -> tuple[Sequence[int], Sequence[int], int]:
+    """A convolution's stride, dilation and groups."""
+    if "geometry" in op.args:
+        stride, _, dilation, *_, groups = op.args["geometry"]
+        return stride, dilation, groups
+    return op.args["stride"], op.args["dilation"], op.args.get("groups", 1)
 
 
 def _round_up(size: int, multiple: int = WIDEST_VECTOR) -> int:
@@ -147,7 +158,7 @@ def _workspace(op: Op) -> int:
         return sum(matrices) * widest + _MIB
     if op.operator.work is Work.BLOCKED_MATMUL:
         return copies + _threads(op) * _MIB  # Blocks fit a core's cache.
-    return copies if op.operator.work is not Work.UNKNOWN else 2 * copies
+    return 2 * copies if op.operator.work in (Work.UNKNOWN, Work.QUANTIZED_MATMUL) else copies
 
 
 def estimate(op: Op) -> Cost:

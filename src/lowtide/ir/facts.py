@@ -28,9 +28,9 @@ COLLECTIVE_NAMESPACES = frozenset(
 """Namespaces of collectives, whose schemas declare neither their writes nor that ranks wait."""
 
 
-def _declare(names: str, **facts: Any) -> None:
+def _declare(names: str, library: str = "aten", **facts: Any) -> None:
     for name in names.split():
-        DECLARED[f"aten.{name}"].update(facts)
+        DECLARED[f"{library}.{name}"].update(facts)
 
 
 def _running_statistics(args: Arguments) -> tuple[str, ...]:
@@ -363,6 +363,11 @@ _declare(
     pointwise=True,
 )
 _declare("mm addmm bmm baddbmm", work=Work.MATMUL)
+_declare(
+    "gemm_4bit gemv_4bit int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm",
+    library="bitsandbytes",
+    work=Work.QUANTIZED_MATMUL,
+)
 _declare("convolution convolution_backward", work=Work.CONVOLUTION)
 _declare(
     "_to_copy copy_ cat stack empty empty_like full full_like zeros zeros_like ones ones_like "

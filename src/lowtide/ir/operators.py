@@ -65,6 +65,8 @@ class Work(Enum):
     """A matmul whose threads each copy blocks of a factor, at some sizes only."""
     GROUPED_MATMUL = auto()
     """A matmul for each group of rows or columns, with a factor of its own."""
+    QUANTIZED_MATMUL = auto()
+    """A matmul of `A` with a packed weight, which the kernel may dequantise whole."""
     CONVOLUTION = auto()
     SLABS = auto()
     """A convolution, or its backward, computed in `slabs` parts."""
