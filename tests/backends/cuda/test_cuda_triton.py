@@ -97,6 +97,19 @@ def test_regions_compute_a_norm_s_result_from_its_statistics(norm):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_fused_region_rounds_to_bf16_as_eager_does(dtype):
+    x = torch.randn(256, 96, device="cuda", requires_grad=True)
+
+    def loss(x):
+        return (x.to(dtype) * x.bfloat16()).square().sum()
+
+    step = lowtide.train_step(loss, fuse=True)
+    step(x)
+    assert "fused_" in step.plan.code
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(loss(x), x))
+
+
 def test_a_fused_step_keeps_to_its_plan():
     model, x = mlp(1).cuda(), features(64).cuda()
     step = lowtide.train_step(model, "min", loss=energy, fuse=True)
