@@ -7,8 +7,11 @@ from torch.testing import assert_close
 
 import lowtide
 from benchmarks.meter import MIB, peak_bytes
+from lowtide.backends import backend_for
 from lowtide.backends.cpu import resident
+from lowtide.cost import table
 from lowtide.cost.estimate import estimate
+from lowtide.cost.measure import measure
 from lowtide.ir.types import CPU
 from lowtide.lower import StorageGraph
 
@@ -69,6 +72,14 @@ class TestLists:
         _, graph = planner_view(lowtide.capture(f, torch.randn(4)))
         assert graph.size.tolist() == [4, 12, 16, 4]
         assert graph.read.tolist() == [0, 1, 0]
+
+
+def test_a_plan_s_time_comes_from_the_stopwatch(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(table, "measure", measure)
+    monkeypatch.setattr(type(backend_for(CPU)), "stopwatch", lambda self: lambda: 2.0)
+    plan = lowtide.train_step(torch.dot, fuse=False).prepare(*torch.ones(2, 8, requires_grad=True))
+    assert plan.seconds == pytest.approx(3 * 2.0, abs=0.01), "a product and two gradients"
 
 
 def test_inputs_and_parameters_cost_nothing_to_keep():
