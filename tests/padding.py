@@ -1,10 +1,15 @@
 """A small transformer with many kinds of attention and loss, and padded batches for it."""
 
+import copy
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
+
+import lowtide
+from conformance.judge import peak_bytes
 
 WORDS, WIDTH, HEADS, IGNORED = 37, 16, 2, -100
 
@@ -172,3 +177,22 @@ def random_case(choose):
     sizes = choose([(1, 12), (4, 12), (2, 2), (6, 6), (3, 16)])
     kinds = ("right", "left", "holes", "none"), (0, 0.2, 0.6, 1), (False, False, True)
     return model, lambda: batch(*sizes, *map(choose, kinds))
+
+
+def assert_like_eager(model, batches, memory="1GiB", context=torch.enable_grad, **options):
+    """Returns the last plan."""
+    step = lowtide.train_step(ours := copy.deepcopy(model), memory, **options)
+    for seed, args in enumerate(batches):
+        torch.manual_seed(seed)
+        with context():
+            expected = model(*args)
+        expected.backward()
+        after, losses = torch.rand(2), []
+        torch.manual_seed(seed)
+        with context():
+            peak = peak_bytes(lambda: losses.append(step(*args)))  # noqa: B023
+        assert_close([losses[0], torch.rand(2)], [expected.detach(), after])
+        assert_close(*([p.grad for p in each.parameters()] for each in (ours, model)))
+        assert_close(ours.state_dict(), model.state_dict())
+        assert peak <= step.plan.peak_bytes
+    return step.plan

@@ -8,7 +8,16 @@ from unittest.mock import patch
 import peft
 import pytest
 import torch
-from padding import IGNORED, WORDS, Model, batch, flat, random_case, with_a_third_real
+from padding import (
+    IGNORED,
+    WORDS,
+    Model,
+    assert_like_eager,
+    batch,
+    flat,
+    random_case,
+    with_a_third_real,
+)
 from torch.testing import assert_close
 
 import lowtide
@@ -19,25 +28,6 @@ from conformance.skipping import at_any_size
 from lowtide.compiler.ranking import Ranking
 from lowtide.split import WHOLE, Split
 from lowtide.split.skipping import kernels
-
-
-def assert_like_eager(model, batches, memory="1GiB", context=torch.enable_grad, **options):
-    """Returns the last plan."""
-    step = lowtide.train_step(ours := copy.deepcopy(model), memory, **options)
-    for seed, args in enumerate(batches):
-        torch.manual_seed(seed)
-        with context():
-            expected = model(*args)
-        expected.backward()
-        after, losses = torch.rand(2), []
-        torch.manual_seed(seed)
-        with context():
-            peak = peak_bytes(lambda: losses.append(step(*args)))  # noqa: B023
-        assert_close([losses[0], torch.rand(2)], [expected.detach(), after])
-        assert_close(*([p.grad for p in each.parameters()] for each in (ours, model)))
-        assert_close(ours.state_dict(), model.state_dict())
-        assert peak <= step.plan.peak_bytes
-    return step.plan
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ from lowtide.split.attention.blocks import attention_in_blocks
 from lowtide.split.attention.sums import sum_keys_in_place
 from lowtide.split.recipe import Piece
 from lowtide.split.routing import apply_adapters_apart, resort
-from lowtide.split.skipping import mark_live_rows, skip_dead_rows
+from lowtide.split.skipping import mark_live_rows, skip_dead_queries, skip_dead_rows
 from lowtide.split.slabs.kernels import in_slabs
 from lowtide.split.sums import accumulate_in_place, sum_loops_in_place
 from lowtide.target import Target
@@ -239,7 +239,7 @@ class _Passes:
             passes += map(everywhere, self._backend.piece_passes)
         if is_fused:
             passes += map(everywhere, (products.add_thin_products, *self._backend.tuned_passes))
-        passes.append(everywhere(skip_dead_rows))
+        passes += map(everywhere, (skip_dead_queries, skip_dead_rows))
         if is_fused:
             passes += map(everywhere, (self.norms_from_statistics, self.fuse_regions))
         return [*passes, self.hand_over]

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowtide.ir import Builder, Op, Program, Value, operator
+from lowtide.ir import Builder, Op, Program, Value
 from lowtide.ir.assumptions import decided
+from lowtide.ir.attention.fused import BACKWARD_FOR_THE_CPU
 from lowtide.ir.attention.method import Gives, Method
 from lowtide.ir.attention.ops import attend_backward
 from lowtide.passes.rewrite import rewrite
 
-_BACKWARD = operator("aten._scaled_dot_product_flash_attention_for_cpu_backward")
 _TOKENS = 2
 _LEAST_TOKENS = 384
 
 
 def causal_attention_in_blocks(program: Program) -> Program:
     def replace(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.operator is not _BACKWARD or not _gains(op):
+        if op.operator is not BACKWARD_FOR_THE_CPU or not _gains(op):
             return None
         grad, query, key, value, out, sums = op.operands
         results = grad, out, builder.call("aten.unsqueeze", sums, -1)

@@ -9,8 +9,8 @@ from torch import Tensor
 from lowtide.ir.attention.method import Method
 from lowtide.ir.registry import operator
 
-_FOR_THE_CPU = operator("aten._scaled_dot_product_flash_attention_for_cpu")
-_BACKWARD_FOR_THE_CPU = operator("aten._scaled_dot_product_flash_attention_for_cpu_backward")
+FOR_THE_CPU = operator("aten._scaled_dot_product_flash_attention_for_cpu")
+BACKWARD_FOR_THE_CPU = operator("aten._scaled_dot_product_flash_attention_for_cpu_backward")
 _FLASH = operator("aten._scaled_dot_product_flash_attention")
 _FLASH_BACKWARD = operator("aten._scaled_dot_product_flash_attention_backward")
 _EFFICIENT = operator("aten._scaled_dot_product_efficient_attention")
@@ -39,7 +39,7 @@ def forward(
     """The output, and each query's log-sum-exp."""
     (query, key, value), scale = map(_in_rows, (query, key, value)), method.scale
     if query.is_cpu:
-        return _FOR_THE_CPU.kernel(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
+        return FOR_THE_CPU.kernel(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
     if method.has_flash:
         return _FLASH.kernel(query, key, value, 0.0, is_causal, scale=scale)[:2]
     key, value = _for_each_head(key, query), _for_each_head(value, query)
@@ -66,7 +66,7 @@ def backward(
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     if query.is_cpu:
         args: tuple[object, ...] = (grad, query, key, value, out, sums, 0.0, is_causal)
-        of_query, *of_pair = _BACKWARD_FOR_THE_CPU.kernel(*args, attn_mask=bias, scale=scale)
+        of_query, *of_pair = BACKWARD_FOR_THE_CPU.kernel(*args, attn_mask=bias, scale=scale)
     elif method.has_flash:
         no_seed, lengths = query.new_empty(2, dtype=torch.uint64), (query.shape[2], key.shape[2])
         args = (grad, query, key, value, out, sums.contiguous(), None, None, *lengths, 0.0)

@@ -7,5 +7,6 @@ size depends on the flags, so one plan serves every batch.
 
 from lowtide.split.skipping.liveness import Marked, mark_live_rows
 from lowtide.split.skipping.products import skip_dead_rows
+from lowtide.split.skipping.spans import skip_dead_queries
 
-__all__ = ["Marked", "mark_live_rows", "skip_dead_rows"]
+__all__ = ["Marked", "mark_live_rows", "skip_dead_queries", "skip_dead_rows"]

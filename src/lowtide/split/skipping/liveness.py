@@ -22,6 +22,7 @@ from lowtide.split.skipping.attention import Attention
 from lowtide.split.skipping.finite import Finiteness
 from lowtide.split.skipping.host import Host
 from lowtide.split.skipping.rows import Rows, Sets
+from lowtide.split.skipping.spans import gains_from_spans
 
 _PRODUCTS = (operator("aten.mm"), operator("aten.addmm"))
 _FLAGS_FOR_A_ROW = 8
@@ -36,7 +37,7 @@ class Marked(NamedTuple):
 
 
 def mark_live_rows(forward: Program, wrt: Collection[Value], may_wait: bool) -> Marked:
-    """Mark each large product's result, if the batch decides which of its rows are live.
+    """Mark the results of large products and attention, where the batch decides the live rows.
 
     `may_wait` says whether labels and masks may be copied from a device.
     """
@@ -46,7 +47,8 @@ def mark_live_rows(forward: Program, wrt: Collection[Value], may_wait: bool) -> 
     most = _FLAGS_FOR_A_ROW * max(math.prod(op.defined[0].type.shape[:-1]) for op in candidates)
     host = Host(forward, most, may_wait)
     liveness = _Liveness(forward, {*wrt, *watched_in(forward)}, host, Sets(host.builder, most))
-    flags = {op.defined[0]: found for op in candidates if (found := liveness.flags(op.defined[0]))}
+    results = [op.defined[0] for op in (*candidates, *filter(gains_from_spans, forward.ops))]
+    flags = {value: found for value in results if (found := liveness.flags(value))}
     varying = set(values_in(forward.inputs))
     for op in host.builder.ops:
         varying.update(() if varying.isdisjoint(op.operands) else op.defined)
@@ -58,7 +60,7 @@ def mark_live_rows(forward: Program, wrt: Collection[Value], may_wait: bool) -> 
         builder.ops.append(op)
         result = builder.call(live_rows, op.defined[0], flags[op.defined[0]])
         result.stop_gradient = op.defined[0].stop_gradient
-        return [result]
+        return [result, *op.defined[1:]]
 
     program = rewrite(replace(forward, ops=[*host.builder.ops, *forward.ops]), marked).pruned()
     cause = liveness.obstacle(candidates, flags)
