@@ -10,6 +10,7 @@ from torch import Tensor
 from lowtide.backends import backend_for
 from lowtide.cost import Cost, extrapolated_costs, known_costs, op_costs
 from lowtide.cost.estimate import likely
+from lowtide.cost.measure import measuring_bytes
 from lowtide.fuse import build_kernels
 from lowtide.ir import Op, Value
 from lowtide.ir.placement import working_device
@@ -81,10 +82,16 @@ class Measured:
     def known(self, storage: StorageGraph) -> StepGraph:
         return storage.graph(known_costs(storage.nodes, self.target(storage.device)))
 
-    def extrapolated(self, storage: StorageGraph, room: float) -> StepGraph:
+    def extrapolated(self, storage: StorageGraph, tensors: Tensors, room: float) -> StepGraph:
         """What `untimed` would likely give with more `room`. No plan may rest on it."""
+
+        def for_dummies(op: Op) -> int:
+            resident = storage.resident_operands(op, tensors)
+            return measuring_bytes(op, resident) - storage.planned_bytes(op)
+
         target = self.target(storage.device)
-        return self._untimed(storage, extrapolated_costs(storage.nodes, target, backend_for, room))
+        costs = extrapolated_costs(storage.nodes, target, backend_for, room, for_dummies)
+        return self._untimed(storage, costs)
 
     def library_bytes(self, ops: Sequence[Op], on_autograd: bool = False) -> int:
         allocate = backend_for(

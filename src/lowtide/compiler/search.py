@@ -314,7 +314,7 @@ class Search(Generic[C]):
             raise self._failure(lowest, limits)
         attempt = (self._lowest_variants(), self._context.depth.efforts[-1])
         room, peak = limits.measuring_room(self.device), self._memory_model.peak
-        price = partial(costs.extrapolated, room=max(room, LEEWAY_BYTES))
+        price = partial(costs.extrapolated, tensors=self._tensors, room=max(room, LEEWAY_BYTES))
         again = self._first_that_fits([attempt], cache(price), limits.room)
         if limits.allow(peak(again)):
             price = partial(costs.untimed, tensors=self._tensors, room=room)

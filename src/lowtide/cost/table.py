@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -181,30 +181,43 @@ def _costs(
 
 
 def extrapolated_costs(
-    ops: Sequence[Op], target: Target, meters: Callable[[torch.device], Meter], room: float
+    ops: Sequence[Op],
+    target: Target,
+    meters: Callable[[torch.device], Meter],
+    room: float,
+    for_dummies: Callable[[Op], int],
 ) -> list[Cost]:
     """`op_costs`, with workspaces scaled up from small ops where `room` is too little.
 
-    They say what budget to try, and no plan may rest on them.
+    They say what budget to try, and no plan may rest on them. That budget must have room to measure
+    the op, which takes `for_dummies` bytes more than to run it, as inputs of integers get dummies.
     """
 
     def best_known(op: Op) -> tuple[Cost, bool]:
         (cost,) = op_costs([op], target, meters, room, lambda op: {})
         return cost, cost.workspace != estimate(op).workspace
 
-    def cost_of(op: Op) -> Cost:
-        cost, is_measured = best_known(op)
+    @cache
+    def workspace_of(key: Hashable) -> int | None:
+        op = distinct[key]
         is_measurable = not (op.operator.effect or op.operator.streams or is_foreign(op.operator))
-        small = shrunk(op, room / 4) if is_measurable and not is_measured else None
+        small = shrunk(op, room / 4) if is_measurable else None
         if not small or small[1] == 1:
-            return cost
+            return None
         sample, is_measured = best_known(small[0])
         fixed = max(sample.workspace - piece_workspace(small[0]), 0)
         growing = math.ceil(fixed * small[1]) if fixed > _SCALAR_BYTES else fixed
-        return cost._replace(workspace=growing + piece_workspace(op)) if is_measured else cost
+        return growing + piece_workspace(op) if is_measured else None
 
-    costs = {key: cost_of(op) for key, op in {op.signature: op for op in ops}.items()}
-    return [costs[op.signature] for op in ops]
+    def cost_of(op: Op) -> Cost:
+        cost, is_measured = known[op.signature]
+        if is_measured or (workspace := workspace_of(op.signature)) is None:
+            return cost
+        return cost._replace(workspace=max(workspace, min(for_dummies(op), cost.workspace)))
+
+    distinct = {op.signature: op for op in ops}
+    known = {key: best_known(op) for key, op in distinct.items()}
+    return [cost_of(op) for op in ops]
 
 
 def _with_launch(cost: Cost) -> Cost:

@@ -76,6 +76,12 @@ class StorageGraph:
                 found[value] = made[value]
         return found
 
+    def planned_bytes(self, op: Op) -> int:
+        """What the operands and results of `op` take of the program's own memory."""
+        roots = {self.roots[value] for value in (*op.data_operands, *op.defined)}
+        own = (root for root in roots if root not in self._inputs or root in self.offloading.inputs)
+        return sum(root.type.nbytes for root in own)
+
     def view_chain(self, value: Value, at_hand: Collection[Value]) -> list[Op]:
         """The views that lead to `value` from something `at_hand`."""
         chain = []
