@@ -262,6 +262,66 @@ def test_a_refusal_takes_no_more_than_the_budget(reads):
     assert resident_growth(refused) < 3 * budget  # One tensor is 256 MiB.
 
 
+SIZED_BY_DATA = {
+    "mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.view(4, 4, -1).nonzero(),
+    "masked_select": lambda x: x.masked_select(x > 0),
+    "unique": lambda x: x.unique(),
+    "unique with inverse": lambda x: x.unique(return_inverse=True)[1],
+    "unique_consecutive": lambda x: x.unique_consecutive(return_inverse=True)[1],
+    "repeat_interleave": lambda x: torch.repeat_interleave(x[0, :4].long() << 20),
+    "bincount": lambda x: (x[0, :4].long() << 22).bincount(x[0, :4].double()),
+}
+
+
+@pytest.mark.parametrize("name", SIZED_BY_DATA)
+def test_an_op_that_is_sized_by_data_is_refused_before_it_overruns(name):
+    weight, budget = torch.ones(1, requires_grad=True), 20 * MIB
+    x = torch.ones(2048, 1024)
+    step = lowtide.train_step(lambda x: weight.sum() * len(SIZED_BY_DATA[name](x)), budget)
+
+    def refused():
+        torch.ones(1)  # The meter has to see something.
+        with pytest.raises(lowtide.BudgetError, match="is read after"):
+            step(x)
+
+    assert peak_bytes(refused) <= budget
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_sparse_mask_fits_and_a_later_dense_one_is_refused_in_time(static):
+    weight, budget = torch.ones(1, requires_grad=True), 20 * MIB
+    step = lowtide.train_step(lambda x: (weight * x[x > 0]).sum(), budget, static=static)
+    sparse, dense = torch.eye(2048, 1024), torch.ones(2048, 1024)
+    for _ in range(3):
+        assert peak_bytes(lambda: step(sparse)) <= budget
+
+    def refused():
+        with pytest.raises(lowtide.BudgetError, match="is read after"):
+            step(dense)
+
+    assert peak_bytes(refused) <= budget
+    assert weight.grad == 3 * 1024
+
+
+@pytest.mark.parametrize("indices_are", ["given", "from a mask"])
+def test_the_minimum_has_room_to_measure_on_dummy_indices(indices_are, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    weight, x = torch.ones(256, requires_grad=True), features(16384, 256)
+    places = tuple(column.contiguous() for column in (x > 0).nonzero().unbind(1))
+
+    def loss(x):
+        return (x * weight)[places if indices_are == "given" else x > 0].sum()
+
+    with pytest.raises(lowtide.BudgetError, match="works") as caught:
+        budget = 8 * MIB if indices_are == "given" else 60 * MIB
+        lowtide.train_step(loss, budget, exact=True).prepare(x)
+    least = caught.value.minimum_bytes
+    step = lowtide.train_step(loss, least, exact=True)
+    assert peak_bytes(lambda: step(x)) <= least
+    assert_close(weight.grad, x.relu().sum(0))
+
+
 def test_the_minimum_works_and_is_tight_though_its_kernels_were_not_measured(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
     head, x, ids = nn.Linear(16, 4096), features(2048), torch.randint(4096, (2048, 1))

@@ -19,6 +19,7 @@ from lowtide import _torch
 from lowtide._torch import patches
 from lowtide.ir import Program, TensorType, Value, substitute, values_in
 from lowtide.record.autograd import saved_hooks
+from lowtide.record.reading.needs import needed_bytes
 from lowtide.record.reading.reads import Evaluator
 from lowtide.record.reading.seen import Read, raw_bytes
 from lowtide.record.recording import record
@@ -303,10 +304,20 @@ class _Replay:
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
             held = sum(allocated(v.type.nbytes, v.type.device) for v in (*made, *states))
             results = [*zip(cone.outputs, evaluate(cone, held, None) or [])]
-            if not read.holds_for(dict(results)):
+            held += sum(value.type.nbytes for value in cone.outputs if value not in sources)
+            if not (_fits(read, dict(results), held, evaluate) and read.holds_for(dict(results))):
                 return None
             pinned.update(results[len(values_in(read.args.values())) :])
         return pinned
+
+
+def _fits(read: Read, real: Mapping[Value, Tensor], held: int, evaluate: Evaluator) -> bool:
+    """Whether the read's op has room on new data. If not, a new recording will tell."""
+
+    def fits(nbytes: int) -> bool:
+        return evaluate.allows(held + nbytes)
+
+    return fits(needed_bytes(read.operator, read.args, real, fits))
 
 
 def _reads_with_pins(recording: Recording) -> list[tuple[Read, Program]]:

@@ -20,7 +20,7 @@ from lowtide.compiler.executable import Executable
 from lowtide.compiler.spec import StepSpec
 from lowtide.cost import foreign
 from lowtide.errors import BudgetError
-from lowtide.ir import Program
+from lowtide.ir import Origin, Program
 from lowtide.ir.placement import result_device, working_device
 from lowtide.lower import Run
 from lowtide.offload.streaming import Streaming
@@ -180,7 +180,7 @@ class Reading:
                 return None
             if isinstance(error, GapsError):
                 raise
-            self._check_may_run(program, error.minimum_bytes - guessed)
+            self.check_allows(error.minimum_bytes - guessed, program.ops[-1].origin)
             executable, taken = self.compile(spec, program.state, held, error.minimum_bytes), held
         code, inputs = executable.code, [program.state[value] for value in program.inputs]
         with self.run.reading(code, inputs), closing(Run(code, inputs)) as run, foreign.repeating():
@@ -189,13 +189,19 @@ class Reading:
         self.peak = max(self.peak, executable.plan.peak_bytes - library - taken + held - guessed)
         return [tensor.detach() for tensor in handed[: len(program.outputs)]]
 
-    def _check_may_run(self, program: Program, peak: int) -> None:
-        if peak > LEEWAY_BYTES and (exceeded := self.option_for(peak, shares_may_grow=True)):
+    def allows(self, peak: int) -> bool:
+        return not self._exceeded_by(peak)
+
+    def _exceeded_by(self, peak: int) -> tuple[str, int] | None:
+        return self.option_for(peak, shares_may_grow=True) if peak > LEEWAY_BYTES else None
+
+    def check_allows(self, peak: int, origin: Origin) -> None:
+        if exceeded := self._exceeded_by(peak):
             name, least = exceeded
             raise BudgetError(
                 f"the step does not fit: its forward needs {name}={least} ({format_size(least)}) "
-                f"to compute a value that is read after {program.ops[-1].origin.without_folders()}"
-                ". The rest of the step, which cannot be recorded without it, may need more.",
+                f"to compute a value that is read after {origin.without_folders()}. "
+                "The rest of the step, which cannot be recorded without it, may need more.",
                 least,
             ) from None
 

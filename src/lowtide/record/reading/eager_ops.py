@@ -94,6 +94,8 @@ class EagerOps:
         is_number = target.name == "aten._local_scalar_dense"
         real = dict(zip(operands, recorder.reads.show(operands, spare, anywhere=is_number)))
         with _torch.plain_dispatch():
+            if not is_number:
+                recorder.reads.check_room(target, shown, real)
             results, peak = measured_run(target, shown, real)
             if advance and torch.equal(results[-1], real[args[RNG]]):  # It has drawn nothing.
                 args = shown = {slot: arg for slot, arg in args.items() if slot != RNG}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, compress
 from typing import Any, NamedTuple, Protocol
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from lowtide import _torch
-from lowtide.ir import Builder, Op, Program, Value
-from lowtide.ir.operators import RNG, Work
+from lowtide.ir import Builder, Op, Operator, Origin, Program, Value
+from lowtide.ir.operators import RNG, Arguments, Work
 from lowtide.ir.placement import result_device
 from lowtide.ir.types import CPU
 from lowtide.record.external.sending import Listeners, Outbox, Sending
 from lowtide.record.origins import refusal
+from lowtide.record.reading.needs import needed_bytes
 from lowtide.record.reading.on_host import on_host
 from lowtide.record.reading.pins import SHARE_OF_THE_ACTIVATIONS, Pinned, Related, made_bytes
 from lowtide.record.reading.seen import HASHED_BYTES, digest, run_eagerly
@@ -69,6 +70,12 @@ class Evaluator(Protocol):
 
     def room(self, device: torch.device) -> int | None:
         """The budget, or None if the peak is to be as low as it can."""
+
+    def allows(self, peak: int) -> bool:
+        """Whether a read with this peak may run."""
+
+    def check_allows(self, peak: int, origin: Origin) -> None:
+        """Raise a `BudgetError` if it may not."""
 
 
 class Reads:
@@ -239,14 +246,23 @@ class Reads:
         self._index()
         del self._position[value]
 
+    def check_room(self, target: Operator, args: Arguments, real: Mapping[Value, Tensor]) -> None:
+        """Refuse an op on `real` operands before it runs, if what it will take does not fit."""
+        held = self._held_with(real.values())
+        if needed := needed_bytes(target, args, real, lambda n: self.evaluate.allows(held + n)):
+            self.peak_bytes = max(self.peak_bytes, held + needed)
+            self.evaluate.check_allows(held + needed, self._builder.origin)
+
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
         """Update the peak for `nbytes` allocated while the `fetched` tensors were alive."""
+        self.peak_bytes = max(self.peak_bytes, self._held_with(fetched) + nbytes)
+
+    def _held_with(self, fetched: Iterable[Tensor]) -> int:
         new = dict(_storages(fetched, self._inputs))
         is_new = (
             key not in self._kept.storages and key not in self._pinned.storages for key in new
         )
-        held = self._held_bytes() + sum(compress(new.values(), is_new))
-        self.peak_bytes = max(self.peak_bytes, held + nbytes)
+        return self._held_bytes() + sum(compress(new.values(), is_new))
 
     def forget(self, first_op: int) -> None:
         """Drop the cached values, and the index of the ops from `first_op` on."""
