@@ -22,6 +22,7 @@ from lowtide.cost import foreign
 from lowtide.errors import BudgetError
 from lowtide.ir import Origin, Program
 from lowtide.ir.placement import result_device, working_device
+from lowtide.ir.ssa import NOWHERE
 from lowtide.lower import Run
 from lowtide.offload.streaming import Streaming
 from lowtide.parameters.device_memory import DeviceMemory
@@ -180,7 +181,8 @@ class Reading:
                 return None
             if isinstance(error, GapsError):
                 raise
-            self.check_allows(error.minimum_bytes - guessed, program.ops[-1].origin)
+            origin = program.ops[-1].origin if program.ops else NOWHERE
+            self.check_allows(error.minimum_bytes - guessed, origin)
             executable, taken = self.compile(spec, program.state, held, error.minimum_bytes), held
         code, inputs = executable.code, [program.state[value] for value in program.inputs]
         with self.run.reading(code, inputs), closing(Run(code, inputs)) as run, foreign.repeating():
