@@ -265,7 +265,7 @@ def test_a_refusal_takes_no_more_than_the_budget(reads):
 SIZED_BY_DATA = {
     "mask": lambda x: x[x > 0],
     "nonzero": lambda x: x.view(4, 4, -1).nonzero(),
-    "masked_select": lambda x: x.masked_select(x > 0),
+    "masked_select": lambda x: x.T.masked_select(x.T > 0),
     "unique": lambda x: x.unique(),
     "unique with inverse": lambda x: x.unique(return_inverse=True)[1],
     "unique_consecutive": lambda x: x.unique_consecutive(return_inverse=True)[1],

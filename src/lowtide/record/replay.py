@@ -304,11 +304,18 @@ class _Replay:
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
             held = sum(allocated(v.type.nbytes, v.type.device) for v in (*made, *states))
             results = [*zip(cone.outputs, evaluate(cone, held, None) or [])]
-            held += sum(value.type.nbytes for value in cone.outputs if value not in sources)
+            held += _results_bytes(cone)
             if not (_fits(read, dict(results), held, evaluate) and read.holds_for(dict(results))):
                 return None
             pinned.update(results[len(values_in(read.args.values())) :])
         return pinned
+
+
+def _results_bytes(program: Program) -> int:
+    """The bytes of the storages that `program` makes and returns."""
+    roots = program.storage_roots()
+    made = {roots[value] for value in program.outputs}.difference(program.inputs)
+    return sum(allocated(root.type.nbytes, root.type.device) for root in made)
 
 
 def _fits(read: Read, real: Mapping[Value, Tensor], held: int, evaluate: Evaluator) -> bool:
@@ -317,7 +324,8 @@ def _fits(read: Read, real: Mapping[Value, Tensor], held: int, evaluate: Evaluat
     def fits(nbytes: int) -> bool:
         return evaluate.allows(held + nbytes)
 
-    return fits(needed_bytes(read.operator, read.args, real, fits))
+    needed = needed_bytes(read.operator, read.args, real, fits)
+    return not needed or fits(needed)
 
 
 def _reads_with_pins(recording: Recording) -> list[tuple[Read, Program]]:

@@ -250,7 +250,6 @@ class Reads:
         """Refuse an op on `real` operands before it runs, if what it will take does not fit."""
         held = self._held_with(real.values())
         if needed := needed_bytes(target, args, real, lambda n: self.evaluate.allows(held + n)):
-            self.peak_bytes = max(self.peak_bytes, held + needed)
             self.evaluate.check_allows(held + needed, self._builder.origin)
 
     def note_work(self, fetched: Iterable[Tensor], nbytes: int) -> None:
