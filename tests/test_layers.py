@@ -36,6 +36,7 @@ MAY_ASK_FOR_THE_DEVICE = {
     "split/skipping/kernels.py": "oneDNN's workspace",
     "split/skipping/parts.py": "what a call costs, and pinned memory",
     "record/state/draws.py": "the layout of each kind of generator's state",
+    "record/reading/needs.py": "only the CPU has a serial `masked_select`",
     "record/reading/on_host.py": "reads that need not wait for an accelerator",
     "record/reading/seen.py": "copies to the host for Python to read",
     "parameters/checkpoints/state_dict.py": "a `state_dict` is on the CPU",
