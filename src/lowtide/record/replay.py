@@ -192,6 +192,7 @@ class _Replay:
         }
         self._receivers = list(bindings.receivers)
         self._reads = _reads_with_pins(recording)
+        self._reads_bytes = [_results_bytes(cone) for _, cone in self._reads]
 
         returned, self._layout = _torch.tree_flatten(bindings.result)
         index = {id(tensor): i for i, tensor in enumerate(bindings.escaped)}
@@ -299,12 +300,12 @@ class _Replay:
         self, sources: Mapping[Value, Tensor], evaluate: Evaluator
     ) -> dict[Value, Tensor] | None:
         states, pinned = self._bindings.generator_starts, dict[Value, Tensor]()
-        for read, cone in self._reads:
+        for (read, cone), results_bytes in zip(self._reads, self._reads_bytes):
             made = pinned | self._made(cone.inputs)
             cone = replace(cone, state={v: made.get(v, sources.get(v)) for v in cone.inputs})
             held = sum(allocated(v.type.nbytes, v.type.device) for v in (*made, *states))
             results = [*zip(cone.outputs, evaluate(cone, held, None) or [])]
-            held += _results_bytes(cone)
+            held += results_bytes
             if not (_fits(read, dict(results), held, evaluate) and read.holds_for(dict(results))):
                 return None
             pinned.update(results[len(values_in(read.args.values())) :])
