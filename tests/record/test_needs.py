@@ -89,6 +89,8 @@ def counting(read, budget, **options):
     [
         lambda x: x.masked_select(torch.ones(3, dtype=torch.bool)),
         lambda x: x.masked_select(x),
+        lambda x: x[0].unique(dim=0),
+        lambda x: x[0].unique_consecutive(dim=0),
         lambda x: x.bincount(),
         lambda x: x.abs().bincount(torch.ones(3)),
         lambda x: x.to(torch.uint16).bincount(),
@@ -99,7 +101,7 @@ def counting(read, budget, **options):
 )
 def test_bad_operands_raise_the_ops_own_error(read):
     x = torch.tensor([-1, 1 << 24])
-    with pytest.raises(RuntimeError) as eager:
+    with pytest.raises((RuntimeError, IndexError)) as eager:
         read(x)
     with pytest.raises(type(eager.value)) as caught:
         counting(read, 20 * MIB)(x)

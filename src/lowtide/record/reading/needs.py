@@ -25,7 +25,7 @@ _REDUCED_AT_ONCE = 1 << 16
 def needed_bytes(
     target: Operator, args: Arguments, real: Mapping[Value, Tensor], fits: Fits
 ) -> int:
-    """The most that the op takes, or 0 if unknown. Data is not read if the worst case `fits`."""
+    """The most that the op takes, or 0 if unknown. A worst case that `fits` is not narrowed."""
     if target.name not in _FORMULAS:
         return 0
     given = {slot: substitute(arg, real) for slot, arg in args.items()}
@@ -80,7 +80,7 @@ def _unique_consecutive(given: Given, fits: Fits) -> int:
 
 def _unique_dim_consecutive(given: Given, fits: Fits) -> int:
     rows = given["self"].movedim(given["dim"], 0)
-    return _copied(rows) + rows.nbytes + 2 * _INDEX * len(rows)
+    return _copied(rows) + rows.nbytes + 2 * _INDEX * rows.size(0)
 
 
 def _unique_dim(given: Given, fits: Fits) -> int:
